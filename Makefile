@@ -1,0 +1,25 @@
+PYTHON ?= python3
+VENV ?= .venv
+# The version that the tests are run with. Any torch that brings Triton 3.6 to 3.9 works.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint install
+
+demo: install
+	$(VENV)/bin/tunepool demo
+
+test: install
+	$(VENV)/bin/pytest
+
+lint: install
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+# A strict editable install links each file, so it is repeated when the folders' contents change.
+install: $(VENV)/.installed
+$(VENV)/.installed: pyproject.toml $(shell find protocol tuner worker -type d -not -name __pycache__)
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet '$(TORCH)' --editable '.[dev]' --config-settings editable_mode=strict
+	touch $@

@@ -1,0 +1,1 @@
+"""What clients, coordinators and workers must agree on."""

@@ -1,0 +1,160 @@
+"""The things that messages are about."""
+
+import enum
+import hashlib
+import statistics
+from dataclasses import dataclass
+
+
+class Blob:
+    """Bulk bytes, named by their hash so that a link carries them once."""
+
+    def __init__(self, data: bytes, name: str | None = None) -> None:
+        self.data = data
+        self._name = name
+
+    @property
+    def name(self) -> str:
+        if self._name is None:
+            self._name = hashlib.sha256(self.data).hexdigest()
+        return self._name
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Blob) and self.data == other.data
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return f"Blob({len(self.data)} bytes)"
+
+
+class Status(str, enum.Enum):
+    """How a trial ended. Each member equals its string."""
+
+    OK = "ok"
+    COMPILE_ERROR = "compile_error"
+    COMPILE_CRASH = "compile_crash"
+    COMPILE_TIMEOUT = "compile_timeout"
+    TOO_LARGE = "too_large"
+    CRASHED = "crashed"
+    OUT_OF_BOUNDS = "out_of_bounds"
+    TIMEOUT = "timeout"
+    ERROR = "error"
+    OUT_OF_MEMORY = "out_of_memory"
+
+    def __str__(self) -> str:
+        return self.value
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    detail: str = ""
+    samples: tuple[float, ...] = ()  # microseconds
+
+    @property
+    def time_us(self) -> float | None:
+        return statistics.median(self.samples) if self.samples else None
+
+
+@dataclass(frozen=True)
+class Target:
+    """All that a compiler needs to know of a GPU."""
+
+    arch: int  # 90 for sm_90
+    shared_memory: int  # bytes a block may use
+
+
+@dataclass(frozen=True)
+class Device:
+    id: str  # a GPU's or MIG instance's UUID, or "cpu:<n>"
+    model: str
+    target: Target | None = None  # None for a cpu device
+
+    @property
+    def timing_method(self) -> str:
+        return "wall-clock" if self.target is None else "held-flushed-events"
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What a worker takes over from the client before it runs that client's code."""
+
+    client: str
+    settings: dict[str, str]  # the compiler's environment variables
+    path: tuple[str, ...]
+    folder: str
+
+
+@dataclass(frozen=True)
+class Share:
+    """Where to find a piece of GPU memory through CUDA IPC."""
+
+    device: str
+    handle: bytes
+    offset: int
+
+
+class Place(str, enum.Enum):
+    HOST = "host"
+    PINNED = "pinned"
+    GPU = "gpu"
+
+
+@dataclass(frozen=True)
+class Region:
+    """A run of the caller's memory that one or more arguments view."""
+
+    place: Place
+    address: int
+    size: int
+    share: Share | None = None
+
+
+class Builder(str, enum.Enum):
+    TRITON = "triton"
+    PYTHON = "python"
+
+
+@dataclass(frozen=True)
+class Compile:
+    """A task for a compile worker. Its result is an artifact, known by the same id."""
+
+    id: str
+    builder: Builder
+    code: Blob  # the kernel or the `build` function
+    request: Blob  # the specialization or the config
+
+
+@dataclass(frozen=True)
+class Job:
+    """One config, ready to be compiled and run."""
+
+    id: str  # its identity within the search's problem
+    label: str
+    launch: str  # the shapes, strides, scalars and grid for which a failure at launch holds
+    entry: Blob
+    compiles: tuple[Compile, ...] = ()
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What a set of stored trials is about."""
+
+    id: str
+    name: str
+    key: str
+    model: str
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How long to time each job: `samples` times, or as few as `at_least` once `seconds` are spent."""
+
+    samples: int
+    at_least: int
+    seconds: float

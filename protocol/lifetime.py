@@ -1,0 +1,52 @@
+"""When a pool's programs end, and what their ends mean."""
+
+import os
+import signal
+from types import FrameType
+
+POLL_SECONDS = 0.1
+# A worker that exits with this status hit a fault of tunepool's own, which is no verdict on a config.
+INTERNAL_ERROR = 70
+_FAULT_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
+
+
+class Lifetime:
+    """Tells a program's loop when to end: on SIGTERM, or once the process that started it is gone.
+
+    It watches the parent's pid. PR_SET_PDEATHSIG would fire when the starting *thread* ends, and a
+    pipe would be kept open by the owner's forks.
+    """
+
+    def __init__(self, owner: int) -> None:
+        self._owner = owner
+        self._terminated = False
+        signal.signal(signal.SIGTERM, self._terminate)
+        signal.signal(
+            signal.SIGCHLD, signal.SIG_DFL
+        )  # an ignored SIGCHLD is inherited, and loses exit statuses
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+    @property
+    def orphaned(self) -> bool:
+        return os.getppid() != self._owner
+
+    @property
+    def over(self) -> bool:
+        return self._terminated or self.orphaned
+
+    def _terminate(self, number: int, frame: FrameType | None) -> None:
+        self._terminated = True
+
+
+def is_crash(returncode: int) -> bool:
+    """Whether a process ended by its own code's doing, rather than from outside."""
+    if returncode >= 0:
+        return returncode != INTERNAL_ERROR
+    return -returncode in _FAULT_SIGNALS
+
+
+def describe_exit(returncode: int) -> str:
+    if returncode >= 0:
+        return f"exited with status {returncode}"
+    name = next((each.name for each in signal.Signals if each == -returncode), f"signal {-returncode}")
+    return f"died of {name} ({signal.strsignal(-returncode)})"

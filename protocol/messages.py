@@ -1,0 +1,234 @@
+"""Every message on the wire. A worker has at most one order in flight, and gives it one answer."""
+
+import enum
+from dataclasses import dataclass
+
+from tunepool.protocol.jobs import Blob, Compile, Device, Effort, Environment, Job, Outcome, Problem, Region
+
+VERSION = 1
+
+
+class Message:
+    """The base of all messages."""
+
+
+# Between the two ends of any link.
+
+
+@dataclass(frozen=True)
+class Chunk(Message):
+    name: str
+    data: bytes
+    last: bool
+
+
+@dataclass(frozen=True)
+class ForgetBlobs(Message):
+    pass
+
+
+# From a client.
+
+
+@dataclass(frozen=True)
+class OpenSearch(Message):
+    search: str
+    problem: Problem | None  # None: nothing is read from the store or written to it
+    force: bool
+    devices: tuple[str, ...]
+    environment: Environment
+    program: Blob
+    regions: tuple[Region, ...]
+    timeout: float
+    compile_timeout: float
+    wants_artifacts: bool
+
+
+@dataclass(frozen=True)
+class AddJobs(Message):
+    """Jobs are numbered from 0, in the order in which they are added."""
+
+    search: str
+    jobs: tuple[Job, ...]
+
+
+@dataclass(frozen=True)
+class FinishSearch(Message):
+    search: str
+
+
+@dataclass(frozen=True)
+class RegionContents(Message):
+    search: str
+    contents: tuple[Blob, ...]
+
+
+@dataclass(frozen=True)
+class Goodbye(Message):
+    """Cancels the client's unfinished searches."""
+
+
+# To a client.
+
+
+@dataclass(frozen=True)
+class TrialDone(Message):
+    """Sent again whenever the race learns more about the job."""
+
+    search: str
+    job: int
+    outcome: Outcome
+
+
+@dataclass(frozen=True)
+class ContentsWanted(Message):
+    """The regions cannot be reached through CUDA IPC. Also a worker's answer to Load."""
+
+    search: str
+
+
+@dataclass(frozen=True)
+class Notice(Message):
+    text: str
+
+
+@dataclass(frozen=True)
+class SearchDone(Message):
+    search: str
+    winner: int | None
+    cache_hit: bool
+    artifacts: dict[str, Blob]
+
+
+@dataclass(frozen=True)
+class SearchFailed(Message):
+    search: str
+    reason: str
+
+
+# Between a node and the coordinator.
+
+
+@dataclass(frozen=True)
+class NodeJoined(Message):
+    devices: tuple[Device, ...]
+    cores: int
+
+
+@dataclass(frozen=True)
+class StartWorker(Message):
+    """A name is never used twice, so it is also the worker's generation."""
+
+    worker: str
+    device: Device | None  # None for a compile worker
+
+
+@dataclass(frozen=True)
+class StopWorker(Message):
+    worker: str
+
+
+@dataclass(frozen=True)
+class WorkerExited(Message):
+    """Sent once the worker and all that it started have been reaped."""
+
+    worker: str
+    returncode: int  # minus the signal, if one ended it
+    output: str  # the end of what it printed during its last order
+
+
+# Orders to a worker.
+
+
+@dataclass(frozen=True)
+class Build(Message):
+    environment: Environment
+    compile: Compile
+
+
+@dataclass(frozen=True)
+class Load(Message):
+    search: str
+    environment: Environment
+    program: Blob
+    regions: tuple[Region, ...]
+    contents: tuple[Blob, ...] | None
+
+
+@dataclass(frozen=True)
+class Task:
+    job: int
+    entry: Blob
+    artifacts: dict[str, Blob]
+
+
+@dataclass(frozen=True)
+class Run(Message):
+    search: str
+    tasks: tuple[Task, ...]
+    effort: Effort
+
+
+@dataclass(frozen=True)
+class Release(Message):
+    """Frees what a search left in the worker. It has no answer."""
+
+    search: str
+
+
+# From a worker.
+
+
+@dataclass(frozen=True)
+class Ready(Message):
+    """The worker has started, or has carried out a Load."""
+
+    memory_short: bool = False
+
+
+class Phase(str, enum.Enum):
+    SETUP = "setup"  # imports and loading, which say nothing about the config
+    WAITING = "waiting"  # for a lock that another pool holds
+    RUNNING = "running"
+
+
+@dataclass(frozen=True)
+class Progress(Message):
+    """Restarts the clock, with the deadline that belongs to the phase."""
+
+    phase: Phase
+
+
+@dataclass(frozen=True)
+class Built(Message):
+    artifact: Blob
+
+
+@dataclass(frozen=True)
+class Timed(Message):
+    samples: tuple[tuple[float, ...], ...]  # microseconds, per task
+
+
+@dataclass(frozen=True)
+class CompileWanted(Message):
+    job: int
+    compile: Compile
+
+
+@dataclass(frozen=True)
+class Failed(Message):
+    """The order failed and the worker is healthy."""
+
+    outcome: Outcome
+    job: int | None = None
+
+
+@dataclass(frozen=True)
+class Broken(Message):
+    """The worker cannot go on, and waits to be stopped.
+
+    Were it to exit, the node's report could overtake this one.
+    """
+
+    outcome: Outcome  # of status `error` if the cause lies outside the config
+    job: int | None = None

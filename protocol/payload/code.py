@@ -1,0 +1,124 @@
+"""Pickling that sends the user's own code by value, so that no worker imports or re-runs it."""
+
+import functools
+import io
+import linecache
+import marshal
+import os
+import pickle
+import site
+import sys
+import sysconfig
+import threading
+import types
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+from tunepool.protocol.jobs import Blob
+
+# By name even when they are run from a source tree.
+_ALWAYS_INSTALLED = ("tunepool", "torch", "triton", "numpy")
+_LRU_CACHE = type(functools.cache(int))
+# cloudpickle's list of by-value modules is global.
+_registry_lock = threading.RLock()
+
+
+class CannotSend(TypeError):
+    """Something that a worker needs cannot be pickled."""
+
+
+def is_local(module_name: str | None) -> bool:
+    """Whether a module is the user's own, rather than part of Python or of an installed package."""
+    if module_name == "__main__":
+        return True
+    if module_name is None or module_name.partition(".")[0] in _ALWAYS_INSTALLED:
+        return False
+    attributes = getattr(sys.modules.get(module_name), "__dict__", {})
+    if file := attributes.get("__file__"):
+        return file.endswith(".py") and not _is_installed(file)
+    return any(not _is_installed(folder) for folder in attributes.get("__path__", ()))
+
+
+@functools.cache
+def _is_installed(path: str) -> bool:
+    path = os.path.abspath(path)
+    roots = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
+    return any(path.startswith(root + os.sep) for root in roots) or "site-packages" in path.split(os.sep)
+
+
+def module_contents(module: types.ModuleType) -> dict[str, Any]:
+    return {
+        name: value for name, value in vars(module).items() if not name.startswith("__") or name == "__file__"
+    }
+
+
+class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self._stream = io.BytesIO()
+        super().__init__(self._stream, protocol=pickle.HIGHEST_PROTOCOL)
+
+    def pack(self, value: object, what: str) -> Blob:
+        """Pickle `value`; `what` names it in the error if that fails."""
+        try:
+            self.dump(value)
+        except Exception as error:
+            raise CannotSend(
+                f"{what} cannot be pickled, so it cannot be sent to a worker: {error}"
+            ) from error
+        return Blob(self._stream.getvalue())
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.CodeType):
+            return _load_code, (marshal.dumps(value), _cell_source(value.co_filename))
+        if isinstance(value, types.ModuleType):
+            if sys.modules.get(value.__name__) is value and not is_local(value.__name__):
+                return NotImplemented
+            # The contents come as state, so that modules may refer to each other.
+            return _blank_module, (value.__name__,), module_contents(value)
+        if isinstance(value, type | types.FunctionType) and is_local(value.__module__):
+            return self._reduce_by_value(value)
+        if isinstance(value, _LRU_CACHE) and is_local(value.__module__):
+            return _lru_cached, (value.__wrapped__, value.cache_parameters())
+        if "triton.runtime.jit" in sys.modules:
+            from tunepool.protocol.triton.kernels import reduce
+
+            if (reduced := reduce(value)) is not NotImplemented:
+                return reduced
+        return super().reducer_override(value)
+
+    def _reduce_by_value(self, value: type | types.FunctionType) -> Any:
+        module = sys.modules[value.__module__]
+        with _registry_lock:
+            if (
+                module.__name__ != value.__module__
+                or module.__name__ in cloudpickle.list_registry_pickle_by_value()
+            ):
+                return super().reducer_override(value)
+            cloudpickle.register_pickle_by_value(module)
+            try:
+                return super().reducer_override(value)
+            finally:
+                cloudpickle.unregister_pickle_by_value(module)
+
+
+def _cell_source(filename: str) -> tuple[Any, ...] | None:
+    """The text of a notebook cell, which tracebacks and `triton.jit` cannot read from a file."""
+    return None if os.path.exists(filename) else linecache.cache.get(filename)
+
+
+def _load_code(marshalled: bytes, cell_source: Any) -> types.CodeType:
+    # Unlike cloudpickle's own way, marshal keeps the file name.
+    code: types.CodeType = marshal.loads(marshalled)
+    if cell_source is not None:
+        linecache.cache[code.co_filename] = cell_source
+    return code
+
+
+def _blank_module(name: str) -> types.ModuleType:
+    return types.ModuleType(name)
+
+
+def _lru_cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)

@@ -1,0 +1,75 @@
+"""Every environment variable that tunepool reads."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+_IN_WORKER = "_TUNEPOOL_IN_WORKER"
+_COMPILER_PREFIXES = (
+    "TRITON_",
+    "MLIR_",
+    "LLVM_",
+    "PTXAS_",
+    "NVPTX_",
+    "DISABLE_LLVM",
+    "DISABLE_PTXAS",
+    "DISABLE_MMA",
+)
+_COMPILER_NAMES = ("CC", "USE_IR_LOC", "ALLOW_LHS_TMEM_LAYOUT_CONVERSION")
+
+
+def home() -> Path:
+    """The folder of the store."""
+    if chosen := os.environ.get("TUNEPOOL_HOME"):
+        return Path(chosen).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tunepool").absolute()
+
+
+def devices() -> str | None:
+    """The default pool's devices: "all", or names joined by commas."""
+    return os.environ.get("TUNEPOOL_DEVICES", "").strip() or None
+
+
+def force() -> bool:
+    value = os.environ.get("TUNEPOOL_FORCE", "")
+    if value.strip().lower() in ("1", "true", "yes", "on"):
+        return True
+    if value.strip().lower() in ("", "0", "false", "no", "off"):
+        return False
+    raise ValueError(f"TUNEPOOL_FORCE must be 1 or 0, not {value!r}")
+
+
+def interpreting() -> bool:
+    """Whether Triton kernels run in Triton's interpreter."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "yes", "on", "y")
+
+
+def start_interpreting() -> None:
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def stop_interpreting() -> None:
+    os.environ.pop("TRITON_INTERPRET", None)
+
+
+def in_worker() -> bool:
+    return _IN_WORKER in os.environ
+
+
+def become_worker(visible_gpu: str) -> None:
+    os.environ[_IN_WORKER] = "1"
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpu
+
+
+def compiler_settings() -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_COMPILER_PREFIXES) or name in _COMPILER_NAMES
+    }
+
+
+def adopt_compiler_settings(wanted: Mapping[str, str]) -> None:
+    for name in compiler_settings():
+        del os.environ[name]
+    os.environ.update(wanted)

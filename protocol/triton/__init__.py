@@ -1,0 +1,1 @@
+"""The one seam to Triton's internals."""

@@ -1,0 +1,124 @@
+"""Compiling one specialization of a kernel for a named GPU, in a process that has none."""
+
+import dataclasses
+import pickle
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.runtime import driver
+from triton.runtime.cache import triton_key
+from triton.runtime.errors import OutOfResources
+
+from tunepool.protocol.digest import digest
+from tunepool.protocol.jobs import Blob, Builder, Compile, Target
+from tunepool.protocol.payload.code import CodePickler
+from tunepool.protocol.triton.kernels import Parts
+
+
+def gpu_target(target: Target) -> GPUTarget:
+    return GPUTarget("cuda", target.arch, 32)
+
+
+class NamedGpu:
+    """Stands in for Triton's driver where only the kind of GPU is known."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    def get_current_target(self) -> GPUTarget:
+        return gpu_target(self._target)
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
+class Specialization:
+    """What Triton's JIT makes of one launch's arguments."""
+
+    target: Target
+    signature: dict[str, Any]
+    constants: dict[tuple[int, ...], Any]
+    attributes: dict[tuple[int, ...], Any]
+    options: Any
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return self.signature, self.constants, self.attributes, self.options.hash()
+
+    def source(self, kernel: Any) -> ASTSource:
+        kind = ASTSource
+        if kernel.is_gluon():
+            from triton.experimental.gluon._runtime import GluonASTSource as kind
+        return kind(kernel, self.signature, self.constants, self.attributes)
+
+    def compile_id(self, kernel: Any) -> str:
+        return digest(self.source(kernel).hash(), self.options.hash(), repr(self.target))
+
+    def task(self, kernel: Any, packed_kernel: Blob) -> Compile:
+        request = _CompilerPickler().pack(self, f"a constant argument of {kernel.__name__}")
+        return Compile(self.compile_id(kernel), Builder.TRITON, packed_kernel, request)
+
+
+@dataclass(frozen=True)
+class Binary:
+    """The least that Triton needs to launch a compiled kernel."""
+
+    hash: str
+    name: str
+    files: dict[str, bytes]
+
+
+class _CompilerPickler(CodePickler):
+    """Leaves out what would make a compile worker import torch for nothing."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Parts) and value.pre_run_hooks:
+            return dataclasses.replace(value, pre_run_hooks=[]).__reduce__()
+        if isinstance(value, type) and (value.__module__, value.__name__) == ("torch", "Tensor"):
+            return type, (value.__name__, (), {})  # an annotation, of which Triton reads only the name
+        return super().reducer_override(value)
+
+
+def pack_kernel(kernel: Any) -> Blob:
+    kernel.cache_key  # noqa: B018 - computed now, so that it travels
+    return _CompilerPickler().pack(kernel, f"the kernel {kernel.__name__}")
+
+
+def compiler_identity(target: Target) -> str:
+    """The compiler's version and those of its settings that change a binary."""
+    settings = triton._C.libtriton.get_cache_invalidating_env_vars()
+    return digest(triton.__version__, make_backend(gpu_target(target)).hash(), repr(sorted(settings.items())))
+
+
+def warm_up() -> None:
+    """Do once, before forking, what every first compile would repeat. It starts no thread."""
+    import triton.compiler.code_generator
+    import triton.language.extra.cuda  # noqa: F401
+
+    triton_key()
+    knobs.nvidia.ptxas  # noqa: B018 - runs `ptxas --version`, and remembers
+
+
+def compile_binary(kernel: Any, specialization: Specialization) -> Blob:
+    target = specialization.target
+    # `tl.target_info` asks the driver, and without one it quietly answers "not CUDA".
+    driver.set_active(NamedGpu(target))
+    source = specialization.source(kernel)
+    compiled = triton.compile(source, target=gpu_target(target), options=vars(specialization.options))
+    if compiled.metadata.shared > target.shared_memory:
+        raise OutOfResources(compiled.metadata.shared, target.shared_memory, "shared memory")
+    files = {
+        name: Path(path).read_bytes()
+        for name, path in compiled.metadata_group.items()
+        if name.endswith((".cubin", ".json"))
+    }
+    return Blob(pickle.dumps(Binary(compiled.hash, compiled.name, files)))

@@ -1,0 +1,115 @@
+"""Turning a compile worker's binary into a kernel that Triton launches without compiling."""
+
+import pickle
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton.compiler import CompiledKernel
+from triton.runtime import Autotuner, JITFunction, driver
+from triton.runtime.cache import get_cache_manager
+from triton.runtime.errors import OutOfResources
+
+from tunepool.protocol.jobs import Blob, Compile, Target
+from tunepool.protocol.triton.compile import Binary, Specialization, pack_kernel
+
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+
+
+class _NotCompiled(BaseException):
+    """A launch needs a binary that the worker lacks. No `except Exception` in a callable may stop it."""
+
+    def __init__(self, task: Compile) -> None:
+        self.task = task
+
+
+def _from_bytes(source: Any, binary: Binary) -> CompiledKernel:
+    with tempfile.TemporaryDirectory() as folder:
+        for name, data in binary.files.items():
+            Path(folder, name).write_bytes(data)
+        return CompiledKernel(source, {name: str(Path(folder, name)) for name in binary.files}, binary.hash)
+
+
+def install(kernel: Any, key: str, specialization: Specialization, artifact: Blob) -> None:
+    """Put the winner's binary where the caller's own launch will find it."""
+    binary: Binary = pickle.loads(artifact.data)
+    source = specialization.source(kernel)
+    # Triton's cache, where it is the compile worker's too, also has the IR that fills `.asm`.
+    metadata = next(name for name in binary.files if name.endswith(".json"))
+    cached = get_cache_manager(binary.hash).get_group(metadata) or {}
+    if binary.files.keys() <= cached.keys():
+        compiled = CompiledKernel(source, cached, binary.hash)
+    else:
+        compiled = _from_bytes(source, binary)
+    kernel.device_caches[driver.active.get_current_device()][0].setdefault(key, compiled)
+
+
+class _GridChecked:
+    """A launcher that says why a grid is refused. The driver only says "invalid argument"."""
+
+    def __init__(self, launcher: Any) -> None:
+        self._launcher = launcher
+
+    def __call__(self, *arguments: Any) -> None:
+        for axis, size, limit in zip("xyz", arguments, _GRID_LIMITS, strict=False):
+            if size > limit:
+                raise OutOfResources(size, limit, f"blocks along the grid's {axis} axis")
+        self._launcher(*arguments)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._launcher, name)
+
+
+class Interceptor:
+    """Makes every Triton kernel in a device worker take its binary from the compile workers."""
+
+    def __init__(self, setting_up: Callable[[], AbstractContextManager[None]]) -> None:
+        self.artifacts: Mapping[str, Blob] | None = None  # None: compile in this process
+        self._setting_up = setting_up
+        compile_here, bench = JITFunction._do_compile, Autotuner._bench
+
+        def do_compile(kernel: Any, *arguments: Any) -> Any:
+            if self.artifacts is None:
+                return compile_here(kernel, *arguments)
+            return self._load(self.artifacts, kernel, *arguments)
+
+        def bench_in_place(tuner: Any, *args: Any, **kwargs: Any) -> Any:
+            # An inner autotuner must meet its own compile errors, in order to skip those configs.
+            before, self.artifacts = self.artifacts, None
+            try:
+                return bench(tuner, *args, **kwargs)
+            finally:
+                self.artifacts = before
+
+        JITFunction._do_compile, Autotuner._bench = do_compile, bench_in_place
+        triton.set_allocator(_allocate_scratch)
+
+    @staticmethod
+    def missing(error: BaseException) -> Compile | None:
+        """The compile that a launch was waiting for, if that is what this error means."""
+        return error.task if isinstance(error, _NotCompiled) else None
+
+    def _load(self, artifacts: Mapping[str, Blob], kernel: Any, *arguments: Any) -> CompiledKernel:
+        key, signature, device, constants, options, attributes, warmup = arguments
+        kernels, _, gpu, *_ = kernel.device_caches[device]
+        target = Target(gpu.arch, triton.compiler.compiler.max_shared_mem(device))
+        specialization = Specialization(target, signature, constants, attributes, options)
+        artifact = artifacts.get(specialization.compile_id(kernel))
+        if artifact is None:
+            raise _NotCompiled(specialization.task(kernel, pack_kernel(kernel)))
+        compiled = _from_bytes(specialization.source(kernel), pickle.loads(artifact.data))
+        if not warmup:
+            with self._setting_up():  # Triton 3.6 may build a launcher with the C compiler
+                compiled._init_handles()
+            compiled._run = _GridChecked(compiled._run)
+        kernels[key] = compiled
+        return compiled
+
+
+def _allocate_scratch(size: int, alignment: int, stream: int | None) -> Any:
+    import torch
+
+    return torch.empty(size, dtype=torch.int8, device="cuda")

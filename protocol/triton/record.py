@@ -1,0 +1,214 @@
+"""Reducing a launch to data, without compiling or launching anything."""
+
+import copy
+import inspect
+import operator
+import types
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from triton.compiler import make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
+
+from tunepool.protocol.jobs import Target
+from tunepool.protocol.triton.compile import NamedGpu, Specialization, gpu_target
+from tunepool.protocol.triton.kernels import is_interpreted, is_kernel
+from tunepool.protocol.triton.launch import Hooks, Launch
+
+
+@dataclass(frozen=True)
+class Recording:
+    launch: Launch
+    specialization: Specialization | None  # None under Triton's interpreter
+    key: str  # under which the JIT looks for the binary
+
+
+def innermost_kernel(wrapped: Any) -> Any:
+    """The `triton.jit` function under any `triton.heuristics` and similar wrappers."""
+    while not is_kernel(wrapped):
+        if not hasattr(wrapped, "fn"):
+            raise TypeError(f"expected a function under @triton.jit, got {wrapped!r}")
+        wrapped = wrapped.fn
+    return wrapped
+
+
+class Recorder:
+    """Records launches of one kernel for one kind of GPU. It changes no object that others can see."""
+
+    def __init__(self, wrapped: Any, target: Target | None) -> None:
+        self._kernel = innermost_kernel(wrapped)
+        self._wrappers = self._rewrapped(wrapped)
+        self._jit = None if target is None else _DryJit(self._kernel, target)
+        self._stand_ins = _StandIns()
+
+    def _rewrapped(self, wrapped: Any) -> Any:
+        if wrapped is self._kernel:
+            return _Trap(wrapped)
+        wrapper = copy.copy(wrapped)
+        wrapper.fn = self._rewrapped(wrapped.fn)
+        return wrapper
+
+    def record(self, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: Hooks) -> Recording:
+        """`kwargs` holds the config's values, `grid` and `warmup`."""
+        args, kwargs = self._shaped_by_hooks(args, kwargs, hooks)
+        try:
+            self._wrappers.run(*args, **kwargs)
+        except _Launched as launched:
+            jit_args, jit_kwargs = launched.call
+        else:
+            raise RuntimeError(f"the wrappers of {self._kernel.__name__} returned without launching it")
+        grid = jit_kwargs.pop("grid")
+        del jit_kwargs["warmup"]
+        if self._jit is None:
+            specialization, key = None, ""
+            grid = grid(_bound(self._kernel, jit_args, jit_kwargs)) if callable(grid) else grid
+        else:
+            specialization, key, grid = self._jit.run(jit_args, jit_kwargs, grid)
+        grid = tuple(map(operator.index, grid))
+        for_hooks = {} if hooks == Hooks() else self._named(args, kwargs) | {"grid": grid}
+        return Recording(Launch(jit_args, jit_kwargs, grid, hooks, for_hooks), specialization, key)
+
+    def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self._kernel.arg_names, args, strict=False)) | kwargs
+
+    def _shaped_by_hooks(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: Hooks
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """Let the hooks set the block shapes of descriptors, on copies. Nothing else of theirs affects a compile."""
+        if not hooks.before or not any(map(_holds_descriptor, (*args, *kwargs.values()))):
+            return args, kwargs
+        originals = (args, tuple(kwargs.values()))
+        stand_ins = self._stand_ins.of(originals)
+        arguments = self._named(stand_ins[0], dict(zip(kwargs, stand_ins[1], strict=True)))
+        for hook in hooks.before:
+            hook(arguments)
+        args, values = _with_real_tensors(stand_ins, originals)
+        return args, dict(zip(kwargs, values, strict=True))
+
+
+class _Launched(BaseException):
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.call = args, kwargs
+
+
+class _Trap:
+    """Takes the kernel's place at the end of the wrappers."""
+
+    def __init__(self, kernel: Any) -> None:
+        self._kernel = kernel
+
+    def run(self, *args: Any, **kwargs: Any) -> None:
+        raise _Launched(args, kwargs)
+
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        return lambda *args, **kwargs: self.run(*args, grid=grid, warmup=False, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._kernel, name)
+
+
+def _bound(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    parameters = {name: value for name, value in kwargs.items() if name in kernel.arg_names}
+    bound = inspect.signature(kernel.fn).bind(*args, **parameters)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+class _DryJit:
+    """Runs Triton's own `JITFunction.run` on a shadow of the kernel, so that its choices are Triton's."""
+
+    def __init__(self, kernel: Any, target: Target) -> None:
+        assert not is_interpreted(kernel)
+        kernel.cache_key  # noqa: B018 - fills in the globals that `run` checks for changes
+        backend = make_backend(gpu_target(target))
+        binder = create_function_from_signature(kernel.signature, kernel.params, backend)
+        self._target = target
+        self._shadow = copy.copy(kernel)
+        self._shadow.pre_run_hooks = []
+        self._shadow.device_caches = defaultdict(lambda: ({}, {}, gpu_target(target), backend, binder))
+        self._shadow._do_compile = self._note_compile
+        real = JITFunction.run
+        scope = real.__globals__ | {"driver": types.SimpleNamespace(active=NamedGpu(target))}
+        self._run = types.FunctionType(real.__code__, scope, None, real.__defaults__, real.__closure__)
+
+    def run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any
+    ) -> tuple[Specialization, str, Any]:
+        grids = []
+
+        def note_grid(arguments: dict[str, Any]) -> Any:
+            grids.append(grid(arguments) if callable(grid) else grid)
+            return grids[0]
+
+        self._run(self._shadow, *args, grid=note_grid, warmup=False, **kwargs)
+        return self._specialization, self._key, grids[0]
+
+    def _note_compile(
+        self,
+        key: str,
+        signature: Any,
+        device: int,
+        constants: Any,
+        options: Any,
+        attributes: Any,
+        warmup: bool,
+    ) -> Any:
+        self._key = key
+        self._specialization = Specialization(self._target, signature, constants, attributes, options)
+        return _NO_BINARY
+
+
+def _do_nothing(*arguments: Any) -> None:
+    return None
+
+
+_NO_BINARY = types.SimpleNamespace(
+    function=None, packed_metadata=None, launch_metadata=_do_nothing, run=_do_nothing
+)
+
+
+def _is_descriptor(value: Any) -> bool:
+    return hasattr(value, "block_shape") and hasattr(value, "base")
+
+
+def _holds_descriptor(value: Any) -> bool:
+    return any(map(_holds_descriptor, value)) if isinstance(value, tuple) else _is_descriptor(value)
+
+
+def _like(original: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    return type(original)(*items) if hasattr(original, "_fields") else type(original)(items)
+
+
+class _StandIns:
+    """Copies of the arguments, for hooks to work on in place of the caller's tensors."""
+
+    def __init__(self) -> None:
+        self._storages: dict[int, torch.UntypedStorage] = {}
+
+    def of(self, value: Any) -> Any:
+        if isinstance(value, tuple):
+            return _like(value, [self.of(item) for item in value])
+        if isinstance(value, torch.Tensor):
+            storage = value.untyped_storage()
+            if storage.data_ptr() not in self._storages:
+                self._storages[storage.data_ptr()] = storage.clone()  # type: ignore[no-untyped-call]
+            clone = self._storages[storage.data_ptr()]
+            return value.new_empty(0).set_(clone, value.storage_offset(), value.shape, value.stride())
+        if hasattr(value, "base") and hasattr(value, "__dict__"):  # a descriptor or a `triton.reinterpret`
+            wrapper = copy.copy(value)
+            for name, field in vars(value).items():
+                setattr(wrapper, name, list(field) if isinstance(field, list) else self.of(field))
+            return wrapper
+        return value
+
+
+def _with_real_tensors(stand_in: Any, original: Any) -> Any:
+    if isinstance(original, tuple):
+        return _like(original, [_with_real_tensors(*pair) for pair in zip(stand_in, original, strict=True)])
+    if _is_descriptor(original):
+        stand_in.base = original.base
+        return stand_in
+    return original

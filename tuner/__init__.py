@@ -1,0 +1,32 @@
+"""A fast GPU kernel autotuner that survives configs that crash."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tunepool.api.autotune import autotune
+    from tunepool.api.tune import tune
+    from tunepool.client.pool import Pool
+    from tunepool.client.results import NoValidConfig, Result, Trial
+
+__all__ = ["NoValidConfig", "Pool", "Result", "Trial", "autotune", "tune"]
+
+# This file runs in every worker, so nothing is imported until it is asked for.
+_MODULES = {
+    "autotune": "api.autotune",
+    "tune": "api.tune",
+    "Pool": "client.pool",
+    "NoValidConfig": "client.results",
+    "Result": "client.results",
+    "Trial": "client.results",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,5 @@
+"""`python -m tunepool`."""
+
+from tunepool.cli.app import app
+
+app(prog_name="tunepool")

@@ -1,0 +1,102 @@
+"""`tunepool.tune`: the search for any callable."""
+
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from tunepool.client.driver import Options, Plan, compiler_settings, run_search
+from tunepool.client.pool import Pool, venue_for
+from tunepool.client.results import Result, label
+from tunepool.protocol.digest import digest
+from tunepool.protocol.identity import fingerprint
+from tunepool.protocol.jobs import Blob, Builder, Compile, Device, Job
+from tunepool.protocol.payload.code import CodePickler
+from tunepool.protocol.payload.entries import BuiltCall, Call, Program
+from tunepool.protocol.payload.memory import Exporter
+from tunepool.protocol.triton.compile import compiler_identity
+from tunepool.search.space import SpaceLike, configs_of
+
+
+def tune(
+    fn: Callable[..., object],
+    space: SpaceLike,
+    args: tuple[Any, ...] | Callable[[], tuple[Any, ...]] = (),
+    *,
+    build: Callable[[Any], object] | None = None,
+    key: object = None,
+    timeout: float = 30,
+    compile_timeout: float = 120,
+    gpu: str | None = None,
+    force: bool = False,
+    pool: Pool | None = None,
+) -> Result:
+    """Find the config in `space` for which `fn(config, *args)` is fastest. `fn` runs only in workers.
+
+    Args:
+        fn: does the work once. The Triton kernels that it launches are compiled in parallel.
+        space: a list or iterator of configs, a callable that gives one, or a dict of axes to cross.
+        args: a tuple, or a function that makes one in the worker.
+        build: runs as `build(config)` in a compile worker; `fn` gets its result in place of the config.
+        key: names what the code and the arguments' layouts do not show. Without it nothing is stored.
+        timeout: seconds for one call of `fn`.
+        compile_timeout: seconds for one compile, or one call of `build`.
+        gpu: the GPU model to use, or a part of its name, where the pool has several.
+        force: ignore what is stored.
+        pool: the pool to use, in place of the default one.
+
+    Raises:
+        NoValidConfig: every config failed.
+    """
+    options = Options(timeout, compile_timeout, force, pool)
+    _check_arguments(fn, args, build, gpu)
+    args = args if callable(args) else tuple(args)
+    configs = configs_of(space)
+    name = getattr(fn, "__name__", type(fn).__name__)
+    inputs = Exporter({f"fn ({name})": fn} | _named(args))
+    packed_build = None if build is None else CodePickler().pack(build, "build")
+    jobs = [_job(config, inputs, packed_build, stored=key is not None) for config in configs]
+    venue = venue_for(pool, gpu)
+    identity = None
+    if key is not None:
+        identity = digest(
+            fingerprint((fn, build, args)), fingerprint(key, contents=True), _compiler(venue.devices[0])
+        )
+    program = inputs.pack(Program(fn, args), "fn with its args")
+    return run_search(Plan(name, label(key), identity, inputs, program, configs, jobs), venue, options).result
+
+
+def _check_arguments(fn: object, args: object, build: object, gpu: object) -> None:
+    if hasattr(fn, "warmup") and hasattr(fn, "run"):
+        raise TypeError("fn is a Triton kernel: pass a function that launches it, or use @tunepool.autotune")
+    if not callable(fn):
+        raise TypeError(f"fn must be callable, not {type(fn).__name__}")
+    if not (isinstance(args, tuple | list) or callable(args)):
+        raise TypeError(f"args must be a tuple or a function that returns one, not {type(args).__name__}")
+    if build is not None and not callable(build):
+        raise TypeError(f"build must be callable, not {type(build).__name__}")
+    if gpu is not None and not isinstance(gpu, str):
+        raise TypeError(f"gpu must be the name of a GPU model, not {gpu!r}; a Pool chooses devices")
+
+
+def _named(args: Any) -> dict[str, object]:
+    return {"args": args} if callable(args) else {f"args[{index}]": arg for index, arg in enumerate(args)}
+
+
+def _job(config: object, inputs: Exporter, packed_build: Blob | None, stored: bool) -> Job:
+    text = label(config)
+    what = f"the config {text}"
+    if packed_build is None:
+        entry, compiles = inputs.pack(Call(config), what), []
+    else:
+        # Never shared: `build` may read files or anything else that its pickle does not show.
+        task = Compile(uuid.uuid4().hex, Builder.PYTHON, packed_build, CodePickler().pack(config, what))
+        entry, compiles = inputs.pack(BuiltCall(task.id), what), [task]
+    identity = digest(fingerprint(config, contents=True)) if stored else ""
+    # The arguments' layouts are part of the problem, so all launches of a job are alike.
+    return Job(identity, text, "call", entry, tuple(compiles))
+
+
+def _compiler(device: Device) -> str:
+    if device.target is None:
+        return compiler_settings().get("TRITON_INTERPRET", "")
+    return digest(compiler_identity(device.target), compiler_settings().get("TRITON_DEBUG", ""))

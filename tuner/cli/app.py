@@ -1,0 +1,13 @@
+"""The commands."""
+
+import typer
+
+from tunepool.cli.demo import demo
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(demo)
+
+
+@app.callback()
+def tunepool() -> None:
+    """A fast GPU kernel autotuner that survives configs that crash."""

@@ -1,0 +1,31 @@
+"""`tunepool demo`."""
+
+import typer
+
+from tunepool.client import devices
+from tunepool.client.pool import Pool
+from tunepool.protocol import settings
+
+
+def demo() -> None:
+    """Tune a Triton kernel that has a crashing config among its candidates."""
+    import torch
+
+    gpu = devices.current_gpu() if torch.cuda.is_available() and not settings.interpreting() else None
+    if gpu is None:
+        typer.echo("No GPU is in use: tuning on two cpu workers, in Triton's interpreter.")
+        settings.start_interpreting()
+    else:
+        typer.echo(f"Tuning on the GPU: {gpu.model}.")
+    typer.echo("One config stores a terabyte out of bounds, and will kill its worker.")
+    with Pool(["cpu", "cpu"] if gpu is None else [gpu.id]):
+        from tunepool.cli.demo_kernel import add_in_place  # Triton looks for TRITON_INTERPRET on import
+
+        total = torch.rand(1 << 13) if gpu is None else torch.rand(1 << 24, device="cuda")
+        addend = torch.rand_like(total)
+        expected = total + addend
+        add_in_place(total, addend)
+    if not torch.equal(total, expected):
+        typer.echo("The winner's result is wrong.", err=True)
+        raise typer.Exit(1)
+    typer.echo("This process survived, and the winner ran exactly once on its tensors: the result is right.")

@@ -1,0 +1,153 @@
+"""The one search driver, behind every front end."""
+
+import math
+import os
+import sys
+import uuid
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+from tunepool.client.daemon import import_path
+from tunepool.client.pool import Pool, Venue
+from tunepool.client.progress import Progress, logger
+from tunepool.client.results import Result, Trial, no_valid_config
+from tunepool.protocol import messages as m
+from tunepool.protocol import settings
+from tunepool.protocol.digest import digest
+from tunepool.protocol.jobs import Blob, Environment, Job, Outcome, Problem, Status
+from tunepool.protocol.lifetime import POLL_SECONDS
+from tunepool.protocol.payload.memory import Exporter
+from tunepool.protocol.transport import Connection
+
+_PROCESS = uuid.uuid4().hex
+_GOODBYE_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options that every front end takes."""
+
+    timeout: float
+    compile_timeout: float
+    force: bool
+    pool: Pool | None
+
+    def __post_init__(self) -> None:
+        for name in ("timeout", "compile_timeout"):
+            seconds = getattr(self, name)
+            if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+                raise TypeError(f"{name} must be a number of seconds, not {seconds!r}")
+            if not 0 < seconds < math.inf:
+                raise ValueError(f"{name} must be a positive, finite number of seconds, not {seconds!r}")
+        if self.pool is not None and not isinstance(self.pool, Pool):
+            raise TypeError(f"pool must be a tunepool.Pool, not {type(self.pool).__name__}")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A search, reduced to data."""
+
+    name: str
+    key: str
+    identity: str | None  # of all but the config and the device; None to leave the store out
+    inputs: Exporter
+    program: Blob
+    configs: Sequence[Any]
+    jobs: Sequence[Job | Outcome]  # one per config; an Outcome where no job could be made
+    wants_artifacts: bool = False
+
+
+@dataclass(frozen=True)
+class Conclusion:
+    result: Result
+    winner: int
+    artifacts: dict[str, Blob]
+
+
+def run_search(plan: Plan, venue: Venue, options: Options) -> Conclusion:
+    return _Driver(plan, venue, options).run()
+
+
+class _Driver:
+    def __init__(self, plan: Plan, venue: Venue, options: Options) -> None:
+        self._plan, self._venue, self._options = plan, venue, options
+        self._id = uuid.uuid4().hex
+        self._jobs = {index: job for index, job in enumerate(plan.jobs) if isinstance(job, Job)}
+        self._config_of_job = list(self._jobs)
+        self._outcomes = {index: job for index, job in enumerate(plan.jobs) if isinstance(job, Outcome)}
+        self._failed = set(self._outcomes)
+        self._progress = Progress(plan.name, venue.devices[0].model, len(plan.configs))
+
+    def run(self) -> Conclusion:
+        request = self._request()
+        connection = Connection(self._venue.daemon.startup.address, f"client-{self._id}")
+        try:
+            connection.send(request)
+            connection.send(m.AddJobs(self._id, tuple(self._jobs.values())))
+            connection.send(m.FinishSearch(self._id))
+            with closing(self._progress):
+                done = self._follow(connection)
+        finally:
+            connection.send(m.Goodbye())
+            connection.close(_GOODBYE_SECONDS)
+        return self._conclude(done)
+
+    def _request(self) -> m.OpenSearch:
+        plan, device = self._plan, self._venue.devices[0]
+        problem = None
+        if plan.identity is not None:
+            problem = Problem(
+                digest(plan.identity, device.model, device.timing_method), plan.name, plan.key, device.model
+            )
+        return m.OpenSearch(
+            search=self._id,
+            problem=problem,
+            force=bool(self._options.force) or settings.force(),
+            devices=tuple(device.id for device in self._venue.devices),
+            environment=Environment(_PROCESS, compiler_settings(), import_path(), os.getcwd()),
+            program=plan.program,
+            regions=plan.inputs.regions(),
+            timeout=self._options.timeout,
+            compile_timeout=self._options.compile_timeout,
+            wants_artifacts=plan.wants_artifacts,
+        )
+
+    def _follow(self, connection: Connection) -> m.SearchDone:
+        while not isinstance(message := connection.receive(POLL_SECONDS), m.SearchDone):
+            if isinstance(message, m.TrialDone):
+                index = self._config_of_job[message.job]
+                self._outcomes[index] = message.outcome
+                if message.outcome.status is not Status.OK:
+                    self._failed.add(index)
+            elif isinstance(message, m.ContentsWanted):
+                connection.send(m.RegionContents(self._id, self._plan.inputs.contents()))
+            elif isinstance(message, m.Notice):
+                logger.warning("%s", message.text)
+            elif isinstance(message, m.SearchFailed):
+                raise RuntimeError(f"cannot tune {self._plan.name}: {message.reason}")
+            elif (trouble := self._venue.daemon.trouble()) is not None:
+                raise RuntimeError(f"cannot tune {self._plan.name}: {trouble}")
+            self._progress.update(len(self._outcomes), len(self._failed))
+        return message
+
+    def _conclude(self, done: m.SearchDone) -> Conclusion:
+        trials = []
+        for index, config in enumerate(self._plan.configs):
+            outcome = self._outcomes[index]
+            trials.append(Trial(config, outcome.status, outcome.time_us, outcome.samples, outcome.detail))
+        if done.winner is None:
+            raise no_valid_config(self._plan.name, trials)
+        winner = self._config_of_job[done.winner]
+        result = Result(trials[winner], trials, done.cache_hit)
+        self._progress.summarize(result)
+        return Conclusion(result, winner, done.artifacts)
+
+
+def compiler_settings() -> dict[str, str]:
+    found = settings.compiler_settings()
+    if (triton := sys.modules.get("triton")) is not None:
+        # Triton reads this variable once, on import, and a program may set the knob afterwards.
+        found["TRITON_DEBUG"] = str(int(triton.knobs.runtime.debug))
+    return {name: value for name, value in found.items() if (name, value) != ("TRITON_DEBUG", "0")}

@@ -1,0 +1,70 @@
+"""What a search returns."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tunepool.protocol.jobs import Status
+
+_LABEL_CHARACTERS = 200
+_MOST_CAUSES = 8
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One config's outcome."""
+
+    config: Any  #: the caller's own object
+    status: Status  #: equal to its string: "ok", "crashed", ...
+    time_us: float | None = None  #: the median of `samples`
+    samples: tuple[float, ...] = field(
+        default=(), repr=False
+    )  #: microseconds, from its last round of the race
+    detail: str = ""  #: why it failed
+
+
+@dataclass(frozen=True)
+class Result:
+    best: Trial
+    trials: list[Trial] = field(repr=False)  #: in the order of the space
+    cache_hit: bool  #: all came from the store, and nothing was run
+
+
+class NoValidConfig(ValueError):
+    """Every config failed. `trials` says how."""
+
+    def __init__(self, message: str, trials: Sequence[Trial] = ()) -> None:
+        super().__init__(message)
+        self.trials = list(trials)
+
+
+def label(config: object) -> str:
+    text = repr(config) if type(config).__str__ is object.__str__ or isinstance(config, str) else str(config)
+    text = re.sub(r", \w+: None", "", text)  # the unset options of a triton.Config
+    return text if len(text) <= _LABEL_CHARACTERS else text[: _LABEL_CHARACTERS - 3] + "..."
+
+
+def failures_by_cause(trials: Sequence[Trial]) -> list[list[Trial]]:
+    """Group the failed trials whose messages differ in nothing but numbers, the largest group first."""
+    groups: dict[tuple[Status, str], list[Trial]] = {}
+    for trial in trials:
+        if trial.status is not Status.OK:
+            words = re.sub(r"0x[0-9a-f]+|\d+|/tmp\w+", "", trial.detail)
+            groups.setdefault((trial.status, words), []).append(trial)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def indented(text: str) -> str:
+    return "\n".join(f"    {line}" for line in text.splitlines())
+
+
+def no_valid_config(name: str, trials: Sequence[Trial]) -> NoValidConfig:
+    groups = failures_by_cause(trials)
+    lines = [f"No valid config for {name}: all {len(trials)} failed."]
+    for group in groups[:_MOST_CAUSES]:
+        first = group[0]
+        lines += [f"  {len(group)} x {first.status}, such as {label(first.config)}", indented(first.detail)]
+    if rest := groups[_MOST_CAUSES:]:
+        lines.append(f"  and {sum(map(len, rest))} more, for other causes: see this error's .trials")
+    return NoValidConfig("\n".join(lines), trials)

@@ -1,0 +1,1 @@
+"""Decides what runs where, for how long, and who is to blame."""

@@ -1,0 +1,40 @@
+"""What a worker's death says about the work that it held."""
+
+import signal
+from dataclasses import dataclass
+
+from tunepool.protocol.jobs import Outcome, Status
+from tunepool.protocol.lifetime import describe_exit, is_crash
+from tunepool.protocol.messages import Broken, WorkerExited
+
+# How often work is started again after a death that says nothing about it.
+ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class Death:
+    outcome: Outcome  # the verdict, had the work been one config alone
+    job: int | None = None  # the job that was running, if the worker lived to tell
+
+    @property
+    def from_outside(self) -> bool:
+        return self.outcome.status is Status.ERROR
+
+    def given_up(self) -> Outcome:
+        return Outcome(
+            Status.ERROR, f"lost its worker {ATTEMPTS} times; the last time: {self.outcome.detail}"
+        )
+
+
+def explain(exited: WorkerExited, report: Broken | None, overdue: float | None, compiling: bool) -> Death:
+    """`report` is the worker's own; `overdue` is the config's deadline, if the worker was stopped for missing it."""
+    if report is not None:
+        status, cause = report.outcome.status, report.outcome.detail
+    elif overdue is not None and exited.returncode != -signal.SIGSTOP:
+        status = Status.COMPILE_TIMEOUT if compiling else Status.TIMEOUT
+        cause = f"{'compilation timeout' if compiling else 'timeout'}: not finished after {overdue:g} s"
+    else:
+        crashed = Status.COMPILE_CRASH if compiling else Status.CRASHED
+        status = crashed if is_crash(exited.returncode) else Status.ERROR
+        cause = f"the worker {describe_exit(exited.returncode)}"
+    return Death(Outcome(status, f"{cause}\n{exited.output}".strip()), report.job if report else None)

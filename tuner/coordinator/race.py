@@ -1,0 +1,91 @@
+"""Racing: a few samples of everything, then more of only those that can still win."""
+
+import statistics
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tunepool.protocol.jobs import Effort
+
+SCREENING = Effort(samples=3, at_least=1, seconds=0.1)
+HEAT = Effort(samples=10, at_least=3, seconds=0.1)
+SEMIFINAL = Effort(samples=30, at_least=3, seconds=0.15)
+FINAL = Effort(samples=90, at_least=3, seconds=0.3)
+FINALISTS = 8
+SEMIFINALISTS = 32
+_HEAT_SECONDS = 0.25  # longer heats are split, for other devices to share
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A job's latest samples, and where they were taken."""
+
+    samples: tuple[float, ...]
+    device: str
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def at_best(self) -> float:
+        """The lower quartile. Disturbances only ever add time."""
+        return sorted(self.samples)[len(self.samples) // 4]
+
+    @property
+    def margin(self) -> float:
+        """How far behind a job may seem, on this many samples, and still be the fastest."""
+        if len(self.samples) < HEAT.samples:
+            return 1.25
+        return 1.06 if len(self.samples) < SEMIFINAL.samples else 1.02
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Jobs that are timed together, interleaved, on one device."""
+
+    jobs: tuple[int, ...]
+    effort: Effort
+
+
+def contenders(readings: Mapping[int, Reading]) -> list[int]:
+    """The jobs that can still win, likeliest first.
+
+    A job is only ever measured against the leader of its own device, so a slow device costs none its place.
+    """
+    leaders: dict[str, Reading] = {}
+    for reading in sorted(readings.values(), key=lambda reading: reading.median):
+        leaders.setdefault(reading.device, reading)
+    behind = {}
+    for job, reading in readings.items():
+        leader = leaders[reading.device]
+        if reading.at_best <= leader.median * max(reading.margin, leader.margin):
+            behind[job] = reading.median / max(leader.median, 1e-9)
+    return sorted(behind, key=lambda job: (behind[job], readings[job].median))
+
+
+class Race:
+    def __init__(self) -> None:
+        self._field: list[int] | None = None
+        self._last_effort = SCREENING
+
+    def next_round(self, readings: Mapping[int, Reading]) -> list[Batch] | int:
+        """Given every job's reading after the last round: the next round, or the winner."""
+        if self._field is not None:
+            readings = {job: readings[job] for job in self._field}
+        if self._last_effort is FINAL:
+            return min(readings, key=lambda job: readings[job].median)
+        field = contenders(readings)
+        if len(field) <= FINALISTS or self._last_effort is SEMIFINAL:
+            effort, groups = FINAL, [field[:FINALISTS]]
+        elif self._last_effort is HEAT:
+            effort, groups = SEMIFINAL, [field[:SEMIFINALISTS]]
+        else:
+            effort, groups = HEAT, _heats(field, readings)
+        self._last_effort, self._field = effort, [job for group in groups for job in group]
+        return [Batch(tuple(group), effort) for group in groups]
+
+
+def _heats(field: list[int], readings: Mapping[int, Reading]) -> list[list[int]]:
+    seconds = sum(readings[job].median for job in field) * HEAT.samples / 1e6
+    count = max(1, min(int(seconds / _HEAT_SECONDS), len(field) // 4), len(field) // 64)
+    return [field[first::count] for first in range(count)]

@@ -1,0 +1,223 @@
+"""One search: which batches should run next, and what their results and deaths mean. It knows no worker."""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tunepool.coordinator.blame import ATTEMPTS, Death
+from tunepool.coordinator.effects import Effect, Send
+from tunepool.coordinator.ledger import Ledger
+from tunepool.coordinator.race import SCREENING, Batch, Race, Reading
+from tunepool.protocol.jobs import Blob, Compile, Job, Outcome, Status
+from tunepool.protocol.messages import OpenSearch, Run, SearchDone, Task, TrialDone
+from tunepool.store.records import Recollection
+
+_STORE = "store"  # stands for the device of a recalled reading
+_MOST_KERNELS = 256
+
+
+@dataclass
+class _Trial:
+    job: Job
+    compiles: dict[str, Compile]
+    outcome: Outcome | None = None
+    device: str = _STORE
+    workers_lost: int = 0
+
+    @property
+    def failed(self) -> bool:
+        return self.outcome is not None and self.outcome.status is not Status.OK
+
+
+@dataclass(frozen=True)
+class _Retrial(Batch):
+    """One suspect of a batch that died, alone. Its samples are not comparable, so they do not count."""
+
+
+class Search:
+    def __init__(
+        self,
+        client: str,
+        request: OpenSearch,
+        stored: Recollection,
+        effects: list[Effect],
+        want_compile: Callable[["Search", Compile], None],
+    ) -> None:
+        self.client = client
+        self.request = request
+        self.ready: deque[Batch] = deque()
+        self.unfinished = 0  # batches that are blocked, ready or running
+        self.result: SearchDone | None = None
+        self._effects = effects
+        self._want_compile = want_compile
+        self._ledger = Ledger(request, stored, effects)
+        self._trials: list[_Trial] = []
+        self._all_added = False
+        self._anything_ran = False
+        self._compiled: dict[str, Blob | Outcome] = {}
+        self._blocked: defaultdict[str, list[Batch]] = defaultdict(list)
+        self._race = Race()
+        self._batch_deaths: list[Death] = []  # those of this round
+        self._failed_this_round = False
+        self._unexplained_rounds = 0
+
+    def add(self, job: Job) -> None:
+        index = len(self._trials)
+        trial = _Trial(job, {task.id: task for task in job.compiles}, self._ledger.recall(job))
+        self._trials.append(trial)
+        if trial.outcome is None:
+            self._submit(Batch((index,), SCREENING))
+        else:
+            self._tell(index, trial.outcome)
+
+    def finish(self) -> None:
+        self._all_added = True
+        self._advance()
+
+    def order(self, batch: Batch) -> Run:
+        tasks = tuple(
+            Task(index, self._trials[index].job.entry, self._artifacts(index)) for index in batch.jobs
+        )
+        return Run(self.request.search, tasks, batch.effort)
+
+    def on_compiled(self, compile_id: str, result: Blob | Outcome) -> None:
+        self._compiled[compile_id] = result
+        for batch in self._blocked.pop(compile_id, []):
+            self._replace(batch)
+        self._advance()
+
+    def on_compile_wanted(self, batch: Batch, index: int, task: Compile) -> None:
+        compiles = self._trials[index].compiles
+        if task.id in compiles or len(compiles) == _MOST_KERNELS:
+            self.on_failed(
+                batch, index, Outcome(Status.ERROR, "it needs another kernel compiled on every call")
+            )
+        else:
+            compiles[task.id] = task
+            self._end(batch)
+
+    def on_timed(self, batch: Batch, device: str, samples: tuple[tuple[float, ...], ...]) -> None:
+        if not isinstance(batch, _Retrial):
+            for index, taken in zip(batch.jobs, samples, strict=True):
+                self._trials[index].device = device
+                self._settle(index, Outcome(Status.OK, samples=taken))
+        self._end()
+
+    def on_failed(self, batch: Batch, index: int, outcome: Outcome) -> None:
+        self._settle(index, outcome)
+        self._end(batch)
+
+    def on_death(self, batch: Batch, death: Death) -> None:
+        if len(batch.jobs) > 1:
+            self._batch_deaths.append(death)
+            self._end(*(_Retrial((index,), batch.effort) for index in batch.jobs))
+            return
+        (index,) = batch.jobs
+        if death.from_outside:
+            self._trials[index].workers_lost += 1
+            if self._trials[index].workers_lost == ATTEMPTS:
+                self._settle(index, death.given_up())
+        else:
+            self._settle(index, death.outcome)
+        self._end(batch)
+
+    def _end(self, *successors: Batch) -> None:
+        """A batch has left its worker."""
+        self._replace(*successors)
+        self._advance()
+
+    def _replace(self, *successors: Batch) -> None:
+        self.unfinished -= 1
+        for batch in successors:
+            self._submit(batch)
+
+    def _submit(self, batch: Batch) -> None:
+        """Queue the batch, less its failed jobs, for as soon as their artifacts are here."""
+        missing = [task for index in batch.jobs for task in self._missing(index)]
+        batch = replace(batch, jobs=tuple(index for index in batch.jobs if not self._trials[index].failed))
+        if batch.jobs:
+            self.unfinished += 1
+            (self._blocked[missing[0].id] if missing else self.ready).append(batch)
+
+    def _missing(self, index: int) -> list[Compile]:
+        """Ask for the artifacts that a job lacks, or fail it if one cannot be had."""
+        trial = self._trials[index]
+        for compile_id in trial.compiles:
+            if isinstance(failure := self._compiled.get(compile_id), Outcome) and not trial.failed:
+                self._settle(index, failure, launched=False)
+        missing = [] if trial.failed else [t for t in trial.compiles.values() if t.id not in self._compiled]
+        for task in missing:
+            self._want_compile(self, task)
+        return missing
+
+    def _artifacts(self, index: int) -> dict[str, Blob]:
+        found = {name: self._compiled[name] for name in self._trials[index].compiles}
+        return {name: artifact for name, artifact in found.items() if isinstance(artifact, Blob)}
+
+    def _settle(self, index: int, outcome: Outcome, launched: bool = True) -> None:
+        trial = self._trials[index]
+        trial.outcome = outcome
+        self._anything_ran = True
+        self._failed_this_round |= trial.failed
+        self._ledger.note(trial.job, outcome, launched)
+        self._tell(index, outcome)
+
+    def _tell(self, index: int, outcome: Outcome) -> None:
+        self._effects.append(Send(self.client, TrialDone(self.request.search, index, outcome)))
+
+    def _advance(self) -> None:
+        """Once nothing is left to wait for, start the race's next round or name the winner."""
+        while self._all_added and not self.unfinished and self.result is None:
+            self._review_round()
+            field = {index: trial for index, trial in enumerate(self._trials) if not trial.failed}
+            step = self._next_step(field)
+            if isinstance(step, list):
+                for batch in step:
+                    self._start_round(batch)
+                continue
+            if step is not None and self.request.wants_artifacts:
+                if self._missing(step):
+                    return
+                if self._trials[step].failed:
+                    continue
+            self._conclude(field, step)
+
+    def _review_round(self) -> None:
+        deaths, self._batch_deaths = self._batch_deaths, []
+        if deaths and not self._failed_this_round:
+            self._unexplained_rounds += 1
+            for death in deaths:
+                if death.job is not None and not death.from_outside:
+                    # Too doubtful to remember, and too doubtful to launch in the caller.
+                    detail = f"faulted among other configs, but not alone: {death.outcome.detail}"
+                    self._settle(death.job, Outcome(Status.ERROR, detail))
+        if deaths or self._failed_this_round:
+            self._race = Race()  # those that a failed job had beaten get their chance back
+        self._failed_this_round = False
+
+    def _next_step(self, field: dict[int, _Trial]) -> list[Batch] | int | None:
+        if not field:
+            return None
+        if all(trial.device == _STORE for trial in field.values()):
+            winner = self._ledger.recall_winner(trial.job for trial in field.values())
+            for index, trial in field.items():
+                if trial.job.id == winner:
+                    return index
+        readings = {
+            i: Reading(trial.outcome.samples, trial.device) for i, trial in field.items() if trial.outcome
+        }
+        return self._race.next_round(readings)
+
+    def _start_round(self, batch: Batch) -> None:
+        if self._unexplained_rounds < ATTEMPTS:
+            self._submit(batch)
+        else:  # these jobs die whenever they are together, so they are timed apart
+            for index in batch.jobs:
+                self._submit(Batch((index,), batch.effort))
+
+    def _conclude(self, field: dict[int, _Trial], winner: int | None) -> None:
+        self._ledger.close(
+            (trial.job for trial in field.values()), None if winner is None else field[winner].job
+        )
+        artifacts = self._artifacts(winner) if winner is not None and self.request.wants_artifacts else {}
+        self.result = SearchDone(self.request.search, winner, not self._anything_ran, artifacts)

@@ -1,0 +1,1 @@
+"""The programs that compile and run candidates."""

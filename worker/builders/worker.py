@@ -1,0 +1,74 @@
+"""The compile worker: turns a Compile into an artifact, without a GPU."""
+
+import os
+import pickle
+import subprocess
+import tempfile
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from tunepool.protocol.jobs import Blob, Builder, Outcome, Status
+from tunepool.protocol.lifetime import is_crash
+from tunepool.protocol.messages import Broken, Build, Built, Failed, Message, Ready
+from tunepool.protocol.payload.code import CannotSend, CodePickler
+from tunepool.protocol.triton import compile as triton_compile
+from tunepool.worker import failures
+from tunepool.worker.assignment import Assignment
+from tunepool.worker.post import Post, adopt
+
+# Timing, and the caller's own program, come before compiling.
+_NICENESS = 5
+
+
+def _call_build(build: Callable[[Any], object], config: object) -> Blob:
+    return CodePickler().pack(build(config), "the result of build")
+
+
+_BUILDERS: dict[Builder, Callable[[Any, Any], Blob]] = {
+    Builder.TRITON: triton_compile.compile_binary,
+    Builder.PYTHON: _call_build,
+}
+
+
+def warm_up() -> None:
+    triton_compile.warm_up()
+
+
+def run(assignment: Assignment) -> NoReturn:
+    os.nice(_NICENESS)
+    post = Post(assignment)
+    post.serve(
+        Ready(), lambda order: _build(order, post, assignment.scratch) if isinstance(order, Build) else None
+    )
+
+
+def _build(order: Build, post: Post, scratch: str) -> Message:
+    task = order.compile
+    adopt(order.environment)
+    if task.builder is Builder.TRITON:
+        tempfile.tempdir = scratch  # a killed `ptxas` leaves its files behind
+    try:
+        code, request = pickle.loads(task.code.data), pickle.loads(task.request.data)
+    except Exception as error:
+        return Failed(failures.outcome_of(error, Status.ERROR))
+    with post.turn():
+        try:
+            return Built(_BUILDERS[task.builder](code, request))
+        except CannotSend as error:
+            return Failed(Outcome(Status.ERROR, str(error)))
+        except (Exception, SystemExit) as error:
+            returncode = _killed_tool(error)
+            if returncode is None:
+                return Failed(failures.outcome_of(error, Status.COMPILE_ERROR))
+            if is_crash(returncode):
+                return Failed(Outcome(Status.COMPILE_CRASH, failures.describe(error)))
+            lost = Broken(Outcome(Status.ERROR, failures.describe(error)))
+    post.give_up(lost)
+
+
+def _killed_tool(error: BaseException) -> int | None:
+    """The return code of a program, such as `ptxas`, whose death by a signal led to this error."""
+    for cause in failures.causes(error):
+        if isinstance(cause, subprocess.CalledProcessError) and cause.returncode < 0:
+            return cause.returncode
+    return None

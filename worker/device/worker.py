@@ -1,0 +1,135 @@
+"""The device worker: runs candidates on its copies of the inputs, and says what went wrong."""
+
+import gc
+import sys
+from typing import TYPE_CHECKING, NoReturn
+
+from tunepool.protocol.jobs import Device, Outcome, Place, Status
+from tunepool.protocol.messages import (
+    Broken,
+    CompileWanted,
+    ContentsWanted,
+    Failed,
+    Load,
+    Message,
+    Phase,
+    Ready,
+    Release,
+    Run,
+    Timed,
+)
+from tunepool.worker import failures
+from tunepool.worker.device import workspace
+from tunepool.worker.device.backend import Backend
+from tunepool.worker.device.cpu import CpuBackend
+from tunepool.worker.device.search import LoadedSearch
+from tunepool.worker.assignment import Assignment
+from tunepool.worker.post import Post, adopt
+
+if TYPE_CHECKING:
+    from tunepool.protocol.triton.load import Interceptor
+
+_DAMAGED = "a store out of bounds changed the worker's pristine copy of the inputs"
+
+
+def warm_up(gpu: bool) -> None:
+    # A cpu worker imports Triton only once it knows whether the client interprets.
+    if gpu:
+        import tunepool.protocol.triton.launch
+        import tunepool.protocol.triton.load
+        import tunepool.worker.device.cuda  # noqa: F401
+
+
+def run(assignment: Assignment) -> NoReturn:
+    assert assignment.device is not None
+    backend = _open(assignment.device)
+    post = Post(assignment)
+    post.serve(Ready(backend.memory_short()), DeviceWorker(backend, post).handle)
+
+
+def _open(device: Device) -> Backend:
+    if device.target is None:
+        return CpuBackend()
+    from tunepool.worker.device.cuda import CudaBackend
+
+    backend = CudaBackend(device)
+    workspace.warm_up(backend, Place.GPU)
+    return backend
+
+
+class DeviceWorker:
+    def __init__(self, backend: Backend, post: Post) -> None:
+        self._backend = backend
+        self._post = post
+        self._searches: dict[str, LoadedSearch] = {}
+        self._last_run: str | None = None
+        self._interceptor: Interceptor | None = None
+
+    def handle(self, order: Message) -> Message | None:
+        if isinstance(order, Load):
+            return self._load(order)
+        if isinstance(order, Run):
+            return self._run(order)
+        if isinstance(order, Release):
+            self._searches.pop(order.search, None)
+            self._intercept_triton(None)
+            gc.collect()
+            self._backend.give_memory_back()
+        return None
+
+    def _load(self, order: Load) -> Message:
+        adopt(order.environment)
+        with self._post.turn(), self._post.setting_up():
+            try:
+                copies = workspace.Workspace(self._backend)
+                if not copies.fill(order.regions, order.contents):
+                    return ContentsWanted(order.search)
+                self._intercept_triton(None)  # arguments that are made here may take kernels to make
+                self._searches[order.search] = LoadedSearch(self._backend, copies, order.program)
+                self._backend.synchronize()
+            except (Exception, SystemExit) as error:
+                self._give_up_if_dead(None)
+                return Failed(failures.outcome_of(error, Status.ERROR))
+        return Ready(self._backend.memory_short())
+
+    def _run(self, order: Run) -> Message:
+        search = self._searches[order.search]
+        try:
+            for task in order.tasks:
+                search.bind(task)
+        except Exception as error:
+            return Failed(failures.outcome_of(error, Status.ERROR), search.current_job)
+        self._intercept_triton(search)
+        with self._post.turn():
+            if self._last_run not in (None, order.search) and not search.workspace.intact():
+                self._post.give_up(Broken(Outcome(Status.ERROR, f"in another search, {_DAMAGED}")))
+            self._last_run = order.search
+            answer = self._measure(search, order)
+            self._post.report(Phase.SETUP)
+            if not search.workspace.intact():
+                self._post.give_up(Broken(Outcome(Status.OUT_OF_BOUNDS, _DAMAGED)))
+            search.workspace.note_changes()
+        return answer
+
+    def _measure(self, search: LoadedSearch, order: Run) -> Message:
+        try:
+            samples = search.measure([task.job for task in order.tasks], order.effort, self._post.launching)
+        except BaseException as error:
+            self._give_up_if_dead(search.current_job)
+            assert search.current_job is not None
+            if self._interceptor is not None and (task := self._interceptor.missing(error)):
+                return CompileWanted(search.current_job, task)
+            return Failed(failures.outcome_of(error, Status.ERROR), search.current_job)
+        return Timed(tuple(map(tuple, samples)))
+
+    def _give_up_if_dead(self, job: int | None) -> None:
+        if (fault := self._backend.probe()) is not None:
+            self._post.give_up(Broken(fault, job))
+
+    def _intercept_triton(self, search: LoadedSearch | None) -> None:
+        if self._interceptor is None and "triton" in sys.modules:
+            from tunepool.protocol.triton.load import Interceptor
+
+            self._interceptor = Interceptor(self._post.setting_up)
+        if self._interceptor is not None:
+            self._interceptor.artifacts = None if search is None else search.artifacts

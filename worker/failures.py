@@ -1,0 +1,65 @@
+"""What an exception says about a config, and in which words."""
+
+import os
+import subprocess
+import sys
+import traceback
+from collections.abc import Iterator
+
+from tunepool.protocol.jobs import Outcome, Status
+
+_DETAIL_CHARACTERS = 4000
+_OWN_CODE = os.path.dirname(__file__) + os.sep
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def describe(error: BaseException) -> str:
+    """The exception and its causes, and the line outside tunepool that raised it."""
+    lines: list[str] = []
+    for cause in causes(error):
+        text = f"{type(cause).__name__}: {cause}".strip()
+        if isinstance(cause, subprocess.CalledProcessError) and cause.stderr:
+            text += "\n" + os.fsdecode(cause.stderr)
+        if not any(str(cause) and repr(cause) in earlier for earlier in lines):
+            lines.append(text)
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith(_OWN_CODE)
+    ]
+    if frames and not type(error).__module__.startswith("triton."):
+        lines.append(f"(at {frames[-1].filename}:{frames[-1].lineno})")
+    text = "\n".join(lines)
+    half = _DETAIL_CHARACTERS // 2
+    return text if len(text) <= _DETAIL_CHARACTERS else f"{text[:half]}\n...\n{text[-half:]}"
+
+
+def _is(error: BaseException, module: str, name: str) -> bool:
+    # Without importing the module: where it is not loaded, it cannot have raised.
+    return module in sys.modules and isinstance(error, getattr(sys.modules[module], name))
+
+
+def outcome_of(error: BaseException, otherwise: Status) -> Outcome:
+    return Outcome(_status_of(error) or otherwise, describe(error))
+
+
+def _status_of(error: BaseException) -> Status | None:
+    for cause in causes(error):
+        if _is(cause, "triton.runtime.errors", "OutOfResources"):
+            return Status.TOO_LARGE
+        if isinstance(cause, MemoryError) or _is(cause, "torch", "OutOfMemoryError"):
+            return Status.OUT_OF_MEMORY
+        if isinstance(cause, RuntimeError) and any(
+            words in str(cause) for words in ("out of memory", "can't allocate memory")
+        ):
+            return Status.OUT_OF_MEMORY
+        if isinstance(cause, OSError | ImportError):  # the host's fault, not the config's
+            return Status.ERROR
+    return None

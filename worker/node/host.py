@@ -1,0 +1,35 @@
+"""What the pools of one host share: its cores and its GPUs."""
+
+import math
+import os
+import tempfile
+from pathlib import Path
+
+import psutil
+
+_BYTES_PER_COMPILER = 1 << 30
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within its container's quota and the free memory."""
+    limits = [len(os.sched_getaffinity(0)), psutil.virtual_memory().available // _BYTES_PER_COMPILER]
+    cgroup = Path("/sys/fs/cgroup")
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        if all((cgroup / name).is_file() for name in files):
+            quota, period = " ".join((cgroup / name).read_text() for name in files).split()
+            if quota.isdigit():
+                limits.append(math.ceil(int(quota) / int(period)))
+    return max(1, int(min(limits)))
+
+
+def lock_folder() -> Path:
+    folder = Path(tempfile.gettempdir(), f"tunepool-locks-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise PermissionError(f"{folder} belongs to another user; set TMPDIR to a folder of your own")
+    return folder
+
+
+def core_names() -> list[str]:
+    """Pools that are pinned to different cores take different locks."""
+    return [f"core-{core}" for core in sorted(os.sched_getaffinity(0))]

@@ -1,0 +1,138 @@
+"""A fork template: does a worker's imports once, never touches CUDA, and is the parent of its workers.
+
+Its link to the node is a pipe, because a process that holds a ZeroMQ context cannot safely fork.
+"""
+
+import faulthandler
+import gc
+import os
+import resource
+import signal
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from typing import IO, NoReturn
+
+import psutil
+
+from tunepool.protocol import settings
+from tunepool.protocol.lifetime import INTERNAL_ERROR
+from tunepool.protocol.messages import WorkerExited
+from tunepool.worker.node import output, reaping
+from tunepool.worker.assignment import Assignment, Kind
+
+
+@dataclass
+class _Child:
+    name: str
+    log: IO[bytes]
+    frozen: bool = False
+
+
+def _import_worker(kind: Kind) -> Callable[[Assignment], NoReturn]:
+    if kind is Kind.COMPILE:
+        from tunepool.worker.builders import worker as compile_worker
+
+        compile_worker.warm_up()
+        return compile_worker.run
+    from tunepool.worker.device import worker as device_worker
+
+    device_worker.warm_up(gpu=kind is Kind.GPU)
+    return device_worker.run
+
+
+class Template:
+    def __init__(self, kind: Kind, node: Connection) -> None:
+        self._run_worker = _import_worker(kind)
+        self._node = node
+        self._children: dict[int, _Child] = {}
+        self._wakeup, self._wakeup_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGCHLD, lambda number, frame: None)
+        signal.set_wakeup_fd(self._wakeup_writer)
+        gc.freeze()  # a worker's collections then leave the imports' pages shared
+
+    def serve(self) -> None:
+        """Fork a worker for each Assignment and kill one for each name, until the node is gone."""
+        while True:
+            ready = wait([self._node, self._wakeup])
+            if self._wakeup in ready:
+                os.read(self._wakeup, 4096)
+                self._reap()
+            if self._node in ready:
+                request = self._node.recv()
+                if isinstance(request, Assignment):
+                    self._fork(request)
+                else:
+                    self._kill(request)
+
+    def _fork(self, assignment: Assignment) -> None:
+        log, template = output.new_log(assignment.scratch), os.getpid()
+        if pid := os.fork():
+            self._children[pid] = _Child(assignment.name, log)
+            return
+        try:
+            self._leave_template(template, log)
+            settings.become_worker(assignment.visible_gpu)
+            self._run_worker(assignment)
+        except Exception:
+            traceback.print_exc()
+        finally:
+            os._exit(INTERNAL_ERROR)
+
+    def _leave_template(self, template: int, log: IO[bytes]) -> None:
+        os.setpgid(0, 0)
+        reaping.die_with_parent(template)
+        signal.set_wakeup_fd(-1)
+        for number in (signal.SIGCHLD, signal.SIGINT):
+            signal.signal(number, signal.SIG_DFL)
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+        self._node.close()
+        os.close(self._wakeup)
+        os.close(self._wakeup_writer)
+        for child in self._children.values():
+            child.log.close()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file per bad config is slow and large
+        faulthandler.enable(all_threads=False)
+
+    def _kill(self, name: str) -> None:
+        for pid, child in self._children.items():
+            if child.name == name:
+                child.frozen = psutil.Process(pid).status() == psutil.STATUS_STOPPED
+                reaping.kill_group(pid)
+
+    def _reap(self) -> None:
+        reports = []
+        for pid in list(self._children):
+            reaped, status = os.waitpid(pid, os.WNOHANG)
+            if reaped:
+                child = self._children.pop(pid)
+                # A worker that someone had frozen did not miss its deadline by itself.
+                returncode = -signal.SIGSTOP if child.frozen else os.waitstatus_to_exitcode(status)
+                with child.log:
+                    reports.append(WorkerExited(child.name, int(returncode), output.last_words(child.log)))
+        if reports:
+            reaping.end_children(keep=self._children)
+        for report in reports:
+            self._node.send(report)
+
+
+def main() -> None:
+    kind, descriptor = Kind(sys.argv[1]), int(sys.argv[2])
+    os.set_inheritable(descriptor, False)
+    if kind is not Kind.CPU:
+        settings.stop_interpreting()
+    reaping.adopt_orphans()
+    template = Template(kind, Connection(descriptor))
+    try:
+        template.serve()
+    except (EOFError, ConnectionError):
+        sys.exit("the node is gone")
+    finally:
+        reaping.end_children()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,106 @@
+"""What every worker does: take over a client's environment, report progress, and answer orders."""
+
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+import filelock
+
+from tunepool.protocol import settings
+from tunepool.protocol.jobs import Environment
+from tunepool.protocol.messages import Broken, ForgetBlobs, Message, Phase, Progress, Ready, Release
+from tunepool.protocol.payload.code import is_local
+from tunepool.protocol.transport import Connection
+from tunepool.worker.assignment import Assignment
+
+_LOCK_POLL_SECONDS = 0.002
+_PROGRESS_SECONDS = 0.02
+
+
+class Post:
+    """A worker's link to the coordinator."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._connection = Connection(assignment.address, assignment.name)
+        self._locks = [filelock.FileLock(path) for path in assignment.locks]
+        self._modules_at_start = set(sys.modules)
+        self._reported_at = 0.0
+
+    def serve(self, greeting: Ready, handle: Callable[[Message], Message | None]) -> NoReturn:
+        self._connection.send(greeting)
+        while True:
+            order = self._connection.receive()
+            assert order is not None
+            os.ftruncate(sys.stderr.fileno(), 0)  # so that a death is reported with this order's output alone
+            if (answer := handle(order)) is not None:
+                self._connection.send(answer)
+            if isinstance(order, Release):
+                self._connection.send(ForgetBlobs())
+                self._forget_local_modules()
+            del order, answer  # they may hold gigabytes
+
+    def give_up(self, report: Broken) -> NoReturn:
+        """Wait to be stopped, still holding any lock: nobody should time while this context lingers."""
+        self._connection.send(report)
+        while True:
+            signal.pause()
+
+    def report(self, phase: Phase) -> None:
+        self._connection.send(Progress(phase))
+        self._reported_at = time.monotonic()
+
+    def launching(self) -> None:
+        """Give the next launch a deadline of its own."""
+        if time.monotonic() - self._reported_at > _PROGRESS_SECONDS:
+            self.report(Phase.RUNNING)
+
+    @contextmanager
+    def setting_up(self) -> Iterator[None]:
+        self.report(Phase.SETUP)
+        try:
+            yield
+        finally:
+            self.report(Phase.RUNNING)
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Hold the GPU, or one of the host's cores, against other pools. The deadline starts once it is held."""
+        lock = _take_one(self._locks)
+        if self._locks and lock is None:
+            self.report(Phase.WAITING)
+            while (lock := _take_one(self._locks)) is None:
+                time.sleep(_LOCK_POLL_SECONDS * len(self._locks))
+        try:
+            self.report(Phase.RUNNING)
+            yield
+        finally:
+            if lock is not None:
+                lock.release()
+
+    def _forget_local_modules(self) -> None:
+        """A module that the user's code imported here may have been edited by the next search."""
+        for name in [name for name in sys.modules.keys() - self._modules_at_start if is_local(name)]:
+            del sys.modules[name]
+
+
+def _take_one(locks: Sequence[filelock.BaseFileLock]) -> filelock.BaseFileLock | None:
+    for lock in locks:
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            continue
+        return lock
+    return None
+
+
+def adopt(environment: Environment) -> None:
+    settings.adopt_compiler_settings(environment.settings)
+    sys.path[:] = dict.fromkeys([*environment.path, *sys.path])
+    if os.path.isdir(environment.folder):
+        os.chdir(environment.folder)
+    if (triton := sys.modules.get("triton")) is not None:
+        triton.knobs.refresh_knobs()
