@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+import tunepool
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_caches(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("TUNEPOOL_DEVICES", "TUNEPOOL_FORCE", "TRITON_INTERPRET", "TRITON_DEBUG"):
+            patch.delenv(name, raising=False)
+        patch.setenv("TUNEPOOL_HOME", str(tmp_path_factory.mktemp("home")))
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def cpu_pool(private_caches):
+    pool = tunepool.Pool(["cpu"])
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(scope="session")
+def gpu_pool(private_caches):
+    pool = tunepool.Pool(["cuda:0"])
+    yield pool
+    pool.close()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    """Where Triton kernels run: in the interpreter on a cpu worker, or on the GPU."""
+    if request.param == "cpu":
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return request.param
+
+
+@pytest.fixture
+def pool(request, device):
+    return request.getfixturevalue("cpu_pool" if device == "cpu" else "gpu_pool")

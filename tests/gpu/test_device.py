@@ -1,0 +1,140 @@
+"""Choosing the GPU, getting data to it, timing on it, and giving it back."""
+
+import os
+import signal
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import tunepool
+from support import Doorbell, Journal, run_script, start_script, statuses, survivors
+from tunepool.protocol.payload.memory import Exporter
+
+pytestmark = pytest.mark.gpu
+
+
+@triton.jit
+def scale(x, FACTOR: tl.constexpr):
+    tl.store(x, tl.load(x) * FACTOR)
+
+
+def test_the_caller_compiles_nothing_and_gets_a_whole_kernel(gpu_pool, monkeypatch):
+    monkeypatch.setattr(triton.compiler, "compile", lambda *_, **__: pytest.fail("compiled in the caller"))
+    configs = [triton.Config({"FACTOR": 3}, num_warps=warps) for warps in (1, 2)]
+    for force in (True, False):
+        x = torch.ones(1, device="cuda")
+        compiled = tunepool.autotune(configs, [], pool=gpu_pool, force=force)(triton.jit(scale.fn))[(1,)](x)
+        assert x.item() == 3
+        assert {"ttir", "ptx", "cubin"} <= compiled.asm.keys()
+
+
+def test_a_callables_kernels_are_compiled_by_the_compile_workers(gpu_pool):
+    def fn(factor, x):
+        triton.knobs.compilation.listener = lambda **_: os.abort()
+        try:
+            scale[(1,)](x, factor)
+            scale[(1,)](x, factor + 100)
+        finally:
+            triton.knobs.compilation.listener = None
+        assert x.item() == factor * (factor + 100)
+
+    result = tunepool.tune(fn, [2, 3, 4], (torch.ones(1, device="cuda"),), pool=gpu_pool)
+    assert statuses(result) == ["ok"] * 3
+
+
+def test_held_events_leave_out_the_hosts_launch_cost(gpu_pool):
+    def fn(config):
+        host_seconds, gpu_cycles = config
+        time.sleep(host_seconds)
+        torch.cuda._sleep(gpu_cycles)
+
+    assert tunepool.tune(fn, [(0, 400_000), (0.002, 40_000)], pool=gpu_pool).best.config == (0.002, 40_000)
+
+
+def test_r7_inputs_travel_by_ipc_with_their_layout(gpu_pool, monkeypatch):
+    monkeypatch.setattr(Exporter, "contents", lambda _: pytest.fail("copied through the host"))
+    whole = torch.arange(1000, device="cuda")
+    views = whole[3::7], whole[1:].view(9, 111).T, whole[5:6].expand(4), whole.view(torch.float8_e4m3fn)
+
+    def layout(views):
+        return [
+            (v.stride(), v.data_ptr() - views[0].data_ptr(), v.data_ptr() % 256, v.is_cuda) for v in views
+        ]
+
+    expected = layout(views)
+
+    def fn(config, views):
+        assert layout(views) == expected
+        assert views[0].tolist() == list(range(3, 1000, 7))
+        views[1].add_(1)
+
+    assert statuses(tunepool.tune(fn, [1, 2], (views,), pool=gpu_pool)) == ["ok", "ok"]
+    assert whole.tolist() == list(range(1000))
+
+
+def test_arguments_are_made_on_the_gpu_and_restored(gpu_pool):
+    def fn(config, x, pinned):
+        assert x.is_cuda and pinned.is_pinned()
+        assert x.add_(1).sum().item() == 16
+
+    def make():
+        return torch.ones(8, device="cuda"), torch.ones(4).pin_memory()
+
+    assert statuses(tunepool.tune(fn, [1, 2], make, pool=gpu_pool)) == ["ok", "ok"]
+    assert statuses(tunepool.tune(fn, [1, 2], make(), pool=gpu_pool)) == ["ok", "ok"]
+
+
+def test_r9_f11_without_ipc_and_with_a_uuid_for_a_device(tmp_path):
+    source = """
+    import os, torch, tunepool
+    from tunepool.protocol.payload.memory import Exporter
+
+    x = torch.arange(30_000_000, device="cuda")
+    assert Exporter({"x": x}).regions()[0].share is None
+    mine = os.environ["CUDA_VISIBLE_DEVICES"]
+
+    def fn(config, x):
+        assert f"GPU-{torch.cuda.get_device_properties(0).uuid}" == mine
+        assert x.is_cuda and x[-1].item() == 29_999_999
+
+    print(tunepool.tune(fn, [1, 2], (x,)).best.status)
+    """
+    uuid = f"GPU-{torch.cuda.get_device_properties(0).uuid}"
+    environment = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True", "CUDA_VISIBLE_DEVICES": uuid}
+    assert run_script(tmp_path, source, env=environment)[0] == "ok\n"
+
+
+def test_f9_a_killed_client_leaves_no_process(tmp_path):
+    bell = Doorbell(tmp_path)
+    source = f"""
+    import os, signal, torch, tunepool
+
+    def fn(config, x):
+        open({bell.path!r}, "w").write("running\\n")
+        signal.pause()
+
+    tunepool.tune(fn, [1], (torch.ones(1 << 20, device="cuda"),))
+    """
+    with start_script(tmp_path, source) as client:
+        bell.wait()
+        family = psutil.Process(client.pid).children(recursive=True)
+        client.send_signal(signal.SIGKILL)
+    assert len(family) >= 5
+    assert survivors(family) == []
+
+
+def test_when_memory_is_short_the_workers_are_gone_before_the_call_returns(tmp_path):
+    def raise_the_bar():
+        """Filling a GPU that others may be using would be unkind."""
+        sys.modules["tunepool.worker.device.cuda"]._SHORT_FRACTION = 1
+        return ()
+
+    journal = Journal(tmp_path)
+    with tunepool.Pool(["cuda:0"]):
+        tunepool.tune(lambda config: journal.add(os.getpid()), [1, 2], raise_the_bar)
+        assert not psutil.pid_exists(int(journal.read()[0]))

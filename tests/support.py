@@ -1,0 +1,110 @@
+"""Misbehaviour to plant in configs, and ways to watch it from outside."""
+
+import ctypes
+import os
+import select
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+FAR = 1 << 40
+PATIENCE = 120
+
+
+def segfault():
+    ctypes.memset(FAR, 0, 1)
+
+
+def spin():
+    while True:
+        pass
+
+
+def kill_self():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def raise_value_error():
+    raise ValueError("this tile is too odd")
+
+
+def act(config, *args):
+    """A config is a function to call, or the milliseconds that the work takes."""
+    config() if callable(config) else time.sleep(config / 1000)
+
+
+def statuses(result):
+    return [trial.status for trial in result.trials]
+
+
+class Journal:
+    """Lines that any process may add to."""
+
+    def __init__(self, folder, name="journal"):
+        self.path = str(Path(folder, name))
+
+    def add(self, entry):
+        with open(self.path, "a") as file:
+            file.write(f"{entry}\n")
+
+    def read(self):
+        return Path(self.path).read_text().splitlines() if os.path.exists(self.path) else []
+
+    def first_time(self, entry):
+        new = str(entry) not in self.read()
+        self.add(entry)
+        return new
+
+
+class Doorbell:
+    """A named pipe on which one process waits for a word from another."""
+
+    def __init__(self, folder, name="bell"):
+        self.path = str(Path(folder, name))
+        os.mkfifo(self.path)
+        self._descriptor = os.open(self.path, os.O_RDWR)  # held open, so that a word waits for its reader
+
+    def ring(self, word=""):
+        with open(self.path, "w") as pipe:
+            pipe.write(f"{word}\n")
+
+    def wait(self):
+        with open(self.path, "rb", buffering=0) as pipe:
+            assert select.select([pipe], [], [], PATIENCE)[0], "nobody rang"
+            return pipe.readline().decode().strip()
+
+
+def start_script(folder, source, *, env=None, **options):
+    path = Path(folder, "script.py")
+    path.write_text(textwrap.dedent(source))
+    search_path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": search_path} | (env or {})
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    return subprocess.Popen([sys.executable, str(path)], cwd=folder, env=environment, text=True, **streams)
+
+
+def run_script(folder, source, *, env=None):
+    process = start_script(folder, source, env=env)
+    output, errors = process.communicate(timeout=PATIENCE)
+    assert process.returncode == 0, errors
+    return output, errors
+
+
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def survivors(processes):
+    """Wait for processes that are not our children to end, and return those that do not."""
+    deadline = time.monotonic() + PATIENCE / 4
+    while (alive := [p for p in processes if not is_gone(p)]) and time.monotonic() < deadline:
+        psutil.wait_procs(alive, timeout=0.05)
+    return alive
