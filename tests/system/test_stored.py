@@ -1,0 +1,86 @@
+"""What a second run remembers."""
+
+import os
+import sqlite3
+
+import pytest
+import torch
+
+import tunepool
+from support import Journal, act, raise_value_error, segfault, spin, statuses
+
+
+@pytest.fixture
+def search(cpu_pool, tmp_path):
+    """Run a search, and also return the configs that it launched."""
+    journal = Journal(tmp_path)
+
+    def fn(config, *args):
+        journal.add(getattr(config, "__name__", config))
+        if args and args[0].any():
+            segfault()
+        act(config)
+
+    def run(space, args=(), **options):
+        before = len(journal.read())
+        result = tunepool.tune(fn, space, args, **{"key": "k", "pool": cpu_pool} | options)
+        return result, set(journal.read()[before:])
+
+    return run
+
+
+def test_a_second_run_is_a_hit_in_any_order(search):
+    first, _ = search([1, segfault, 30])
+    second, launched = search([30, segfault, 1])
+    assert (first.cache_hit, second.cache_hit, launched) == (False, True, set())
+    assert second.trials == first.trials[::-1]
+    assert second.best == first.best
+
+
+def test_what_makes_a_miss(search, monkeypatch):
+    assert not search([0], (torch.zeros(2),))[0].cache_hit
+    assert search([0], (torch.zeros(2),))[0].cache_hit
+    assert not search([0], (torch.zeros(3),))[0].cache_hit
+    assert not search([0], (torch.zeros(2),), key="other")[0].cache_hit
+    assert not search([0], (torch.zeros(2),), force=True)[0].cache_hit
+    assert not any(search([0], key=None)[0].cache_hit for _ in range(2))
+    monkeypatch.setenv("TUNEPOOL_FORCE", "1")
+    assert not search([0], (torch.zeros(2),))[0].cache_hit
+
+
+def test_an_added_config_runs_with_the_finalists_alone(search):
+    search([1, 30, 40])
+    result, launched = search([1, 30, 40, 50])
+    assert launched == {"1", "50"}
+    assert result.best.config == 1
+
+
+def test_errors_are_tried_again_and_timeouts_only_with_more_time(search):
+    space = [0, raise_value_error, spin]
+    search(space, timeout=1)
+    assert search(space, timeout=1)[1] == {"raise_value_error"}
+    assert "spin" in search(space, timeout=1.5)[1]
+    result, launched = search(space, timeout=1.5)
+    assert (statuses(result), launched) == (["ok", "error", "timeout"], {"raise_value_error"})
+
+
+def test_inputs_that_crash_every_config_leave_no_verdict(search):
+    with pytest.raises(tunepool.NoValidConfig):
+        search([0, 1], (torch.ones(1),))
+    assert statuses(search([0, 1], (torch.zeros(1),))[0]) == ["ok", "ok"]
+
+
+def test_a_store_that_cannot_be_used_is_reported_and_left_alone(tmp_path, monkeypatch, caplog):
+    monkeypatch.setenv("TUNEPOOL_HOME", str(tmp_path))
+    path = tmp_path / "trials.sqlite"
+    with tunepool.Pool(["cpu"]):
+        connection = sqlite3.connect(path)
+        connection.execute("PRAGMA user_version = 99")
+        connection.close()
+        for content, words in ((path.read_bytes(), "has format 99"), (b"junk" * 100, "not a database")):
+            path.write_bytes(content)
+            assert tunepool.tune(act, [0], key=1).best.status == "ok"
+            assert words in caplog.text
+            assert path.read_bytes() == content
+        os.remove(path)
+        assert [tunepool.tune(act, [0], key=1).cache_hit for _ in range(2)] == [False, True]
