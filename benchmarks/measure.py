@@ -16,9 +16,7 @@ from workloads import WORKLOADS, Inputs, Workload
 FAULT_REPEATS = 3
 
 
-def first_call(
-    decorator, workload: Workload, inputs: Inputs, configs: list[triton.Config], **options
-) -> dict:
+def first_call(decorator, workload: Workload, inputs: Inputs, configs: list[triton.Config], **options) -> dict:
     """Time from the first call of a freshly decorated kernel until its result is there."""
     tuned = decorator(configs, key=[], **options)(triton.jit(workload.kernel.fn))
     inputs.output.zero_()

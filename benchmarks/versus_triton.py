@@ -55,9 +55,7 @@ def report(runs: dict[str, dict], with_stock: bool) -> None:
 
     seconds = "{:.2f} s".format
     cores = len(os.sched_getaffinity(0))
-    print(
-        f"{torch.cuda.get_device_name()}, {cores} cores, torch {torch.__version__}, Triton {triton.__version__}"
-    )
+    print(f"{torch.cuda.get_device_name()}, {cores} cores, torch {torch.__version__}, Triton {triton.__version__}")
     print(f"{'':34}", *(f"{name:>11}" for name in (*runs, "geomean")))
     for state in ("cold", "warm"):
         stock = f"stock {state}"
@@ -81,9 +79,7 @@ def report(runs: dict[str, dict], with_stock: bool) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
-    parser.add_argument(
-        "--no-stock", action="store_true", help="leave out Triton's autotuner, which takes minutes"
-    )
+    parser.add_argument("--no-stock", action="store_true", help="leave out Triton's autotuner, which takes minutes")
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs an NVIDIA GPU.")

@@ -50,9 +50,7 @@ def rms_norm(x, weight, y, M, N, ROWS: tl.constexpr, BLOCK: tl.constexpr, STRAY:
 
 
 @triton.jit
-def attention(
-    q, k, v, out, S, scale, D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, STRAY: tl.constexpr
-):
+def attention(q, k, v, out, S, scale, D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, STRAY: tl.constexpr):
     head = tl.program_id(1) * S * D
     features = tl.arange(0, D)[None, :]
     tile = head + (tl.program_id(0) * BM + tl.arange(0, BM))[:, None] * D + features

@@ -15,7 +15,7 @@ from tunepool.protocol.jobs import Blob
 from tunepool.protocol.messages import VERSION, Message
 
 INLINE_BLOB_BYTES = 2048
-_MESSAGE_TYPES = {
+_MESSAGE_TYPES: dict[str, Any] = {
     name: kind
     for name, kind in vars(messages).items()
     if isinstance(kind, type) and issubclass(kind, Message) and kind is not Message

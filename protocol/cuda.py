@@ -68,9 +68,7 @@ def _describe(handle: int) -> Device:
     )
     model = name.value.decode()
     kind = "MIG" if "MIG" in model.split() else "GPU"
-    return Device(
-        f"{kind}-{uuid.UUID(bytes=identifier.raw)}", model, Target(major * 10 + minor, shared_memory)
-    )
+    return Device(f"{kind}-{uuid.UUID(bytes=identifier.raw)}", model, Target(major * 10 + minor, shared_memory))
 
 
 def synchronize() -> None:

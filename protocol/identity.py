@@ -18,8 +18,17 @@ from tunepool.protocol.triton.kernels import take_apart
 _PRIMITIVES = (type(None), bool, int, float, complex, str, bytes, type(...), range)
 # Bookkeeping that Python keeps in a class, or that differs between runs.
 _CLASS_NOISE = frozenset(
-    "__dict__ __weakref__ __module__ __doc__ __firstlineno__ __slotnames__ _abc_impl "
-    "__dataclass_fields__ __dataclass_params__".split()
+    [
+        "__dict__",
+        "__weakref__",
+        "__module__",
+        "__doc__",
+        "__firstlineno__",
+        "__slotnames__",
+        "_abc_impl",
+        "__dataclass_fields__",
+        "__dataclass_params__",
+    ]
 )
 
 
@@ -95,9 +104,7 @@ def _names_used(code: types.CodeType) -> set[str]:
 
 
 def _is_importable(value: Any) -> bool:
-    return (
-        value.__module__ in sys.modules and not is_local(value.__module__) and "<" not in value.__qualname__
-    )
+    return value.__module__ in sys.modules and not is_local(value.__module__) and "<" not in value.__qualname__
 
 
 def _function(function: types.FunctionType) -> Iterator[object]:

@@ -21,9 +21,7 @@ class Lifetime:
         self._owner = owner
         self._terminated = False
         signal.signal(signal.SIGTERM, self._terminate)
-        signal.signal(
-            signal.SIGCHLD, signal.SIG_DFL
-        )  # an ignored SIGCHLD is inherited, and loses exit statuses
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an ignored SIGCHLD is inherited, and loses exit statuses
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
     @property

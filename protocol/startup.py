@@ -24,7 +24,5 @@ class Startup:
     @classmethod
     def from_command_line(cls) -> "Startup":
         fields = json.loads(sys.argv[1])
-        devices = tuple(
-            Device(d["id"], d["model"], d["target"] and Target(**d["target"])) for d in fields["devices"]
-        )
+        devices = tuple(Device(d["id"], d["model"], d["target"] and Target(**d["target"])) for d in fields["devices"])
         return cls(**fields | {"devices": devices})

@@ -29,11 +29,7 @@ def describe(error: BaseException) -> str:
             text += "\n" + os.fsdecode(cause.stderr)
         if not any(str(cause) and repr(cause) in earlier for earlier in lines):
             lines.append(text)
-    frames = [
-        frame
-        for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith(_OWN_CODE)
-    ]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OWN_CODE)]
     if frames and not type(error).__module__.startswith("triton."):
         lines.append(f"(at {frames[-1].filename}:{frames[-1].lineno})")
     text = "\n".join(lines)

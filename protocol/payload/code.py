@@ -49,9 +49,7 @@ def _is_installed(path: str) -> bool:
 
 
 def module_contents(module: types.ModuleType) -> dict[str, Any]:
-    return {
-        name: value for name, value in vars(module).items() if not name.startswith("__") or name == "__file__"
-    }
+    return {name: value for name, value in vars(module).items() if not name.startswith("__") or name == "__file__"}
 
 
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -64,9 +62,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         try:
             self.dump(value)
         except Exception as error:
-            raise CannotSend(
-                f"{what} cannot be pickled, so it cannot be sent to a worker: {error}"
-            ) from error
+            raise CannotSend(f"{what} cannot be pickled, so it cannot be sent to a worker: {error}") from error
         return Blob(self._stream.getvalue())
 
     def reducer_override(self, value: Any) -> Any:
@@ -91,10 +87,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_by_value(self, value: type | types.FunctionType) -> Any:
         module = sys.modules[value.__module__]
         with _registry_lock:
-            if (
-                module.__name__ != value.__module__
-                or module.__name__ in cloudpickle.list_registry_pickle_by_value()
-            ):
+            if module.__name__ != value.__module__ or module.__name__ in cloudpickle.list_registry_pickle_by_value():
                 return super().reducer_override(value)
             cloudpickle.register_pickle_by_value(module)
             try:

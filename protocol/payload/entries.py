@@ -14,9 +14,7 @@ from tunepool.protocol.jobs import Blob
 
 
 class Entry(Protocol):
-    def bind(
-        self, shared: Any, args: tuple[Any, ...], artifacts: Mapping[str, Blob]
-    ) -> Callable[[], object]: ...
+    def bind(self, shared: Any, args: tuple[Any, ...], artifacts: Mapping[str, Blob]) -> Callable[[], object]: ...
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ def storage_span(storage: torch.UntypedStorage) -> Span:
         return Span(storage.device.index, storage.data_ptr(), storage.nbytes(), Place.GPU)
     if storage.device.type != "cpu":
         raise TypeError(f"tensors on {storage.device} are not supported")
-    pinned = torch.cuda.is_initialized() and storage.is_pinned()  # type: ignore[no-untyped-call]
+    pinned = torch.cuda.is_initialized() and storage.is_pinned()
     return Span(-1, storage.data_ptr(), storage.nbytes(), Place.PINNED if pinned else Place.HOST)
 
 
@@ -167,7 +167,7 @@ class _LayoutUnpickler(pickle.Unpickler):
         else:
             storage = self._memory.upload(Place(reference[0]), reference[1])
         if kind == "storage":
-            return torch.TypedStorage(wrap_storage=storage, dtype=layout, _internal=True)  # type: ignore[no-untyped-call]
+            return torch.TypedStorage(wrap_storage=storage, dtype=layout, _internal=True)
         shape, dtype, offset, strides = layout
         return numpy.ndarray(shape, dtype, as_bytes(storage).numpy(), offset, strides)
 

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import triton
-from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime import driver
@@ -55,10 +54,11 @@ class Specialization:
         return self.signature, self.constants, self.attributes, self.options.hash()
 
     def source(self, kernel: Any) -> ASTSource:
-        kind = ASTSource
         if kernel.is_gluon():
-            from triton.experimental.gluon._runtime import GluonASTSource as kind
-        return kind(kernel, self.signature, self.constants, self.attributes)
+            from triton.experimental.gluon._runtime import GluonASTSource
+
+            return GluonASTSource(kernel, self.signature, self.constants, self.attributes)
+        return ASTSource(kernel, self.signature, self.constants, self.attributes)
 
     def compile_id(self, kernel: Any) -> str:
         return digest(self.source(kernel).hash(), self.options.hash(), repr(self.target))
@@ -105,7 +105,6 @@ def warm_up() -> None:
     import triton.language.extra.cuda  # noqa: F401
 
     triton_key()
-    knobs.nvidia.ptxas  # noqa: B018 - runs `ptxas --version`, and remembers
 
 
 def compile_binary(kernel: Any, specialization: Specialization) -> Blob:

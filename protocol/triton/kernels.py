@@ -148,10 +148,9 @@ def _used_globals(source: str, fn: types.FunctionType) -> dict[str, Any]:
     for name, value in list(fn.__globals__.items()):
         if value is tl or value is tl.core:  # the interpreter looks for these
             used[name] = value
-        elif name in references.paths:
-            # Unlike Python, Triton reads a global until a local of the same name is assigned.
-            if name not in local_names or isinstance(value, tl.constexpr | JITCallable):
-                used[name] = _trimmed(value, references.paths[name])
+        # Unlike Python, Triton reads a global until a local of the same name is assigned.
+        elif name in references.paths and (name not in local_names or isinstance(value, tl.constexpr | JITCallable)):
+            used[name] = _trimmed(value, references.paths[name])
     return used
 
 

@@ -134,9 +134,7 @@ class _DryJit:
         scope = real.__globals__ | {"driver": types.SimpleNamespace(active=NamedGpu(target))}
         self._run = types.FunctionType(real.__code__, scope, None, real.__defaults__, real.__closure__)
 
-    def run(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any
-    ) -> tuple[Specialization, str, Any]:
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> tuple[Specialization, str, Any]:
         grids = []
 
         def note_grid(arguments: dict[str, Any]) -> Any:
@@ -165,9 +163,7 @@ def _do_nothing(*arguments: Any) -> None:
     return None
 
 
-_NO_BINARY = types.SimpleNamespace(
-    function=None, packed_metadata=None, launch_metadata=_do_nothing, run=_do_nothing
-)
+_NO_BINARY = types.SimpleNamespace(function=None, packed_metadata=None, launch_metadata=_do_nothing, run=_do_nothing)
 
 
 def _is_descriptor(value: Any) -> bool:
@@ -194,7 +190,7 @@ class _StandIns:
         if isinstance(value, torch.Tensor):
             storage = value.untyped_storage()
             if storage.data_ptr() not in self._storages:
-                self._storages[storage.data_ptr()] = storage.clone()  # type: ignore[no-untyped-call]
+                self._storages[storage.data_ptr()] = storage.clone()
             clone = self._storages[storage.data_ptr()]
             return value.new_empty(0).set_(clone, value.storage_offset(), value.shape, value.stride())
         if hasattr(value, "base") and hasattr(value, "__dict__"):  # a descriptor or a `triton.reinterpret`

@@ -62,9 +62,7 @@ def test_r7_inputs_travel_by_ipc_with_their_layout(gpu_pool, monkeypatch):
     views = whole[3::7], whole[1:].view(9, 111).T, whole[5:6].expand(4), whole.view(torch.float8_e4m3fn)
 
     def layout(views):
-        return [
-            (v.stride(), v.data_ptr() - views[0].data_ptr(), v.data_ptr() % 256, v.is_cuda) for v in views
-        ]
+        return [(v.stride(), v.data_ptr() - views[0].data_ptr(), v.data_ptr() % 256, v.is_cuda) for v in views]
 
     expected = layout(views)
 

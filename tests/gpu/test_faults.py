@@ -51,9 +51,7 @@ def test_f2_f3_an_assertion_is_blamed_and_the_next_kernel_is_timed(gpu_pool, pla
     ("caller_debug", "callee_debug", "launch_options"),
     [(True, None, {}), (True, False, {}), (None, True, {}), (None, None, {"debug": True}), (None, None, {})],
 )
-def test_f2_a_nested_assertion_fires_where_tritons_would(
-    gpu_pool, caplog, caller_debug, callee_debug, launch_options
-):
+def test_f2_a_nested_assertion_fires_where_tritons_would(gpu_pool, caplog, caller_debug, callee_debug, launch_options):
     callee = triton.jit(check, debug=callee_debug)
 
     @triton.jit(debug=caller_debug)
@@ -88,9 +86,7 @@ def test_f4_refusals_need_no_restart(gpu_pool, tmp_path):
         square[(1, height)](x, 8, tile, num_stages=stages, num_warps=8)
 
     space = [(16, 1, 1), (32, 1, 1), (128, 8, 1), (16, 1, 70_000), (16, 2, 1)]
-    result = tunepool.tune(
-        fn, space, (torch.zeros(1 << 16, dtype=torch.float16, device="cuda"),), pool=gpu_pool
-    )
+    result = tunepool.tune(fn, space, (torch.zeros(1 << 16, dtype=torch.float16, device="cuda"),), pool=gpu_pool)
     assert statuses(result) == ["ok", "compile_error", "too_large", "too_large", "ok"]
     for trial, words in zip(result.trials[1:4], ("not 32", "shared memory", "grid"), strict=True):
         assert words in trial.detail

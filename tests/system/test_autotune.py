@@ -23,7 +23,7 @@ def add_one(x, size, BLOCK: tl.constexpr, STRAY: tl.constexpr = 0):
 
 
 def grid(meta):
-    return (triton.cdiv(meta["size"], meta["BLOCK"]),)
+    return (triton.cdiv(SIZE, meta["BLOCK"]),)
 
 
 def blocks(*sizes, **options):
@@ -132,7 +132,8 @@ def test_a_hook_sets_a_descriptors_block_shape(device, pool):
 
     x, y = torch.rand(128, 32, device=device), torch.zeros(160, 32, device=device)
     kernel = tuned(pool, blocks(16, 32, 64, pre_hook=set_blocks), copy_rows)
-    kernel[grid](TensorDescriptor.from_tensor(x, [1, 4]), TensorDescriptor.from_tensor(y, [1, 4]), 128)
+    descriptors = [TensorDescriptor.from_tensor(each, [1, 4]) for each in (x, y)]
+    kernel[lambda meta: (128 // meta["BLOCK"],)](*descriptors, 128)
     assert all(timing[0] < float("inf") for timing in kernel.configs_timings.values())
     assert torch.equal(y[:128], x + 1)
     assert y[128:].unique().tolist() == [100]
@@ -141,9 +142,7 @@ def test_a_hook_sets_a_descriptors_block_shape(device, pool):
 def test_heuristics_see_the_config_and_pruning_comes_first(device, pool):
     inner = triton.heuristics({"STRAY": lambda a: FAR if a["BLOCK"] == 256 else 0})(triton.jit(add_one))
     prune = {
-        "early_config_prune": lambda configs, named, **_: [
-            c for c in configs if c.kwargs["BLOCK"] < named["size"]
-        ]
+        "early_config_prune": lambda configs, named, **_: [c for c in configs if c.kwargs["BLOCK"] < named["size"]]
     }
     kernel = tunepool.autotune(blocks(256, 512, 1024), ["size"], prune, pool=pool, force=True)(inner)
     x = torch.zeros(SIZE, device=device)

@@ -170,7 +170,7 @@ def test_a_death_amid_the_race_that_nobody_repeats_blames_nobody(cpu_pool, tmp_p
         if len(journal.read()) == 15:
             segfault()
 
-    assert statuses(tunepool.tune(fn, "a b c".split(), pool=cpu_pool)) == ["ok"] * 3
+    assert statuses(tunepool.tune(fn, ["a", "b", "c"], pool=cpu_pool)) == ["ok"] * 3
     assert len(journal.read()) > 15
 
 

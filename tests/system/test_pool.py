@@ -35,9 +35,7 @@ def test_devices_pull_work_and_the_finalists_meet_on_one(tmp_path):
     first_worker = dict(reversed(launches))
     assert statuses(result) == ["ok"] * 6
     assert len({first_worker[str(config)] for config in range(1, 6)} - {first_worker["0"]}) == 1
-    in_final = len(result.best.samples) * sum(
-        len(t.samples) == len(result.best.samples) for t in result.trials
-    )
+    in_final = len(result.best.samples) * sum(len(t.samples) == len(result.best.samples) for t in result.trials)
     assert len({worker for _, worker in launches[-in_final:]}) == 1
 
 
@@ -200,9 +198,7 @@ def test_importing_tunepool_loads_neither_torch_nor_triton(tmp_path):
 
 
 def test_the_demo(tmp_path):
-    demo = subprocess.run(
-        [sys.executable, "-m", "tunepool", "demo"], cwd=tmp_path, capture_output=True, text=True
-    )
+    demo = subprocess.run([sys.executable, "-m", "tunepool", "demo"], cwd=tmp_path, capture_output=True, text=True)
     assert demo.returncode == 0, demo.stderr
     assert "on two cpu workers" in demo.stdout or "on the GPU" in demo.stdout
     assert "7 of 8 configs timed" in demo.stderr

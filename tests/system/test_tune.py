@@ -60,7 +60,7 @@ def test_fn_and_build_run_in_different_processes_and_never_in_the_caller(cpu_poo
         assert len({builder, os.getpid(), offset}) == 3
         journal.add((config, len(bulk)))
 
-    assert statuses(tunepool.tune(fn, "a b".split(), (os.getpid(),), build=build, pool=cpu_pool)) == [
+    assert statuses(tunepool.tune(fn, ["a", "b"], (os.getpid(),), build=build, pool=cpu_pool)) == [
         "ok",
         "ok",
     ]
@@ -175,7 +175,8 @@ def test_local_modules_travel_by_value_and_are_never_stale(cpu_pool, tmp_path, m
         journal.add((helpers.value(), imported_late.VALUE))
 
     for value in (1, 22):
-        source = f"import functools\nopen({journal.path!r}, 'a').write('import\\n')\n@functools.cache\ndef value(): return {value}"
+        source = f"print('import', file=open({journal.path!r}, 'a'), flush=True)\n"
+        source += f"import functools\n@functools.cache\ndef value(): return {value}"
         (tmp_path / "helpers.py").write_text(source)
         (tmp_path / "imported_late.py").write_text(f"VALUE = {value}")
         monkeypatch.delitem(sys.modules, "helpers", raising=False)
@@ -189,9 +190,7 @@ def test_other_compiler_settings_get_another_worker(cpu_pool, tmp_path, monkeypa
     journal = Journal(tmp_path)
     for setting in ("0", "0", "1"):
         monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", setting)
-        tunepool.tune(
-            lambda _: journal.add((os.getpid(), os.environ["TRITON_DISABLE_LINE_INFO"])), [0], pool=cpu_pool
-        )
+        tunepool.tune(lambda _: journal.add((os.getpid(), os.environ["TRITON_DISABLE_LINE_INFO"])), [0], pool=cpu_pool)
     workers = dict(map(eval, set(journal.read())))
     assert sorted(workers.values()) == ["0", "1"]
 

@@ -1,5 +1,6 @@
 """`tunepool.autotune`: Triton's autotuner, with its search done by a pool."""
 
+import dataclasses
 import os
 import threading
 import time
@@ -134,7 +135,7 @@ class PoolAutotuner(Autotuner):  # type: ignore[misc]
         return super().run(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"search_options": Options(**vars(self.search_options) | {"pool": None})}
+        return {**vars(self), "search_options": dataclasses.replace(self.search_options, pool=None)}
 
 
 def _quantiles_ms(samples: Sequence[float]) -> list[float]:

@@ -44,9 +44,7 @@ def search_kernel(call: KernelCall, configs: Sequence[Config], options: Options)
     packed_kernel = None if target is None else pack_kernel(kernel)
     recordings = [_record(recorder, call, config) for config in configs]
     jobs = [
-        recording
-        if isinstance(recording, Outcome)
-        else _job(config, recording, inputs, kernel, packed_kernel)
+        recording if isinstance(recording, Outcome) else _job(config, recording, inputs, kernel, packed_kernel)
         for config, recording in zip(configs, recordings, strict=True)
     ]
     compiler = "interpreter" if target is None else compiler_identity(target)
@@ -68,9 +66,7 @@ def _check_configs(call: KernelCall, configs: Sequence[Config]) -> None:
         if not isinstance(config, Config):
             raise TypeError(f"configs must be triton.Config objects, not {type(config).__name__}")
         if conflicts := call.kwargs.keys() & config.kwargs.keys():
-            raise ValueError(
-                f"Conflicting meta-parameters: {', '.join(sorted(conflicts))}: the configs set them too"
-            )
+            raise ValueError(f"Conflicting meta-parameters: {', '.join(sorted(conflicts))}: the configs set them too")
 
 
 def _venue(kernel: Any, options: Options) -> Venue:
@@ -83,9 +79,7 @@ def _venue(kernel: Any, options: Options) -> Venue:
             "set TRITON_INTERPRET=1 before importing triton"
         )
     if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(
-            f"cannot tune {kernel.__name__} while a CUDA graph is captured: call it once before"
-        )
+        raise RuntimeError(f"cannot tune {kernel.__name__} while a CUDA graph is captured: call it once before")
     return venue_for(options.pool, gpu.model)
 
 
@@ -106,15 +100,9 @@ def _hooks(tuner: Autotuner, config: Config) -> Hooks:
     return Hooks(tuple(before), tuner.post_hook if tuner.user_defined_post_hook else None)
 
 
-def _job(
-    config: Config, recording: Recording, inputs: Exporter, kernel: Any, packed_kernel: Blob | None
-) -> Job:
+def _job(config: Config, recording: Recording, inputs: Exporter, kernel: Any, packed_kernel: Blob | None) -> Job:
     launch, specialization, text = recording.launch, recording.specialization, label(config)
     entry = inputs.pack(launch, f"the config {text}, or one of its hooks,")
-    compiles = (
-        ()
-        if specialization is None or packed_kernel is None
-        else (specialization.task(kernel, packed_kernel),)
-    )
+    compiles = () if specialization is None or packed_kernel is None else (specialization.task(kernel, packed_kernel),)
     identity = fingerprint((config.all_kwargs(), launch.hooks, specialization and specialization.identity))
     return Job(identity, text, fingerprint((launch.args, launch.kwargs, launch.grid)), entry, compiles)

@@ -58,9 +58,7 @@ def tune(
     venue = venue_for(pool, gpu)
     identity = None
     if key is not None:
-        identity = digest(
-            fingerprint((fn, build, args)), fingerprint(key, contents=True), _compiler(venue.devices[0])
-        )
+        identity = digest(fingerprint((fn, build, args)), fingerprint(key, contents=True), _compiler(venue.devices[0]))
     program = inputs.pack(Program(fn, args), "fn with its args")
     return run_search(Plan(name, label(key), identity, inputs, program, configs, jobs), venue, options).result
 

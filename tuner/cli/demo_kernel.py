@@ -12,9 +12,7 @@ _CONFIGS.insert(3, triton.Config({"BLOCK": 1024, "STRAY": 1 << 40}))
 
 @autotune(_CONFIGS, key=["size"], force=True)
 @triton.jit  # type: ignore[untyped-decorator]
-def add(
-    total: tl.tensor, addend: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, STRAY: tl.constexpr
-) -> None:
+def add(total: tl.tensor, addend: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, STRAY: tl.constexpr) -> None:
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = offsets < size
     result = tl.load(total + offsets, mask=inside) + tl.load(addend + offsets, mask=inside)

@@ -86,13 +86,9 @@ class Progress:
             return
         timed = sum(trial.status is Status.OK for trial in result.trials)
         seconds = time.monotonic() - self._began
-        logger.info(
-            "%s (%d of %d configs timed on %s in %.1f s)", winner, timed, self._total, self._model, seconds
-        )
+        logger.info("%s (%d of %d configs timed on %s in %.1f s)", winner, timed, self._total, self._model, seconds)
         for group in failures_by_cause(result.trials):
-            logger.log(
-                logging.INFO if group[0].status in _ROUTINE else logging.WARNING, "%s", self._failures(group)
-            )
+            logger.log(logging.INFO if group[0].status in _ROUTINE else logging.WARNING, "%s", self._failures(group))
 
     def _failures(self, group: list[Trial]) -> str:
         status = group[0].status

@@ -18,9 +18,7 @@ class Trial:
     config: Any  #: the caller's own object
     status: Status  #: equal to its string: "ok", "crashed", ...
     time_us: float | None = None  #: the median of `samples`
-    samples: tuple[float, ...] = field(
-        default=(), repr=False
-    )  #: microseconds, from its last round of the race
+    samples: tuple[float, ...] = field(default=(), repr=False)  #: microseconds, from its last round of the race
     detail: str = ""  #: why it failed
 
 

@@ -21,9 +21,7 @@ class Death:
         return self.outcome.status is Status.ERROR
 
     def given_up(self) -> Outcome:
-        return Outcome(
-            Status.ERROR, f"lost its worker {ATTEMPTS} times; the last time: {self.outcome.detail}"
-        )
+        return Outcome(Status.ERROR, f"lost its worker {ATTEMPTS} times; the last time: {self.outcome.detail}")
 
 
 def explain(exited: WorkerExited, report: Broken | None, overdue: float | None, compiling: bool) -> Death:

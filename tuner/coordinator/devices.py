@@ -89,9 +89,7 @@ class Devices:
     def _refuse(self, placement: _Placement, device: str, reason: str) -> None:
         placement.refusals[device] = reason
         if len(placement.refusals) < len(placement.search.request.devices):
-            self._effects.append(
-                Send(placement.search.client, Notice(f"{device} is out of service: {reason}"))
-            )
+            self._effects.append(Send(placement.search.client, Notice(f"{device} is out of service: {reason}")))
 
     def stranded(self) -> dict[Search, str]:
         """The searches that have work and no device left, with the reasons."""
@@ -123,9 +121,7 @@ class Devices:
             self._load(worker, device, placement)
         else:
             batch = search.ready.popleft()
-            self._roster.give(
-                worker, search.order(batch), DeviceWork(placement, device, batch), search.request.timeout
-            )
+            self._roster.give(worker, search.order(batch), DeviceWork(placement, device, batch), search.request.timeout)
             self._placements[search] = self._placements.pop(search)
 
     def _load(self, worker: Worker, device: str, placement: _Placement) -> None:
@@ -135,7 +131,5 @@ class Devices:
             return
         worker.binding = binding(request.environment)
         worker.searches.add(request.search)
-        order = Load(
-            request.search, request.environment, request.program, request.regions, placement.contents
-        )
+        order = Load(request.search, request.environment, request.program, request.regions, placement.contents)
         self._roster.give(worker, order, DeviceWork(placement, device, None))

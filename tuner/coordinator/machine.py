@@ -24,9 +24,7 @@ class Coordinator:
 
     @property
     def next_deadline(self) -> float | None:
-        return min(
-            (w.deadline for w in self._roster.workers.values() if w.deadline is not None), default=None
-        )
+        return min((w.deadline for w in self._roster.workers.values() if w.deadline is not None), default=None)
 
     def open(self, client: str, request: m.OpenSearch, stored: Recollection) -> None:
         search = Search(client, request, stored, self._effects, self._compiles.want)
@@ -127,9 +125,7 @@ class Coordinator:
         self._compiles.withdraw(search)
         self._devices.withdraw(search)
         in_use = {device for other in self._searches.values() for device in other.request.devices}
-        crews = [
-            self._roster.devices.get(device) for device in search.request.devices if device not in in_use
-        ]
+        crews = [self._roster.devices.get(device) for device in search.request.devices if device not in in_use]
         leaving = [worker for crew in crews if crew and crew.memory_short for worker in crew.workers]
         for worker in leaving:
             self._roster.stop(worker)

@@ -75,9 +75,7 @@ class Search:
         self._advance()
 
     def order(self, batch: Batch) -> Run:
-        tasks = tuple(
-            Task(index, self._trials[index].job.entry, self._artifacts(index)) for index in batch.jobs
-        )
+        tasks = tuple(Task(index, self._trials[index].job.entry, self._artifacts(index)) for index in batch.jobs)
         return Run(self.request.search, tasks, batch.effort)
 
     def on_compiled(self, compile_id: str, result: Blob | Outcome) -> None:
@@ -89,9 +87,7 @@ class Search:
     def on_compile_wanted(self, batch: Batch, index: int, task: Compile) -> None:
         compiles = self._trials[index].compiles
         if task.id in compiles or len(compiles) == _MOST_KERNELS:
-            self.on_failed(
-                batch, index, Outcome(Status.ERROR, "it needs another kernel compiled on every call")
-            )
+            self.on_failed(batch, index, Outcome(Status.ERROR, "it needs another kernel compiled on every call"))
         else:
             compiles[task.id] = task
             self._end(batch)
@@ -203,9 +199,7 @@ class Search:
             for index, trial in field.items():
                 if trial.job.id == winner:
                     return index
-        readings = {
-            i: Reading(trial.outcome.samples, trial.device) for i, trial in field.items() if trial.outcome
-        }
+        readings = {i: Reading(trial.outcome.samples, trial.device) for i, trial in field.items() if trial.outcome}
         return self._race.next_round(readings)
 
     def _start_round(self, batch: Batch) -> None:
@@ -216,8 +210,6 @@ class Search:
                 self._submit(Batch((index,), batch.effort))
 
     def _conclude(self, field: dict[int, _Trial], winner: int | None) -> None:
-        self._ledger.close(
-            (trial.job for trial in field.values()), None if winner is None else field[winner].job
-        )
+        self._ledger.close((trial.job for trial in field.values()), None if winner is None else field[winner].job)
         artifacts = self._artifacts(winner) if winner is not None and self.request.wants_artifacts else {}
         self.result = SearchDone(self.request.search, winner, not self._anything_ran, artifacts)

@@ -25,9 +25,7 @@ class Server:
     def serve(self, lifetime: Lifetime) -> None:
         while not lifetime.over:
             deadline = self._coordinator.next_deadline
-            timeout = (
-                POLL_SECONDS if deadline is None else min(POLL_SECONDS, max(0, deadline - time.monotonic()))
-            )
+            timeout = POLL_SECONDS if deadline is None else min(POLL_SECONDS, max(0, deadline - time.monotonic()))
             # All that has arrived is read first, so that no worker is overdue for this loop's own delay.
             while self._receive(timeout):
                 timeout = 0

@@ -116,6 +116,4 @@ class Database:
     def _write(self, table: str, *row: object) -> None:
         # SQLite refuses lone surrogates, which a file name in a message may hold.
         values = [v.encode(errors="backslashreplace").decode() if isinstance(v, str) else v for v in row]
-        self._connection.execute(
-            f"INSERT OR REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", values
-        )
+        self._connection.execute(f"INSERT OR REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", values)

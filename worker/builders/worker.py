@@ -37,9 +37,7 @@ def warm_up() -> None:
 def run(assignment: Assignment) -> NoReturn:
     os.nice(_NICENESS)
     post = Post(assignment)
-    post.serve(
-        Ready(), lambda order: _build(order, post, assignment.scratch) if isinstance(order, Build) else None
-    )
+    post.serve(Ready(), lambda order: _build(order, post, assignment.scratch) if isinstance(order, Build) else None)
 
 
 def _build(order: Build, post: Post, scratch: str) -> Message:

@@ -27,8 +27,8 @@ class HeldEvents:
     def __init__(self, work: Callable[[], object], flush: torch.Tensor) -> None:
         self._work = work
         self._flush = flush
-        self._start = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
-        self._end = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+        self._start = torch.cuda.Event(enable_timing=True)
+        self._end = torch.cuda.Event(enable_timing=True)
         self._queuing_us = math.inf
         self._waits_for_gpu = False
 
@@ -45,7 +45,7 @@ class HeldEvents:
 
     def _held(self, hold_us: float) -> bool:
         stream = torch.cuda.current_stream()
-        torch.cuda._sleep(int(min(hold_us, _LONGEST_HOLD_US) * _CYCLES_PER_US))  # type: ignore[no-untyped-call]
+        torch.cuda._sleep(int(min(hold_us, _LONGEST_HOLD_US) * _CYCLES_PER_US))
         began = time.perf_counter()
         self._flush.zero_()
         self._start.record(stream)

@@ -19,11 +19,11 @@ from tunepool.protocol.messages import (
     Timed,
 )
 from tunepool.worker import failures
+from tunepool.worker.assignment import Assignment
 from tunepool.worker.device import workspace
 from tunepool.worker.device.backend import Backend
 from tunepool.worker.device.cpu import CpuBackend
 from tunepool.worker.device.search import LoadedSearch
-from tunepool.worker.assignment import Assignment
 from tunepool.worker.post import Post, adopt
 
 if TYPE_CHECKING:

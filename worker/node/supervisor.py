@@ -32,9 +32,7 @@ class _TemplateProcess:
                 kind.value,
                 str(theirs.fileno()),
             ]
-            self.process = subprocess.Popen(
-                command, pass_fds=[theirs.fileno()], stdout=self.log, stderr=self.log
-            )
+            self.process = subprocess.Popen(command, pass_fds=[theirs.fileno()], stdout=self.log, stderr=self.log)
 
     def tell(self, request: Assignment | str) -> None:
         with contextlib.suppress(ConnectionError):  # its death is dealt with when the pipe is next read
@@ -88,9 +86,7 @@ class Node:
         paths = tuple(str(self._locks / name) for name in locks)
         template = self._template(kind)
         template.workers.add(order.worker)
-        template.tell(
-            Assignment(order.worker, self._address, order.device, visible_gpu, paths, self._scratch)
-        )
+        template.tell(Assignment(order.worker, self._address, order.device, visible_gpu, paths, self._scratch))
 
     def _stop(self, worker: str) -> None:
         for template in self._templates.values():

@@ -20,8 +20,8 @@ import psutil
 from tunepool.protocol import settings
 from tunepool.protocol.lifetime import INTERNAL_ERROR
 from tunepool.protocol.messages import WorkerExited
-from tunepool.worker.node import output, reaping
 from tunepool.worker.assignment import Assignment, Kind
+from tunepool.worker.node import output, reaping
 
 
 @dataclass

@@ -1,0 +1,208 @@
+"""Recording and compiling for an H100, with real compile workers and no GPU."""
+
+import collections
+import os
+import pickle
+import types
+from dataclasses import dataclass
+
+import psutil
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.backends.nvidia.compiler import get_ptxas
+from triton.language import target_info
+from triton.language.extra import libdevice
+
+import tunepool
+from support import Journal, statuses
+from tunepool.client.driver import Options, Plan, run_search
+from tunepool.client.pool import venue_for
+from tunepool.protocol.jobs import Job, Target
+from tunepool.protocol.payload.entries import Program
+from tunepool.protocol.payload.memory import Exporter
+from tunepool.protocol.triton import load
+from tunepool.protocol.triton.compile import NamedGpu, pack_kernel
+from tunepool.protocol.triton.launch import Hooks
+from tunepool.protocol.triton.record import Recorder
+
+pytestmark = pytest.mark.seam
+H100 = Target(90, 232_448)
+FACTOR = tl.constexpr(3)
+Strides = collections.namedtuple("Strides", "rows columns")
+total = torch.ones(1)  # only a local of the kernel has to do with this name
+
+
+@triton.constexpr_function
+def squared(n):
+    return n * n
+
+
+@triton.jit
+def scaled(value):
+    return libdevice.exp(value) * FACTOR
+
+
+library = types.ModuleType("library")
+library.scaled, library.unpicklable = scaled, (n for n in "")
+
+
+@triton.jit
+def square(
+    x: torch.Tensor,
+    size,
+    strides,
+    TILE: tl.constexpr,
+    KIND: tl.constexpr = tl.float16,
+    THEN: tl.constexpr = scaled,
+):
+    tl.static_assert(TILE != 32, "not 32")
+    tl.static_assert(target_info.cuda_capability_geq(9))
+    tl.static_assert(KIND is tl.float16)
+    tile = x + tl.arange(0, TILE)[:, None] * strides.rows + tl.arange(0, TILE)[None, :] * strides.columns
+    total = tl.zeros((TILE, TILE), tl.float32)
+    for step in range(size):
+        total = tl.dot(tl.load(tile + step * squared(4)), tl.load(tile + step * 32), total)
+    tl.store(tile, THEN(library.scaled(total)).to(KIND))
+
+
+@triton.jit
+def checked(x, TAG: tl.constexpr):
+    tl.device_assert(tl.load(x) < TAG, "too high")
+    tl.store(x, TAG)
+
+
+def record(kernel, *args, grid=(1,), **kwargs):
+    return Recorder(kernel, H100).record(args, {"grid": grid, "warmup": False} | kwargs, Hooks())
+
+
+def record_square(tile, **options):
+    return record(square, torch.zeros(16, dtype=torch.float16), 8, Strides(128, 1), TILE=tile, **options)
+
+
+@dataclass(frozen=True)
+class HasCubin:
+    """In place of a launch, which a cpu worker cannot make."""
+
+    compile_id: str
+
+    def bind(self, shared, args, artifacts):
+        binary = pickle.loads(artifacts[self.compile_id].data)
+        return lambda: binary.files[f"{binary.name}.cubin"].index(b"\x7fELF")
+
+
+def compile_through(pool, kernel, recordings, compile_timeout=120):
+    inputs = Exporter({})
+    tasks = [recording.specialization.task(kernel, pack_kernel(kernel)) for recording in recordings]
+    jobs = [Job(task.id, "", "", inputs.pack(HasCubin(task.id), ""), (task,)) for task in tasks]
+    plan = Plan("kernel", "", None, inputs, inputs.pack(Program(None), ""), tasks, jobs, wants_artifacts=True)
+    return run_search(plan, venue_for(pool, None), Options(30, compile_timeout, False, pool))
+
+
+@pytest.fixture
+def named_gpu(monkeypatch):
+    monkeypatch.setattr(triton.runtime.driver, "_active", NamedGpu(H100))
+
+
+def test_f4_sm_90_compiles_and_their_refusals(cpu_pool):
+    recordings = [record_square(16), record_square(32), record_square(128, num_stages=8, num_warps=8)]
+    conclusion = compile_through(cpu_pool, square, recordings)
+    assert statuses(conclusion.result) == ["ok", "compile_error", "too_large"]
+    assert "not 32" in conclusion.result.trials[1].detail
+    assert "shared memory" in conclusion.result.trials[2].detail
+
+
+def test_compile_workers_do_not_import_torch(cpu_pool):
+    compile_through(cpu_pool, square, [record_square(16)])
+    workers = [p for p in psutil.Process().children(recursive=True) if "compile" in p.cmdline()]
+    assert len(workers) > 1
+    assert not any("libtorch" in mapping.path for worker in workers for mapping in worker.memory_maps())
+
+
+def test_the_binary_is_the_one_triton_would_build_and_its_launch_finds_it(cpu_pool, named_gpu, monkeypatch):
+    kernel = triton.jit(checked.fn)
+    x = torch.zeros(1)
+    recording = record(kernel, x, TAG=7, num_warps=2)
+    (artifact,) = compile_through(cpu_pool, kernel, [recording]).artifacts.values()
+    stock = triton.jit(checked.fn).warmup(x, TAG=7, num_warps=2, grid=(1,))
+
+    monkeypatch.setattr(triton.compiler, "compile", lambda *_, **__: pytest.fail("compiled in the caller"))
+    load.install(kernel, recording.key, recording.specialization, artifact)
+    ours = kernel.warmup(x, TAG=7, num_warps=2, grid=(1,))
+    assert (ours.hash, ours.asm["cubin"], ours.asm.keys()) == (
+        stock.hash,
+        stock.asm["cubin"],
+        stock.asm.keys(),
+    )
+    assert ".target sm_90" in ours.asm["ptx"]
+
+
+@pytest.mark.parametrize(
+    ("on_kernel", "at_launch"), [(None, {}), (True, {}), (None, {"debug": True}), (True, {"debug": False})]
+)
+def test_f2_debug_is_chosen_as_triton_chooses_it(named_gpu, on_kernel, at_launch):
+    kernel = triton.jit(checked.fn, debug=on_kernel)
+    stock = kernel.warmup(torch.zeros(1), TAG=1, grid=(1,), **at_launch)
+    assert record(kernel, torch.zeros(1), TAG=1, **at_launch).specialization.options.debug == stock.metadata.debug
+
+
+def test_recording_evaluates_heuristics_and_the_grid_and_changes_nothing():
+    wrapped = triton.heuristics({"TAG": lambda arguments: arguments["x"].numel()})(triton.jit(checked.fn))
+    recording = record(wrapped, torch.zeros(5), grid=lambda meta: (meta["TAG"], 2))
+    assert (recording.launch.grid, recording.launch.kwargs) == ((5, 2), {"TAG": 5})
+    assert isinstance(wrapped.fn, triton.JITFunction)
+    assert not wrapped.fn.device_caches
+
+
+def test_a_global_that_changed_is_refused_as_in_triton(monkeypatch):
+    kernel = triton.jit(scaled.fn)
+    record(kernel, 1.0)
+    monkeypatch.setitem(globals(), "FACTOR", tl.constexpr(4))
+    with pytest.raises(RuntimeError, match="Global variable FACTOR has changed"):
+        record(kernel, 1.0)
+
+
+def test_a_callables_kernels_go_to_the_compile_workers(cpu_pool, tmp_path):
+    journal = Journal(tmp_path)
+
+    class Driver(NamedGpu):
+        utils = types.SimpleNamespace(get_device_properties=lambda _: {"max_shared_mem": H100.shared_memory})
+
+    def fn(tile):
+        triton.runtime.driver.set_active(Driver(H100))
+        triton.knobs.compilation.listener = lambda **_: os.abort()  # any compile in this process
+        try:
+            first = checked.warmup(torch.zeros(1), tile, grid=(1,))
+            second = square.warmup(torch.zeros(16, dtype=torch.float16), 8, Strides(128, 1), tile, grid=(1,))
+        except Exception:
+            os.abort()
+        finally:
+            triton.knobs.compilation.listener = None
+            triton.runtime.driver.set_active(None)
+        journal.add((tile, first.name, second.name))
+
+    assert statuses(tunepool.tune(fn, [16, 32], pool=cpu_pool)) == ["ok", "compile_error"]
+    assert set(journal.read()) == {"(16, 'checked', 'square')"}
+
+
+def test_f6_a_ptxas_that_hangs_dies_or_is_killed(cpu_pool, tmp_path, monkeypatch):
+    journal = Journal(tmp_path)
+    ptxas = tmp_path / "ptxas"
+    ptxas.write_text(f"""#!/bin/sh
+    case "$*" in
+      *--hang*) echo $$ >> {journal.path}; exec sleep 600;;
+      *--abort*) echo "out of luck" >&2; kill -ABRT $$;;
+      *--killed*) kill -KILL $$;;
+    esac
+    exec {get_ptxas(H100.arch).path} "$@"
+    """)
+    ptxas.chmod(0o755)
+    for variable in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"):
+        monkeypatch.setenv(variable, str(ptxas))
+    flags = ["--hang", "--abort", "--killed", None]
+    recordings = [record(checked, torch.zeros(1), TAG=1, ptx_options=flag) for flag in flags]
+    result = compile_through(cpu_pool, checked, recordings, compile_timeout=5).result
+    assert statuses(result) == ["compile_timeout", "compile_crash", "error", "ok"]
+    assert "out of luck" in result.trials[1].detail
+    assert not psutil.pid_exists(int(journal.read()[0]))

@@ -1,0 +1,164 @@
+"""Seeded properties of the coordinator's logic, under any order of events."""
+
+from contextlib import closing
+
+import pytest
+
+from simulation import PROBLEM, VERDICTS, World, job_of
+from tunepool.protocol import messages as m
+from tunepool.store.database import Database
+from tunepool.store.records import Recollection, SaveRecord
+
+NOTHING = Recollection()
+
+
+def random_configs(chance):
+    times = chance.sample(range(1000, 1400), chance.randint(1, 25))
+    return [(chance.choice(["good"] * 6 + list(VERDICTS)), time_us) for time_us in times]
+
+
+def random_world(seed):
+    world = World(seed, devices=1 + seed % 3, cores=1 + seed % 4, needs_contents=seed % 5 == 0)
+    return world, random_configs(world.chance)
+
+
+def search(world, configs, stored=NOTHING, client="client"):
+    world.search(client, [job_of(*config) for config in configs], stored)
+
+
+def killer(world, kills):
+    def meddle():
+        nonlocal kills
+        if kills and world.processes and world.chance.random() < 0.02:
+            kills -= 1
+            world.end(world.chance.choice(sorted(world.processes)), world.chance.choice([-9, -15, -2]))
+
+    return meddle
+
+
+def assert_right(world, configs, client="client"):
+    for (behaviour, _), outcome in zip(configs, world.outcomes(client), strict=True):
+        assert outcome.status == VERDICTS[behaviour] or (behaviour, outcome.status) == ("late fault", "ok")
+    sound = [(time_us, job) for job, (behaviour, time_us) in enumerate(configs) if VERDICTS[behaviour] == "ok"]
+    done = world.ending(client)
+    assert done.winner == (min(sound)[1] if sound else None)
+    assert bool(done.artifacts) == bool(sound)
+
+
+def remembered(world, folder):
+    with closing(Database(folder)) as database:
+        database.apply(world.changes)
+        return database.recall(PROBLEM.id)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_every_config_gets_its_verdict_and_the_fastest_sound_one_wins(seed):
+    world, configs = random_world(seed)
+    others = random_configs(world.chance)
+    search(world, configs)
+    search(world, others, client="other")
+    world.run(killer(world, kills=2))
+    assert_right(world, configs)
+    assert_right(world, others, "other")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_number_of_kills_from_outside_marks_a_good_config_bad(seed):
+    world = World(seed, devices=2)
+    search(world, [("good", 1000 + n) for n in range(20)])
+    world.run(killer(world, kills=1000))
+    assert {change.record.outcome.status for change in world.changes if isinstance(change, SaveRecord)} <= {"ok"}
+    assert world.ending("client")
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_second_search_launches_only_what_is_not_remembered(seed, tmp_path):
+    world, configs = random_world(seed)
+    configs.append(("good", 1400))
+    search(world, configs)
+    world.run()
+    assert len(world.builds) == len(set(world.builds))
+
+    again = World(seed)
+    search(again, configs, remembered(world, tmp_path))
+    again.run()
+    assert_right(again, configs)
+    raisers = {job for job, (behaviour, _) in enumerate(configs) if behaviour == "raise"}
+    assert {task.job for _, order in again.runs for task in order.tasks} == raisers
+    assert again.ending("client").cache_hit == (not raisers)
+
+
+def test_a_search_without_success_keeps_only_the_compilers_verdicts(tmp_path):
+    world = World(0)
+    search(world, [("late fault", 1000), ("fault", 1001), ("spin", 1002), ("bad source", 1003)])
+    world.run()
+    assert {record.outcome.status for record in remembered(world, tmp_path).records.values()} == {
+        "ok",
+        "compile_error",
+    }
+
+
+def test_a_failure_at_launch_holds_for_that_launch_alone(tmp_path):
+    world = World(0)
+    search(world, [("good", 1000), ("fault", 1001)])
+    world.run()
+    stored, crasher = remembered(world, tmp_path), job_of("fault", 1001)
+    assert stored.about(crasher).outcome.status == "crashed"
+    assert stored.about(type(crasher)(**vars(crasher) | {"launch": "other shapes"})) is None
+
+
+def test_configs_that_only_die_together_are_timed_apart_and_not_blamed():
+    world = World(0)
+    search(world, [("clash", 1001), ("good", 1002), ("good", 1000)])
+    world.run()
+    assert [outcome.status for outcome in world.outcomes("client")] == ["ok"] * 3
+    assert world.ending("client").winner == 2
+    assert sum(len(order.tasks) > 1 for _, order in world.runs) == 3
+
+
+def test_a_config_seen_to_fault_only_in_company_neither_wins_nor_is_remembered_as_bad(tmp_path):
+    world = World(0)
+    search(world, [("fault in company", 1000), ("good", 1001)])
+    world.run()
+    assert [outcome.status for outcome in world.outcomes("client")] == ["error", "ok"]
+    assert {record.outcome.status for record in remembered(world, tmp_path).records.values()} == {"ok"}
+
+
+def test_a_device_whose_workers_cannot_start_is_retired_and_its_work_moves():
+    world, configs = World(0, devices=2, broken=["gpu0"]), [("good", 1000 + n) for n in range(20)]
+    search(world, configs)
+    world.run()
+    assert_right(world, configs)
+    assert world.starts.count(world.devices[0]) == 3
+    (notice,) = (message for message in world.heard["client"] if isinstance(message, m.Notice))
+    assert notice.text.startswith("gpu0 is out of service") and "no luck" in notice.text
+
+
+@pytest.mark.parametrize("broken", ["gpu0", "compilers"])
+def test_with_no_worker_left_the_search_fails_and_the_next_tries_again(broken):
+    world = World(0, broken=[broken])
+    search(world, [("good", 1000)])
+    world.run()
+    assert "no luck" in world.ending("client").reason
+    world.broken = []
+    search(world, [("good", 1000)], client="next")
+    world.run()
+    assert world.ending("next").winner == 0
+
+
+@pytest.mark.parametrize(("memory_short", "workers"), [(False, 2), (True, 1)])
+def test_there_is_a_standby_unless_memory_is_short(memory_short, workers):
+    world = World(0, memory_short=memory_short)
+    search(world, [("good", 1000)])
+    world.run()
+    assert world.starts.count(world.devices[0]) == workers
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_client_that_leaves_costs_the_other_nothing(seed):
+    world, configs = random_world(seed)
+    search(world, configs)
+    search(world, configs, client="leaver")
+    countdown = iter(range(seed * 5, -100_000, -1))
+    world.run(lambda: next(countdown) == 0 and world.say("leaver", m.Goodbye()))
+    assert_right(world, configs)

@@ -1,0 +1,56 @@
+"""The race, replayed on samples recorded on an H100."""
+
+import json
+import random
+import statistics
+from pathlib import Path
+
+import pytest
+
+from tunepool.coordinator import race
+from tunepool.coordinator.race import Race, Reading
+
+RECORDED = json.loads((Path(__file__).parents[1] / "data" / "samples_h100.json").read_text())
+
+
+def replay(samples, seed, slowdowns):
+    """Return the winner, and the microseconds of timing that it took."""
+    chance, spent = random.Random(seed), 0
+
+    def time(jobs, effort):
+        nonlocal spent
+        device = chance.choice(list(slowdowns))
+        for job in jobs:
+            taken = tuple(sample * slowdowns[device] for sample in chance.choices(samples[job], k=effort.samples))
+            readings[job], spent = Reading(taken, device), spent + sum(taken)
+
+    readings, contest = {}, Race()
+    for job in range(len(samples)):
+        time([job], race.SCREENING)
+    while isinstance(step := contest.next_round(readings), list):
+        last_round = step
+        for batch in step:
+            time(batch.jobs, batch.effort)
+    (final,) = last_round
+    assert step in final.jobs
+    assert len(final.jobs) <= 8
+    return step, spent
+
+
+@pytest.mark.parametrize("slowdowns", [{"a": 1}, {"a": 1, "b": 1.02, "c": 1.5}], ids=["one device", "a slow device"])
+@pytest.mark.parametrize("workload", RECORDED)
+def test_the_pick_is_near_the_best_for_a_fraction_of_the_samples(workload, slowdowns):
+    samples = [entry["samples_us"] for entry in RECORDED[workload] if entry.get("samples_us")]
+    truth = [statistics.median(each) for each in samples]
+    runs = [replay(samples, seed, slowdowns) for seed in range(50)]
+    regrets = [truth[winner] / min(truth) - 1 for winner, _ in runs]
+    assert max(regrets) <= (0.03 if min(truth) < 10 else 0.01)
+    assert statistics.mean(regrets) <= 0.0025
+    assert statistics.mean(spent for _, spent in runs) < sum(map(sum, samples)) / 3
+
+
+def test_a_large_field_of_equals_is_narrowed_in_three_rounds():
+    readings, contest, sizes = {job: Reading((5.0,) * 3, "a") for job in range(2000)}, Race(), []
+    while isinstance(step := contest.next_round(readings), list):
+        sizes.append(sum(len(batch.jobs) for batch in step))
+    assert sizes == [2000, 32, 8]
