@@ -2,6 +2,7 @@
 
 import json
 import logging
+import logging.handlers
 import random
 import statistics
 import sys
@@ -57,8 +58,11 @@ def fault_cost(workload: Workload, inputs: Inputs) -> float:
         time.sleep(1.5)  # so that replacing the last standby does not slow the clean search
         return first_call(tunepool.autotune, workload, inputs, configs, force=True)["seconds"]
 
+    log = logging.handlers.BufferingHandler(capacity=1000)
+    logging.getLogger("tunepool").addHandler(log)
     seconds(faulty)  # compiles the faulting config
     pairs = [(seconds(clean), seconds(faulty)) for _ in range(FAULT_REPEATS)]
+    assert sum("illegal memory access" in record.getMessage() for record in log.buffer) == FAULT_REPEATS + 1
     without, with_fault = map(statistics.median, zip(*pairs, strict=True))
     return with_fault - without
 
@@ -101,7 +105,7 @@ def interleaved_medians(launches: dict, rounds: int) -> dict[int, float]:
 
 if __name__ == "__main__":
     measurement, name, *extra = sys.argv[1:]
-    logging.getLogger("tunepool").setLevel(logging.ERROR)
+    logging.getLogger("tunepool").setLevel(logging.WARNING)
     torch.manual_seed(0)
     triton.runtime.driver.active.get_current_target()  # a one-time build, which is charged to neither side
     measure = {"stock": stock, "pooled": pooled, "retime": retime}[measurement]

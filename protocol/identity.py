@@ -12,8 +12,8 @@ import numpy
 import torch
 
 from tunepool.protocol.digest import digest
-from tunepool.protocol.payload.code import is_local, module_contents
-from tunepool.protocol.triton.kernels import take_apart
+from tunepool.protocol.payload.code import is_local, module_contents, names_used
+from tunepool.protocol.triton.kernels import autotuner_identity, take_apart
 
 _PRIMITIVES = (type(None), bool, int, float, complex, str, bytes, type(...), range)
 # Bookkeeping that Python keeps in a class, or that differs between runs.
@@ -82,6 +82,8 @@ class _Walk:
             return _class(value)
         if (kernel := take_apart(value)) is not None:
             return kernel.identity
+        if (tuner := autotuner_identity(value)) is not None:
+            return tuner
         return _reduced(value)
 
     def _tensor(self, tensor: torch.Tensor) -> Iterator[object]:
@@ -98,11 +100,6 @@ def _installed(module_name: str | None) -> tuple[str, str]:
     return str(module_name), str(getattr(package, "__version__", ""))
 
 
-def _names_used(code: types.CodeType) -> set[str]:
-    nested = (_names_used(each) for each in code.co_consts if isinstance(each, types.CodeType))
-    return set(code.co_names).union(*nested)
-
-
 def _is_importable(value: Any) -> bool:
     return value.__module__ in sys.modules and not is_local(value.__module__) and "<" not in value.__qualname__
 
@@ -111,10 +108,10 @@ def _function(function: types.FunctionType) -> Iterator[object]:
     if _is_importable(function):
         yield _installed(function.__module__), function.__qualname__
         return
-    yield function.__code__, function.__defaults__, function.__kwdefaults__
+    yield function.__code__, function.__defaults__, function.__kwdefaults__, vars(function)
     yield {
         name: function.__globals__[name]
-        for name in sorted(_names_used(function.__code__))
+        for name in sorted(names_used(function.__code__))
         if name in function.__globals__
     }
     for cell in function.__closure__ or ():

@@ -86,6 +86,7 @@ class Environment:
 
     client: str
     settings: dict[str, str]  # the compiler's environment variables
+    variables: dict[str, str]  # all others
     path: tuple[str, ...]
     folder: str
 

@@ -61,15 +61,21 @@ def become_worker(visible_gpu: str) -> None:
     os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpu
 
 
+def _is_compiler_setting(name: str) -> bool:
+    return name.startswith(_COMPILER_PREFIXES) or name in _COMPILER_NAMES
+
+
 def compiler_settings() -> dict[str, str]:
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name.startswith(_COMPILER_PREFIXES) or name in _COMPILER_NAMES
-    }
+    return {name: value for name, value in os.environ.items() if _is_compiler_setting(name)}
 
 
-def adopt_compiler_settings(wanted: Mapping[str, str]) -> None:
-    for name in compiler_settings():
+def other_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not _is_compiler_setting(name)}
+
+
+def adopt(wanted: Mapping[str, str]) -> None:
+    """Take over a client's variables, but for those that make this process a worker."""
+    wanted = {**wanted, **{name: os.environ[name] for name in (_IN_WORKER, "CUDA_VISIBLE_DEVICES")}}
+    for name in os.environ.keys() - wanted.keys():
         del os.environ[name]
-    os.environ.update(wanted)
+    os.environ.update(wanted.items() - os.environ.items())

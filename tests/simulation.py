@@ -59,7 +59,7 @@ class World:
 
     def search(self, client, jobs, stored, timeout=30):
         devices = tuple(device.id for device in self.devices)
-        environment = Environment(client, {}, (), "/")
+        environment = Environment(client, {}, {}, (), "/")
         request = m.OpenSearch(client, PROBLEM, False, devices, environment, Blob(b""), (), timeout, 120, True)
         self.coordinator.open(client, request, stored)
         for job in jobs:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from tunepool.protocol.jobs import Outcome, Status
 
 _DETAIL_CHARACTERS = 4000
+_SHELL_CANNOT_RUN = (126, 127)
 _OWN_CODE = os.path.dirname(__file__) + os.sep
 
 
@@ -57,5 +58,7 @@ def _status_of(error: BaseException) -> Status | None:
         ):
             return Status.OUT_OF_MEMORY
         if isinstance(cause, OSError | ImportError):  # the host's fault, not the config's
+            return Status.ERROR
+        if isinstance(cause, subprocess.CalledProcessError) and cause.returncode in _SHELL_CANNOT_RUN:
             return Status.ERROR
     return None

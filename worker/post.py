@@ -19,6 +19,7 @@ from tunepool.worker.assignment import Assignment
 
 _LOCK_POLL_SECONDS = 0.002
 _PROGRESS_SECONDS = 0.02
+_STDERR = 2  # the code being tuned may replace sys.stderr
 
 
 class Post:
@@ -28,14 +29,14 @@ class Post:
         self._connection = Connection(assignment.address, assignment.name)
         self._locks = [filelock.FileLock(path) for path in assignment.locks]
         self._modules_at_start = set(sys.modules)
-        self._reported_at = 0.0
+        self._phase, self._reported_at = Phase.SETUP, 0.0
 
     def serve(self, greeting: Ready, handle: Callable[[Message], Message | None]) -> NoReturn:
         self._connection.send(greeting)
         while True:
             order = self._connection.receive()
             assert order is not None
-            os.ftruncate(sys.stderr.fileno(), 0)  # so that a death is reported with this order's output alone
+            os.ftruncate(_STDERR, 0)  # so that a death is reported with this order's output alone
             if (answer := handle(order)) is not None:
                 self._connection.send(answer)
             if isinstance(order, Release):
@@ -51,7 +52,7 @@ class Post:
 
     def report(self, phase: Phase) -> None:
         self._connection.send(Progress(phase))
-        self._reported_at = time.monotonic()
+        self._phase, self._reported_at = phase, time.monotonic()
 
     def launching(self) -> None:
         """Give the next launch a deadline of its own."""
@@ -60,11 +61,12 @@ class Post:
 
     @contextmanager
     def setting_up(self) -> Iterator[None]:
+        before = self._phase
         self.report(Phase.SETUP)
         try:
             yield
         finally:
-            self.report(Phase.RUNNING)
+            self.report(before)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -98,7 +100,7 @@ def _take_one(locks: Sequence[filelock.BaseFileLock]) -> filelock.BaseFileLock |
 
 
 def adopt(environment: Environment) -> None:
-    settings.adopt_compiler_settings(environment.settings)
+    settings.adopt(environment.variables | environment.settings)
     sys.path[:] = dict.fromkeys([*environment.path, *sys.path])
     if os.path.isdir(environment.folder):
         os.chdir(environment.folder)

@@ -52,27 +52,48 @@ def module_contents(module: types.ModuleType) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if not name.startswith("__") or name == "__file__"}
 
 
+def names_used(code: types.CodeType) -> set[str]:
+    nested = (names_used(each) for each in code.co_consts if isinstance(each, types.CodeType))
+    return set(code.co_names).union(*nested)
+
+
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self) -> None:
         self._stream = io.BytesIO()
         super().__init__(self._stream, protocol=pickle.HIGHEST_PROTOCOL)
+        self._names_in_code: set[str] = set()
+        self._names_kept: frozenset[str] | None = None  # of the user's modules; None keeps all
 
     def pack(self, value: object, what: str) -> Blob:
         """Pickle `value`; `what` names it in the error if that fails."""
         try:
-            self.dump(value)
+            try:
+                return self._attempt(value)
+            except Exception:
+                # A module may hold a lock or a file that has nothing to do with this code. Keep only what
+                # the code names, and again, since that brings in more code.
+                self._names_in_code.clear()
+                while True:
+                    self._names_kept = frozenset(self._names_in_code)
+                    blob = self._attempt(value)
+                    if self._names_kept == self._names_in_code:
+                        return blob
         except Exception as error:
             raise CannotSend(f"{what} cannot be pickled, so it cannot be sent to a worker: {error}") from error
+
+    def _attempt(self, value: object) -> Blob:
+        self._stream.seek(0)
+        self._stream.truncate()
+        self.clear_memo()
+        self.dump(value)
         return Blob(self._stream.getvalue())
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):
+            self._names_in_code |= names_used(value)
             return _load_code, (marshal.dumps(value), _cell_source(value.co_filename))
         if isinstance(value, types.ModuleType):
-            if sys.modules.get(value.__name__) is value and not is_local(value.__name__):
-                return NotImplemented
-            # The contents come as state, so that modules may refer to each other.
-            return _blank_module, (value.__name__,), module_contents(value)
+            return self._reduce_module(value)
         if isinstance(value, type | types.FunctionType) and is_local(value.__module__):
             return self._reduce_by_value(value)
         if isinstance(value, _LRU_CACHE) and is_local(value.__module__):
@@ -83,6 +104,16 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             if (reduced := reduce(value)) is not NotImplemented:
                 return reduced
         return super().reducer_override(value)
+
+    def _reduce_module(self, module: types.ModuleType) -> Any:
+        imported = sys.modules.get(module.__name__) is module
+        if imported and not is_local(module.__name__):
+            return super().reducer_override(module)
+        contents = module_contents(module)
+        if imported and self._names_kept is not None:
+            contents = {name: value for name, value in contents.items() if name in self._names_kept}
+        # The contents come as state, so that modules may refer to each other.
+        return _blank_module, (module.__name__,), contents
 
     def _reduce_by_value(self, value: type | types.FunctionType) -> Any:
         module = sys.modules[value.__module__]

@@ -7,10 +7,11 @@ the program to get a function that does the work once.
 import functools
 import pickle
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from tunepool.protocol.jobs import Blob
+from tunepool.protocol.payload.modes import TorchModes
 
 
 class Entry(Protocol):
@@ -21,6 +22,7 @@ class Entry(Protocol):
 class Program:
     shared: Any  # the function or the kernel
     args: tuple[Any, ...] | Callable[[], tuple[Any, ...]] = ()
+    modes: TorchModes = field(default_factory=TorchModes.current)
 
 
 @dataclass(frozen=True)

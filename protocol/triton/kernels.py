@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import triton.language as tl
+from triton.runtime import Autotuner
 from triton.runtime.jit import ConstexprFunction, JITCallable, JITFunction
 
 _JIT_OPTIONS = ("version", "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
@@ -74,6 +75,15 @@ def take_apart(kernel: Any) -> Parts | None:
         pre_run_hooks=getattr(kernel, "pre_run_hooks", []),
         hash=_current_hash(kernel),
     )
+
+
+def autotuner_identity(value: Any) -> tuple[object, ...] | None:
+    """An autotuner, without what its searches have left in it. None for anything else."""
+    if not isinstance(value, Autotuner):
+        return None
+    hooks = value.user_defined_pre_hook and value.pre_hook, value.user_defined_post_hook and value.post_hook
+    pruning = value.early_config_prune, value.perf_model, value.configs_top_k
+    return value.fn, value.configs, value.keys, value.reset_to_zero, hooks, pruning
 
 
 def reduce(value: Any) -> Any:

@@ -73,12 +73,15 @@ class Interceptor:
 
         def do_compile(kernel: Any, *arguments: Any) -> Any:
             if self.artifacts is None:
-                return compile_here(kernel, *arguments)
+                with setting_up():
+                    return compile_here(kernel, *arguments)
             return self._load(self.artifacts, kernel, *arguments)
 
         def bench_in_place(tuner: Any, *args: Any, **kwargs: Any) -> Any:
             # An inner autotuner must meet its own compile errors, in order to skip those configs.
             before, self.artifacts = self.artifacts, None
+            with setting_up():
+                pass  # each inner config gets a deadline of its own
             try:
                 return bench(tuner, *args, **kwargs)
             finally:

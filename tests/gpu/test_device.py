@@ -136,3 +136,21 @@ def test_when_memory_is_short_the_workers_are_gone_before_the_call_returns(tmp_p
     with tunepool.Pool(["cuda:0"]):
         tunepool.tune(lambda config: journal.add(os.getpid()), [1, 2], raise_the_bar)
         assert not psutil.pid_exists(int(journal.read()[0]))
+
+
+def test_a_callable_that_synchronizes_has_the_deadline_for_each_call(gpu_pool):
+    def fn(cycles):
+        torch.cuda._sleep(cycles)
+        torch.cuda.synchronize()
+
+    result = tunepool.tune(fn, [1_000_000_000, 100_000], timeout=1.2, pool=gpu_pool)
+    assert statuses(result) == ["ok", "ok"]
+    assert result.best.config == 100_000
+
+
+def test_the_callers_default_device_travels(gpu_pool):
+    def fn(config):
+        assert torch.empty(1).is_cuda
+
+    with torch.device("cuda"):
+        assert statuses(tunepool.tune(fn, [0], pool=gpu_pool)) == ["ok"]

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import triton
 
 from support import run_script
 from tunepool.protocol.identity import fingerprint
@@ -64,3 +65,17 @@ def test_different_values_and_code_differ():
 )
 def test_order_and_elements_do_not_count(one, other):
     assert fingerprint(one) == fingerprint(other)
+
+
+def test_a_functions_attributes_count_and_an_autotuners_history_does_not():
+    @triton.autotune([triton.Config({}, num_warps=n) for n in (1, 2)], key=[])
+    @triton.jit
+    def kernel(x):
+        pass
+
+    launch = closure(kernel)
+    before = fingerprint(launch)
+    kernel.bench_time, kernel.cache[()] = 1.5, kernel.configs[0]
+    assert fingerprint(launch) == before
+    launch.table = [1]
+    assert fingerprint(launch) != before

@@ -2,6 +2,7 @@
 
 import os
 import sqlite3
+import subprocess
 
 import pytest
 import torch
@@ -84,3 +85,20 @@ def test_a_store_that_cannot_be_used_is_reported_and_left_alone(tmp_path, monkey
             assert path.read_bytes() == content
         os.remove(path)
         assert [tunepool.tune(act, [0], key=1).cache_hit for _ in range(2)] == [False, True]
+
+
+def test_configs_that_differ_only_in_their_order_keep_their_own_trials(cpu_pool):
+    space = [{"slow": 30, "fast": 1}, {"fast": 1, "slow": 30}]
+    for hit in (False, True):
+        result = tunepool.tune(lambda config: act(next(iter(config.values()))), space, key=0, pool=cpu_pool)
+        assert (result.best.config is space[1], result.cache_hit) == (True, hit)
+
+
+def test_stored_failures_say_so_and_a_missing_tool_is_not_one(cpu_pool):
+    def message(command):
+        with pytest.raises(tunepool.NoValidConfig) as caught:
+            tunepool.tune(act, [command], build=lambda c: subprocess.check_call(c, shell=True), key=0, pool=cpu_pool)
+        return str(caught.value)
+
+    assert ["force=True" in message("false") for _ in range(2)] == [False, True]
+    assert ["force=True" in message("no-such-compiler") for _ in range(2)] == [False, False]

@@ -4,9 +4,11 @@ import collections
 import dataclasses
 import functools
 import importlib
+import io
 import os
 import pickle
 import sys
+import textwrap
 import threading
 
 import numpy
@@ -233,3 +235,47 @@ def test_an_args_function_that_fails_is_named(cpu_pool, make, words):
 def test_bad_arguments_are_named(cpu_pool, changes, error, words):
     with pytest.raises(error, match=words):
         tunepool.tune(**{"fn": act, "space": [0], "pool": cpu_pool} | changes)
+
+
+def test_arrays_made_in_the_worker_are_restored(cpu_pool):
+    def fn(config, array):
+        assert array.tolist() == [3, 1, 2]
+        array.sort()
+
+    assert statuses(tunepool.tune(fn, [1, 2], lambda: (numpy.array([3, 1, 2]),), pool=cpu_pool)) == ["ok", "ok"]
+
+
+def test_the_callers_torch_modes_and_variables_apply_to_that_search_alone(cpu_pool, tmp_path, monkeypatch):
+    journal = Journal(tmp_path)
+
+    def fn(config):
+        product = torch.ones(1, 1) @ torch.ones(1, 1)
+        journal.add(f"{torch.is_grad_enabled()} {product.dtype} {os.environ.get('SET_LATE')}")
+
+    def meddle(config):
+        torch.set_default_dtype(torch.float64)
+        sys.stderr = io.StringIO()
+
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16), monkeypatch.context() as patch:
+        patch.setenv("SET_LATE", "yes")
+        tunepool.tune(fn, [0], key=0, pool=cpu_pool)
+    assert statuses(tunepool.tune(meddle, [0, 1], pool=cpu_pool)) == ["ok", "ok"]
+    tunepool.tune(fn, [0], key=0, pool=cpu_pool)
+    assert list(dict.fromkeys(journal.read())) == ["False torch.bfloat16 yes", "True torch.float32 None"]
+
+
+def test_what_a_module_holds_beside_the_code_in_use_need_not_pickle(cpu_pool, tmp_path, monkeypatch):
+    source = """
+    import threading, with_a_lock
+    lock = threading.Lock()
+    def locked(): return lock
+    def inner(): return bytes(100_000)
+    def outer(): return with_a_lock.inner()
+    """
+    (tmp_path / "with_a_lock.py").write_text(textwrap.dedent(source))
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("with_a_lock")
+    result = tunepool.tune(lambda *_: module.outer(), [0], (bytes(100_000), "tail"), key=0, pool=cpu_pool)
+    assert statuses(result) == ["ok"]
+    with pytest.raises(TypeError, match=r"cannot be pickled.*lock"):
+        tunepool.tune(lambda _: module.locked(), [0], pool=cpu_pool)

@@ -1,7 +1,9 @@
 """`tunepool.tune`: the search for any callable."""
 
 import uuid
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from tunepool.client.driver import Options, Plan, compiler_settings, run_search
@@ -55,12 +57,14 @@ def tune(
     inputs = Exporter({f"fn ({name})": fn} | _named(args))
     packed_build = None if build is None else CodePickler().pack(build, "build")
     jobs = [_job(config, inputs, packed_build, stored=key is not None) for config in configs]
+    jobs = _told_apart(jobs)
     venue = venue_for(pool, gpu)
+    program = Program(fn, args)
     identity = None
     if key is not None:
-        identity = digest(fingerprint((fn, build, args)), fingerprint(key, contents=True), _compiler(venue.devices[0]))
-    program = inputs.pack(Program(fn, args), "fn with its args")
-    return run_search(Plan(name, label(key), identity, inputs, program, configs, jobs), venue, options).result
+        identity = digest(fingerprint((program, build)), fingerprint(key, contents=True), _compiler(venue.devices[0]))
+    packed = inputs.pack(program, "fn with its args")
+    return run_search(Plan(name, label(key), identity, inputs, packed, configs, jobs), venue, options).result
 
 
 def _check_arguments(fn: object, args: object, build: object, gpu: object) -> None:
@@ -92,6 +96,14 @@ def _job(config: object, inputs: Exporter, packed_build: Blob | None, stored: bo
     identity = digest(fingerprint(config, contents=True)) if stored else ""
     # The arguments' layouts are part of the problem, so all launches of a job are alike.
     return Job(identity, text, "call", entry, tuple(compiles))
+
+
+def _told_apart(jobs: list[Job]) -> list[Job]:
+    """A dict's order is no part of its identity, unless it is all that tells two configs apart."""
+    labels = defaultdict(set)
+    for job in jobs:
+        labels[job.id].add(job.label)
+    return [replace(job, id=digest(job.id, job.label)) if len(labels[job.id]) > 1 else job for job in jobs]
 
 
 def _compiler(device: Device) -> str:

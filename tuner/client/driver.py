@@ -106,7 +106,9 @@ class _Driver:
             problem=problem,
             force=bool(self._options.force) or settings.force(),
             devices=tuple(device.id for device in self._venue.devices),
-            environment=Environment(_PROCESS, compiler_settings(), import_path(), os.getcwd()),
+            environment=Environment(
+                _PROCESS, compiler_settings(), settings.other_variables(), import_path(), os.getcwd()
+            ),
             program=plan.program,
             regions=plan.inputs.regions(),
             timeout=self._options.timeout,
@@ -138,7 +140,7 @@ class _Driver:
             outcome = self._outcomes[index]
             trials.append(Trial(config, outcome.status, outcome.time_us, outcome.samples, outcome.detail))
         if done.winner is None:
-            raise no_valid_config(self._plan.name, trials)
+            raise no_valid_config(self._plan.name, trials, done.cache_hit and bool(self._jobs))
         winner = self._config_of_job[done.winner]
         result = Result(trials[winner], trials, done.cache_hit)
         self._progress.summarize(result)

@@ -94,7 +94,9 @@ class Progress:
         status = group[0].status
         shown = group[:_ROUTINE_SHOWN] if status in _ROUTINE else group
         detail = group[0].detail.splitlines()
-        if len(detail) > _DETAIL_LINES:
+        if status is Status.CRASHED:
+            del detail[_DETAIL_LINES:]  # a crash's stack comes innermost first
+        elif len(detail) > _DETAIL_LINES:
             detail[_DETAIL_LINES // 2 : -_DETAIL_LINES // 2] = ["..."]
         lines = [f"{self._name}: {len(group)} x {status}", *(f"  {label(trial.config)}" for trial in shown)]
         if len(shown) < len(group):

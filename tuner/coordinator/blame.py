@@ -15,6 +15,7 @@ ATTEMPTS = 3
 class Death:
     outcome: Outcome  # the verdict, had the work been one config alone
     job: int | None = None  # the job that was running, if the worker lived to tell
+    stalled: bool = False
 
     @property
     def from_outside(self) -> bool:
@@ -36,3 +37,8 @@ def explain(exited: WorkerExited, report: Broken | None, overdue: float | None, 
         status = crashed if is_crash(exited.returncode) else Status.ERROR
         cause = f"the worker {describe_exit(exited.returncode)}"
     return Death(Outcome(status, f"{cause}\n{exited.output}".strip()), report.job if report else None)
+
+
+def stalled(exited: WorkerExited, seconds: float) -> Death:
+    cause = f"starting, importing or making the arguments was not finished after {seconds:g} s"
+    return Death(Outcome(Status.ERROR, f"{cause}\n{exited.output}".strip()), stalled=True)

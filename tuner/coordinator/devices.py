@@ -83,7 +83,7 @@ class Devices:
             placement.search.on_death(work.batch, death)
             return
         placement.loads_lost[work.device] = placement.loads_lost.get(work.device, 0) + 1
-        if not death.from_outside or placement.loads_lost[work.device] == ATTEMPTS:
+        if death.stalled or not death.from_outside or placement.loads_lost[work.device] == ATTEMPTS:
             self._refuse(placement, work.device, f"cannot load the inputs: {death.outcome.detail}")
 
     def _refuse(self, placement: _Placement, device: str, reason: str) -> None:

@@ -13,8 +13,7 @@ from tunepool.worker.device.cpu import CpuBackend
 
 _SHORT_BYTES, _SHORT_FRACTION = 2 << 30, 0.1
 _CYCLES_PER_US = 2000  # a slower clock only holds for longer
-_HOLD_SLACK_US, _LONGEST_HOLD_US = 20, 20_000
-_TRIES = 3
+_HOLD_SLACK_US, _FIRST_HOLD_US, _LONGEST_HOLD_US = 20, 200, 20_000
 
 
 class HeldEvents:
@@ -33,17 +32,15 @@ class HeldEvents:
         self._waits_for_gpu = False
 
     def sample(self, reset: Callable[[], None]) -> float:
-        hold_us = 200 if self._queuing_us == math.inf else 1.5 * self._queuing_us + _HOLD_SLACK_US
-        for _ in range(_TRIES):
-            reset()
-            if self._held(0 if self._waits_for_gpu else hold_us) or self._waits_for_gpu:
-                break
-            hold_us = 4 * max(hold_us, self._queuing_us)
-        else:
-            self._waits_for_gpu = True  # the work synchronizes, so no hold can be long enough
+        known = self._queuing_us < math.inf and not self._waits_for_gpu
+        usual = 1.5 * self._queuing_us + _HOLD_SLACK_US if known else _FIRST_HOLD_US
+        holds = (usual,) if self._waits_for_gpu else (usual, 10 * usual, _LONGEST_HOLD_US)
+        # Work that synchronizes outlasts any hold, and is not worth retrying until one has lasted again.
+        self._waits_for_gpu = not any(self._held(hold_us, reset) for hold_us in holds)
         return float(self._start.elapsed_time(self._end)) * 1000
 
-    def _held(self, hold_us: float) -> bool:
+    def _held(self, hold_us: float, reset: Callable[[], None]) -> bool:
+        reset()
         stream = torch.cuda.current_stream()
         torch.cuda._sleep(int(min(hold_us, _LONGEST_HOLD_US) * _CYCLES_PER_US))
         began = time.perf_counter()

@@ -23,7 +23,7 @@ class LoadedSearch:
         self.current_job: int | None = None
         self._backend = backend
         program: Program = unpack(packed_program, workspace)
-        self._shared = program.shared
+        self._shared, self._modes = program.shared, program.modes
         self._args = self._make_args(program.args) if callable(program.args) else program.args
         self._work: dict[int, Callable[[], object]] = {}
         self._stopwatches: dict[int, Stopwatch] = {}
@@ -32,7 +32,8 @@ class LoadedSearch:
         random.seed(0)
         numpy.random.seed(0)
         torch.manual_seed(0)
-        args = make()
+        with self._modes.applied():
+            args = make()
         if not isinstance(args, tuple | list):
             raise TypeError(f"the args function must return a tuple, not {type(args).__name__}")
         self.workspace.take_over(args)
@@ -46,11 +47,29 @@ class LoadedSearch:
             self._work[task.job] = entry.bind(self._shared, self._args, self.artifacts)
 
     def measure(self, jobs: list[int], effort: Effort, launching: Callable[[], None]) -> list[list[float]]:
+        """Every launch is on pristine inputs, and is announced by `launching`."""
+
+        def reset() -> None:
+            launching()
+            self.workspace.restore()
+
+        with self._modes.applied():
+            for job in jobs:
+                if job not in self._stopwatches:
+                    reset()
+                    self._vet(job)
+            return self._interleave(jobs, effort, reset)
+
+    def _vet(self, job: int) -> None:
+        """One untimed launch, alone."""
+        self.current_job = job
+        self._work[job]()
+        self._backend.synchronize()
+        self.workspace.note_changes()
+        self._stopwatches[job] = self._backend.stopwatch(self._work[job])
+
+    def _interleave(self, jobs: list[int], effort: Effort, reset: Callable[[], None]) -> list[list[float]]:
         """Take one sample of each job in turn, so that drift and neighbours affect all alike."""
-        for job in jobs:
-            if job not in self._stopwatches:
-                launching()
-                self._vet(job)
         samples: dict[int, list[float]] = {job: [] for job in jobs}
         order, shuffler = list(jobs), random.Random(0)
         out_of_time = time.monotonic() + effort.seconds * len(jobs)
@@ -60,15 +79,5 @@ class LoadedSearch:
             shuffler.shuffle(order)
             for job in order:
                 self.current_job = job
-                launching()
-                samples[job].append(self._stopwatches[job].sample(self.workspace.restore))
+                samples[job].append(self._stopwatches[job].sample(reset))
         return list(samples.values())
-
-    def _vet(self, job: int) -> None:
-        """One untimed launch, alone, on pristine inputs."""
-        self.current_job = job
-        self.workspace.restore()
-        self._work[job]()
-        self._backend.synchronize()
-        self.workspace.note_changes()
-        self._stopwatches[job] = self._backend.stopwatch(self._work[job])

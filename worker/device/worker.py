@@ -79,7 +79,8 @@ class DeviceWorker:
 
     def _load(self, order: Load) -> Message:
         adopt(order.environment)
-        with self._post.turn(), self._post.setting_up():
+        with self._post.turn():
+            self._post.report(Phase.SETUP)
             try:
                 copies = workspace.Workspace(self._backend)
                 if not copies.fill(order.regions, order.contents):

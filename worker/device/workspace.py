@@ -4,6 +4,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
+import numpy
 import torch
 
 from tunepool.protocol.jobs import Blob, Place, Region
@@ -13,6 +14,7 @@ from tunepool.worker.device.backend import Backend
 # Room around each copy, so that a store just out of bounds lands in nobody's data.
 _GUARD_BYTES = 64 << 10
 _ALIGNMENT = 1024
+_COMPARED_AT_ONCE = 16 << 20  # elements; a comparison allocates a byte for each
 
 
 class _Copy:
@@ -37,7 +39,8 @@ class _Copy:
 
     def differs(self) -> bool:
         kind = torch.int64 if self._start % 8 == 0 else torch.uint8
-        return not torch.equal(self._working.view(kind), self.pristine.view(kind))
+        pieces = (each.view(kind).split(_COMPARED_AT_ONCE) for each in (self._working, self.pristine))
+        return not all(map(torch.equal, *pieces))
 
     def checksum(self) -> torch.Tensor:
         return self.pristine.view(torch.int64).sum()
@@ -48,6 +51,7 @@ class Workspace:
         self._backend = backend
         self._copies: list[_Copy] = []
         self._checksums: list[int] = []
+        self._arrays: list[tuple[Any, Any]] = []  # those made here, each with its pristine copy
 
     def fill(self, regions: tuple[Region, ...], contents: tuple[Blob, ...] | None) -> bool:
         """Copy the caller's regions. Return False if that takes contents that were not given."""
@@ -62,7 +66,9 @@ class Workspace:
 
     def take_over(self, made_here: object) -> None:
         """Move the tensors of arguments that were made in this worker onto copies that can be restored."""
-        tensors = [(t, memory.storage_span(t.untyped_storage())) for t in _tensors_in(made_here, set())]
+        found = list(_buffers_in(made_here, set()))
+        self._arrays = [(a, a.copy()) for a in found if isinstance(a, numpy.ndarray) and a.flags.writeable]
+        tensors = [(t, memory.storage_span(t.untyped_storage())) for t in found if isinstance(t, torch.Tensor)]
         regions = memory.merged([span for _, span in tensors])
         first = len(self._copies)
         for region in regions:
@@ -100,6 +106,8 @@ class Workspace:
         for copy in self._copies:
             if copy.changed:
                 copy.restore()
+        for array, pristine in self._arrays:
+            numpy.copyto(array, pristine)
 
     def intact(self) -> bool:
         """Whether no stray store has hit a pristine copy."""
@@ -110,18 +118,18 @@ class Workspace:
         return [int(checksum) for checksum in queued]
 
 
-def _tensors_in(value: Any, seen: set[int]) -> Iterator[torch.Tensor]:
+def _buffers_in(value: Any, seen: set[int]) -> Iterator[object]:
     if id(value) in seen or isinstance(value, type | types.ModuleType):
         return
     seen.add(id(value))
-    if isinstance(value, torch.Tensor):
-        if value.layout is torch.strided and not value.is_meta:
+    if isinstance(value, torch.Tensor | numpy.ndarray):
+        if isinstance(value, numpy.ndarray) or (value.layout is torch.strided and not value.is_meta):
             yield value
         return
     if not isinstance(value, list | tuple):
         value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
     for item in value:
-        yield from _tensors_in(item, seen)
+        yield from _buffers_in(item, seen)
 
 
 def warm_up(backend: Backend, place: Place) -> None:

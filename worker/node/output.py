@@ -5,11 +5,15 @@ import re
 import tempfile
 from typing import IO
 
+import tunepool.protocol
+import tunepool.worker
+
 _TAIL_BYTES = 32 << 10
 _LINES = 25
-# faulthandler lists every extension module, and the frames of the worker itself.
+_OWN_FOLDERS = "|".join(re.escape(package.__path__[0]) for package in (tunepool.worker, tunepool.protocol))
+# faulthandler's headings, its list of extension modules, and the frames of the worker itself.
 _NOISE = re.compile(
-    r'Extension modules:|Current thread|\s+File ".*[/\\](worker/(node|device|builders|post)|runpy)|.*<frozen runpy>'
+    rf'Extension modules:|Fatal Python error|Stack \(most recent|\s+File "({_OWN_FOLDERS}|.*runpy).*, line \d+ in'
 )
 
 
