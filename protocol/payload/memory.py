@@ -45,7 +45,7 @@ def storage_span(storage: torch.UntypedStorage) -> Span:
         return Span(storage.device.index, storage.data_ptr(), storage.nbytes(), Place.GPU)
     if storage.device.type != "cpu":
         raise TypeError(f"tensors on {storage.device} are not supported")
-    pinned = torch.cuda.is_initialized() and storage.is_pinned()
+    pinned = torch.cuda.is_initialized() and as_bytes(storage).is_pinned()
     return Span(-1, storage.data_ptr(), storage.nbytes(), Place.PINNED if pinned else Place.HOST)
 
 

@@ -22,7 +22,7 @@ from tunepool.protocol.payload.memory import Exporter
 from tunepool.protocol.transport import Connection
 
 _PROCESS = uuid.uuid4().hex
-_GOODBYE_SECONDS = 0.2
+_GOODBYE_SECONDS = 10  # it may be queued behind the inputs
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ class _Driver:
                 done = self._follow(connection)
         finally:
             connection.send(m.Goodbye())
-            connection.close(_GOODBYE_SECONDS)
+            connection.close(0 if self._venue.daemon.trouble() else _GOODBYE_SECONDS)
         return self._conclude(done)
 
     def _request(self) -> m.OpenSearch:

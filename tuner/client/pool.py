@@ -14,7 +14,7 @@ from tunepool.protocol.jobs import Device
 _lock = threading.RLock()
 # Not per thread: a kernel may first be reached on one of autograd's.
 _entered: list["Pool"] = []
-_defaults: dict[tuple[str | None, Path], "Pool"] = {}
+_defaults: dict[tuple[str | None, Path, bool], "Pool"] = {}
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def venue_for(pool: Pool | None, model: str | None) -> Venue:
         if pool is None and _entered:
             pool = _entered[-1]
         elif pool is None:
-            key = settings.devices(), settings.home()
+            key = settings.devices(), settings.home(), settings.interpreting()
             if key not in _defaults:
                 _defaults[key] = Pool()
             pool = _defaults[key]
