@@ -49,10 +49,9 @@ def pooled(workload: Workload, inputs: Inputs, with_faults: str = "") -> dict:
 
 
 def fault_cost(workload: Workload, inputs: Inputs) -> float:
-    """Warm searches with and without one illegal access in the middle, in turn: the medians' difference."""
+    """Warm searches with and without one illegal access, in turn: the medians' difference."""
     clean = workload.configs()
-    middle = len(clean) // 2
-    faulty = [*clean[:middle], workload.configs(stray=1 << 40)[0], *clean[middle:]]
+    faulty = [*clean, workload.configs(stray=1 << 40)[0]]
 
     def seconds(configs):
         time.sleep(1.5)  # so that replacing the last standby does not slow the clean search

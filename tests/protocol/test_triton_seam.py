@@ -96,7 +96,9 @@ def compile_through(pool, kernel, recordings, compile_timeout=120):
     inputs = Exporter({})
     tasks = [recording.specialization.task(kernel, pack_kernel(kernel)) for recording in recordings]
     jobs = [Job(task.id, "", "", inputs.pack(HasCubin(task.id), ""), (task,)) for task in tasks]
-    plan = Plan("kernel", "", None, inputs, inputs.pack(Program(None), ""), tasks, jobs, wants_artifacts=True)
+    plan = Plan(
+        "kernel", "", None, inputs, inputs.pack(Program(None), ""), tasks, enumerate(jobs), wants_artifacts=True
+    )
     return run_search(plan, venue_for(pool, None), Options(30, compile_timeout, False, pool))
 
 

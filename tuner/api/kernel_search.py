@@ -1,6 +1,7 @@
 """The search step of a Triton autotuner: record each config's launch, run the search, load the winner."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,18 +43,24 @@ def search_kernel(call: KernelCall, configs: Sequence[Config], options: Options)
     named = dict(zip(kernel.arg_names, call.args, strict=False)) | call.kwargs
     inputs = Exporter({f"the argument {n} of {name}": value for n, value in named.items() if n != "grid"})
     packed_kernel = None if target is None else pack_kernel(kernel)
-    recordings = [_record(recorder, call, config) for config in configs]
-    jobs = [
-        recording if isinstance(recording, Outcome) else _job(config, recording, inputs, kernel, packed_kernel)
-        for config, recording in zip(configs, recordings, strict=True)
-    ]
+    recordings: dict[int, Recording] = {}
+
+    def jobs() -> Iterator[tuple[int, Job | Outcome]]:
+        for index, config in sorted(enumerate(configs), key=lambda pair: -_bulk(pair[1])):
+            try:
+                recordings[index] = recorder.record(call.args, call.kwargs | config.all_kwargs(), _hooks(call, config))
+            except Exception as error:
+                yield index, Outcome(Status.ERROR, f"{type(error).__name__}: {error}")
+            else:
+                yield index, _job(config, recordings[index], inputs, kernel, packed_kernel)
+
     compiler = "interpreter" if target is None else compiler_identity(target)
     identity = digest(fingerprint(kernel), fingerprint(call.key), compiler)
     program = inputs.pack(Program(kernel), f"the kernel {name}")
-    plan = Plan(name, label(call.key), identity, inputs, program, configs, jobs, wants_artifacts=True)
+    plan = Plan(name, label(call.key), identity, inputs, program, configs, jobs(), wants_artifacts=True)
     conclusion = run_search(plan, venue, options)
     winner = recordings[conclusion.winner]
-    if isinstance(winner, Recording) and winner.specialization is not None:
+    if winner.specialization is not None:
         artifact = conclusion.artifacts[winner.specialization.compile_id(kernel)]
         load.install(kernel, winner.key, winner.specialization, artifact)
     return conclusion.result
@@ -83,15 +90,15 @@ def _venue(kernel: Any, options: Options) -> Venue:
     return venue_for(options.pool, gpu.model)
 
 
-def _record(recorder: Recorder, call: KernelCall, config: Config) -> Recording | Outcome:
-    try:
-        return recorder.record(call.args, call.kwargs | config.all_kwargs(), _hooks(call.tuner, config))
-    except Exception as error:
-        return Outcome(Status.ERROR, f"{type(error).__name__}: {error}")
+def _bulk(config: Config) -> int:
+    """Roughly a thread's share of a tile. Compile time grows with it, and the longest should not start last."""
+    sizes = [value for value in config.kwargs.values() if type(value) is int and value > 0]
+    return math.prod(sizes) // int(config.num_warps or 1)
 
 
-def _hooks(tuner: Autotuner, config: Config) -> Hooks:
+def _hooks(call: KernelCall, config: Config) -> Hooks:
     """`restore_value` needs none: a worker restores all that a launch changes."""
+    tuner = call.tuner
     before: list[Hook] = [config.pre_hook] if config.pre_hook else []
     if tuner.user_defined_pre_hook:
         before.append(tuner.pre_hook)

@@ -64,7 +64,7 @@ def tune(
     if key is not None:
         identity = digest(fingerprint((program, build)), fingerprint(key, contents=True), _compiler(venue.devices[0]))
     packed = inputs.pack(program, "fn with its args")
-    return run_search(Plan(name, label(key), identity, inputs, packed, configs, jobs), venue, options).result
+    return run_search(Plan(name, label(key), identity, inputs, packed, configs, enumerate(jobs)), venue, options).result
 
 
 def _check_arguments(fn: object, args: object, build: object, gpu: object) -> None:

@@ -4,7 +4,7 @@ import math
 import os
 import sys
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -55,7 +55,8 @@ class Plan:
     inputs: Exporter
     program: Blob
     configs: Sequence[Any]
-    jobs: Sequence[Job | Outcome]  # one per config; an Outcome where no job could be made
+    # Each config's index with its job, or with an Outcome where no job could be made. Each is sent as it comes.
+    jobs: Iterable[tuple[int, Job | Outcome]]
     wants_artifacts: bool = False
 
 
@@ -74,10 +75,9 @@ class _Driver:
     def __init__(self, plan: Plan, venue: Venue, options: Options) -> None:
         self._plan, self._venue, self._options = plan, venue, options
         self._id = uuid.uuid4().hex
-        self._jobs = {index: job for index, job in enumerate(plan.jobs) if isinstance(job, Job)}
-        self._config_of_job = list(self._jobs)
-        self._outcomes = {index: job for index, job in enumerate(plan.jobs) if isinstance(job, Outcome)}
-        self._failed = set(self._outcomes)
+        self._config_of_job: list[int] = []
+        self._outcomes: dict[int, Outcome] = {}
+        self._failed: set[int] = set()
         self._progress = Progress(plan.name, venue.devices[0].model, len(plan.configs))
 
     def run(self) -> Conclusion:
@@ -85,7 +85,12 @@ class _Driver:
         connection = Connection(self._venue.daemon.startup.address, f"client-{self._id}")
         try:
             connection.send(request)
-            connection.send(m.AddJobs(self._id, tuple(self._jobs.values())))
+            for index, job in self._plan.jobs:
+                if isinstance(job, Job):
+                    self._config_of_job.append(index)
+                    connection.send(m.AddJobs(self._id, (job,)))
+                else:
+                    self._note(index, job)
             connection.send(m.FinishSearch(self._id))
             with closing(self._progress):
                 done = self._follow(connection)
@@ -119,10 +124,7 @@ class _Driver:
     def _follow(self, connection: Connection) -> m.SearchDone:
         while not isinstance(message := connection.receive(POLL_SECONDS), m.SearchDone):
             if isinstance(message, m.TrialDone):
-                index = self._config_of_job[message.job]
-                self._outcomes[index] = message.outcome
-                if message.outcome.status is not Status.OK:
-                    self._failed.add(index)
+                self._note(self._config_of_job[message.job], message.outcome)
             elif isinstance(message, m.ContentsWanted):
                 connection.send(m.RegionContents(self._id, self._plan.inputs.contents()))
             elif isinstance(message, m.Notice):
@@ -134,13 +136,18 @@ class _Driver:
             self._progress.update(len(self._outcomes), len(self._failed))
         return message
 
+    def _note(self, index: int, outcome: Outcome) -> None:
+        self._outcomes[index] = outcome
+        if outcome.status is not Status.OK:
+            self._failed.add(index)
+
     def _conclude(self, done: m.SearchDone) -> Conclusion:
         trials = []
         for index, config in enumerate(self._plan.configs):
             outcome = self._outcomes[index]
             trials.append(Trial(config, outcome.status, outcome.time_us, outcome.samples, outcome.detail))
         if done.winner is None:
-            raise no_valid_config(self._plan.name, trials, done.cache_hit and bool(self._jobs))
+            raise no_valid_config(self._plan.name, trials, done.cache_hit and bool(self._config_of_job))
         winner = self._config_of_job[done.winner]
         result = Result(trials[winner], trials, done.cache_hit)
         self._progress.summarize(result)
