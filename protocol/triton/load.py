@@ -26,6 +26,11 @@ class _NotCompiled(BaseException):
         self.task = task
 
 
+def warm_up() -> None:
+    """Import, before forking, what Triton would import at each worker's first launch."""
+    import triton.experimental.gluon.nvidia.hopper  # noqa: F401
+
+
 def _from_bytes(source: Any, binary: Binary) -> CompiledKernel:
     with tempfile.TemporaryDirectory() as folder:
         for name, data in binary.files.items():

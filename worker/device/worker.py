@@ -36,8 +36,10 @@ def warm_up(gpu: bool) -> None:
     # A cpu worker imports Triton only once it knows whether the client interprets.
     if gpu:
         import tunepool.protocol.triton.launch
-        import tunepool.protocol.triton.load
         import tunepool.worker.device.cuda  # noqa: F401
+        from tunepool.protocol.triton import load
+
+        load.warm_up()
 
 
 def run(assignment: Assignment) -> NoReturn:
