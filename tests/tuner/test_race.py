@@ -54,3 +54,16 @@ def test_a_large_field_of_equals_is_narrowed_in_three_rounds():
     while isinstance(step := contest.next_round(readings), list):
         sizes.append(sum(len(batch.jobs) for batch in step))
     assert sizes == [2000, 32, 8]
+
+
+@pytest.mark.parametrize(
+    ("runner_up", "efforts"), [(10.5, [race.SEMIFINAL]), (10.1, [race.SEMIFINAL, race.FINAL])], ids=["clear", "close"]
+)
+def test_only_a_close_semifinal_is_followed_by_a_final(runner_up, efforts):
+    times, contest, rounds = [runner_up, 10.0, 50.0], Race(), []
+    readings = {job: Reading((time,) * 3, "a") for job, time in enumerate(times)}
+    while isinstance(step := contest.next_round(readings), list):
+        (batch,) = step
+        rounds.append(batch.effort)
+        readings |= {job: Reading((times[job],) * batch.effort.samples, "a") for job in batch.jobs}
+    assert (step, rounds) == (1, efforts)

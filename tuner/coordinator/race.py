@@ -72,12 +72,13 @@ class Race:
         """Given every job's reading after the last round: the next round, or the winner."""
         if self._field is not None:
             readings = {job: readings[job] for job in self._field}
-        if self._last_effort is FINAL:
-            return min(readings, key=lambda job: readings[job].median)
         field = contenders(readings)
-        if len(field) <= FINALISTS or self._last_effort is SEMIFINAL:
+        clear_lead = self._last_effort is SEMIFINAL and len(readings) <= FINALISTS and len(field) == 1
+        if self._last_effort is FINAL or clear_lead:
+            return min(readings, key=lambda job: readings[job].median)
+        if self._last_effort is SEMIFINAL:
             effort, groups = FINAL, [field[:FINALISTS]]
-        elif self._last_effort is HEAT:
+        elif self._last_effort is HEAT or len(field) <= FINALISTS:
             effort, groups = SEMIFINAL, [field[:SEMIFINALISTS]]
         else:
             effort, groups = HEAT, _heats(field, readings)
