@@ -1,14 +1,14 @@
 """What every worker does: take over a client's environment, report progress, and answer orders."""
 
+import fcntl
 import os
 import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NoReturn
-
-import filelock
 
 from tunepool.protocol import settings
 from tunepool.protocol.jobs import Environment
@@ -27,7 +27,7 @@ class Post:
 
     def __init__(self, assignment: Assignment) -> None:
         self._connection = Connection(assignment.address, assignment.name)
-        self._locks = [filelock.FileLock(path) for path in assignment.locks]
+        self._locks = [Path(path) for path in assignment.locks]
         self._modules_at_start = set(sys.modules)
         self._phase, self._reported_at = Phase.SETUP, 0.0
 
@@ -81,7 +81,8 @@ class Post:
             yield
         finally:
             if lock is not None:
-                lock.release()
+                fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if the tuned code has forked
+                os.close(lock)
 
     def _forget_local_modules(self) -> None:
         """A module that the user's code imported here may have been edited by the next search."""
@@ -89,13 +90,17 @@ class Post:
             del sys.modules[name]
 
 
-def _take_one(locks: Sequence[filelock.BaseFileLock]) -> filelock.BaseFileLock | None:
-    for lock in locks:
+def _take_one(locks: Sequence[Path]) -> int | None:
+    """The descriptor of a lock that was free. Every config takes one, and `filelock` is too slow for that."""
+    for path in locks:
+        path.parent.mkdir(mode=0o700, exist_ok=True)  # the temporary folder may be swept under a running pool
+        lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            continue
-        return lock
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            os.close(lock)
+        else:
+            return lock
     return None
 
 

@@ -1,5 +1,7 @@
 """Turning a compile worker's binary into a kernel that Triton launches without compiling."""
 
+import copy
+import json
 import pickle
 import tempfile
 from collections.abc import Callable, Mapping
@@ -8,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 import triton
-from triton.compiler import CompiledKernel
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia import driver as nvidia
+from triton.compiler import CompiledKernel, make_backend
 from triton.runtime import Autotuner, JITFunction, driver
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
@@ -36,6 +40,38 @@ def _from_bytes(source: Any, binary: Binary) -> CompiledKernel:
         for name, data in binary.files.items():
             Path(folder, name).write_bytes(data)
         return CompiledKernel(source, {name: str(Path(folder, name)) for name in binary.files}, binary.hash)
+
+
+class Unpacker:
+    """Gives what `_from_bytes` gives, without the files and the new class that Triton needs for each kernel."""
+
+    def __init__(self) -> None:
+        self._blanks: dict[frozenset[str], CompiledKernel] = {}  # by the names in their metadata
+
+    def kernel(self, source: Any, binary: Binary) -> CompiledKernel:
+        files = {name.rpartition(".")[2]: data for name, data in binary.files.items()}
+        metadata = json.loads(files.pop("json"))
+        metadata["target"] = GPUTarget(**metadata["target"])
+        if (names := frozenset(metadata)) not in self._blanks:
+            self._blanks[names] = _from_bytes(None, binary)
+        compiled = copy.copy(self._blanks[names])
+        compiled.src, compiled.hash, compiled.name = source, binary.hash, binary.name
+        compiled.metadata = compiled.metadata._replace(**metadata)
+        compiled.packed_metadata = make_backend(metadata["target"]).pack_metadata(compiled.metadata)
+        compiled.asm, compiled.kernel, compiled.metadata_group = type(compiled.asm)(files), files["cubin"], {}
+        return compiled
+
+
+def _keep_launchers() -> None:
+    """Triton 3.6 loads a launcher from disk for each kernel, though a search's kernels share one."""
+    build, modules = nvidia.compile_module_from_src, {}
+
+    def build_once(src: str, name: str, **options: Any) -> Any:
+        if (src, name) not in modules:
+            modules[src, name] = build(src, name, **options)
+        return modules[src, name]
+
+    nvidia.compile_module_from_src = build_once
 
 
 def install(kernel: Any, key: str, specialization: Specialization, artifact: Blob) -> None:
@@ -74,6 +110,7 @@ class Interceptor:
     def __init__(self, setting_up: Callable[[], AbstractContextManager[None]]) -> None:
         self.artifacts: Mapping[str, Blob] | None = None  # None: compile in this process
         self._setting_up = setting_up
+        self._unpacker = Unpacker()
         compile_here, bench = JITFunction._do_compile, Autotuner._bench
 
         def do_compile(kernel: Any, *arguments: Any) -> Any:
@@ -93,6 +130,8 @@ class Interceptor:
                 self.artifacts = before
 
         JITFunction._do_compile, Autotuner._bench = do_compile, bench_in_place
+        if hasattr(nvidia, "make_launcher"):
+            _keep_launchers()
         triton.set_allocator(_allocate_scratch)
 
     @staticmethod
@@ -108,7 +147,7 @@ class Interceptor:
         artifact = artifacts.get(specialization.compile_id(kernel))
         if artifact is None:
             raise _NotCompiled(specialization.task(kernel, pack_kernel(kernel)))
-        compiled = _from_bytes(specialization.source(kernel), pickle.loads(artifact.data))
+        compiled = self._unpacker.kernel(specialization.source(kernel), pickle.loads(artifact.data))
         if not warmup:
             with self._setting_up():  # Triton 3.6 may build a launcher with the C compiler
                 compiled._init_handles()

@@ -140,6 +140,23 @@ def test_the_binary_is_the_one_triton_would_build_and_its_launch_finds_it(cpu_po
     assert ".target sm_90" in ours.asm["ptx"]
 
 
+def test_a_workers_kernels_hold_what_tritons_own_hold(cpu_pool, named_gpu):
+    def comparable(compiled):
+        return vars(compiled) | {"asm": compiled.asm["cubin"], "metadata_group": None}
+
+    x, unpacker, pairs = torch.zeros(1), load.Unpacker(), []
+    for kernel, args, options in [
+        (checked, (x,), {"TAG": 1, "num_warps": 2}),
+        (checked, (x,), {"TAG": 2, "num_warps": 8, "launch_pdl": True}),
+        (square, (x.half(), 8, Strides(128, 1)), {"TILE": 16}),
+    ]:
+        (artifact,) = compile_through(cpu_pool, kernel, [record(kernel, *args, **options)]).artifacts.values()
+        stock = triton.jit(kernel.fn).warmup(*args, grid=(1,), **options)
+        pairs.append((unpacker.kernel(stock.src, pickle.loads(artifact.data)), stock))
+    for ours, stock in pairs:
+        assert comparable(ours) == comparable(stock)
+
+
 @pytest.mark.parametrize(
     ("on_kernel", "at_launch"), [(None, {}), (True, {}), (None, {"debug": True}), (True, {"debug": False})]
 )

@@ -57,11 +57,11 @@ def test_a_device_that_cannot_load_is_reported_and_its_work_moves(tmp_path, capl
 
 
 def test_workers_that_cannot_start_give_their_reason(tmp_path, monkeypatch):
-    (tmp_path / "filelock.py").write_text("raise ImportError('filelock is broken today')")
+    (tmp_path / "torch.py").write_text("raise ImportError('torch is broken today')")
     monkeypatch.syspath_prepend(tmp_path)
     with (
         tunepool.Pool(["cpu"]),
-        pytest.raises(RuntimeError, match=r"(?s)cannot start.*filelock is broken today"),
+        pytest.raises(RuntimeError, match=r"(?s)cannot start.*torch is broken today"),
     ):
         tunepool.tune(act, [0])
 

@@ -1,9 +1,11 @@
 """The locks that the pools of one host share."""
 
+import fcntl
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-import filelock
+import pytest
 
 from tunepool.protocol.messages import Phase, Progress
 from tunepool.protocol.transport import Listener
@@ -11,24 +13,45 @@ from tunepool.worker.assignment import Assignment
 from tunepool.worker.post import Post
 
 
-def test_a_worker_waits_for_another_pools_lock_and_its_deadline_starts_afterwards(tmp_path_factory):
+def is_held(path):
+    with path.open("w") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+@pytest.fixture
+def linked(tmp_path_factory):
+    """A coordinator's socket, a worker's post, and the worker's lock file."""
     folder = tmp_path_factory.mktemp("s")
-    address, path = f"ipc://{folder}/socket", str(folder / "gpu")
+    address, path = f"ipc://{folder}/socket", tmp_path_factory.mktemp("locks") / "gpu"
+    post = Post(Assignment("worker", address, None, "", (str(path),), str(folder)))
+    with closing(Listener(address)) as coordinator, closing(post._connection):
+        yield coordinator, post, path
 
-    def take_turn():
-        post = Post(Assignment("worker", address, None, "", (path,), str(folder)))
-        with post.turn():
-            try:
-                filelock.FileLock(path).acquire(blocking=False)
-            except filelock.Timeout:
-                return post
-        return None
 
-    with closing(Listener(address)) as coordinator, ThreadPoolExecutor() as threads:
-        with filelock.FileLock(path):
-            turn = threads.submit(take_turn)
+def held_in_a_turn(post, path):
+    with post.turn():
+        return is_held(path)
+
+
+def test_a_worker_waits_for_another_pools_lock_and_its_deadline_starts_afterwards(linked):
+    coordinator, post, path = linked
+    with ThreadPoolExecutor() as threads:
+        with path.open("w") as other_pool:
+            fcntl.flock(other_pool, fcntl.LOCK_EX)
+            turn = threads.submit(held_in_a_turn, post, path)
             assert coordinator.receive(30) == ("worker", Progress(Phase.WAITING))
             assert not turn.done()
         assert coordinator.receive(30) == ("worker", Progress(Phase.RUNNING))
-        assert turn.result() is not None
-        turn.result()._connection.close()
+        assert turn.result()
+    assert not is_held(path)
+
+
+def test_the_lock_folder_may_be_swept_between_turns(linked):
+    _, post, path = linked
+    assert held_in_a_turn(post, path)
+    shutil.rmtree(path.parent)
+    assert held_in_a_turn(post, path)

@@ -34,14 +34,14 @@ class HeldEvents:
     def sample(self, reset: Callable[[], None]) -> float:
         known = self._queuing_us < math.inf and not self._waits_for_gpu
         usual = 1.5 * self._queuing_us + _HOLD_SLACK_US if known else _FIRST_HOLD_US
-        holds = (usual,) if self._waits_for_gpu else (usual, 10 * usual, _LONGEST_HOLD_US)
+        holds = (usual,) if self._waits_for_gpu else (usual, 3 * usual, 15 * usual, _LONGEST_HOLD_US)
         # Work that synchronizes outlasts any hold, and is not worth retrying until one has lasted again.
         self._waits_for_gpu = not any(self._held(hold_us, reset) for hold_us in holds)
         return float(self._start.elapsed_time(self._end)) * 1000
 
     def _held(self, hold_us: float, reset: Callable[[], None]) -> bool:
         reset()
-        stream = torch.cuda.current_stream()
+        stream = torch.cuda.current_stream(0)
         torch.cuda._sleep(int(min(hold_us, _LONGEST_HOLD_US) * _CYCLES_PER_US))
         began = time.perf_counter()
         self._flush.zero_()

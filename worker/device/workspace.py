@@ -27,6 +27,9 @@ class _Copy:
         self._arena = backend.allocate(region.place, 2 * _GUARD_BYTES + _ALIGNMENT + words * 8)
         self._start = _GUARD_BYTES + (region.address - self._arena.data_ptr()) % _ALIGNMENT
         self._working = self._arena[self._start : self._start + words * 8]
+        kind = torch.int64 if self._start % 8 == 0 else torch.uint8
+        self._pieces = [each.view(kind).split(_COMPARED_AT_ONCE) for each in (self._working, self.pristine)]
+        self._pristine_words = self.pristine.view(torch.int64)
         self.changed = False
 
     def view(self, offset: int, size: int) -> torch.UntypedStorage:
@@ -38,12 +41,10 @@ class _Copy:
         self._working.copy_(self.pristine)
 
     def differs(self) -> bool:
-        kind = torch.int64 if self._start % 8 == 0 else torch.uint8
-        pieces = (each.view(kind).split(_COMPARED_AT_ONCE) for each in (self._working, self.pristine))
-        return not all(map(torch.equal, *pieces))
+        return not all(map(torch.equal, *self._pieces))
 
     def checksum(self) -> torch.Tensor:
-        return self.pristine.view(torch.int64).sum()
+        return self._pristine_words.sum()
 
 
 class Workspace:
