@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tunepool
-from support import FAR, Journal, run_script
+from support import FAR, Journal, run_script, statuses
 
 pytestmark = pytest.mark.seam
 SIZE = 1000
@@ -208,7 +208,7 @@ def test_an_autotuner_inside_a_tuned_callable_tunes_in_place(device, pool):
         kernel[grid](x, size)
 
     result = tunepool.tune(fn, [100, SIZE], (torch.zeros(SIZE, device=device),), pool=pool)
-    assert [trial.status for trial in result.trials] == ["ok", "ok"]
+    assert statuses(result) == ["ok", "ok"]
     assert not kernel.cache
 
 

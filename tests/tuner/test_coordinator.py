@@ -146,6 +146,23 @@ def test_with_no_worker_left_the_search_fails_and_the_next_tries_again(broken):
     assert world.ending("next").winner == 0
 
 
+def test_a_load_that_stalls_is_named_and_not_tried_again():
+    world, orders = World(0), []
+    obey = world.obey
+
+    def ignore_loads(name, process, order):
+        if isinstance(order, m.Load):
+            orders.append(order)
+        else:
+            obey(name, process, order)
+
+    world.obey = ignore_loads
+    search(world, [("good", 1000)])
+    world.run()
+    assert "making the arguments was not finished after 600 s" in world.ending("client").reason
+    assert len(orders) == 1
+
+
 @pytest.mark.parametrize(("memory_short", "workers"), [(False, 2), (True, 1)])
 def test_there_is_a_standby_unless_memory_is_short(memory_short, workers):
     world = World(0, memory_short=memory_short)

@@ -137,10 +137,11 @@ class Roster:
         del self.workers[worker.name]
         crew.workers.remove(worker)
         self._effects.append(HangUp(worker.name))
-        missed = worker.allowance if worker.overdue and worker.phase is Phase.RUNNING else None
-        death = blame.explain(exited, worker.report, missed, compiling=crew.device is None)
-        if worker.overdue and missed is None:
+        if worker.overdue and worker.phase is not Phase.RUNNING:
             death = blame.stalled(exited, SETUP_SECONDS)
+        else:
+            missed = worker.allowance if worker.overdue else None
+            death = blame.explain(exited, worker.report, missed, compiling=crew.device is None)
         if worker.ready:
             crew.failed_starts = 0  # whatever kept a second worker from starting may be gone with this one
         elif worker.overdue or not worker.stopping:
