@@ -2,25 +2,18 @@
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-import torch
-import triton
-
+from bench import fresh_environment, machine, require_gpu
 from workloads import WORKLOADS
 
 
 def measure(scratch: Path, cache: str, *arguments: str) -> dict:
-    """Each measurement gets a new process and an empty store. Those with the same `cache` share compiles."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("TUNEPOOL_")}
-    environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    environment.setdefault("PYTHONPYCACHEPREFIX", str(scratch / "bytecode"))
-    environment |= {"TRITON_CACHE_DIR": str(scratch / cache), "TUNEPOOL_HOME": tempfile.mkdtemp(dir=scratch)}
+    environment = fresh_environment(scratch, cache)
     command = [sys.executable, str(Path(__file__).with_name("measure.py")), *arguments]
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
     print(*arguments, "->", output.strip()[:160], file=sys.stderr, flush=True)
@@ -54,8 +47,7 @@ def report(runs: dict[str, dict], with_stock: bool) -> None:
         return f"{ratio - 1:+.2%}"
 
     seconds = "{:.2f} s".format
-    cores = len(os.sched_getaffinity(0))
-    print(f"{torch.cuda.get_device_name()}, {cores} cores, torch {torch.__version__}, Triton {triton.__version__}")
+    print(machine())
     print(f"{'':34}", *(f"{name:>11}" for name in (*runs, "geomean")))
     for state in ("cold", "warm"):
         stock = f"stock {state}"
@@ -81,8 +73,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--no-stock", action="store_true", help="leave out Triton's autotuner, which takes minutes")
     options = parser.parse_args()
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs an NVIDIA GPU.")
+    require_gpu()
     with tempfile.TemporaryDirectory() as scratch:
         runs = run(options.only, not options.no_stock, Path(scratch))
     report(runs, not options.no_stock)

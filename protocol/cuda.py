@@ -17,6 +17,7 @@ KERNEL_FAULTS = frozenset({700, 710, 714, 715, 716, 717, 718, 719, 721})
 NO_GPU = (None, 34, 100)  # no driver, a stub of one, no device
 _CAPABILITY_MAJOR, _CAPABILITY_MINOR, _SHARED_MEMORY_OPT_IN = 75, 76, 97
 _IPC_LAZY_PEER_ACCESS = 1
+_POINTER_MEMORY_TYPE, _INVALID_VALUE = 2, 1
 _Pointer = ctypes.c_uint64
 
 
@@ -73,6 +74,17 @@ def _describe(handle: int) -> Device:
 
 def synchronize() -> None:
     _call("cuCtxSynchronize")
+
+
+def is_allocated(address: int) -> bool:
+    """Whether a kernel of this process can reach memory there."""
+    try:
+        _integer("cuPointerGetAttribute", _POINTER_MEMORY_TYPE, _Pointer(address))
+    except DriverError as error:
+        if error.code != _INVALID_VALUE:
+            raise
+        return False
+    return True
 
 
 def share(device: Device, address: int) -> Share:

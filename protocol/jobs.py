@@ -3,7 +3,7 @@
 import enum
 import hashlib
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 class Blob:
@@ -39,9 +39,15 @@ class Status(str, enum.Enum):
     TOO_LARGE = "too_large"
     CRASHED = "crashed"
     OUT_OF_BOUNDS = "out_of_bounds"
+    WRONG_RESULT = "wrong_result"
     TIMEOUT = "timeout"
     ERROR = "error"
     OUT_OF_MEMORY = "out_of_memory"
+
+    @property
+    def condemns(self) -> bool:
+        """Whether it is a failure that says something about the config."""
+        return self not in (Status.OK, Status.ERROR, Status.OUT_OF_MEMORY)
 
     def __str__(self) -> str:
         return self.value
@@ -50,11 +56,36 @@ class Status(str, enum.Enum):
         return repr(self.value)
 
 
+UNCHANGED = ""  # the group of an output that doing nothing would have produced too
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What checking showed about one output of one job. An output without a finding is unchanged."""
+
+    group: str = UNCHANGED  # a worker gives the same name to all that agree; other workers have other names
+    telling: bool = False  # it is more than what was there before, and more than zeros and NaNs
+    steady: bool = True  # the job's launches agree with each other
+    difference: str = ""  # from the largest group, or if it is not steady, from its own first launch
+
+
+Findings = dict[str, Finding]  # by output
+
+
+@dataclass(frozen=True)
+class Checking:
+    """How a search's outputs are checked."""
+
+    id: str  # stored findings hold only for the same
+    by_reference: bool
+
+
 @dataclass(frozen=True)
 class Outcome:
     status: Status
     detail: str = ""
     samples: tuple[float, ...] = ()  # microseconds
+    findings: Findings = field(default_factory=dict)
 
     @property
     def time_us(self) -> float | None:
@@ -154,8 +185,9 @@ class Problem:
 
 @dataclass(frozen=True)
 class Effort:
-    """How long to time each job: `samples` times, or as few as `at_least` once `seconds` are spent."""
+    """How often each job is checked, and then timed. Either stops at `at_least` once `seconds` a job are spent."""
 
     samples: int
     at_least: int
     seconds: float
+    checks: int = 0

@@ -3,7 +3,19 @@
 import enum
 from dataclasses import dataclass
 
-from tunepool.protocol.jobs import Blob, Compile, Device, Effort, Environment, Job, Outcome, Problem, Region
+from tunepool.protocol.jobs import (
+    Blob,
+    Checking,
+    Compile,
+    Device,
+    Effort,
+    Environment,
+    Findings,
+    Job,
+    Outcome,
+    Problem,
+    Region,
+)
 
 VERSION = 1
 
@@ -42,6 +54,8 @@ class OpenSearch(Message):
     timeout: float
     compile_timeout: float
     wants_artifacts: bool
+    checking: Checking | None
+    race: bool  # False: each job is timed once, by the program's own timer
 
 
 @dataclass(frozen=True)
@@ -98,6 +112,7 @@ class SearchDone(Message):
     winner: int | None
     cache_hit: bool
     artifacts: dict[str, Blob]
+    doubt: str  # why the checks do not vouch for the winner; empty if they do
 
 
 @dataclass(frozen=True)
@@ -207,6 +222,7 @@ class Built(Message):
 @dataclass(frozen=True)
 class Timed(Message):
     samples: tuple[tuple[float, ...], ...]  # microseconds, per task
+    findings: tuple[Findings, ...]
 
 
 @dataclass(frozen=True)

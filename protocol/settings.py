@@ -31,12 +31,26 @@ def devices() -> str | None:
 
 
 def force() -> bool:
-    value = os.environ.get("TUNEPOOL_FORCE", "")
+    return _switch("TUNEPOOL_FORCE")
+
+
+def strict() -> bool:
+    """Whether a launch that cannot be isolated is an error."""
+    return _switch("TUNEPOOL_STRICT")
+
+
+def disabled() -> bool:
+    """Whether Triton kernels are left to Triton's own autotuner."""
+    return _switch("TUNEPOOL_DISABLE")
+
+
+def _switch(name: str) -> bool:
+    value = os.environ.get(name, "")
     if value.strip().lower() in ("1", "true", "yes", "on"):
         return True
     if value.strip().lower() in ("", "0", "false", "no", "off"):
         return False
-    raise ValueError(f"TUNEPOOL_FORCE must be 1 or 0, not {value!r}")
+    raise ValueError(f"{name} must be 1 or 0, not {value!r}")
 
 
 def interpreting() -> bool:
@@ -50,6 +64,12 @@ def start_interpreting() -> None:
 
 def stop_interpreting() -> None:
     os.environ.pop("TRITON_INTERPRET", None)
+
+
+def with_python_path(folder: Path) -> dict[str, str]:
+    """This process's variables, for a program whose Pythons are to look in `folder` first."""
+    others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != str(folder)]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), *(others if others != [""] else [])])}
 
 
 def in_worker() -> bool:

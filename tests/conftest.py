@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -13,7 +15,11 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def private_caches(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("TUNEPOOL_DEVICES", "TUNEPOOL_FORCE", "TRITON_INTERPRET", "TRITON_DEBUG"):
+        for name in (
+            *[name for name in os.environ if name.startswith("TUNEPOOL_")],
+            "TRITON_INTERPRET",
+            "TRITON_DEBUG",
+        ):
             patch.delenv(name, raising=False)
         patch.setenv("TUNEPOOL_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
@@ -45,3 +51,10 @@ def device(request, monkeypatch):
 @pytest.fixture
 def pool(request, device):
     return request.getfixturevalue("cpu_pool" if device == "cpu" else "gpu_pool")
+
+
+@pytest.fixture
+def default_pool(pool, monkeypatch):
+    """As inside `with pool:`, but it stays open for other tests."""
+    monkeypatch.setattr("tunepool.client.pool._entered", [pool])
+    return pool

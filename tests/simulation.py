@@ -7,9 +7,22 @@ from dataclasses import dataclass, field
 from tunepool.coordinator.effects import HangUp, Send
 from tunepool.coordinator.machine import Coordinator
 from tunepool.protocol import messages as m
-from tunepool.protocol.jobs import Blob, Builder, Compile, Device, Environment, Job, Outcome, Problem, Status
+from tunepool.protocol.jobs import (
+    Blob,
+    Builder,
+    Checking,
+    Compile,
+    Device,
+    Environment,
+    Finding,
+    Job,
+    Outcome,
+    Problem,
+    Status,
+)
 
 PROBLEM = Problem("problem", "kernel", "()", "model")
+MAJORITY = Checking("majority", by_reference=False)
 # How a config behaves, and the status that it must end with.
 VERDICTS = {
     "good": "ok",
@@ -57,10 +70,11 @@ class World:
     def say(self, peer, message):
         self.links["from", peer].append(message)
 
-    def search(self, client, jobs, stored, timeout=30):
+    def search(self, client, jobs, stored, timeout=30, checking=MAJORITY):
         devices = tuple(device.id for device in self.devices)
         environment = Environment(client, {}, {}, (), "/")
-        request = m.OpenSearch(client, PROBLEM, False, devices, environment, Blob(b""), (), timeout, 120, True)
+        options = timeout, 120, True, checking, True
+        request = m.OpenSearch(client, PROBLEM, False, devices, environment, Blob(b""), (), *options)
         self.coordinator.open(client, request, stored)
         for job in jobs:
             self.say(client, m.AddJobs(client, (job,)))
@@ -163,7 +177,7 @@ class World:
     def launch(self, name, process, order):
         assert order.search in process.loaded
         self.runs.append((process.device.id, order))
-        samples = []
+        samples, findings = [], []
         for task in order.tasks:
             behaviour, time_us = task.entry.data.decode().split(":")
             assert compile_of(behaviour, int(time_us) % 3).id in task.artifacts
@@ -181,4 +195,10 @@ class World:
                 process.hung = True
                 return self.say(name, m.Broken(Outcome(Status.CRASHED, "illegal access"), task.job))
             samples.append((float(time_us),) * order.effort.samples)
-        return self.say(name, m.Timed(tuple(samples)))
+            findings.append({"out": self.finding(name, behaviour, order.effort)})
+        return self.say(name, m.Timed(tuple(samples), tuple(findings)))
+
+    def finding(self, worker, behaviour, effort):
+        """Each worker has names of its own for the groups."""
+        answer = behaviour if behaviour.startswith("wrong") else "right"
+        return Finding(f"{answer} to {worker}", telling=True, steady=behaviour != "flaky" or effort.checks < 10)

@@ -5,16 +5,21 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from tunepool.api.autotune import autotune
+    from tunepool.api.install import install, uninstall
     from tunepool.api.tune import tune
     from tunepool.client.pool import Pool
     from tunepool.client.results import NoValidConfig, Result, Trial
+    from tunepool.protocol.payload.check import Check
 
-__all__ = ["NoValidConfig", "Pool", "Result", "Trial", "autotune", "tune"]
+__all__ = ["Check", "NoValidConfig", "Pool", "Result", "Trial", "autotune", "install", "tune", "uninstall"]
 
 # This file runs in every worker, so nothing is imported until it is asked for.
 _MODULES = {
     "autotune": "api.autotune",
     "tune": "api.tune",
+    "install": "api.install",
+    "uninstall": "api.install",
+    "Check": "protocol.payload.check",
     "Pool": "client.pool",
     "NoValidConfig": "client.results",
     "Result": "client.results",

@@ -1,21 +1,26 @@
 """What a device worker runs.
 
-A search has one *program*, which is loaded once. Each job has an *entry*, which the worker binds to
-the program to get a function that does the work once.
+A search has one *program*, which is loaded once with the rest of its *brief*. Each job has an *entry*, which
+the worker binds to the program to get a function that does the work once.
 """
 
-import functools
 import pickle
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from tunepool.protocol.jobs import Blob
+from tunepool.protocol.payload.check import Check
 from tunepool.protocol.payload.modes import TorchModes
+from tunepool.protocol.payload.views import View
+
+# Entering does the work and gives what it returned. Its outputs stand until leaving, which may clean up.
+Work = Callable[[], AbstractContextManager[object]]
 
 
 class Entry(Protocol):
-    def bind(self, shared: Any, args: tuple[Any, ...], artifacts: Mapping[str, Blob]) -> Callable[[], object]: ...
+    def bind(self, shared: Any, args: tuple[Any, ...], artifacts: Mapping[str, Blob]) -> Work: ...
 
 
 @dataclass(frozen=True)
@@ -26,13 +31,30 @@ class Program:
 
 
 @dataclass(frozen=True)
+class Timer:
+    """A user's `do_bench`."""
+
+    do_bench: Callable[..., Any]
+    restores: bool  # the inputs, before each launch and within its time, as Triton does for `restore_value`
+
+
+@dataclass(frozen=True)
+class Brief:
+    program: Program
+    views: tuple[View, ...]
+    parameters: tuple[str, ...]  # the names of the positional arguments, as far as they have any
+    check: Check | None
+    timer: Timer | None = None
+
+
+@dataclass(frozen=True)
 class Call:
     """`fn(config, *args)`."""
 
     config: Any
 
-    def bind(self, shared: Any, args: tuple[Any, ...], artifacts: Mapping[str, Blob]) -> Callable[[], object]:
-        return functools.partial(shared, self.config, *args)
+    def bind(self, shared: Any, args: tuple[Any, ...], artifacts: Mapping[str, Blob]) -> Work:
+        return lambda: nullcontext(shared(self.config, *args))
 
 
 @dataclass(frozen=True)
@@ -41,5 +63,5 @@ class BuiltCall:
 
     artifact: str
 
-    def bind(self, shared: Any, args: tuple[Any, ...], artifacts: Mapping[str, Blob]) -> Callable[[], object]:
-        return functools.partial(shared, pickle.loads(artifacts[self.artifact].data), *args)
+    def bind(self, shared: Any, args: tuple[Any, ...], artifacts: Mapping[str, Blob]) -> Work:
+        return Call(pickle.loads(artifacts[self.artifact].data)).bind(shared, args, artifacts)

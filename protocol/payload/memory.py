@@ -3,7 +3,7 @@
 import ctypes
 import io
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
@@ -14,6 +14,7 @@ import torch
 from tunepool.protocol import cuda
 from tunepool.protocol.jobs import Blob, Place, Region
 from tunepool.protocol.payload.code import CodePickler
+from tunepool.protocol.payload.views import Layout, View, array_layout, is_plain_tensor, reinterpreted, tensor_layout
 
 
 @dataclass(frozen=True, order=True)
@@ -25,9 +26,12 @@ class Span:
     size: int
     place: Place
 
+    def on_host(self) -> "ctypes.Array[ctypes.c_char]":
+        return (ctypes.c_char * self.size).from_address(self.address)
+
     def read(self) -> bytes:
         if self.place is not Place.GPU:
-            return bytes((ctypes.c_char * self.size).from_address(self.address))
+            return bytes(self.on_host())
         with _settled(self.gpu):
             return cuda.read(self.address, self.size)
 
@@ -53,6 +57,15 @@ def array_span(array: "numpy.ndarray[Any, Any]") -> Span:
     reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
     below, above = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
     return Span(-1, array.ctypes.data + below, above - below + array.itemsize, Place.HOST)
+
+
+def elements_of(buffer: Any) -> tuple[Span, Layout]:
+    """Where the elements of a plain tensor or array are, and how they lie."""
+    if isinstance(buffer, numpy.ndarray):
+        span = array_span(buffer)
+        return span, array_layout(buffer, span.size)
+    layout = tensor_layout(buffer)
+    return replace(storage_span(buffer.untyped_storage()), address=buffer.data_ptr(), size=layout.size), layout
 
 
 def is_plain_array(value: object) -> bool:
@@ -87,8 +100,13 @@ class _LayoutPickler(CodePickler):
         super().__init__()
         self._regions = regions
         self.found: list[tuple[Span, object]] = []
+        self.buffers: dict[int, Any] = {}  # the tensors and arrays, by id
 
     def persistent_id(self, value: Any) -> Any:
+        if is_plain_tensor(value) or is_plain_array(value):
+            self.buffers.setdefault(id(value), value)
+        elif (floats := reinterpreted(value)) is not None:
+            self.buffers[id(value.base)] = floats
         if isinstance(value, torch.TypedStorage):
             return "storage", self._reference(storage_span(value._untyped_storage), value), value.dtype
         if isinstance(value, torch.UntypedStorage):
@@ -111,13 +129,15 @@ class _LayoutPickler(CodePickler):
 class Exporter:
     """The client's side: the regions that a search's inputs live in, kept alive while it lasts."""
 
-    def __init__(self, inputs: dict[str, object]) -> None:
-        """The keys of `inputs` name the values in errors."""
+    def __init__(self, inputs: dict[str, object], describe: Callable[[str], str] = str) -> None:
+        """`inputs` are by name. `describe` turns a name into the subject of an error."""
         self._found: list[tuple[Span, object]] = []
-        for what, value in inputs.items():
+        self.buffers: list[tuple[str, Any]] = []  # each tensor and array, with the input that is or holds it
+        for name, value in inputs.items():
             survey = _LayoutPickler(None)
-            survey.pack(value, what)
+            survey.pack(value, describe(name))
             self._found += survey.found
+            self.buffers += [(name, buffer) for buffer in survey.buffers.values()]
         self._spans = merged([span for span, _ in self._found])
 
     def pack(self, value: object, what: str) -> Blob:
@@ -127,8 +147,16 @@ class Exporter:
     def regions(self) -> tuple[Region, ...]:
         return tuple(_region(span) for span in self._spans)
 
+    def views(self) -> tuple[View, ...]:
+        return views_over(self.buffers, self._spans)
+
     def contents(self) -> tuple[Blob, ...]:
         return tuple(Blob(span.read()) for span in self._spans)
+
+
+def views_over(buffers: Sequence[tuple[str, Any]], regions: Sequence[Span]) -> tuple[View, ...]:
+    found = [(name, *elements_of(buffer)) for name, buffer in buffers]
+    return tuple(View(name, *position, layout) for name, span, layout in found if (position := locate(span, regions)))
 
 
 def _region(span: Span) -> Region:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -75,6 +76,7 @@ class Binary:
     hash: str
     name: str
     files: dict[str, bytes]
+    formats: frozenset[str]  # the short floats that it computes in, whatever its arguments' types
 
 
 class _CompilerPickler(CodePickler):
@@ -120,4 +122,5 @@ def compile_binary(kernel: Any, specialization: Specialization) -> Blob:
         for name, path in compiled.metadata_group.items()
         if name.endswith((".cubin", ".json"))
     }
-    return Blob(pickle.dumps(Binary(compiled.hash, compiled.name, files)))
+    formats = frozenset(re.findall(r"[.:](b?f16|tf32)", compiled.asm["ptx"]))
+    return Blob(pickle.dumps(Binary(compiled.hash, compiled.name, files, formats)))

@@ -1,12 +1,14 @@
 """A recorded launch, as a device worker replays it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from tunepool.protocol.jobs import Blob
+
+if TYPE_CHECKING:  # `install` loads this file, and must not load torch
+    from tunepool.protocol.payload.entries import Work
 
 Hook = Callable[..., object]
 
@@ -19,7 +21,7 @@ class ZeroArguments:
 
     def __call__(self, arguments: Mapping[str, Any], reset_only: bool = False) -> None:
         for name in self.names:
-            if arguments[name] is not None:
+            if arguments.get(name) is not None:
                 arguments[name].zero_()
 
 
@@ -37,24 +39,32 @@ class Launch:
     hooks: Hooks
     hook_arguments: dict[str, Any]
 
-    def bind(self, shared: Any, args: tuple[Any, ...], artifacts: Mapping[str, Blob]) -> Callable[[], object]:
+    def bind(self, shared: Any, args: tuple[Any, ...], artifacts: Mapping[str, Blob]) -> "Work":
+        import torch
+
         def launch() -> None:
             shared.run(*self.args, grid=self.grid, warmup=False, **self.kwargs)
 
-        # A copy is a leaf even where the original is not, and autograd forbids changing a leaf.
-        @torch.no_grad()
-        def launch_with_hooks() -> None:
+        @contextmanager
+        def launch_with_hooks() -> Iterator[None]:
             arguments = dict(self.hook_arguments)
-            for hook in self.hooks.before:
-                hook(arguments)
-            failure = None
-            try:
-                launch()
-            except Exception as error:
-                failure = error
-                raise
-            finally:
-                if self.hooks.after is not None:
-                    self.hooks.after(arguments, exception=failure)
+            after = self.hooks.after or (lambda arguments, exception: None)
+            # A copy is a leaf even where the original is not, and autograd forbids changing a leaf.
+            with torch.no_grad():
+                for hook in self.hooks.before:
+                    hook(arguments)
+                try:
+                    launch()
+                except Exception as error:
+                    after(arguments, exception=error)
+                    raise
+                try:
+                    yield
+                finally:
+                    after(arguments, exception=None)
 
-        return launch if self.hooks == Hooks() else launch_with_hooks
+        def launch_alone() -> nullcontext[None]:
+            launch()
+            return nullcontext()
+
+        return launch_alone if self.hooks == Hooks() else launch_with_hooks

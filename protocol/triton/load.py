@@ -109,6 +109,7 @@ class Interceptor:
 
     def __init__(self, setting_up: Callable[[], AbstractContextManager[None]]) -> None:
         self.artifacts: Mapping[str, Blob] | None = None  # None: compile in this process
+        self.formats: set[str] = set()  # collects those of the binaries that are loaded
         self._setting_up = setting_up
         self._unpacker = Unpacker()
         compile_here, bench = JITFunction._do_compile, Autotuner._bench
@@ -147,7 +148,9 @@ class Interceptor:
         artifact = artifacts.get(specialization.compile_id(kernel))
         if artifact is None:
             raise _NotCompiled(specialization.task(kernel, pack_kernel(kernel)))
-        compiled = self._unpacker.kernel(specialization.source(kernel), pickle.loads(artifact.data))
+        binary: Binary = pickle.loads(artifact.data)
+        self.formats |= binary.formats
+        compiled = self._unpacker.kernel(specialization.source(kernel), binary)
         if not warmup:
             with self._setting_up():  # Triton 3.6 may build a launcher with the C compiler
                 compiled._init_handles()

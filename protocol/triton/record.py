@@ -26,6 +26,10 @@ class Recording:
     key: str  # under which the JIT looks for the binary
 
 
+class NeverLaunched(RuntimeError):
+    pass
+
+
 def innermost_kernel(wrapped: Any) -> Any:
     """The `triton.jit` function under any `triton.heuristics` and similar wrappers."""
     while not is_kernel(wrapped):
@@ -59,7 +63,7 @@ class Recorder:
         except _Launched as launched:
             jit_args, jit_kwargs = launched.call
         else:
-            raise RuntimeError(f"the wrappers of {self._kernel.__name__} returned without launching it")
+            raise NeverLaunched("a wrapper under the autotuner does not launch the kernel through its `run`")
         grid = jit_kwargs.pop("grid")
         del jit_kwargs["warmup"]
         if self._jit is None:

@@ -1,6 +1,7 @@
 """Recording and compiling for an H100, with real compile workers and no GPU."""
 
 import collections
+import contextlib
 import os
 import pickle
 import types
@@ -20,7 +21,7 @@ from support import Journal, statuses
 from tunepool.client.driver import Options, Plan, run_search
 from tunepool.client.pool import venue_for
 from tunepool.protocol.jobs import Job, Target
-from tunepool.protocol.payload.entries import Program
+from tunepool.protocol.payload.entries import Brief, Program
 from tunepool.protocol.payload.memory import Exporter
 from tunepool.protocol.triton import load
 from tunepool.protocol.triton.compile import NamedGpu, pack_kernel
@@ -89,7 +90,7 @@ class HasCubin:
 
     def bind(self, shared, args, artifacts):
         binary = pickle.loads(artifacts[self.compile_id].data)
-        return lambda: binary.files[f"{binary.name}.cubin"].index(b"\x7fELF")
+        return lambda: contextlib.nullcontext(binary.files[f"{binary.name}.cubin"].index(b"\x7fELF"))
 
 
 def compile_through(pool, kernel, recordings, compile_timeout=120):
@@ -97,9 +98,16 @@ def compile_through(pool, kernel, recordings, compile_timeout=120):
     tasks = [recording.specialization.task(kernel, pack_kernel(kernel)) for recording in recordings]
     jobs = [Job(task.id, "", "", inputs.pack(HasCubin(task.id), ""), (task,)) for task in tasks]
     plan = Plan(
-        "kernel", "", None, inputs, inputs.pack(Program(None), ""), tasks, enumerate(jobs), wants_artifacts=True
+        "kernel",
+        "",
+        None,
+        inputs,
+        inputs.pack(Brief(Program(None), (), (), None), ""),
+        tasks,
+        enumerate(jobs),
+        wants_artifacts=True,
     )
-    return run_search(plan, venue_for(pool, None), Options(30, compile_timeout, False, pool))
+    return run_search(plan, venue_for(pool, None), Options(30, compile_timeout, False, pool, None))
 
 
 @pytest.fixture

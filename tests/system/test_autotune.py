@@ -10,28 +10,11 @@ import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tunepool
+from kernels import SIZE, add_one, blocks, grid, tuned
 from support import FAR, Journal, run_script, statuses
 
 pytestmark = pytest.mark.seam
-SIZE = 1000
 VALUE = tl.constexpr(0.0)
-
-
-def add_one(x, size, BLOCK: tl.constexpr, STRAY: tl.constexpr = 0):
-    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.atomic_add(x + STRAY + offsets, 1.0, mask=offsets < size)
-
-
-def grid(meta):
-    return (triton.cdiv(SIZE, meta["BLOCK"]),)
-
-
-def blocks(*sizes, **options):
-    return [triton.Config({"BLOCK": size}, **options) for size in sizes]
-
-
-def tuned(pool, configs, fn=add_one, **options):
-    return tunepool.autotune(configs, key=["size"], **{"pool": pool, "force": True} | options)(triton.jit(fn))
 
 
 def test_the_signature_begins_with_tritons():
@@ -218,11 +201,14 @@ def test_bad_uses_are_named(device, pool):
         tuned(pool, blocks(16, 32))[grid](x, SIZE, BLOCK=16)
     with pytest.raises(TypeError, match=r"under @triton\.jit"):
         tunepool.autotune(blocks(16, 32), key=[])(add_one)
-    lock = threading.Lock()
-    with pytest.raises(TypeError, match=r"one of its hooks, cannot be pickled.*lock"):
-        tuned(pool, blocks(16, 32, pre_hook=lambda _: lock))[grid](x, SIZE)
-    with pytest.warns(UserWarning, match="do_bench"):
-        tuned(pool, blocks(512, 1024), do_bench=lambda launch, quantiles: [0, 0, 0])[grid](x, SIZE)
+    with pytest.raises(ValueError, match="ignore names 'y', and the arguments are: x, size, BLOCK, STRAY"):
+        tuned(pool, blocks(16, 32), check=tunepool.Check(ignore="y"))
+    with pytest.raises(TypeError, match=r"check cannot be pickled.*lock"):
+        tuned(pool, blocks(16, 32), check=tunepool.Check(threading.Lock().acquire))[grid](x, SIZE)
+    with pytest.raises(ValueError, match="buckets names 'x', which is not in the key"):
+        tuned(pool, blocks(16, 32), buckets={"x": [1]})
+    with pytest.raises(TypeError, match="must be a list of upper bounds or a function"):
+        tuned(pool, blocks(16, 32), buckets={"size": "powers"})
 
 
 KERNEL = """

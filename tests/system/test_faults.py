@@ -180,7 +180,7 @@ def test_a_store_into_the_pristine_copy_is_blamed_and_harms_no_other_config(cpu_
             frame = sys._getframe()
             while not hasattr(frame.f_locals.get("self"), "workspace"):
                 frame = frame.f_back
-            frame.f_locals["self"].workspace._copies[0].pristine[0] = 99
+            frame.f_locals["self"].workspace.copies[0].pristine[0] = 99
         assert indices.tolist() == [0, 1, 2]
         indices.zero_()
 

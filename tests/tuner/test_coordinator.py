@@ -103,8 +103,8 @@ def test_a_failure_at_launch_holds_for_that_launch_alone(tmp_path):
     search(world, [("good", 1000), ("fault", 1001)])
     world.run()
     stored, crasher = remembered(world, tmp_path), job_of("fault", 1001)
-    assert stored.about(crasher).outcome.status == "crashed"
-    assert stored.about(type(crasher)(**vars(crasher) | {"launch": "other shapes"})) is None
+    assert stored.about(crasher.id, crasher.launch).outcome.status == "crashed"
+    assert stored.about(crasher.id, "other shapes") is None
 
 
 def test_configs_that_only_die_together_are_timed_apart_and_not_blamed():

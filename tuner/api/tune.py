@@ -1,5 +1,6 @@
 """`tunepool.tune`: the search for any callable."""
 
+import inspect
 import uuid
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,8 +13,9 @@ from tunepool.client.results import Result, label
 from tunepool.protocol.digest import digest
 from tunepool.protocol.identity import fingerprint
 from tunepool.protocol.jobs import Blob, Builder, Compile, Device, Job
+from tunepool.protocol.payload.check import DEFAULT_CHECK, Check, argument_names, ignored_names
 from tunepool.protocol.payload.code import CodePickler
-from tunepool.protocol.payload.entries import BuiltCall, Call, Program
+from tunepool.protocol.payload.entries import Brief, BuiltCall, Call, Program
 from tunepool.protocol.payload.memory import Exporter
 from tunepool.protocol.triton.compile import compiler_identity
 from tunepool.search.space import SpaceLike, configs_of
@@ -26,6 +28,7 @@ def tune(
     *,
     build: Callable[[Any], object] | None = None,
     key: object = None,
+    check: Check | None = DEFAULT_CHECK,
     timeout: float = 30,
     compile_timeout: float = 120,
     gpu: str | None = None,
@@ -40,6 +43,7 @@ def tune(
         args: a tuple, or a function that makes one in the worker.
         build: runs as `build(config)` in a compile worker; `fn` gets its result in place of the config.
         key: names what the code and the arguments' layouts do not show. Without it nothing is stored.
+        check: how outputs are compared; None for not at all.
         timeout: seconds for one call of `fn`.
         compile_timeout: seconds for one compile, or one call of `build`.
         gpu: the GPU model to use, or a part of its name, where the pool has several.
@@ -49,12 +53,20 @@ def tune(
     Raises:
         NoValidConfig: every config failed.
     """
-    options = Options(timeout, compile_timeout, force, pool)
+    options = Options(timeout, compile_timeout, force, pool, check)
     _check_arguments(fn, args, build, gpu)
     args = args if callable(args) else tuple(args)
     configs = configs_of(space)
     name = getattr(fn, "__name__", type(fn).__name__)
-    inputs = Exporter({f"fn ({name})": fn} | _named(args))
+    parameters = _parameters(fn)
+    named: dict[str, object] = {"args": args}
+    if not callable(args):
+        named = dict(zip(argument_names(parameters, len(args)), args, strict=False))
+    inputs = Exporter(named | {f"fn ({name})": fn})
+    if check is not None:
+        inputs.pack(check, "check")
+        if not callable(args):
+            ignored_names(check, argument_names(parameters, len(args)))
     packed_build = None if build is None else CodePickler().pack(build, "build")
     jobs = [_job(config, inputs, packed_build, stored=key is not None) for config in configs]
     jobs = _told_apart(jobs)
@@ -63,7 +75,7 @@ def tune(
     identity = None
     if key is not None:
         identity = digest(fingerprint((program, build)), fingerprint(key, contents=True), _compiler(venue.devices[0]))
-    packed = inputs.pack(program, "fn with its args")
+    packed = inputs.pack(Brief(program, inputs.views(), parameters, check), "fn with its args")
     return run_search(Plan(name, label(key), identity, inputs, packed, configs, enumerate(jobs)), venue, options).result
 
 
@@ -80,8 +92,13 @@ def _check_arguments(fn: object, args: object, build: object, gpu: object) -> No
         raise TypeError(f"gpu must be the name of a GPU model, not {gpu!r}; a Pool chooses devices")
 
 
-def _named(args: Any) -> dict[str, object]:
-    return {"args": args} if callable(args) else {f"args[{index}]": arg for index, arg in enumerate(args)}
+def _parameters(fn: Callable[..., object]) -> tuple[str, ...]:
+    """The names that `fn` has for its arguments, after the config."""
+    try:
+        found = inspect.signature(fn).parameters.values()
+    except ValueError:  # many functions that are written in C have no signature
+        return ()
+    return tuple(each.name for each in found if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD))[1:]
 
 
 def _job(config: object, inputs: Exporter, packed_build: Blob | None, stored: bool) -> Job:

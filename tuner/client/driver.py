@@ -16,8 +16,10 @@ from tunepool.client.results import Result, Trial, no_valid_config
 from tunepool.protocol import messages as m
 from tunepool.protocol import settings
 from tunepool.protocol.digest import digest
-from tunepool.protocol.jobs import Blob, Environment, Job, Outcome, Problem, Status
+from tunepool.protocol.identity import fingerprint
+from tunepool.protocol.jobs import Blob, Checking, Device, Environment, Job, Outcome, Problem, Status
 from tunepool.protocol.lifetime import POLL_SECONDS
+from tunepool.protocol.payload.check import DEFAULT_CHECK, Check
 from tunepool.protocol.payload.memory import Exporter
 from tunepool.protocol.transport import Connection
 
@@ -29,10 +31,11 @@ _GOODBYE_SECONDS = 10  # it may be queued behind the inputs
 class Options:
     """The options that every front end takes."""
 
-    timeout: float
-    compile_timeout: float
-    force: bool
-    pool: Pool | None
+    timeout: float = 30
+    compile_timeout: float = 120
+    force: bool = False
+    pool: Pool | None = None
+    check: Check | None = DEFAULT_CHECK
 
     def __post_init__(self) -> None:
         for name in ("timeout", "compile_timeout"):
@@ -43,6 +46,12 @@ class Options:
                 raise ValueError(f"{name} must be a positive, finite number of seconds, not {seconds!r}")
         if self.pool is not None and not isinstance(self.pool, Pool):
             raise TypeError(f"pool must be a tunepool.Pool, not {type(self.pool).__name__}")
+        if self.check is not None and not isinstance(self.check, Check):
+            raise TypeError(f"check must be a tunepool.Check, or None for no checks, not {self.check!r}")
+
+    @property
+    def ignores_store(self) -> bool:
+        return bool(self.force) or settings.force()
 
 
 @dataclass(frozen=True)
@@ -53,11 +62,12 @@ class Plan:
     key: str
     identity: str | None  # of all but the config and the device; None to leave the store out
     inputs: Exporter
-    program: Blob
+    brief: Blob
     configs: Sequence[Any]
     # Each config's index with its job, or with an Outcome where no job could be made. Each is sent as it comes.
     jobs: Iterable[tuple[int, Job | Outcome]]
     wants_artifacts: bool = False
+    race: bool = True
 
 
 @dataclass(frozen=True)
@@ -65,6 +75,22 @@ class Conclusion:
     result: Result
     winner: int
     artifacts: dict[str, Blob]
+
+
+class NoWorker(RuntimeError):
+    """No worker could start, or take the inputs. It is no config's doing."""
+
+    def __init__(self, name: str, reason: str, outcomes: dict[int, Outcome] | None = None) -> None:
+        super().__init__(name, reason)
+        self.reason = reason
+        self.outcomes = outcomes or {}  # those that were known by then
+
+    def __str__(self) -> str:
+        return f"cannot tune {self.args[0]}: {self.reason}"
+
+
+def problem_id(identity: str, device: Device) -> str:
+    return digest(identity, device.model, device.timing_method)
 
 
 def run_search(plan: Plan, venue: Venue, options: Options) -> Conclusion:
@@ -103,22 +129,25 @@ class _Driver:
         plan, device = self._plan, self._venue.devices[0]
         problem = None
         if plan.identity is not None:
-            problem = Problem(
-                digest(plan.identity, device.model, device.timing_method), plan.name, plan.key, device.model
-            )
+            problem = Problem(problem_id(plan.identity, device), plan.name, plan.key, device.model)
+        checking = None
+        if (check := self._options.check) is not None:
+            checking = Checking(fingerprint(check, contents=problem is not None), check.reference is not None)
         return m.OpenSearch(
             search=self._id,
             problem=problem,
-            force=bool(self._options.force) or settings.force(),
+            force=self._options.ignores_store,
             devices=tuple(device.id for device in self._venue.devices),
             environment=Environment(
                 _PROCESS, compiler_settings(), settings.other_variables(), import_path(), os.getcwd()
             ),
-            program=plan.program,
+            program=plan.brief,
             regions=plan.inputs.regions(),
             timeout=self._options.timeout,
             compile_timeout=self._options.compile_timeout,
             wants_artifacts=plan.wants_artifacts,
+            checking=checking,
+            race=plan.race,
         )
 
     def _follow(self, connection: Connection) -> m.SearchDone:
@@ -128,9 +157,9 @@ class _Driver:
             elif isinstance(message, m.ContentsWanted):
                 connection.send(m.RegionContents(self._id, self._plan.inputs.contents()))
             elif isinstance(message, m.Notice):
-                logger.warning("%s", message.text)
+                logger.warning("%s: %s", self._plan.name, message.text)
             elif isinstance(message, m.SearchFailed):
-                raise RuntimeError(f"cannot tune {self._plan.name}: {message.reason}")
+                raise NoWorker(self._plan.name, message.reason, self._outcomes)
             elif (trouble := self._venue.daemon.trouble()) is not None:
                 raise RuntimeError(f"cannot tune {self._plan.name}: {trouble}")
             self._progress.update(len(self._outcomes), len(self._failed))
@@ -149,8 +178,11 @@ class _Driver:
         if done.winner is None:
             raise no_valid_config(self._plan.name, trials, done.cache_hit and bool(self._config_of_job))
         winner = self._config_of_job[done.winner]
-        result = Result(trials[winner], trials, done.cache_hit)
-        self._progress.summarize(result)
+        check, verified = self._options.check, None
+        if check is not None and not done.doubt:
+            verified = "majority" if check.reference is None else "reference"
+        result = Result(trials[winner], trials, done.cache_hit, verified)
+        self._progress.summarize(result, done.doubt)
         return Conclusion(result, winner, done.artifacts)
 
 

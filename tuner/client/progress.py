@@ -79,14 +79,16 @@ class Progress:
             self._bar = None
             _terminal.release()
 
-    def summarize(self, result: Result) -> None:
+    def summarize(self, result: Result, doubt: str) -> None:
+        checked = f"not verified: {doubt}" if doubt else f"verified by {result.verified}"
         winner = f"{self._name}: best is {label(result.best.config)} at {result.best.time_us:,.2f} us"
         if result.cache_hit:
-            logger.info("%s (stored result for %s)", winner, self._model)
+            logger.info("%s (stored result for %s; %s)", winner, self._model, checked)
             return
         timed = sum(trial.status is Status.OK for trial in result.trials)
         seconds = time.monotonic() - self._began
-        logger.info("%s (%d of %d configs timed on %s in %.1f s)", winner, timed, self._total, self._model, seconds)
+        effort = f"{timed} of {self._total} configs timed on {self._model} in {seconds:.1f} s"
+        logger.info("%s (%s; %s)", winner, effort, checked)
         for group in failures_by_cause(result.trials):
             logger.log(logging.INFO if group[0].status in _ROUTINE else logging.WARNING, "%s", self._failures(group))
 

@@ -27,6 +27,7 @@ class Result:
     best: Trial
     trials: list[Trial] = field(repr=False)  #: in the order of the space
     cache_hit: bool  #: all came from the store, and nothing was run
+    verified: str | None = None  #: "reference" or "majority": what vouches for the outputs of `best`, if anything
 
 
 class NoValidConfig(ValueError):

@@ -57,7 +57,7 @@ class Devices:
         if work.batch is None:
             self._on_loaded(worker, work, answer)
         elif isinstance(answer, Timed):
-            search.on_timed(work.batch, work.device, answer.samples)
+            search.on_timed(work.batch, work.device, answer)
         elif isinstance(answer, CompileWanted):
             search.on_compile_wanted(work.batch, answer.job, answer.compile)
         elif isinstance(answer, Failed) and answer.job is not None:

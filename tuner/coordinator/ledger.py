@@ -8,12 +8,11 @@ from tunepool.protocol.jobs import Job, Outcome, Status
 from tunepool.protocol.messages import OpenSearch
 from tunepool.store.records import ANY_LAUNCH, EraseRecord, Recollection, Record, SaveRecord, SaveWinner
 
-_NEVER_REMEMBERED = (Status.ERROR, Status.OUT_OF_MEMORY)
-
 
 class Ledger:
     def __init__(self, request: OpenSearch, stored: Recollection, effects: list[Effect]) -> None:
         self._problem = request.problem
+        self._check = request.checking.id if request.checking else ""
         self._deadlines = {Status.TIMEOUT: request.timeout, Status.COMPILE_TIMEOUT: request.compile_timeout}
         self._stored = stored
         self._effects = effects
@@ -22,22 +21,22 @@ class Ledger:
         self._inputs_proven = False
 
     def recall(self, job: Job) -> Outcome | None:
-        record = self._stored.about(job)
+        record = self._stored.about(job.id, job.launch)
         if record is None or (record.deadline or 0) < self._deadlines.get(record.outcome.status, 0):
             return None
-        return record.outcome
+        return record.outcome if record.holds_under(self._check) else None
 
     def recall_winner(self, field: Iterable[Job]) -> str | None:
         if self._launch_failures and not self._inputs_proven:
             return None  # running the final again shows whether the inputs are sound
-        return self._stored.winners.get(_field_id(field))
+        return self._stored.winners.get(self._field_id(field))
 
     def note(self, job: Job, outcome: Outcome, launched: bool) -> None:
-        if self._problem is None or outcome.status in _NEVER_REMEMBERED:
+        if self._problem is None or not (outcome.status is Status.OK or outcome.status.condemns):
             return
         failed_launch = launched and outcome.status is not Status.OK
         scope = job.launch if failed_launch else ANY_LAUNCH
-        record = Record(job.id, scope, job.label, outcome, self._deadlines.get(outcome.status))
+        record = Record(job.id, scope, job.label, outcome, self._deadlines.get(outcome.status), self._check)
         change = SaveRecord(self._problem, record, replaces=job.launch)
         if failed_launch:
             self._launch_failures.append(change)
@@ -47,15 +46,20 @@ class Ledger:
         if self._inputs_proven or not failed_launch:
             self._effects.append(change)
 
+    def forget(self, job: Job) -> None:
+        if self._problem is not None:
+            self._effects.append(EraseRecord(self._problem, job.id, ANY_LAUNCH))
+
     def close(self, field: Iterable[Job], winner: Job | None) -> None:
         if self._problem is None:
             return
         if winner is None:
             if self._inputs_proven:
-                self._effects += [EraseRecord(self._problem, saved.record) for saved in self._launch_failures]
-        elif self._stored.winners.get(field_id := _field_id(field)) != winner.id:
+                self._effects += [
+                    EraseRecord(self._problem, s.record.trial, s.record.launch) for s in self._launch_failures
+                ]
+        elif self._stored.winners.get(field_id := self._field_id(field)) != winner.id:
             self._effects.append(SaveWinner(self._problem, field_id, winner.id))
 
-
-def _field_id(field: Iterable[Job]) -> str:
-    return digest(*sorted({job.id for job in field}))
+    def _field_id(self, field: Iterable[Job]) -> str:
+        return digest(*sorted({job.id for job in field}), *filter(None, [self._check]))

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from tunepool.protocol.jobs import Effort
 
-SCREENING = Effort(samples=3, at_least=1, seconds=0.1)
+SCREENING = Effort(samples=3, at_least=1, seconds=0.1, checks=1)
+SINGLE = Effort(samples=1, at_least=1, seconds=0, checks=1)  # where there is no race
 HEAT = Effort(samples=10, at_least=3, seconds=0.1)
 SEMIFINAL = Effort(samples=30, at_least=3, seconds=0.15)
-FINAL = Effort(samples=90, at_least=3, seconds=0.3)
+FINAL = Effort(samples=90, at_least=3, seconds=0.3, checks=4)
 FINALISTS = 8
 SEMIFINALISTS = 32
 _HEAT_SECONDS = 0.25  # longer heats are split, for other devices to share

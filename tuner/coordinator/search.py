@@ -6,10 +6,11 @@ from dataclasses import dataclass, replace
 
 from tunepool.coordinator.blame import ATTEMPTS, Death
 from tunepool.coordinator.effects import Effect, Send
+from tunepool.coordinator.jury import AUDIT, Ballots, Hearing, Jury, with_unsteadiness
 from tunepool.coordinator.ledger import Ledger
-from tunepool.coordinator.race import SCREENING, Batch, Race, Reading
-from tunepool.protocol.jobs import Blob, Compile, Job, Outcome, Status
-from tunepool.protocol.messages import OpenSearch, Run, SearchDone, Task, TrialDone
+from tunepool.coordinator.race import SCREENING, SINGLE, Batch, Race, Reading
+from tunepool.protocol.jobs import Blob, Compile, Findings, Job, Outcome, Status
+from tunepool.protocol.messages import Notice, OpenSearch, Run, SearchDone, Task, Timed, TrialDone
 from tunepool.store.records import Recollection
 
 _STORE = "store"  # stands for the device of a recalled reading
@@ -23,6 +24,7 @@ class _Trial:
     outcome: Outcome | None = None
     device: str = _STORE
     workers_lost: int = 0
+    audited: bool = False
 
     @property
     def failed(self) -> bool:
@@ -57,6 +59,8 @@ class Search:
         self._compiled: dict[str, Blob | Outcome] = {}
         self._blocked: defaultdict[str, list[Batch]] = defaultdict(list)
         self._race = Race()
+        self._racing: set[int] = set()  # the field for which the race began
+        self._jury = Jury(request.checking, lambda index: self._trials[index].job.label)
         self._batch_deaths: list[Death] = []  # those of this round
         self._failed_this_round = False
         self._unexplained_rounds = 0
@@ -66,7 +70,7 @@ class Search:
         trial = _Trial(job, {task.id: task for task in job.compiles}, self._ledger.recall(job))
         self._trials.append(trial)
         if trial.outcome is None:
-            self._submit(Batch((index,), SCREENING))
+            self._submit(Batch((index,), SCREENING if self.request.race else SINGLE))
         else:
             self._tell(index, trial.outcome)
 
@@ -92,11 +96,24 @@ class Search:
             compiles[task.id] = task
             self._end(batch)
 
-    def on_timed(self, batch: Batch, device: str, samples: tuple[tuple[float, ...], ...]) -> None:
-        if not isinstance(batch, _Retrial):
-            for index, taken in zip(batch.jobs, samples, strict=True):
-                self._trials[index].device = device
-                self._settle(index, Outcome(Status.OK, samples=taken))
+    def on_timed(self, batch: Batch, device: str, timed: Timed) -> None:
+        found = dict(zip(batch.jobs, timed.findings, strict=True))
+        if isinstance(batch, Hearing):
+            for index, findings in self._jury.heard(batch, self._ballots(), found).items():
+                self._revise(index, findings)
+        elif not isinstance(batch, _Retrial):
+            for index, samples in zip(batch.jobs, timed.samples, strict=True):
+                trial = self._trials[index]
+                trial.audited |= batch.effort is AUDIT
+                # This worker's names for the groups may not be those that the vote was taken in.
+                findings = (
+                    found[index] if trial.outcome is None else with_unsteadiness(trial.outcome.findings, found[index])
+                )
+                if samples:
+                    trial.device = device
+                    self._settle(index, Outcome(Status.OK, samples=samples, findings=findings))
+                else:
+                    self._revise(index, findings)
         self._end()
 
     def on_failed(self, batch: Batch, index: int, outcome: Outcome) -> None:
@@ -158,6 +175,17 @@ class Search:
         self._ledger.note(trial.job, outcome, launched)
         self._tell(index, outcome)
 
+    def _revise(self, index: int, findings: Findings) -> None:
+        outcome = self._trials[index].outcome
+        assert outcome is not None
+        if findings != outcome.findings:
+            self._settle(index, replace(outcome, findings=findings))
+        self._anything_ran = True
+
+    def _ballots(self) -> Ballots:
+        timed = {index: trial.outcome for index, trial in enumerate(self._trials) if trial.outcome and not trial.failed}
+        return {index: timed[index].findings for index in sorted(timed, key=lambda index: timed[index].time_us or 0)}
+
     def _tell(self, index: int, outcome: Outcome) -> None:
         self._effects.append(Send(self.client, TrialDone(self.request.search, index, outcome)))
 
@@ -165,8 +193,10 @@ class Search:
         """Once nothing is left to wait for, start the race's next round or name the winner."""
         while self._all_added and not self.unfinished and self.result is None:
             self._review_round()
-            field = {index: trial for index, trial in enumerate(self._trials) if not trial.failed}
-            step = self._next_step(field)
+            ballots = self._ballots()
+            outvoted = self._jury.outvoted(ballots)
+            field = {index: self._trials[index] for index in sorted(ballots) if index not in outvoted}
+            step = self._next_step(field, ballots)
             if isinstance(step, list):
                 for batch in step:
                     self._start_round(batch)
@@ -176,7 +206,7 @@ class Search:
                     return
                 if self._trials[step].failed:
                     continue
-            self._conclude(field, step)
+            self._conclude(field, ballots, step)
 
     def _review_round(self) -> None:
         deaths, self._batch_deaths = self._batch_deaths, []
@@ -187,11 +217,11 @@ class Search:
                     # Too doubtful to remember, and too doubtful to launch in the caller.
                     detail = f"faulted among other configs, but not alone: {death.outcome.detail}"
                     self._settle(death.job, Outcome(Status.ERROR, detail))
-        if deaths or self._failed_this_round:
-            self._race = Race()  # those that a failed job had beaten get their chance back
+        if deaths:
+            self._race = Race()
         self._failed_this_round = False
 
-    def _next_step(self, field: dict[int, _Trial]) -> list[Batch] | int | None:
+    def _next_step(self, field: dict[int, _Trial], ballots: Ballots) -> list[Batch] | int | None:
         if not field:
             return None
         if all(trial.device == _STORE for trial in field.values()):
@@ -199,8 +229,15 @@ class Search:
             for index, trial in field.items():
                 if trial.job.id == winner:
                     return index
+        if self._unexplained_rounds < ATTEMPTS and (hearing := self._jury.hearing(ballots)):
+            return [hearing]
+        if field.keys() != self._racing:
+            self._race, self._racing = Race(), set(field)  # those that a bad job had beaten get their chance back
         readings = {i: Reading(trial.outcome.samples, trial.device) for i, trial in field.items() if trial.outcome}
-        return self._race.next_round(readings)
+        step = self._race.next_round(readings) if self.request.race else min(readings, key=lambda i: readings[i].median)
+        if isinstance(step, int) and not field[step].audited and self._jury.wants_audit(ballots, step):
+            return [Batch((step,), AUDIT)]
+        return step
 
     def _start_round(self, batch: Batch) -> None:
         if self._unexplained_rounds < ATTEMPTS:
@@ -209,7 +246,12 @@ class Search:
             for index in batch.jobs:
                 self._submit(Batch((index,), batch.effort))
 
-    def _conclude(self, field: dict[int, _Trial], winner: int | None) -> None:
+    def _conclude(self, field: dict[int, _Trial], ballots: Ballots, winner: int | None) -> None:
+        for index, reason in self._jury.outvoted(ballots).items():
+            self._ledger.forget(self._trials[index].job)  # another field, or other inputs, may vote otherwise
+            self._tell(index, Outcome(Status.WRONG_RESULT, reason))
+        self._effects += [Send(self.client, Notice(text)) for text in self._jury.warnings(ballots)]
         self._ledger.close((trial.job for trial in field.values()), None if winner is None else field[winner].job)
         artifacts = self._artifacts(winner) if winner is not None and self.request.wants_artifacts else {}
-        self.result = SearchDone(self.request.search, winner, not self._anything_ran, artifacts)
+        doubt = "there is none" if winner is None else self._jury.doubt(ballots, winner)
+        self.result = SearchDone(self.request.search, winner, not self._anything_ran, artifacts, doubt)

@@ -7,13 +7,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from tunepool.protocol.jobs import Outcome, Status
+from tunepool.protocol.jobs import Finding, Outcome, Status
 from tunepool.store.records import Change, EraseRecord, Recollection, Record, SaveRecord
 
-FORMAT = 1
 FILE_NAME = "trials.sqlite"
 _LOCK_WAIT_SECONDS = 20
-_SCHEMA = (
+_FORMAT_1 = (
     """CREATE TABLE problems (
         id TEXT PRIMARY KEY, name TEXT NOT NULL, key TEXT NOT NULL, model TEXT NOT NULL
     ) WITHOUT ROWID""",
@@ -25,8 +24,13 @@ _SCHEMA = (
     """CREATE TABLE winners (
         problem TEXT NOT NULL, field TEXT NOT NULL, trial TEXT NOT NULL, PRIMARY KEY (problem, field)
     ) WITHOUT ROWID""",
-    f"PRAGMA user_version = {FORMAT}",
 )
+_FORMAT_2 = (
+    "ALTER TABLE trials ADD COLUMN checked_by TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE trials ADD COLUMN findings TEXT NOT NULL DEFAULT '{}'",
+)
+_UPGRADES = (_FORMAT_1, _FORMAT_2)  # each from the format before it; an empty file has format 0
+FORMAT = len(_UPGRADES)
 
 
 class UnknownFormat(Exception):
@@ -52,10 +56,10 @@ class Database:
         return int(self._connection.execute("PRAGMA user_version").fetchone()[0])
 
     def _prepare(self) -> None:
-        if self._format() == 0:
+        if 0 <= self._format() < FORMAT:
             with self._transaction():
-                if self._format() == 0:  # another process may have been first
-                    for statement in _SCHEMA:
+                for number in range(self._format(), FORMAT):  # another process may have been first
+                    for statement in (*_UPGRADES[number], f"PRAGMA user_version = {number + 1}"):
                         self._connection.execute(statement)
         if (found := self._format()) != FORMAT:
             raise UnknownFormat(f"it has format {found}, and this tunepool reads format {FORMAT}")
@@ -69,14 +73,13 @@ class Database:
 
     def recall(self, problem: str) -> Recollection:
         trials = self._connection.execute(
-            "SELECT trial, launch, config, status, detail, samples_us, deadline_s FROM trials WHERE problem = ?",
+            """SELECT trial, launch, config, deadline_s, checked_by, status, detail, samples_us, findings
+            FROM trials WHERE problem = ?""",
             (problem,),
         )
         records = {
-            (trial, launch): Record(
-                trial, launch, label, Outcome(Status(status), detail, tuple(json.loads(samples))), deadline
-            )
-            for trial, launch, label, status, detail, samples, deadline in trials
+            (trial, launch): Record(trial, launch, label, _outcome(*outcome), deadline, check)
+            for trial, launch, label, deadline, check, *outcome in trials
         }
         winners = self._connection.execute("SELECT field, trial FROM winners WHERE problem = ?", (problem,))
         return Recollection(records, dict(winners))
@@ -104,9 +107,11 @@ class Database:
                 *result,
                 record.deadline,
                 time.time(),
+                record.check,
+                json.dumps(outcome.findings, default=vars),
             )
         elif isinstance(change, EraseRecord):
-            self._erase(problem, change.record.trial, change.record.launch)
+            self._erase(problem, change.trial, change.launch)
         else:
             self._write("winners", problem, change.field, change.trial)
 
@@ -117,3 +122,8 @@ class Database:
         # SQLite refuses lone surrogates, which a file name in a message may hold.
         values = [v.encode(errors="backslashreplace").decode() if isinstance(v, str) else v for v in row]
         self._connection.execute(f"INSERT OR REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", values)
+
+
+def _outcome(status: str, detail: str, samples: str, findings: str) -> Outcome:
+    found = {name: Finding(**fields) for name, fields in json.loads(findings).items()}
+    return Outcome(Status(status), detail, tuple(json.loads(samples)), found)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tunepool.protocol.jobs import Job, Outcome, Problem
+from tunepool.protocol.jobs import Outcome, Problem, Status
 
 ANY_LAUNCH = ""
 
@@ -16,6 +16,12 @@ class Record:
     label: str
     outcome: Outcome
     deadline: float | None = None  # the seconds that a timeout was given
+    check: str = ""  # how its outputs were checked; empty if they were not
+
+    def holds_under(self, check: str) -> bool:
+        if self.outcome.status is Status.OK:
+            return check in ("", self.check)
+        return self.outcome.status is not Status.WRONG_RESULT or check == self.check
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,8 @@ class Recollection:
     records: dict[tuple[str, str], Record] = field(default_factory=dict)  # by trial and launch
     winners: dict[str, str] = field(default_factory=dict)  # the winning trial of each field of trials
 
-    def about(self, job: Job) -> Record | None:
-        return self.records.get((job.id, job.launch)) or self.records.get((job.id, ANY_LAUNCH))
+    def about(self, trial: str, launch: str) -> Record | None:
+        return self.records.get((trial, launch)) or self.records.get((trial, ANY_LAUNCH))
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,8 @@ class SaveRecord:
 @dataclass(frozen=True)
 class EraseRecord:
     problem: Problem
-    record: Record
+    trial: str
+    launch: str
 
 
 @dataclass(frozen=True)

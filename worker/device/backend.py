@@ -6,11 +6,7 @@ from typing import Protocol
 import torch
 
 from tunepool.protocol.jobs import Outcome, Place, Region
-
-
-class Stopwatch(Protocol):
-    def sample(self, reset: Callable[[], None]) -> float:
-        """Call `reset`, untimed; then do the work once, and return the microseconds that it took."""
+from tunepool.protocol.stopwatch import Stopwatch
 
 
 class Backend(Protocol):

@@ -1,23 +1,12 @@
 """A `cpu` device: host memory and the wall clock."""
 
 import ctypes
-import time
 from collections.abc import Callable
 
 import torch
 
 from tunepool.protocol.jobs import Outcome, Place, Region
-
-
-class WallClock:
-    def __init__(self, work: Callable[[], object]) -> None:
-        self._work = work
-
-    def sample(self, reset: Callable[[], None]) -> float:
-        reset()
-        start = time.perf_counter_ns()
-        self._work()
-        return (time.perf_counter_ns() - start) / 1000
+from tunepool.protocol.stopwatch import WallClock
 
 
 class CpuBackend:

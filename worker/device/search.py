@@ -1,34 +1,51 @@
-"""One search, as a device worker holds it: vetting and interleaved timing."""
+"""One search, as a device worker holds it: checked launches, and interleaved timing."""
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import numpy
 import torch
 
-from tunepool.protocol.jobs import Blob, Effort
-from tunepool.protocol.messages import Task
-from tunepool.protocol.payload.entries import Entry, Program
+from tunepool.protocol.jobs import Blob, Effort, Findings, Place, Region
+from tunepool.protocol.messages import Task, Timed
+from tunepool.protocol.payload.check import Check, argument_names, ignored_names
+from tunepool.protocol.payload.entries import Brief, Entry, Timer, Work
 from tunepool.protocol.payload.memory import unpack
-from tunepool.worker.device.backend import Backend, Stopwatch
+from tunepool.protocol.stopwatch import Stopwatch
+from tunepool.worker.device.backend import Backend
+from tunepool.worker.device.comparison import Expected, Output, Rules, epsilon
+from tunepool.worker.device.judges import Grouping, Judge, Produced, Reference
+from tunepool.worker.device.outputs import Outputs, poisoned_allocations
 from tunepool.worker.device.workspace import Workspace
+
+_FORMATS = {"tf32": torch.float16, "f16": torch.float16, "bf16": torch.bfloat16}  # dtypes that are as precise
+_QUANTILES = (0.5, 0.2, 0.8)
 
 
 class LoadedSearch:
-    def __init__(self, backend: Backend, workspace: Workspace, packed_program: Blob) -> None:
+    def __init__(self, backend: Backend, workspace: Workspace, packed_brief: Blob) -> None:
         self.workspace = workspace
         self.artifacts: dict[str, Blob] = {}
+        self.formats: set[str] = set()
         self.current_job: int | None = None
         self._backend = backend
-        program: Program = unpack(packed_program, workspace)
-        self._shared, self._modes = program.shared, program.modes
-        self._args = self._make_args(program.args) if callable(program.args) else program.args
-        self._work: dict[int, Callable[[], object]] = {}
+        brief: Brief = unpack(packed_brief, workspace)
+        program = brief.program
+        self._shared, self._modes, self._timer = program.shared, program.modes, brief.timer
+        workspace.views += brief.views
+        self._args = self._make_args(program.args, brief.parameters) if callable(program.args) else program.args
+        self._work: dict[int, Work] = {}
         self._stopwatches: dict[int, Stopwatch] = {}
+        self._check = brief.check
+        if self._check is not None:
+            names = argument_names(brief.parameters, len(self._args))
+            self._outputs = Outputs(workspace, ignored_names(self._check, names))
+            self._judge = self._appoint_judge(self._check)
 
-    def _make_args(self, make: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
+    def _make_args(self, make: Callable[[], tuple[Any, ...]], parameters: tuple[str, ...]) -> tuple[Any, ...]:
         random.seed(0)
         numpy.random.seed(0)
         torch.manual_seed(0)
@@ -36,8 +53,30 @@ class LoadedSearch:
             args = make()
         if not isinstance(args, tuple | list):
             raise TypeError(f"the args function must return a tuple, not {type(args).__name__}")
-        self.workspace.take_over(args)
+        self.workspace.take_over(dict(zip(argument_names(parameters, len(args)), args, strict=False)))
         return tuple(args)
+
+    def _appoint_judge(self, check: Check) -> Judge:
+        if check.reference is None:
+            return Grouping()
+        try:
+            with self._modes.applied(), poisoned_allocations():
+                returned = check.reference(*self._args)
+            self._backend.synchronize()
+            if damage := self.workspace.damage():
+                raise RuntimeError(damage)
+        except Exception as error:
+            raise RuntimeError("the reference failed") from error
+        self.workspace.note_changes()
+        return Reference(self._produced(returned), self._rules(check))
+
+    def _produced(self, returned: object) -> Produced:
+        return Produced(self._outputs.changed(), self._outputs.returned(returned))
+
+    def _rules(self, check: Check) -> Rules:
+        dtypes = {view.layout.dtype for view in self.workspace.views} | {*self._modes.autocast.values()}
+        formats = self.formats | ({"tf32"} if self._modes.tf32 else set())
+        return Rules(check, epsilon(dtypes | {_FORMATS[name] for name in formats}))
 
     def bind(self, task: Task) -> None:
         self.current_job = task.job
@@ -46,38 +85,89 @@ class LoadedSearch:
             entry: Entry = unpack(task.entry, self.workspace)
             self._work[task.job] = entry.bind(self._shared, self._args, self.artifacts)
 
-    def measure(self, jobs: list[int], effort: Effort, launching: Callable[[], None]) -> list[list[float]]:
+    def measure(self, jobs: list[int], effort: Effort, launching: Callable[[], None]) -> Timed:
         """Every launch is on pristine inputs, and is announced by `launching`."""
 
         def reset() -> None:
             launching()
             self.workspace.restore()
 
-        with self._modes.applied():
-            for job in jobs:
-                if job not in self._stopwatches:
-                    reset()
-                    self._vet(job)
-            return self._interleave(jobs, effort, reset)
-
-    def _vet(self, job: int) -> None:
-        """One untimed launch, alone."""
-        self.current_job = job
-        self._work[job]()
-        self._backend.synchronize()
-        self.workspace.note_changes()
-        self._stopwatches[job] = self._backend.stopwatch(self._work[job])
-
-    def _interleave(self, jobs: list[int], effort: Effort, reset: Callable[[], None]) -> list[list[float]]:
-        """Take one sample of each job in turn, so that drift and neighbours affect all alike."""
+        findings: dict[int, Findings] = {job: {} for job in jobs}
         samples: dict[int, list[float]] = {job: [] for job in jobs}
+        with self._modes.applied():
+            checks = effort.checks if self._check is not None else 0
+            for job in self._turns(jobs, checks, effort) if checks else self._unvetted(jobs):
+                reset()
+                unsteady = {name: finding for name, finding in findings[job].items() if not finding.steady}
+                findings[job] = self._vet(job) | unsteady
+            for job in self._turns(jobs, effort.samples, effort):
+                if self._timer is None:
+                    samples[job].append(self._stopwatches[job].sample(reset))
+                else:
+                    reset()
+                    samples[job] += self._time_with(self._timer, job, reset if self._timer.restores else launching)
+        return Timed(tuple(map(tuple, samples.values())), tuple(findings.values()))
+
+    def _unvetted(self, jobs: list[int]) -> Iterator[int]:
+        for self.current_job in jobs:
+            if self.current_job not in self._stopwatches:
+                yield self.current_job
+
+    def _turns(self, jobs: list[int], each: int, effort: Effort) -> Iterator[int]:
+        """Every job in turn, so that drift and neighbours affect all alike."""
         order, shuffler = list(jobs), random.Random(0)
         out_of_time = time.monotonic() + effort.seconds * len(jobs)
-        for taken in range(effort.samples):
+        for taken in range(each):
             if taken >= effort.at_least and time.monotonic() > out_of_time:
-                break
+                return
             shuffler.shuffle(order)
-            for job in order:
-                self.current_job = job
-                samples[job].append(self._stopwatches[job].sample(reset))
-        return list(samples.values())
+            for self.current_job in order:
+                yield self.current_job
+
+    def _vet(self, job: int) -> Findings:
+        """One untimed launch, alone, and checked."""
+        with ExitStack() as stack:
+            with nullcontext() if self._check is None else poisoned_allocations():
+                returned = stack.enter_context(self._work[job]())
+            self._backend.synchronize()
+            self.workspace.note_changes()
+            findings = {}
+            if self._check is not None:
+                findings = self._judge.judge(job, self._produced(returned), self._rules(self._check))
+        if job not in self._stopwatches:
+            self._stopwatches[job] = self._backend.stopwatch(lambda: _once(self._work[job]))
+        return findings
+
+    def _time_with(self, timer: Timer, job: int, before_each: Callable[[], None]) -> list[float]:
+        def launch() -> None:
+            before_each()
+            _once(self._work[job])
+
+        milliseconds = timer.do_bench(launch, quantiles=_QUANTILES)
+        self._backend.synchronize()
+        try:
+            times = [float(each) * 1000 for each in (milliseconds if numpy.iterable(milliseconds) else [milliseconds])]
+        except (TypeError, ValueError):
+            times = []
+        if not times or numpy.isnan(times).any():
+            raise TypeError(f"do_bench must return milliseconds, not {milliseconds!r}")
+        return times
+
+
+def _once(work: Work) -> None:
+    with work():
+        pass
+
+
+def rehearse(backend: Backend, place: Place) -> None:
+    """Load the kernels that copying, checking and timing use, so that a standby is ready at once."""
+    workspace = Workspace(backend)
+    size = 1 << 20
+    workspace.fill((Region(place, 0, size),), (Blob(bytes(size)),))
+    workspace.note_changes()
+    backend.stopwatch(workspace.damage).sample(workspace.restore)
+    copy = workspace.copies[0]
+    before, values = copy.pristine.view(torch.float16), copy.working.view(torch.float16)
+    values[:1].fill_(1)
+    values[1:2].fill_(2)
+    Expected(Output(values, before)).difference(before, Rules(Check(), 0))

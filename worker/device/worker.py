@@ -16,20 +16,18 @@ from tunepool.protocol.messages import (
     Ready,
     Release,
     Run,
-    Timed,
 )
 from tunepool.worker import failures
 from tunepool.worker.assignment import Assignment
-from tunepool.worker.device import workspace
 from tunepool.worker.device.backend import Backend
 from tunepool.worker.device.cpu import CpuBackend
-from tunepool.worker.device.search import LoadedSearch
+from tunepool.worker.device.judges import WrongResult
+from tunepool.worker.device.search import LoadedSearch, rehearse
+from tunepool.worker.device.workspace import Workspace
 from tunepool.worker.post import Post, adopt
 
 if TYPE_CHECKING:
     from tunepool.protocol.triton.load import Interceptor
-
-_DAMAGED = "a store out of bounds changed the worker's pristine copy of the inputs"
 
 
 def warm_up(gpu: bool) -> None:
@@ -55,7 +53,7 @@ def _open(device: Device) -> Backend:
     from tunepool.worker.device.cuda import CudaBackend
 
     backend = CudaBackend(device)
-    workspace.warm_up(backend, Place.GPU)
+    rehearse(backend, Place.GPU)
     return backend
 
 
@@ -84,7 +82,7 @@ class DeviceWorker:
         with self._post.turn():
             self._post.report(Phase.SETUP)
             try:
-                copies = workspace.Workspace(self._backend)
+                copies = Workspace(self._backend)
                 if not copies.fill(order.regions, order.contents):
                     return ContentsWanted(order.search)
                 self._intercept_triton(None)  # arguments that are made here may take kernels to make
@@ -104,26 +102,27 @@ class DeviceWorker:
             return Failed(failures.outcome_of(error, Status.ERROR), search.current_job)
         self._intercept_triton(search)
         with self._post.turn():
-            if self._last_run not in (None, order.search) and not search.workspace.intact():
-                self._post.give_up(Broken(Outcome(Status.ERROR, f"in another search, {_DAMAGED}")))
+            if self._last_run not in (None, order.search) and (damage := search.workspace.damage()):
+                self._post.give_up(Broken(Outcome(Status.ERROR, f"in another search: {damage}")))
             self._last_run = order.search
             answer = self._measure(search, order)
             self._post.report(Phase.SETUP)
-            if not search.workspace.intact():
-                self._post.give_up(Broken(Outcome(Status.OUT_OF_BOUNDS, _DAMAGED)))
+            if damage := search.workspace.damage():
+                self._post.give_up(Broken(Outcome(Status.OUT_OF_BOUNDS, damage)))
             search.workspace.note_changes()
         return answer
 
     def _measure(self, search: LoadedSearch, order: Run) -> Message:
         try:
-            samples = search.measure([task.job for task in order.tasks], order.effort, self._post.launching)
+            return search.measure([task.job for task in order.tasks], order.effort, self._post.launching)
+        except WrongResult as wrong:
+            return Failed(Outcome(Status.WRONG_RESULT, str(wrong)), search.current_job)
         except BaseException as error:
             self._give_up_if_dead(search.current_job)
             assert search.current_job is not None
             if self._interceptor is not None and (task := self._interceptor.missing(error)):
                 return CompileWanted(search.current_job, task)
             return Failed(failures.outcome_of(error, Status.ERROR), search.current_job)
-        return Timed(tuple(map(tuple, samples)))
 
     def _give_up_if_dead(self, job: int | None) -> None:
         if (fault := self._backend.probe()) is not None:
@@ -136,3 +135,4 @@ class DeviceWorker:
             self._interceptor = Interceptor(self._post.setting_up)
         if self._interceptor is not None:
             self._interceptor.artifacts = None if search is None else search.artifacts
+            self._interceptor.formats = set() if search is None else search.formats

@@ -1,0 +1,109 @@
+"""What tunepool costs: host time for a tuned launch, GPU memory, and start-up against small searches. Needs a GPU."""
+
+import logging
+import os
+import random
+import statistics
+import tempfile
+import threading
+import time
+
+import torch
+import triton
+from measure import first_call
+
+import tunepool
+from bench import machine, require_gpu
+from workloads import WORKLOADS
+
+ROUNDS, LAUNCHES = 200, 100
+SIZES = 2, 4, 8, 16, 32
+
+
+def launch_cost() -> None:
+    """The sides take turns in short bursts, so that the GPU's queue never fills and drift affects both."""
+    workload = WORKLOADS["rms_norm"]
+    inputs = workload.make_inputs()
+    sides = {
+        name: decorator(workload.configs()[:2], key=["M", "N"])(triton.jit(workload.kernel.fn))
+        for name, decorator in (("Triton", triton.autotune), ("tunepool", tunepool.autotune))
+    }
+    with tunepool.Pool():
+        for kernel in sides.values():
+            kernel[inputs.grid](*inputs.args)
+    samples = {name: [] for name in sides}
+    for _ in range(ROUNDS):
+        for name, kernel in sides.items():
+            torch.cuda.synchronize()
+            began = time.perf_counter()
+            for _ in range(LAUNCHES):
+                kernel[inputs.grid](*inputs.args)
+            samples[name].append((time.perf_counter() - began) / LAUNCHES * 1e6)
+    theirs, ours = map(statistics.median, samples.values())
+    print(f"host time of a tuned launch: Triton {theirs:.2f} us, tunepool {ours:.2f} us ({ours / theirs - 1:+.1%})")
+
+
+def memory() -> None:
+    """By the driver's count of free memory, so nothing else may be using the GPU."""
+
+    def used_mib():
+        return (before - torch.cuda.mem_get_info()[0]) >> 20
+
+    def watch():
+        while not done.wait(0.005):
+            seen.append(used_mib())
+
+    workload = WORKLOADS["gemm_4096"]
+    inputs = workload.make_inputs()
+    kernel = tunepool.autotune(workload.configs()[:16], key=[])(triton.jit(workload.kernel.fn))
+    before, seen, done = torch.cuda.mem_get_info()[0], [], threading.Event()
+    with tunepool.Pool():
+        (watcher := threading.Thread(target=watch)).start()
+        kernel[inputs.grid](*inputs.args)
+        done.set()
+        watcher.join()
+        time.sleep(1)
+        waiting = used_mib()
+        time.sleep(10)
+        idle = used_mib()
+    arguments = sum(each.nbytes for each in inputs.args if isinstance(each, torch.Tensor)) >> 20
+    print(f"GPU memory for {arguments} MiB of arguments, {inputs.output.nbytes >> 20} of them output:", end=" ")
+    print(f"{max(seen)} MiB at the peak, {waiting} MiB after the search, {idle} MiB once idle")
+
+
+def small_searches(scratch: str) -> None:
+    workload = WORKLOADS["rms_norm"]
+    inputs = workload.make_inputs()
+
+    def seconds(decorator, size, cache):
+        os.environ["TRITON_CACHE_DIR"] = os.path.join(scratch, f"{cache}-{size}")
+        configs = random.Random(0).sample(workload.configs(), size)
+        options = {"force": True} if decorator is tunepool.autotune else {}
+        return first_call(decorator, workload, inputs, configs, **options)["seconds"]
+
+    def with_start_up(size):
+        began = time.perf_counter()
+        with tunepool.Pool():
+            return time.perf_counter() - began + seconds(tunepool.autotune, size, "pooled")
+
+    print("configs  Triton cold  tunepool cold  Triton warm  tunepool warm   (with the pool's start-up)")
+    for size in SIZES:
+        row = [
+            side for _ in ("cold", "warm") for side in (seconds(triton.autotune, size, "stock"), with_start_up(size))
+        ]
+        print(f"{size:7}", *(f"{each:11.2f} s" for each in row), flush=True)
+
+
+def main() -> None:
+    require_gpu()
+    print(machine())
+    logging.getLogger("tunepool").setLevel(logging.WARNING)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ.update(TUNEPOOL_HOME=scratch, TRITON_CACHE_DIR=os.path.join(scratch, "cache"))
+        launch_cost()
+        memory()
+        small_searches(scratch)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,153 @@
+"""What programs do around an autotuned kernel that only a GPU can show."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+import tunepool
+from kernels import SIZE, add_one, blocks, failed, grid, tuned
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture
+def device():
+    return "cuda"
+
+
+@pytest.mark.parametrize(("name", "verified"), [("persistent_tma_matmul", "majority"), ("split_k_matmul", "reference")])
+def test_the_examples_are_tuned_and_right(default_pool, name, verified, capsys, caplog):
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / f"{name}.py"), run_name="__main__")
+    assert capsys.readouterr().out.startswith("right")
+    assert f"verified by {verified}" in caplog.text
+    assert all(record.levelname == "INFO" for record in caplog.records)
+
+
+def test_r5_a_tf32_product_passes_an_fp32_reference(pool):
+    def product(a, b, c, BLOCK: tl.constexpr):
+        tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+        tl.store(c + tile, tl.dot(tl.load(a + tile), tl.load(b + tile)) * BLOCK)
+
+    a, b, c = torch.randn(3, 64, 64, device="cuda")
+    kernel = tuned(pool, blocks(1, 2), product, check=tunepool.Check(lambda a, b, c: c.copy_(a @ b)))
+    kernel[(1,)](a, b, c)
+    assert failed(kernel) == blocks(2)
+
+
+def test_r5_reinterpreted_bytes_are_compared_as_fp8(pool):
+    def narrow(x, out, BLOCK: tl.constexpr):
+        tl.store(out + tl.arange(0, 256), tl.load(x + tl.arange(0, 256)) * (BLOCK / 100))
+
+    x, out = torch.rand(256, device="cuda") + 1, torch.zeros(256, dtype=torch.int8, device="cuda")
+    kernel = tuned(pool, blocks(100, 101, 102, 200), narrow)
+    kernel[(1,)](x, triton.reinterpret(out, tl.float8e4nv))
+    assert failed(kernel) == blocks(200)
+
+
+def test_r8_with_200_mb_free_the_search_is_in_process_and_marks_nothing_bad(caplog):
+    kernel = tuned(None, blocks(512, 1024), restore_value=["x"], force=False)
+    x = torch.zeros(SIZE, device="cuda")
+    torch.cuda.empty_cache()
+    with tunepool.Pool(["cuda:0"]):
+        ballast = torch.empty(torch.cuda.mem_get_info()[0] - 200_000_000, dtype=torch.uint8, device="cuda")
+        try:
+            kernel[grid](x, SIZE)
+        finally:
+            del ballast
+            torch.cuda.empty_cache()
+        assert (x.tolist(), failed(kernel)) == ([1] * SIZE, [])
+        assert "tuning in this process" in caplog.text
+        assert "out of memory" in caplog.text
+        kernel.cache.clear()
+        kernel[grid](x, SIZE)
+    assert "2 of 2 configs timed" in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("options", [{"warmup": 1, "rep": 2}, {"use_cuda_graph": True, "rep": 2}])
+def test_t4_tritons_older_timing_options(pool, options):
+    kernel, x = tuned(pool, blocks(512, 1024), restore_value=["x"], **options), torch.zeros(SIZE, device="cuda")
+    kernel[grid](x, SIZE)
+    assert (x.tolist(), failed(kernel)) == ([1] * SIZE, [])
+
+
+def test_t5_gluon(pool):
+    @tunepool.autotune([triton.Config({"WARPS": n}, num_warps=n) for n in (1, 2, 4)], [], pool=pool)
+    @gluon.jit
+    def increment(x, WARPS: gl.constexpr):
+        offsets = gl.arange(0, 128, layout=gl.BlockedLayout([1], [32], [WARPS], [0]))
+        gl.store(x + offsets, gl.load(x + offsets) + 1)
+
+    x = torch.zeros(128, device="cuda")
+    increment[(1,)](x)
+    assert (x.tolist(), failed(increment)) == ([1] * 128, [])
+
+
+def test_t5_a_descriptor_made_on_the_device_takes_the_callers_allocator(pool):
+    def increment(x, BLOCK: tl.constexpr):
+        rows = tl.make_tensor_descriptor(x, [64, 32], [32, 1], [BLOCK, 32])
+        rows.store([tl.program_id(0) * BLOCK, 0], rows.load([tl.program_id(0) * BLOCK, 0]) + 1)
+
+    def allocate(size, alignment, stream):
+        sizes.append(size)
+        return torch.empty(size, dtype=torch.int8, device="cuda")
+
+    sizes, x = [], torch.zeros(64, 32, device="cuda")
+    triton.set_allocator(allocate)
+    kernel = tuned(pool, blocks(16, 32), increment)
+    kernel[lambda meta: (64 // meta["BLOCK"],)](x)
+    assert (x.unique().tolist(), failed(kernel), len(sizes)) == ([1], [], 1)
+
+
+def test_t7_a_side_streams_pending_work_reaches_the_search(pool):
+    def arrived(arguments, reset_only=False):
+        assert arguments["x"][0] == 5
+
+    kernel = tuned(pool, blocks(512, 1024), pre_hook=arrived)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.zeros(SIZE, device="cuda")
+        torch.cuda._sleep(500_000_000)
+        x.fill_(5)
+        kernel[grid](x, SIZE)
+        assert x.tolist() == [6] * SIZE
+
+
+def test_t8_a_tuned_key_is_captured_and_a_cold_one_is_a_clear_error(pool):
+    kernel, x = tuned(pool, blocks(512, 1024)), torch.zeros(SIZE, device="cuda")
+    kernel[grid](x, SIZE)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        with pytest.raises(RuntimeError, match="while a CUDA graph is captured: call it once before"):
+            kernel[grid](x, 10)
+        kernel[grid](x, SIZE)
+    graph.replay()
+    assert x.tolist() == [2] * SIZE
+
+
+@pytest.mark.parametrize(("backend", "isolated"), [("inductor", False), ("aot_eager", True)])
+@pytest.mark.parametrize("installed", [False, True])
+def test_t8_compiled_code_is_right(default_pool, backend, isolated, installed, caplog, monkeypatch):
+    monkeypatch.setenv("TUNEPOOL_FORCE", "1")
+    monkeypatch.setattr("torch._inductor.config.compile_threads", 1)
+    autotune = triton.autotune if installed else tunepool.autotune
+    kernel = autotune(blocks(512, 1024), ["size"])(triton.jit(add_one))
+
+    def twice_plus_one(x):
+        y = 2 * x
+        kernel[grid](y, SIZE, STRAY=0)
+        return y
+
+    torch.compiler.reset()
+    if installed:
+        tunepool.install()
+    try:
+        y = torch.compile(twice_plus_one, backend=backend, fullgraph=True)(torch.ones(SIZE, device="cuda"))
+    finally:
+        tunepool.uninstall()
+    assert y.tolist() == [3] * SIZE
+    assert ("best is" in caplog.text) == isolated

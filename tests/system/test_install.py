@@ -1,0 +1,210 @@
+"""`install`, `uninstall` and `tunepool run`: libraries that nobody has edited."""
+
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+from triton.runtime import Autotuner
+
+import tunepool
+from kernels import SIZE, add_one, blocks, failed, grid, tuned
+from support import FAR, PATIENCE, Doorbell, Journal
+
+WILD = triton.Config({"BLOCK": 256, "STRAY": FAR})
+
+
+@pytest.fixture
+def installed(default_pool, monkeypatch):
+    monkeypatch.setenv("TUNEPOOL_FORCE", "1")
+    tunepool.install()
+    yield
+    tunepool.uninstall()
+
+
+def made(kind, configs=None, reset_to_zero=None):
+    kernel = triton.jit(add_one)
+    return kind(kernel, kernel.arg_names, configs or [WILD, *blocks(512, 1024)], ["size"], reset_to_zero, None)
+
+
+def launched(kernel, device):
+    x = torch.zeros(SIZE, device=device)
+    kernel[grid](x, SIZE)
+    return x.unique().tolist()
+
+
+class WithPresets(Autotuner):
+    def run(self, *args, **kwargs):
+        self.cache[10, "torch.float32"] = triton.Config({"BLOCK": 16})
+        return super().run(*args, **kwargs)
+
+
+class WithItsOwnLoop(Autotuner):
+    def run(self, *args, **kwargs):
+        self.nargs = dict(zip(self.arg_names, args, strict=False))
+        self.configs_timings = {config: self._bench(*args, config=config, **kwargs) for config in self.configs}
+        return self.fn.run(*args, **kwargs, **min(self.configs_timings, key=self.configs_timings.get).all_kwargs())
+
+
+class WithAFilter(Autotuner):
+    def _bench(self, *args, config, **kwargs):
+        return [float("inf")] * 3 if config.kwargs["BLOCK"] == 1024 else super()._bench(*args, config=config, **kwargs)
+
+
+@pytest.mark.seam
+@pytest.mark.parametrize("kind", [Autotuner, WithPresets, WithItsOwnLoop, WithAFilter])
+def test_t2_autotuners_made_before_install_are_protected_whatever_their_class(request, device, kind, caplog):
+    kernel = made(kind)
+    request.getfixturevalue("installed")
+    assert launched(kernel, device) == [1]
+    assert failed(kernel) == ([WILD, *blocks(1024)] if kind is WithAFilter else [WILD])
+    assert caplog.text.count("best is") == 1
+
+
+@pytest.mark.seam
+def test_t2_a_config_written_to_the_cache_is_used_without_a_search(installed, device, caplog):
+    kernel, x = made(WithPresets), torch.zeros(SIZE, device=device)
+    kernel[grid](x, 10)
+    assert (kernel.best_config.kwargs, x.sum().item(), caplog.text) == ({"BLOCK": 16}, 10, "")
+
+
+@pytest.mark.seam
+def test_t2_a_subclasss_own_hooks_run_in_the_trials(installed, device, tmp_path):
+    journal = Journal(tmp_path)
+    kernel = made(Autotuner, reset_to_zero=["x"])
+    kernel.pre_hook = lambda arguments, reset_only=False: journal.add(f"{reset_only} {len(kernel.configs)}")
+    assert launched(kernel, device) == [1]
+    assert set(journal.read()) == {"False 3", "True 3"}
+
+
+@pytest.mark.seam
+def test_a_subclass_that_times_in_its_own_way_is_named(installed, device, caplog):
+    class Guessing(Autotuner):
+        def _bench(self, *args, config, **kwargs):
+            return -config.kwargs["BLOCK"]
+
+    kernel = made(Guessing)
+    assert launched(kernel, device) == [1]
+    assert kernel.best_config.kwargs == {"BLOCK": 1024}
+    assert "Guessing._bench times configs in its own way" in caplog.text
+
+
+def test_uninstall_gives_back_tritons_own_methods():
+    before = dict(vars(Autotuner))
+    tunepool.uninstall()
+    for _ in range(2):
+        tunepool.install()
+    assert Autotuner.run is not before["run"]
+    tunepool.uninstall()
+    assert dict(vars(Autotuner)) == before
+
+
+@pytest.mark.seam
+def test_disable_leaves_everything_to_triton(installed, device, monkeypatch, caplog):
+    def once(launch, quantiles):
+        launch()
+        return [1.0] * 3
+
+    earlier = tuned(None, blocks(512, 1024), do_bench=once)
+    monkeypatch.setenv("TUNEPOOL_DISABLE", "1")
+    later = tuned(None, blocks(512, 1024), do_bench=once)
+    assert type(later) is Autotuner
+    assert launched(earlier, device) == launched(later, device) == [3]  # Triton's trials run on the caller's tensor
+    assert caplog.text == ""
+    tunepool.uninstall()
+    tunepool.install()
+    assert Autotuner.run.__module__.startswith("triton.")
+    monkeypatch.setenv("TUNEPOOL_DISABLE", "maybe")
+    with pytest.raises(ValueError, match="TUNEPOOL_DISABLE must be 1 or 0"):
+        tunepool.install()
+
+
+def start(*command, path=(), **options):
+    search_path = [*map(str, path), str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return subprocess.Popen(
+        [sys.executable, "-m", "tunepool", "run", *command],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(search_path)},
+        text=True,
+        **{"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
+    )
+
+
+def run(*command, stdin="", **options):
+    process = start(*command, **options)
+    output, errors = process.communicate(stdin, timeout=PATIENCE)
+    return process.returncode, output, errors
+
+
+def test_run_protects_every_rank_of_an_unedited_program(device, tmp_path):
+    source = f"""
+    import os, torch, triton, triton.language as tl
+
+    @triton.autotune([triton.Config({{"STRAY": s}}, num_warps=w) for s, w in (({FAR}, 1), (0, 1), (0, 2))], key=[])
+    @triton.jit
+    def kernel(x, STRAY: tl.constexpr):
+        tl.store(x + STRAY, tl.load(x) + 1)
+
+    x = torch.ones(1, device={device!r})
+    kernel[(1,)](x)
+    os.write(1, f"rank {{os.environ['RANK']}}: {{x.item()}}\\n".encode())
+    """
+    (tmp_path / "train.py").write_text(textwrap.dedent(source))
+    torchrun = sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"
+    status, output, errors = run(
+        "--", *torchrun, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "train.py", cwd=tmp_path
+    )
+    assert (status, sorted(output.splitlines())) == (0, ["rank 0: 2.0", "rank 1: 2.0"]), errors
+    assert "1 x crashed" in errors or "stored result" in errors
+
+
+def test_run_passes_on_streams_arguments_and_the_exit_status():
+    script = 'cat; printf "%s|" "$@"; echo oops >&2; exit 7'
+    arguments = "--help", "a b", "$HOME;", "--", ""
+    expected = 7, "in --help|a b|$HOME;|--||", "oops\n"
+    assert run("--", "sh", "-c", script, "sh", *arguments, stdin="in ") == expected
+    assert run("sh", "-c", script, "sh", *arguments, stdin="in ") == expected
+    assert run("--", "sh", "-c", "yes | head -1") == (0, "y\n", "")
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
+def test_run_passes_on_signals(tmp_path, number):
+    bell = Doorbell(tmp_path)
+    code = f"import signal; signal.signal({number:d}, signal.SIG_DFL); print(file=open({bell.path!r}, 'w'), flush=True)"
+    with start("--", sys.executable, "-c", f"{code}; signal.pause()") as process:
+        bell.wait()
+        process.send_signal(number)
+    assert process.returncode == -number
+
+
+def test_run_names_a_command_that_cannot_start(tmp_path):
+    assert run("--", "no-such-program")[::2] == (
+        127,
+        "tunepool: cannot run 'no-such-program': No such file or directory\n",
+    )
+    assert run("--", str(tmp_path))[0] == 126
+    assert run()[0] == 2
+
+
+def test_run_changes_nothing_until_triton_is_imported(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("THEIRS = True")
+    code = """
+    import importlib.util, sitecustomize, sys
+    assert sitecustomize.THEIRS and not any(entry.endswith("boot") for entry in sys.path)
+    assert importlib.util.find_spec("triton") and "tunepool" not in sys.modules
+    import triton.runtime.autotuner
+    assert not {"torch", "zmq"} & sys.modules.keys()
+    print(triton.runtime.Autotuner.run.__module__, type(triton.__loader__).__name__)
+    """
+    result = run("--", sys.executable, "-c", textwrap.dedent(code), path=[tmp_path])
+    assert result == (0, "tunepool.api.takeover SourceFileLoader\n", "")
+
+
+def test_run_says_so_if_a_python_lacks_tunepool():
+    status, _, errors = run("--", sys.executable, "-c", "import sys; sys.modules['tunepool'] = None; import triton")
+    assert status == 0
+    assert "Triton's own autotuner is used" in errors

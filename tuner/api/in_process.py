@@ -1,0 +1,58 @@
+"""Timing configs in the process that asked, on its own tensors, where a launch cannot be isolated."""
+
+import functools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from triton import Config, knobs
+from triton.runtime import Autotuner
+
+from tunepool.api.call import FAILED, KernelCall, Timings, own_do_bench, quantiles_ms
+from tunepool.client.results import Trial, no_valid_config
+from tunepool.protocol.jobs import Outcome, Status
+from tunepool.protocol.stopwatch import HeldEvents, WallClock, flush_buffer
+
+_SAMPLES, _SECONDS = 30, 0.1
+_SKIPPED_BY_TRITON = Outcome(Status.ERROR, "it did not compile, or is too large; TRITON_PRINT_AUTOTUNING=1 says which")
+
+
+def time_in_process(
+    call: KernelCall, configs: Sequence[Config], known_bad: dict[int, Outcome], tritons_bench: Callable[..., Any]
+) -> Timings:
+    timings = {}
+    with call.arguments_on_show():
+        tuner = with_a_timer(call.tuner)
+        for index, config in enumerate(configs):
+            skipped = index in known_bad
+            timings[config] = (
+                list(FAILED) if skipped else tritons_bench(tuner, *call.args, config=config, **call.kwargs)
+            )
+    if all(timing == list(FAILED) for timing in timings.values()):
+        outcomes = [known_bad.get(index, _SKIPPED_BY_TRITON) for index in range(len(configs))]
+        trials = [
+            Trial(config, each.status, detail=each.detail) for config, each in zip(configs, outcomes, strict=True)
+        ]
+        raise no_valid_config(call.name, trials, stored=False)
+    return timings
+
+
+def with_a_timer(tuner: Autotuner) -> Autotuner:
+    """Triton's own timer needs a GPU with 256 MB to spare."""
+    if own_do_bench(tuner) is not None:
+        return tuner
+    timed = object.__new__(type(tuner))
+    flush = None if knobs.runtime.interpret else flush_buffer(most_bytes=torch.cuda.mem_get_info()[0] // 2)
+    vars(timed).update(vars(tuner), do_bench=functools.partial(_do_bench, flush))
+    return timed
+
+
+def _do_bench(flush: torch.Tensor | None, launch: Callable[[], object], quantiles: Sequence[float]) -> list[float]:
+    launch()
+    stopwatch = WallClock(launch) if flush is None else HeldEvents(launch, flush)
+    samples: list[float] = []
+    out_of_time = time.monotonic() + _SECONDS
+    while len(samples) < _SAMPLES and (not samples or time.monotonic() < out_of_time):
+        samples.append(stopwatch.sample(lambda: None))
+    return quantiles_ms(tuple(samples))

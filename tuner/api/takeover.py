@@ -1,0 +1,178 @@
+"""The one replacement for the methods of Triton's `Autotuner`, shared by the decorator and `install`.
+
+The search is imported when one is first needed: this file may be loaded while torch is still being imported.
+"""
+
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import triton
+from triton import Config, knobs
+from triton.compiler.errors import CompileTimeAssertionFailure
+from triton.runtime import Autotuner
+from triton.runtime.errors import OutOfResources, PTXASError
+
+from tunepool.api.call import FAILED, KernelCall, Timings
+from tunepool.api.keys import KeyWatch, tuning_key
+from tunepool.client.progress import logger
+from tunepool.client.results import NoValidConfig
+from tunepool.protocol import settings
+
+displaced: dict[str, Callable[..., Any]] = {}  # Triton's methods, while ours are installed
+_TIMES_A_LONE_CONFIG = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8)
+
+
+@dataclass
+class _State:
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    keys: KeyWatch = field(default_factory=KeyWatch)
+    warned_of_fallback: bool = False
+    benched: object = None  # the call that `timings` is about
+    timings: Timings = field(default_factory=dict)
+
+
+# Kept beside the autotuners rather than in them, which must stay fit for pickling and forking.
+_states: "weakref.WeakKeyDictionary[Autotuner, _State]" = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_states.clear)
+
+
+def _tritons(method: str) -> Callable[..., Any]:
+    return displaced.get(method) or getattr(Autotuner, method)
+
+
+def _left_to_triton() -> bool:
+    # A worker never opens a pool, and is isolated already.
+    return settings.in_worker() or settings.disabled()
+
+
+def run(tuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
+    if len(tuner.configs) > 1:
+        key = tuning_key(tuner, args, kwargs)
+        if key not in tuner.cache:
+            call = KernelCall(tuner, key, args, kwargs)
+            if _left_to_triton():
+                return _tritons("run")(tuner, *args, **kwargs)
+            if kwargs.get("warmup"):
+                return _compile_all(call)
+            _choose_once(call)
+        config = tuner.cache[key]
+    else:
+        config = tuner.configs[0]
+    tuner.best_config = config
+    values = config.all_kwargs()
+    if config.pre_hook is not None:
+        config.pre_hook(dict(zip(tuner.arg_names, args, strict=False)) | kwargs | values)
+    return tuner.fn.run(*args, **kwargs, **values)
+
+
+def bench(tuner: Autotuner, /, *args: Any, config: Config, **kwargs: Any) -> Any:
+    """For subclasses that ask about one config at a time. The first question starts the search for them all."""
+    from tunepool.api.in_process import with_a_timer
+    from tunepool.protocol.identity import fingerprint
+
+    if _left_to_triton() or kwargs.get("warmup"):
+        asked = with_a_timer(tuner) if settings.in_worker() else tuner
+        return _tritons("_bench")(asked, *args, config=config, **kwargs)
+    # Such a subclass may have a finer key than Triton's.
+    launch = fingerprint((args, {name: value for name, value in kwargs.items() if name != "grid"}))
+    call = KernelCall(tuner, (*tuning_key(tuner, args, kwargs), launch), args, kwargs)
+    state = _states.setdefault(tuner, _State())
+    with state.lock:
+        if state.benched != launch or config not in state.timings:
+            if config in (configs := call.pruned_configs()):
+                state.benched, state.timings = launch, _search(call, configs, state)
+            else:
+                try:
+                    return _search(call, [config], state)[config]
+                except NoValidConfig as error:
+                    logger.warning("%s", error)
+                    return list(FAILED)
+        return state.timings[config]
+
+
+def _choose_once(call: KernelCall) -> None:
+    tuner = call.tuner
+    state = _states.setdefault(tuner, _State())
+    with state.lock:
+        if call.key in tuner.cache:
+            return  # another thread was first
+        configs = call.pruned_configs()
+        if len(configs) == 1 and not _TIMES_A_LONE_CONFIG:
+            tuner.cache[call.key] = configs[0]
+            return
+        state.keys.note(tuner, call.named)
+        began = time.monotonic()
+        timings = (_search if type(tuner)._bench is bench else _ask_subclass)(call, configs, state)
+        winner = min(timings, key=timings.__getitem__)
+        tuner.bench_time, tuner.configs_timings = time.monotonic() - began, timings
+        call.reset(winner)
+        tuner.cache[call.key] = winner
+    _announce(call, winner)
+
+
+def _ask_subclass(call: KernelCall, configs: list[Config], state: _State) -> Timings:
+    state.benched = None
+    with call.arguments_on_show():
+        timings = {config: call.tuner._bench(*call.args, config=config, **call.kwargs) for config in configs}
+    if state.benched is None:
+        _not_isolated(call, state, f"{type(call.tuner).__name__}._bench times configs in its own way")
+    return timings
+
+
+def _search(call: KernelCall, configs: list[Config], state: _State) -> Timings:
+    from tunepool.api.in_process import time_in_process
+    from tunepool.api.kernel_search import NotIsolated, search_kernel
+
+    try:
+        return search_kernel(call, configs)
+    except NotIsolated as obstacle:
+        cause, known_bad = str(obstacle), obstacle.known_bad
+    # Outside the handler, so that the search's copies of the arguments are freed by now.
+    _not_isolated(call, state, cause)
+    return time_in_process(call, configs, known_bad, _tritons("_bench"))
+
+
+def _not_isolated(call: KernelCall, state: _State, cause: str) -> None:
+    if settings.strict():
+        raise RuntimeError(f"cannot tune {call.name} in isolation, and TUNEPOOL_STRICT is set: {cause}")
+    if not state.warned_of_fallback:
+        state.warned_of_fallback = True
+        logger.warning("%s: tuning in this process, as Triton does, unprotected and unchecked: %s", call.name, cause)
+
+
+def _compile_all(call: KernelCall) -> Any:
+    """`.warmup()` through an outer wrapper. Its tensors may be mocks, so nothing is timed and nothing chosen."""
+    compiled = []
+    for config in call.pruned_configs():
+        try:
+            compiled.append(call.tuner.fn.run(*call.args, **call.kwargs, **config.all_kwargs()))
+        except (OutOfResources, CompileTimeAssertionFailure, PTXASError) as error:  # those that Triton skips
+            refusal = error
+    if not compiled:
+        raise refusal
+    return compiled[0]
+
+
+def _announce(call: KernelCall, winner: Config) -> None:
+    tuner = call.tuner
+    if (listener := getattr(knobs.autotuning, "listener", None)) is not None:
+        from tunepool.protocol.triton.record import innermost_kernel
+
+        listener(
+            fn=innermost_kernel(tuner.fn),
+            key=call.key,
+            best_config=winner,
+            configs_timings=tuner.configs_timings,
+            duration=None if call.cache_hit else tuner.bench_time,
+            cache_hit=call.cache_hit,
+        )
+    if knobs.autotuning.print and not call.cache_hit:
+        print(
+            f"Triton autotuning for function {call.name},\nwith key as {call.key},\n"
+            f"finished after {tuner.bench_time:.2f}s,\nbest config selected: {winner};"
+        )

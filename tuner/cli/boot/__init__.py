@@ -1,0 +1,1 @@
+"""A folder that `tunepool run` puts on the path of every Python that its command starts."""

@@ -1,0 +1,165 @@
+"""The vote: from what the workers found about each job's outputs, who is wrong and who can be vouched for."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+
+from tunepool.coordinator.race import Batch
+from tunepool.protocol.jobs import UNCHANGED, Checking, Effort, Finding, Findings
+
+HEARING = Effort(samples=0, at_least=1, seconds=0, checks=1)
+# All of them miss a config that is wrong on one launch in ten about once in 5,000 searches.
+AUDIT = Effort(samples=0, at_least=20, seconds=2, checks=80)
+_NAMED = 4  # configs of each group, in a warning
+
+Ballots = Mapping[int, Findings]  # of the jobs that have not failed, fastest first
+
+
+@dataclass(frozen=True)
+class Hearing(Batch):
+    """Jobs that are checked on one worker, so that their groups' names can be compared."""
+
+    of_all: bool = False
+
+
+@dataclass(frozen=True)
+class _Tally:
+    """The groups of one output, largest first."""
+
+    output: str
+    findings: dict[int, Finding]
+    groups: list[list[int]]
+
+    @property
+    def is_clear(self) -> bool:
+        largest, second, *_ = (*map(len, self.groups), 0)
+        return largest >= max(2, 2 * second) and 2 * largest > len(self.findings)
+
+
+def _tallies(ballots: Ballots) -> list[_Tally]:
+    tallies = []
+    for output in dict.fromkeys(name for findings in ballots.values() for name in findings):
+        findings = {job: each.get(output, Finding()) for job, each in ballots.items()}
+        groups = defaultdict(list)
+        for job, finding in findings.items():
+            groups[finding.group].append(job)
+        tallies.append(_Tally(output, findings, sorted(groups.values(), key=len, reverse=True)))
+    return tallies
+
+
+def with_unsteadiness(known: Findings, others: Findings) -> Findings:
+    """A job that has once disagreed with itself stays suspect, whatever else is found."""
+    return known | {
+        name: replace(known.get(name, Finding()), steady=False, difference=finding.difference)
+        for name, finding in others.items()
+        if not finding.steady
+    }
+
+
+class Jury:
+    def __init__(self, checking: Checking | None, label: Callable[[int], str]) -> None:
+        self._checking = checking
+        self._label = label
+        self._spokesmen_heard = False
+        self._all_heard = False  # only then is a job outvoted: apart, workers' groups differ in name alone
+
+    def _votes(self, ballots: Ballots) -> list[_Tally]:
+        return [] if self._checking is None or self._checking.by_reference else _tallies(ballots)
+
+    def hearing(self, ballots: Ballots) -> Hearing | None:
+        """While groups differ: first the fastest of each, which mostly shows them to be one; then all."""
+        split = [tally for tally in self._votes(ballots) if len(tally.groups) > 1]
+        if not split or self._all_heard:
+            return None
+        spokesmen = {group[0] for tally in split for group in tally.groups}
+        if self._spokesmen_heard or len(spokesmen) == len(ballots):
+            return Hearing(tuple(ballots), HEARING, of_all=True)
+        return Hearing(tuple(spokesmen), HEARING)
+
+    def heard(self, hearing: Hearing, ballots: Ballots, found: Ballots) -> dict[int, Findings]:
+        """Every job's findings after a hearing. A group goes where its spokesman went."""
+        self._spokesmen_heard, self._all_heard = True, hearing.of_all
+        moves = {
+            (output, old.group): found[job].get(output, Finding())
+            for job in found
+            for output, old in ballots[job].items()
+            if old.telling  # on other inputs, those that agreed on nothing much may well differ
+        }
+
+        def moved(output: str, old: Finding) -> Finding:
+            new = moves.get((output, old.group), old)
+            return replace(old, group=new.group, telling=new.telling) if new.steady else old
+
+        return {
+            job: with_unsteadiness(found[job], old)
+            if job in found
+            else {name: moved(name, f) for name, f in old.items()}
+            for job, old in ballots.items()
+        }
+
+    def outvoted(self, ballots: Ballots) -> dict[int, str]:
+        """The jobs that are wrong, with the reasons. A vote never rejects them all."""
+        dissenters: dict[int, str] = {}
+        unsteady: dict[int, str] = {}
+        for tally in self._votes(ballots):
+            if not tally.is_clear:
+                continue
+            majority = f"a majority of {len(tally.groups[0])} of {len(ballots)} configs on {tally.output}"
+            for job in tally.groups[0]:
+                if not (finding := tally.findings[job]).steady:
+                    unsteady[job] = f"disagrees on some launches with {majority}: {finding.difference}"
+            for job in (job for group in tally.groups[1:] for job in group) if self._all_heard else ():
+                how = tally.findings[job].difference
+                if tally.findings[job].group == UNCHANGED:
+                    how = "they change it, and this config does not"
+                elif tally.findings[tally.groups[0][0]].group == UNCHANGED:
+                    how = "this config changes it, and they do not"
+                dissenters[job] = f"disagrees with {majority}" + (f": {how}" if how else "")
+        return next((wrong for wrong in (unsteady | dissenters, dissenters) if len(wrong) < len(ballots)), {})
+
+    def wants_audit(self, ballots: Ballots, winner: int) -> bool:
+        """Whether more launches could show the winner to be wrong."""
+        if self._checking is not None and self._checking.by_reference:
+            return bool(ballots[winner])
+        return any(tally.is_clear and tally.findings[winner].steady for tally in self._votes(ballots))
+
+    def doubt(self, ballots: Ballots, winner: int) -> str:
+        """Why the winner is not verified. Empty if it is."""
+        if self._checking is None:
+            return "checks are off"
+        if not self._checking.by_reference and len(ballots) == 1:
+            return "no other config ran, to compare it with"
+        for tally in self._votes(ballots):
+            if not tally.is_clear or winner not in tally.groups[0]:
+                return f"no clear majority agrees with it on {tally.output}"
+            if not tally.findings[winner].steady:
+                return f"{tally.output} differs from launch to launch"
+        if not any(finding.telling for finding in ballots[winner].values()):
+            return "on these inputs, doing nothing or writing zeros would pass too"
+        return ""
+
+    def warnings(self, ballots: Ballots) -> list[str]:
+        """A majority can be wrong, so the user gets to see both sides."""
+        wrong, texts = self.outvoted(ballots), []
+        for tally in self._votes(ballots):
+            majority = [job for job in tally.groups[0] if tally.findings[job].steady]
+            others = [job for job in ballots if job not in majority]
+            if not others:
+                continue
+            if tally.is_clear and all(job in wrong for job in others):
+                ending = "The majority is taken to be right. Check(reference=...) or Check(ignore=...) overrules it."
+            else:
+                ending = "No clear majority decides it. If it is scratch, name it in Check(ignore=...)."
+            sides = [
+                f"  {len(majority)} agree:",
+                *self._named(majority),
+                f"  {len(others)} do not:",
+                *self._named(others),
+            ]
+            texts.append("\n".join([f"configs disagree on {tally.output}", *sides, f"  {ending}"]))
+        return texts
+
+    def _named(self, jobs: list[int]) -> Iterable[str]:
+        yield from (f"    {self._label(job)}" for job in jobs[:_NAMED])
+        if len(jobs) > _NAMED:
+            yield f"    and {len(jobs) - _NAMED} more"

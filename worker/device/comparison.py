@@ -1,0 +1,147 @@
+"""Whether two outputs agree, with tolerances that follow their dtype and scale. All is done where they are."""
+
+import functools
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+
+from tunepool.protocol.payload.check import Check
+
+_AT_ONCE = 8 << 20  # elements, which bounds the memory that a comparison takes
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# Shorter floats are for storage: nothing sums in them.
+_COARSEST_ARITHMETIC = torch.finfo(torch.bfloat16).eps
+
+
+@dataclass(frozen=True)
+class Output:
+    values: torch.Tensor
+    before: torch.Tensor | None  # what its memory held before the launch; None if the launch allocated it
+
+
+def _real(values: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(values) if values.is_complex() else values
+
+
+def bits(values: torch.Tensor) -> torch.Tensor:
+    values = _real(values)
+    return values.view(_INTEGERS[values.itemsize])
+
+
+def _pieces(*alike: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    return zip(*(_real(values).reshape(-1).split(_AT_ONCE) for values in alike), strict=True)
+
+
+def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.dtype == second.dtype and all(torch.equal(*pair) for pair in _pieces(bits(first), bits(second)))
+
+
+def _is_float(dtype: torch.dtype) -> bool:
+    return (dtype.is_floating_point or dtype.is_complex) and "_x2" not in str(dtype)  # packed pairs count as bytes
+
+
+def _numbers(values: torch.Tensor, wide: bool) -> torch.Tensor:
+    usable = bits(values) if values.is_floating_point() and not _is_float(values.dtype) else values
+    return usable.to(torch.float64 if wide else torch.float32)
+
+
+def _is_wide(*dtypes: torch.dtype) -> bool:
+    return any(dtype in (torch.float64, torch.complex128) or not _is_float(dtype) for dtype in dtypes)
+
+
+def epsilon(dtypes: Iterable[torch.dtype]) -> float:
+    """Of the coarsest float among them."""
+    return max((torch.finfo(dtype).eps for dtype in dtypes if _is_float(dtype)), default=0.0)
+
+
+@dataclass(frozen=True)
+class Rules:
+    check: Check
+    epsilon: float  # of the coarsest float that the work is known to touch
+
+
+class Expected:
+    """An output that others are held to."""
+
+    def __init__(self, output: Output) -> None:
+        self.values = output.values.clone(memory_format=torch.contiguous_format)
+        self._before = output.before
+
+    def is_blank(self) -> bool:
+        """Whether all that was written is zeros and NaNs, as almost any code makes of zeros and NaNs."""
+        return self._peak == 0
+
+    def _magnitudes(self) -> Iterator[torch.Tensor]:
+        """Of the finite cells that were written; 0 for the others, which may hold anything."""
+        for piece, *before in _pieces(self.values, *([] if self._before is None else [self._before])):
+            sizes = _numbers(piece, _is_wide(piece.dtype)).abs().nan_to_num(0, 0)
+            yield sizes.masked_fill(bits(piece) == bits(before[0]), 0) if before else sizes
+
+    @functools.cached_property
+    def _peak(self) -> float:
+        return max((float(sizes.max()) for sizes in self._magnitudes() if len(sizes)), default=0.0)
+
+    @functools.cached_property
+    def _scale(self) -> tuple[float, float]:
+        """The RMS and the largest of the cells that are not 0, without the peak: that is often a mask's -1e30."""
+        count, norm, largest = 0, 0.0, 0.0
+        for sizes in self._magnitudes():
+            sizes = sizes.masked_fill(sizes == self._peak, 0)
+            if top := float(sizes.max()):
+                count += int((sizes != 0).sum())
+                norm = math.hypot(norm, top * math.sqrt((sizes / top).square().sum()))
+                largest = max(largest, top)
+        return (norm / math.sqrt(count), largest) if count else (self._peak, self._peak)
+
+    def _tolerances(self, actual: torch.dtype, rules: Rules) -> tuple[float, float]:
+        rtol, atol = rules.check.rtol, rules.check.atol
+        own = epsilon((actual, self.values.dtype))
+        arithmetic = min(max(own, rules.epsilon), _COARSEST_ARITHMETIC) if own else 0
+        if atol is None and rtol is not None:
+            atol = rtol * self._scale[0]
+        # Half the digits, since rounding errors add up over a long sum; and at least one step of the dtype.
+        share = math.sqrt(arithmetic) / 2
+        if atol is None:
+            least = max(
+                (torch.finfo(d).tiny * torch.finfo(d).eps for d in (actual, self.values.dtype) if _is_float(d)),
+                default=0,
+            )
+            atol = max(share * self._scale[0], arithmetic * self._scale[1], least)
+        return max(share, own) if rtol is None else rtol, atol
+
+    def difference(self, actual: torch.Tensor, rules: Rules) -> str:
+        """How `actual` differs. Empty if it agrees."""
+        expected = self.values
+        actual = actual.to(expected.device)
+        if rules.check.compare is not None:
+            return _users_verdict(rules.check, actual, expected)
+        if actual.shape != expected.shape or actual.is_complex() != expected.is_complex():
+            return f"it is {actual.dtype} {tuple(actual.shape)}, not {expected.dtype} {tuple(expected.shape)}"
+        if not expected.numel() or identical(actual, expected):
+            return ""
+        rtol, atol = self._tolerances(actual.dtype, rules)
+        wide = _is_wide(actual.dtype, expected.dtype)
+        wrong, seen, example = 0, 0, ""
+        for found, wanted in _pieces(actual, expected):
+            if not (rtol or atol) and found.dtype == wanted.dtype and not found.is_floating_point():
+                bad = bits(found) != bits(wanted)  # a float64 cannot hold every integer
+            else:
+                bad = ~torch.isclose(_numbers(found, wide), _numbers(wanted, wide), rtol, atol, equal_nan=True)
+            if bad.any():
+                wrong += int(bad.sum())
+                first = int(bad.view(torch.uint8).argmax())
+                values = (f"{float(_numbers(each[first], True)):.9g}" for each in (found, wanted))
+                example = example or f"element {seen + first} is {', not '.join(values)}"
+            seen += len(found)
+        return f"{wrong} of {seen} elements differ (rtol {rtol:.2g}, atol {atol:.2g}): {example}" if wrong else ""
+
+
+def _users_verdict(check: Check, actual: torch.Tensor, expected: torch.Tensor) -> str:
+    assert check.compare is not None
+    try:
+        verdict = check.compare(actual.clone(), expected.clone())
+    except AssertionError as error:
+        return f"compare raised AssertionError: {error}"
+    return "" if verdict is None or torch.as_tensor(verdict).all() else "compare rejected it"
