@@ -4,7 +4,7 @@ import sys
 
 import torch
 import torch.nn.functional as F
-from fla.ops import chunk_delta_rule, chunk_gated_delta_rule, chunk_gla, chunk_simple_gla
+from fla.ops import chunk_delta_rule, chunk_gated_delta_rule, chunk_gla, chunk_retention
 from fla.ops.hgrn import chunk_hgrn
 
 SHAPE = 2, 2048, 8, 128  # batch, tokens, heads, features
@@ -24,7 +24,7 @@ def delta_inputs():
 
 INPUTS = {
     chunk_gla: lambda: (normal(), normal(), normal(), gate()),
-    chunk_simple_gla: lambda: (normal(), normal(), normal(), gate(*SHAPE[:3])),
+    chunk_retention: lambda: (normal(), normal(), normal()),
     chunk_delta_rule: lambda: (*delta_inputs(), normal(*SHAPE[:3]).sigmoid()),
     chunk_gated_delta_rule: lambda: (*delta_inputs(), gate(*SHAPE[:3]), normal(*SHAPE[:3]).sigmoid()),
     chunk_hgrn: lambda: (normal().flatten(2), gate().flatten(2)),

@@ -13,7 +13,7 @@ import torch
 from bench import fresh_environment, machine, require_gpu
 
 TIMED = ["chunk_gla"]
-OTHERS = ["chunk_simple_gla", "chunk_delta_rule", "chunk_gated_delta_rule", "chunk_hgrn"]
+OTHERS = ["chunk_retention", "chunk_delta_rule", "chunk_gated_delta_rule", "chunk_hgrn"]
 TOLERANCE = 2 * torch.finfo(torch.bfloat16).eps  # of the largest element, as torch.testing has it for bf16
 POOLED = [sys.executable, "-m", "tunepool", "run", "--"]
 

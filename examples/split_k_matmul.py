@@ -1,7 +1,7 @@
 """A split-K matmul that adds its partial products to `c` with atomics. Needs a GPU.
 
-Every trial adds to its output. Trials run on copies, so neither `reset_to_zero` nor `restore_value` is needed, and
-the first call adds exactly once. The configs sum in different orders, and a reference checks each of them.
+Trials run on copies of `c`, so the first call adds exactly once, even without `restore_value`. The configs sum in
+different orders, and a reference checks each of them.
 """
 
 import itertools

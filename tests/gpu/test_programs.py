@@ -51,7 +51,7 @@ def test_r5_reinterpreted_bytes_are_compared_as_fp8(pool):
 
 
 def test_r8_with_200_mb_free_the_search_is_in_process_and_marks_nothing_bad(caplog):
-    kernel = tuned(None, blocks(512, 1024), restore_value=["x"], force=False)
+    kernel = tuned(None, blocks(512, 1024), force=False)
     x = torch.zeros(SIZE, device="cuda")
     torch.cuda.empty_cache()
     with tunepool.Pool(["cuda:0"]):
@@ -135,7 +135,8 @@ def test_t8_compiled_code_is_right(default_pool, backend, isolated, installed, c
     monkeypatch.setenv("TUNEPOOL_FORCE", "1")
     monkeypatch.setattr("torch._inductor.config.compile_threads", 1)
     autotune = triton.autotune if installed else tunepool.autotune
-    kernel = autotune(blocks(512, 1024), ["size"])(triton.jit(add_one))
+    # Inductor times the configs itself, on the caller's tensors.
+    kernel = autotune(blocks(512, 1024), ["size"], restore_value=None if isolated else ["x"])(triton.jit(add_one))
 
     def twice_plus_one(x):
         y = 2 * x

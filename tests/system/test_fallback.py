@@ -75,7 +75,7 @@ def test_the_fallback_skips_what_the_store_knows_to_be_bad(device, pool, caplog)
 
 def test_a_hook_that_cannot_travel_runs_in_the_caller(device, pool, caplog):
     lock, calls = threading.Lock(), []
-    kernel = tuned(pool, blocks(512, 1024, pre_hook=lambda _: calls.append(lock)), restore_value=["x"])
+    kernel = tuned(pool, blocks(512, 1024, pre_hook=lambda _: calls.append(lock)))
     x = torch.zeros(SIZE, device=device)
     kernel[grid](x, SIZE)
     assert x.tolist() == [1] * SIZE
@@ -85,7 +85,7 @@ def test_a_hook_that_cannot_travel_runs_in_the_caller(device, pool, caplog):
 
 def test_r8_no_memory_in_the_worker_marks_nothing_bad(device, pool, caplog, monkeypatch):
     def run():
-        kernel = tuned(pool, blocks(512, 1024, pre_hook=exhaust), restore_value=["x"], force=False)
+        kernel = tuned(pool, blocks(512, 1024, pre_hook=exhaust), force=False)
         x = torch.zeros(SIZE, device=device)
         kernel[grid](x, SIZE)
         assert (x.tolist(), failed(kernel)) == ([1] * SIZE, [])
@@ -125,7 +125,12 @@ def test_a_wrapper_that_launches_in_its_own_way(device, pool, caplog):
             return self._run(*args, **kwargs)
 
     x = torch.zeros(SIZE, device=device)
-    tunepool.autotune(blocks(512, 1024), [], restore_value=["x"], pool=pool)(Private(triton.jit(add_one)))[grid](
-        x, SIZE
-    )
+    tunepool.autotune(blocks(512, 1024), [], pool=pool)(Private(triton.jit(add_one)))[grid](x, SIZE)
     assert "does not launch the kernel through" in warnings(caplog)[0]
+
+
+def test_arguments_too_large_to_put_back_are_named(device, pool, caplog, monkeypatch):
+    monkeypatch.setattr("tunepool.api.in_process._KEPT_BYTES", 100)
+    lock = threading.Lock()
+    tuned(pool, blocks(512, 1024, pre_hook=lambda _: lock))[grid](torch.zeros(SIZE, device=device), SIZE)
+    assert "x is too large to put back" in caplog.text

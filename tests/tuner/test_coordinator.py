@@ -1,10 +1,13 @@
 """Seeded properties of the coordinator's logic, under any order of events."""
 
+import sqlite3
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
-from simulation import PROBLEM, VERDICTS, World, job_of
+from simulation import MAJORITY, PROBLEM, VERDICTS, World, job_of
+from tunepool.coordinator.jury import HEARING
 from tunepool.protocol import messages as m
 from tunepool.store.database import Database
 from tunepool.store.records import Recollection, SaveRecord
@@ -179,3 +182,49 @@ def test_a_client_that_leaves_costs_the_other_nothing(seed):
     countdown = iter(range(seed * 5, -100_000, -1))
     world.run(lambda: next(countdown) == 0 and world.say("leaver", m.Goodbye()))
     assert_right(world, configs)
+
+
+@pytest.mark.parametrize("seed", range(150))
+def test_no_wrong_config_wins_and_no_right_one_is_outvoted_whichever_workers_ran_them(seed):
+    world, configs = random_world(seed)
+    odd = [world.chance.choice(["wrong", "wrong too", "flaky"]) for _ in range(world.chance.randint(1, 4))]
+    configs += [(behaviour, 900 + n) for n, behaviour in enumerate(odd)] + [("good", 1400 + n) for n in range(9)]
+    world.chance.shuffle(configs)
+    search(world, configs)
+    world.run(killer(world, kills=2))
+    for (behaviour, _), outcome in zip(configs, world.outcomes("client"), strict=True):
+        assert (outcome.status == "wrong_result") == (behaviour in odd)
+    done = world.ending("client")
+    assert configs[done.winner] == min((c for c in configs if VERDICTS.get(c[0]) == "ok"), key=lambda c: c[1])
+    assert done.doubt == ""
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong", "wrong_too", "clear"),
+    [(1, 1, 0, False), (2, 1, 0, True), (3, 2, 0, False), (4, 2, 0, True), (3, 1, 1, True), (2, 1, 1, False)],
+)
+def test_a_clear_majority_is_more_than_half_and_twice_the_next_group(right, wrong, wrong_too, clear):
+    world, behaviours = World(0), ["good"] * right + ["wrong"] * wrong + ["wrong too"] * wrong_too
+    search(world, [(behaviour, 1000 - n) for n, behaviour in enumerate(behaviours)])
+    world.run()
+    assert [outcome.status for outcome in world.outcomes("client")].count("ok") == (right if clear else len(behaviours))
+    assert (world.ending("client").doubt == "") == clear
+
+
+def test_agreeing_workers_are_compared_through_one_config_each():
+    world = World(0, devices=3)
+    search(world, [("good", 1000 + n) for n in range(30)])
+    world.run()
+    assert [len(order.tasks) for _, order in world.runs if order.effort is HEARING] == [3]
+
+
+def test_a_store_of_format_1_opens_whole_and_its_timings_count_as_unchecked(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "trials.sqlite")) as connection:
+        connection.executescript((Path(__file__).parents[1] / "data" / "store_format_1.sql").read_text())
+    configs = [("good", 1000), ("good", 1001), ("fault", 1002)]
+    for checking, launched in ((None, set()), (MAJORITY, {0, 1})):
+        world = World(0)
+        world.search("client", [job_of(*config) for config in configs], remembered(world, tmp_path), checking=checking)
+        world.run()
+        assert_right(world, configs)
+        assert {task.job for _, order in world.runs for task in order.tasks} == launched

@@ -1,11 +1,12 @@
 """Finding raw addresses among a launch's arguments. In a worker they would point at nothing."""
 
 import gc
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
+from tunepool.api.call import KernelCall
 from tunepool.protocol import cuda
 from tunepool.protocol.payload.views import is_plain_tensor, tensor_layout
 
@@ -14,21 +15,16 @@ _AT_ONCE = 1 << 20  # elements: memory may be short
 _LOOKED_UP = 64  # of one tensor's values
 
 
-def holder_of_addresses(arguments: Mapping[str, Any], on_gpu: bool) -> str | None:
+def holder_of_addresses(call: KernelCall, on_gpu: bool) -> str | None:
     """The name of an argument that holds the address of memory in this process."""
     is_allocated = cuda.is_allocated if on_gpu else _in_a_host_tensor()
-    return next((name for name, value in arguments.items() if any(map(is_allocated, _suspects(value)))), None)
+    return next((name for name, value in call.leaves() if any(map(is_allocated, _suspects(value)))), None)
 
 
 def _suspects(value: Any) -> Iterator[int]:
-    if isinstance(value, tuple):
-        for item in value:
-            yield from _suspects(item)
-    elif isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor):
         if value.dtype in (torch.int64, torch.uint64) and is_plain_tensor(value):
             yield from _large_values(value.as_strided(tensor_layout(value).shape, value.stride()).view(torch.int64))
-    elif hasattr(value, "base"):  # a descriptor or a `triton.reinterpret`
-        yield from _suspects(value.base)
     elif callable(getattr(value, "data_ptr", None)):  # Triton takes any such object for a pointer
         yield from _suspects(value.data_ptr())
     elif isinstance(value, int) and _LOWEST <= value < _HIGHEST:

@@ -32,6 +32,10 @@ class KernelCall:
     def named(self) -> dict[str, Any]:
         return dict(zip(self.tuner.arg_names, self.args, strict=False)) | self.kwargs
 
+    def leaves(self) -> Iterator[tuple[str, Any]]:
+        """What the kernel gets, out of its tuples and wrappers, each with the name of its argument."""
+        return ((name, leaf) for name, value in self.named.items() if name != "grid" for leaf in _leaves(value))
+
     @contextmanager
     def arguments_on_show(self) -> Iterator[None]:
         """Where Triton's own methods look for them."""
@@ -70,6 +74,14 @@ class KernelCall:
         if not _is_tritons(self.tuner.pre_hook):
             return self.tuner.pre_hook
         return ZeroArguments(tuple(self.tuner.reset_to_zero)) if self.tuner.reset_to_zero else None
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _leaves(item)
+    else:
+        yield getattr(value, "base", value)  # of a descriptor or a `triton.reinterpret`
 
 
 def _is_tritons(hook: object) -> bool:

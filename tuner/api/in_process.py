@@ -2,7 +2,8 @@
 
 import functools
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,11 +11,15 @@ from triton import Config, knobs
 from triton.runtime import Autotuner
 
 from tunepool.api.call import FAILED, KernelCall, Timings, own_do_bench, quantiles_ms
+from tunepool.client.progress import logger
 from tunepool.client.results import Trial, no_valid_config
 from tunepool.protocol.jobs import Outcome, Status
+from tunepool.protocol.payload.memory import as_bytes
+from tunepool.protocol.payload.views import is_plain_tensor, tensor_layout
 from tunepool.protocol.stopwatch import HeldEvents, WallClock, flush_buffer
 
 _SAMPLES, _SECONDS = 30, 0.1
+_KEPT_BYTES = 2 << 30
 _SKIPPED_BY_TRITON = Outcome(Status.ERROR, "it did not compile, or is too large; TRITON_PRINT_AUTOTUNING=1 says which")
 
 
@@ -22,7 +27,7 @@ def time_in_process(
     call: KernelCall, configs: Sequence[Config], known_bad: dict[int, Outcome], tritons_bench: Callable[..., Any]
 ) -> Timings:
     timings = {}
-    with call.arguments_on_show():
+    with call.arguments_on_show(), _put_back_afterwards(call):
         tuner = with_a_timer(call.tuner)
         for index, config in enumerate(configs):
             skipped = index in known_bad
@@ -36,6 +41,30 @@ def time_in_process(
         ]
         raise no_valid_config(call.name, trials, stored=False)
     return timings
+
+
+@contextmanager
+def _put_back_afterwards(call: KernelCall) -> Iterator[None]:
+    """An in-place kernel's first call must not depend on where it was tuned. The copies are on the host."""
+    memory = [(name, _bytes_of(leaf)) for name, leaf in call.leaves() if is_plain_tensor(leaf)]
+    kept, room = [], _KEPT_BYTES
+    for name, span in sorted(memory, key=lambda pair: len(pair[1])):
+        if (room := room - len(span)) >= 0:
+            kept.append((span, span.to("cpu", copy=True)))
+        elif name not in (*call.tuner.restore_value, *call.tuner.reset_to_zero):
+            logger.warning(
+                "%s: %s is too large to put back: if it is updated in place, name it in restore_value", call.name, name
+            )
+    try:
+        yield
+    finally:
+        for span, before in kept:
+            span.copy_(before)
+
+
+def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return as_bytes(tensor.untyped_storage())[start : start + tensor_layout(tensor).size]
 
 
 def with_a_timer(tuner: Autotuner) -> Autotuner:

@@ -86,7 +86,7 @@ class _KernelSearch:
     def run(self) -> Result:
         call, kernel = self._call, self._kernel
         arguments = {name: value for name, value in call.named.items() if name != "grid"}
-        if (holder := holder_of_addresses(arguments, on_gpu=self._target is not None)) is not None:
+        if (holder := holder_of_addresses(call, on_gpu=self._target is not None)) is not None:
             raise CannotSend(f"the argument {holder} holds raw addresses, which mean nothing in another process")
         inputs = Exporter(arguments, lambda name: f"the argument {name}")
         brief = Brief(Program(kernel), inputs.views(), tuple(kernel.arg_names), self._check(inputs), self._timer)

@@ -1,0 +1,53 @@
+"""Tolerances: what they forgive, and what cannot inflate them."""
+
+import pytest
+import torch
+
+from tunepool import Check
+from tunepool.worker.device import comparison
+from tunepool.worker.device.comparison import Expected, Output, Rules
+
+
+def differs(actual, expected, before=None, epsilon=0.0):
+    return Expected(Output(expected, before)).difference(actual, Rules(Check(), epsilon))
+
+
+@pytest.fixture(autouse=True)
+def several_pieces(monkeypatch):
+    torch.manual_seed(0)
+    monkeypatch.setattr(comparison, "_AT_ONCE", 300)
+
+
+@pytest.mark.parametrize("scale", [1e-20, 1, 1e20])
+@pytest.mark.parametrize(("dtype", "forgiven", "caught"), [(torch.float32, 1e-4, 1e-3), (torch.float64, 1e-9, 1e-7)])
+def test_the_tolerance_follows_the_dtype_and_the_scale(scale, dtype, forgiven, caught):
+    expected = torch.randn(1000, dtype=dtype) * scale
+    assert not differs(expected + forgiven * scale, expected)
+    assert differs(expected + caught * scale, expected)
+
+
+def test_a_coarser_float_in_the_work_widens_it():
+    expected = torch.randn(1000)
+    assert not differs(expected + 0.02, expected, epsilon=torch.finfo(torch.bfloat16).eps)
+    assert differs(expected + 0.2, expected, epsilon=torch.finfo(torch.float8_e5m2).eps)
+
+
+@pytest.mark.parametrize("filler", [-1e30, float("-inf"), float("nan"), "never written"])
+def test_masks_and_garbage_do_not_hide_an_error(filler):
+    before = torch.randn(1000) * 1e30
+    expected = torch.randn(1000)
+    expected[::2] = before[::2] if filler == "never written" else filler
+    actual = expected.clone()
+    assert not differs(actual, expected, before)
+    actual[701] += 0.01
+    assert "1 of 1000 elements differ" in differs(actual, expected, before)
+    assert "element 701" in differs(actual, expected, before)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32, torch.uint64, torch.float4_e2m1fn_x2])
+def test_all_but_floats_must_be_equal(dtype):
+    expected = torch.ones(64, dtype=torch.uint8)
+    actual = expected.clone()
+    actual[0] = 0
+    assert not differs(expected.clone().view(dtype), expected.view(dtype))
+    assert differs(actual.view(dtype), expected.view(dtype))
