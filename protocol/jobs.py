@@ -57,6 +57,7 @@ class Status(str, enum.Enum):
 
 
 UNCHANGED = ""  # the group of an output that doing nothing would have produced too
+UNREADABLE = "unreadable"  # the group of a return value that cannot be compared
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,7 @@ class Checking:
 
     id: str  # stored findings hold only for the same
     by_reference: bool
+    zeros: str = ""  # names the inputs that are all zeros: stored findings that tell nothing hold only for the same
 
 
 @dataclass(frozen=True)

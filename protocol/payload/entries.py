@@ -45,6 +45,7 @@ class Brief:
     parameters: tuple[str, ...]  # the names of the positional arguments, as far as they have any
     check: Check | None
     timer: Timer | None = None
+    compiled: bool = False  # all of the work is one Triton binary, which tells how precise it is
 
 
 @dataclass(frozen=True)

@@ -150,6 +150,10 @@ class Exporter:
     def views(self) -> tuple[View, ...]:
         return views_over(self.buffers, self._spans)
 
+    def all_zeros(self) -> list[str]:
+        """The names of the inputs that are, or hold, a tensor or array of nothing but zeros."""
+        return [name for name, buffer in self.buffers if is_all_zeros(buffer)]
+
     def contents(self) -> tuple[Blob, ...]:
         return tuple(Blob(span.read()) for span in self._spans)
 
@@ -181,6 +185,18 @@ class Memory(Protocol):
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The memory from its first element to its last."""
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    return as_bytes(tensor.untyped_storage())[start : start + tensor_layout(tensor).size]
+
+
+def is_all_zeros(buffer: Any) -> bool:
+    if isinstance(buffer, numpy.ndarray):
+        return not numpy.frombuffer(memoryview(array_span(buffer).on_host()), numpy.uint8).any()
+    return not bytes_of(buffer).any()
 
 
 class _LayoutUnpickler(pickle.Unpickler):

@@ -122,5 +122,10 @@ def compile_binary(kernel: Any, specialization: Specialization) -> Blob:
         for name, path in compiled.metadata_group.items()
         if name.endswith((".cubin", ".json"))
     }
-    formats = frozenset(re.findall(r"[.:](b?f16|tf32)", compiled.asm["ptx"]))
-    return Blob(pickle.dumps(Binary(compiled.hash, compiled.name, files, formats)))
+    return Blob(pickle.dumps(Binary(compiled.hash, compiled.name, files, short_formats(compiled))))
+
+
+def short_formats(compiled: Any) -> frozenset[str]:
+    """Those that its instructions name, other than to widen them, which is exact."""
+    ptx = re.sub(r"cvt\.f(32|64)\.\S+", "", compiled.asm["ptx"])
+    return frozenset(re.findall(r"[.:](b?f16|tf32|e4m3|e5m2)", ptx))

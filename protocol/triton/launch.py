@@ -13,6 +13,17 @@ if TYPE_CHECKING:  # `install` loads this file, and must not load torch
 Hook = Callable[..., object]
 
 
+class HookFailed(Exception):
+    """A hook or a `do_bench` raised. It may need something that only the caller's process has."""
+
+
+def call_hook(hook: Hook, *args: object, **kwargs: object) -> Any:
+    try:
+        return hook(*args, **kwargs)
+    except Exception as error:
+        raise HookFailed(f"{getattr(hook, '__name__', type(hook).__name__)} failed in the worker") from error
+
+
 @dataclass(frozen=True)
 class ZeroArguments:
     """The hook that `reset_to_zero` stands for."""
@@ -52,7 +63,7 @@ class Launch:
             # A copy is a leaf even where the original is not, and autograd forbids changing a leaf.
             with torch.no_grad():
                 for hook in self.hooks.before:
-                    hook(arguments)
+                    call_hook(hook, arguments)
                 try:
                     launch()
                 except Exception as error:
@@ -61,7 +72,7 @@ class Launch:
                 try:
                     yield
                 finally:
-                    after(arguments, exception=None)
+                    call_hook(after, arguments, exception=None)
 
         def launch_alone() -> nullcontext[None]:
             launch()

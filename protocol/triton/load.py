@@ -18,7 +18,7 @@ from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
 
 from tunepool.protocol.jobs import Blob, Compile, Target
-from tunepool.protocol.triton.compile import Binary, Specialization, pack_kernel
+from tunepool.protocol.triton.compile import Binary, Specialization, pack_kernel, short_formats
 
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
@@ -91,13 +91,14 @@ def install(kernel: Any, key: str, specialization: Specialization, artifact: Blo
 class _GridChecked:
     """A launcher that says why a grid is refused. The driver only says "invalid argument"."""
 
-    def __init__(self, launcher: Any) -> None:
-        self._launcher = launcher
+    def __init__(self, launcher: Any, on_launch: Callable[[], None]) -> None:
+        self._launcher, self._on_launch = launcher, on_launch
 
     def __call__(self, *arguments: Any) -> None:
         for axis, size, limit in zip("xyz", arguments, _GRID_LIMITS, strict=False):
             if size > limit:
                 raise OutOfResources(size, limit, f"blocks along the grid's {axis} axis")
+        self._on_launch()
         self._launcher(*arguments)
 
     def __getattr__(self, name: str) -> Any:
@@ -109,7 +110,7 @@ class Interceptor:
 
     def __init__(self, setting_up: Callable[[], AbstractContextManager[None]]) -> None:
         self.artifacts: Mapping[str, Blob] | None = None  # None: compile in this process
-        self.formats: set[str] = set()  # collects those of the binaries that are loaded
+        self.formats: set[str] = set()  # collects those of the binaries that are launched
         self._setting_up = setting_up
         self._unpacker = Unpacker()
         compile_here, bench = JITFunction._do_compile, Autotuner._bench
@@ -117,7 +118,10 @@ class Interceptor:
         def do_compile(kernel: Any, *arguments: Any) -> Any:
             if self.artifacts is None:
                 with setting_up():
-                    return compile_here(kernel, *arguments)
+                    compiled = compile_here(kernel, *arguments)
+                if isinstance(compiled, CompiledKernel):
+                    self.formats |= short_formats(compiled)
+                return compiled
             return self._load(self.artifacts, kernel, *arguments)
 
         def bench_in_place(tuner: Any, *args: Any, **kwargs: Any) -> Any:
@@ -149,12 +153,11 @@ class Interceptor:
         if artifact is None:
             raise _NotCompiled(specialization.task(kernel, pack_kernel(kernel)))
         binary: Binary = pickle.loads(artifact.data)
-        self.formats |= binary.formats
         compiled = self._unpacker.kernel(specialization.source(kernel), binary)
         if not warmup:
             with self._setting_up():  # Triton 3.6 may build a launcher with the C compiler
                 compiled._init_handles()
-            compiled._run = _GridChecked(compiled._run)
+            compiled._run = _GridChecked(compiled._run, lambda: self.formats.update(binary.formats))
         kernels[key] = compiled
         return compiled
 

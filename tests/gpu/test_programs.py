@@ -152,3 +152,29 @@ def test_t8_compiled_code_is_right(default_pool, backend, isolated, installed, c
         tunepool.uninstall()
     assert y.tolist() == [3] * SIZE
     assert ("best is" in caplog.text) == isolated
+
+
+def test_an_fp32_update_is_not_held_to_the_precision_of_its_bf16_input(pool):
+    def step(weights, gradients, BLOCK: tl.constexpr):
+        offsets = tl.arange(0, BLOCK)
+        inside = offsets < 64
+        change = 0.003 * tl.load(gradients + offsets, mask=inside).to(tl.float32)
+        tl.store(weights + offsets, tl.load(weights + offsets, mask=inside) - change, mask=inside)
+
+    kernel = tuned(pool, blocks(32, 64, 128), step)
+    kernel[(1,)](torch.randn(64, device="cuda"), torch.ones(64, dtype=torch.bfloat16, device="cuda"))
+    assert failed(kernel) == blocks(32)
+
+
+def test_t8_a_custom_op_in_compiled_code_is_isolated(pool, caplog, monkeypatch):
+    monkeypatch.setattr("torch._inductor.config.compile_threads", 1)
+    kernel = tuned(pool, blocks(512, 1024))
+
+    @torch.library.custom_op("tunepool_tests::add_one", mutates_args=["x"])
+    def op(x: torch.Tensor) -> None:
+        kernel[grid](x, SIZE)
+
+    x = torch.ones(SIZE, device="cuda")
+    torch.compile(lambda x: op(x), fullgraph=True)(x)
+    assert x.tolist() == [2] * SIZE
+    assert "best is" in caplog.text

@@ -24,7 +24,7 @@ from tunepool.protocol.jobs import Job, Target
 from tunepool.protocol.payload.entries import Brief, Program
 from tunepool.protocol.payload.memory import Exporter
 from tunepool.protocol.triton import load
-from tunepool.protocol.triton.compile import NamedGpu, pack_kernel
+from tunepool.protocol.triton.compile import NamedGpu, pack_kernel, short_formats
 from tunepool.protocol.triton.launch import Hooks
 from tunepool.protocol.triton.record import Recorder
 
@@ -233,3 +233,17 @@ def test_f6_a_ptxas_that_hangs_dies_or_is_killed(cpu_pool, tmp_path, monkeypatch
     assert statuses(result) == ["compile_timeout", "compile_crash", "error", "ok"]
     assert "out of luck" in result.trials[1].detail
     assert not psutil.pid_exists(int(journal.read()[0]))
+
+
+@pytest.mark.parametrize(("mode", "formats"), [("widen", set()), ("round", {"bf16"}), ("dot", {"tf32"})])
+def test_a_binary_tells_which_short_floats_it_computes_in(named_gpu, mode, formats):
+    def kernel(x, out, MODE: tl.constexpr):
+        tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+        values = tl.load(x + tile).to(tl.float32) * 1.1
+        if MODE == "round":
+            values = values.to(tl.bfloat16)
+        if MODE == "dot":
+            values = tl.dot(values, values)
+        tl.store(out + tile, values)
+
+    assert short_formats(triton.jit(kernel).warmup(torch.bfloat16, torch.float32, mode, grid=(1,))) == formats

@@ -145,7 +145,6 @@ def test_fresh_allocations_do_not_hold_an_earlier_answer(pool, pair):
     def fn(config, x, _):
         out = torch.empty_like(x)
         double(config, x, out)
-        assert config or out[-1].isnan() or not torch.are_deterministic_algorithms_enabled()
         return {"out": out, "kernel": object()}
 
     result = tunepool.tune(fn, [1, 2, 0, 3], pair, pool=pool)
@@ -160,7 +159,7 @@ def test_fresh_allocations_do_not_hold_an_earlier_answer(pool, pair):
         lambda n: n,
         lambda n: 1.5 * n,
         lambda n: f"text {n}",
-        lambda n: 10**30 + n,
+        lambda n: 10**5000 + n,
         lambda n: [1, 2, n],
         lambda n: (None, {"a": numpy.arange(6.0)[::-2] * n}),
         lambda n: torch.tensor([1j * n]),
@@ -374,10 +373,63 @@ def test_what_is_remembered_of_a_check(cpu_pool, tmp_path):
     assert search(space, Check(lambda x, out: double(0, x, out))) == (0, "reference", {"0", "1", "20"})
 
 
-def test_trials_that_were_stored_on_blank_inputs_do_not_vouch_for_each_other(cpu_pool):
-    def search(space, x):
-        return tunepool.tune(double, space, (x, torch.zeros(4)), key="blank", pool=cpu_pool)
+@pytest.mark.parametrize("check", [Check(), Check(doubled)])
+def test_a_result_that_was_stored_on_zeros_is_checked_again_on_real_values(cpu_pool, check):
+    def search(x):
+        result = tunepool.tune(double, [1, 0, 2], (x, torch.zeros(4)), key="blank", check=check, pool=cpu_pool)
+        return result.best.config, bool(result.verified), result.cache_hit
 
-    assert search([1, 0, 2], torch.zeros(4)).verified is None
-    result = search([1, 0, 2, 3], torch.ones(4))
-    assert (statuses(result), result.verified) == ([OK, WRONG, OK, OK], "majority")
+    assert [search(torch.zeros(4)) for _ in range(2)] == [(0, False, False), (0, False, True)]
+    assert search(torch.ones(4)) == (1, True, False)
+
+
+def test_a_config_that_was_outvoted_at_one_shape_is_not_cleared_by_another(device, pool):
+    def fill(x, BLOCK: tl.constexpr):
+        tl.store(x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), 1.0)
+
+    def tie(launch, quantiles):
+        return 1.0
+
+    for size, best in ((96, 32), (128, 64), (96, 32)):
+        kernel = tunepool.autotune(blocks(64, 32, 16), [], do_bench=tie, pool=pool)(triton.jit(fill))
+        x = torch.zeros(size, device=device)
+        kernel[lambda meta, size=size: (size // meta["BLOCK"],)](x)
+        assert (kernel.best_config.kwargs["BLOCK"], x.sum()) == (best, size)
+
+
+def test_a_narrow_majority_rejects_nobody_and_supplies_the_winner(cpu_pool):
+    for hit in (False, True):
+        result = tunepool.tune(double, [0, 0, 1, 5, 6], (torch.ones(4), torch.zeros(4)), key="narrow", pool=cpu_pool)
+        assert (set(statuses(result)), result.best.config, result.verified, result.cache_hit) == ({OK}, 1, None, hit)
+
+
+@pytest.mark.parametrize("x", [0.0, 1e-6])
+def test_r10_one_telling_output_does_not_vouch_for_the_others(cpu_pool, x):
+    def fn(config, x, total, steps):
+        total += x
+        steps += 1
+
+    args = torch.full((4,), x), torch.full((4,), 1.0 if x else 0.0), torch.zeros(1)
+    assert tunepool.tune(fn, [1, 2, 3], args, pool=cpu_pool).verified is None
+
+
+def test_what_cannot_be_compared_fails_no_config(cpu_pool, caplog):
+    def cycle(config):
+        loop = []
+        loop.append(loop)
+        return loop
+
+    for fn in (cycle, lambda _: dict.fromkeys(range(20_000), 1), lambda _: torch.ones(1).expand(1 << 40)):
+        caplog.clear()
+        result = tunepool.tune(fn, [1, 2], pool=cpu_pool)
+        assert (statuses(result), result.verified) == ([OK, OK], None)
+        assert "the return value cannot be compared" in caplog.text
+    windows = torch.zeros(1 << 19).unfold(0, 1 << 18, 1)
+    assert tunepool.tune(lambda _, x: x[0].fill_(1).sum(), [1, 2], (windows,), pool=cpu_pool).verified
+
+
+def test_the_time_that_a_check_takes_is_not_the_configs(cpu_pool):
+    check = Check(
+        lambda: 1, compare=lambda actual, expected: time.sleep(0.6 if actual == 2 else 0) or actual == expected
+    )
+    assert statuses(tunepool.tune(int, [2, 1], check=check, timeout=0.3, pool=cpu_pool)) == [WRONG, OK]

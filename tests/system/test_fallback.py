@@ -134,3 +134,16 @@ def test_arguments_too_large_to_put_back_are_named(device, pool, caplog, monkeyp
     lock = threading.Lock()
     tuned(pool, blocks(512, 1024, pre_hook=lambda _: lock))[grid](torch.zeros(SIZE, device=device), SIZE)
     assert "x is too large to put back" in caplog.text
+
+
+@pytest.mark.parametrize("option", ["pre_hook", "post_hook", "do_bench"])
+def test_a_hook_or_timer_that_needs_the_callers_process(device, pool, caplog, option):
+    def hook(*args, **kwargs):
+        assert os.getpid() == caller, "no process group here"
+        return 1.0
+
+    caller, x = os.getpid(), torch.zeros(SIZE, device=device)
+    tuned(pool, blocks(512, 1024), **{option: hook})[grid](x, SIZE)
+    assert x.tolist() == [1] * SIZE
+    assert "hook failed in the worker" in warnings(caplog)[0]
+    assert "no process group here" in warnings(caplog)[0]

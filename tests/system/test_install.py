@@ -94,6 +94,19 @@ def test_a_subclass_that_times_in_its_own_way_is_named(installed, device, caplog
     assert "Guessing._bench times configs in its own way" in caplog.text
 
 
+@pytest.mark.seam
+def test_a_subclass_that_catches_errors_does_not_get_a_crasher_launched(installed, device):
+    class Forgiving(Autotuner):
+        def _bench(self, *args, **kwargs):
+            try:
+                return super()._bench(*args, **kwargs)
+            except Exception:
+                return [float("inf")] * 3
+
+    with pytest.raises(tunepool.NoValidConfig):
+        launched(made(Forgiving, [WILD, triton.Config({"BLOCK": 512, "STRAY": FAR})]), device)
+
+
 def test_uninstall_gives_back_tritons_own_methods():
     before = dict(vars(Autotuner))
     tunepool.uninstall()
@@ -202,6 +215,12 @@ def test_run_changes_nothing_until_triton_is_imported(tmp_path):
     """
     result = run("--", sys.executable, "-c", textwrap.dedent(code), path=[tmp_path])
     assert result == (0, "tunepool.api.takeover SourceFileLoader\n", "")
+
+
+@pytest.mark.parametrize("use", ["install()", "tune", "autotune"])
+def test_run_suits_a_program_that_uses_tunepool_itself(use):
+    code = f"import tunepool; tunepool.{use}; import triton; print(triton.runtime.Autotuner.run.__module__)"
+    assert run("--", sys.executable, "-c", code) == (0, "tunepool.api.takeover\n", "")
 
 
 def test_run_says_so_if_a_python_lacks_tunepool():

@@ -28,15 +28,25 @@ def test_the_tolerance_follows_the_dtype_and_the_scale(scale, dtype, forgiven, c
 
 def test_a_coarser_float_in_the_work_widens_it():
     expected = torch.randn(1000)
-    assert not differs(expected + 0.02, expected, epsilon=torch.finfo(torch.bfloat16).eps)
+    assert not differs(expected + 0.01, expected, epsilon=torch.finfo(torch.bfloat16).eps)
     assert differs(expected + 0.2, expected, epsilon=torch.finfo(torch.float8_e5m2).eps)
 
 
-@pytest.mark.parametrize("filler", [-1e30, float("-inf"), float("nan"), "never written"])
+@pytest.mark.parametrize(
+    "filler",
+    [
+        -1e30,
+        torch.randn(500) - 1e4,
+        torch.tensor([-1e30, -2e30, -1e9, -1e4] * 125),
+        float("-inf"),
+        float("nan"),
+        "never written",
+    ],
+)
 def test_masks_and_garbage_do_not_hide_an_error(filler):
     before = torch.randn(1000) * 1e30
     expected = torch.randn(1000)
-    expected[::2] = before[::2] if filler == "never written" else filler
+    expected[::2] = before[::2] if isinstance(filler, str) else filler
     actual = expected.clone()
     assert not differs(actual, expected, before)
     actual[701] += 0.01
@@ -51,3 +61,12 @@ def test_all_but_floats_must_be_equal(dtype):
     actual[0] = 0
     assert not differs(expected.clone().view(dtype), expected.view(dtype))
     assert differs(actual.view(dtype), expected.view(dtype))
+
+
+def test_noise_beside_exact_ones_is_not_the_scale():
+    assert not differs(torch.eye(30) + torch.randn(30, 30) * 1e-9, torch.eye(30) + torch.randn(30, 30) * 1e-9)
+
+
+def test_a_twentieth_missing_is_caught_in_bf16():
+    expected = (torch.rand(64) / 10 + 1).bfloat16()
+    assert differs(expected * 0.95, expected)

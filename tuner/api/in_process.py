@@ -14,8 +14,8 @@ from tunepool.api.call import FAILED, KernelCall, Timings, own_do_bench, quantil
 from tunepool.client.progress import logger
 from tunepool.client.results import Trial, no_valid_config
 from tunepool.protocol.jobs import Outcome, Status
-from tunepool.protocol.payload.memory import as_bytes
-from tunepool.protocol.payload.views import is_plain_tensor, tensor_layout
+from tunepool.protocol.payload.memory import bytes_of
+from tunepool.protocol.payload.views import is_plain_tensor
 from tunepool.protocol.stopwatch import HeldEvents, WallClock, flush_buffer
 
 _SAMPLES, _SECONDS = 30, 0.1
@@ -46,7 +46,7 @@ def time_in_process(
 @contextmanager
 def _put_back_afterwards(call: KernelCall) -> Iterator[None]:
     """An in-place kernel's first call must not depend on where it was tuned. The copies are on the host."""
-    memory = [(name, _bytes_of(leaf)) for name, leaf in call.leaves() if is_plain_tensor(leaf)]
+    memory = [(name, bytes_of(leaf)) for name, leaf in call.leaves() if is_plain_tensor(leaf)]
     kept, room = [], _KEPT_BYTES
     for name, span in sorted(memory, key=lambda pair: len(pair[1])):
         if (room := room - len(span)) >= 0:
@@ -59,12 +59,8 @@ def _put_back_afterwards(call: KernelCall) -> Iterator[None]:
         yield
     finally:
         for span, before in kept:
-            span.copy_(before)
-
-
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    start = int(tensor.storage_offset()) * tensor.itemsize
-    return as_bytes(tensor.untyped_storage())[start : start + tensor_layout(tensor).size]
+            if not torch.equal(span.cpu(), before):  # others may be reading an input
+                span.copy_(before)
 
 
 def with_a_timer(tuner: Autotuner) -> Autotuner:

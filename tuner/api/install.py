@@ -1,11 +1,8 @@
 """`tunepool.install` and `uninstall`."""
 
-from triton.runtime import Autotuner
-
-from tunepool.api import takeover
 from tunepool.protocol import settings
 
-_OURS = {"run": takeover.run, "_bench": takeover.bench}
+# Triton is imported late: under `tunepool run`, importing it calls `install`.
 
 
 def install() -> None:
@@ -13,14 +10,22 @@ def install() -> None:
 
     It starts nothing, and may be called again.
     """
+    from triton.runtime import Autotuner
+
+    from tunepool.api import takeover
+
     if not (settings.in_worker() or settings.disabled()):
-        for name, ours in _OURS.items():
+        for name, ours in (("run", takeover.run), ("_bench", takeover.bench)):
             takeover.displaced.setdefault(name, getattr(Autotuner, name))
             setattr(Autotuner, name, ours)
 
 
 def uninstall() -> None:
     """Give Triton's autotuners their own search back. They keep the configs that they have chosen."""
+    from triton.runtime import Autotuner
+
+    from tunepool.api import takeover
+
     for name, tritons in list(takeover.displaced.items()):
         setattr(Autotuner, name, tritons)
         del takeover.displaced[name]

@@ -17,7 +17,7 @@ from tunepool.client import devices
 from tunepool.client.driver import NoWorker, Options, Plan, problem_id, run_search
 from tunepool.client.pool import Venue, venue_for
 from tunepool.client.progress import logger
-from tunepool.client.results import NoValidConfig, Result, label
+from tunepool.client.results import NoValidConfig, Result, Trial, label
 from tunepool.protocol.digest import digest
 from tunepool.protocol.identity import fingerprint
 from tunepool.protocol.jobs import Job, Outcome, Status
@@ -28,6 +28,7 @@ from tunepool.protocol.payload.memory import Exporter
 from tunepool.protocol.triton import load
 from tunepool.protocol.triton.compile import compiler_identity, pack_kernel
 from tunepool.protocol.triton.kernels import is_interpreted
+from tunepool.protocol.triton.launch import HookFailed
 from tunepool.protocol.triton.record import NeverLaunched, Recorder, Recording, innermost_kernel
 from tunepool.store.keeper import Keeper
 
@@ -58,14 +59,20 @@ def search_kernel(call: KernelCall, configs: Sequence[Config]) -> Timings:
             raise
         cause, outcomes = _last_words(error.reason), error.outcomes
     except NoValidConfig as error:
-        if not any(trial.status is Status.OUT_OF_MEMORY for trial in error.trials):
+        if not (cause := next(filter(None, map(_obstacle, error.trials)), "")):
             raise
-        cause = "a worker ran out of memory"
         outcomes = {index: Outcome(trial.status, trial.detail) for index, trial in enumerate(error.trials)}
     else:
         call.cache_hit = result.cache_hit
         return _timings(result)
     raise NotIsolated(cause, search.stored_outcomes() | outcomes)
+
+
+def _obstacle(trial: Trial) -> str:
+    """What kept the config from running, if that was being in a worker."""
+    if trial.status is Status.OUT_OF_MEMORY:
+        return "a worker ran out of memory"
+    return trial.detail if trial.status is Status.ERROR and trial.detail.startswith(HookFailed.__name__) else ""
 
 
 class _KernelSearch:
@@ -89,7 +96,8 @@ class _KernelSearch:
         if (holder := holder_of_addresses(call, on_gpu=self._target is not None)) is not None:
             raise CannotSend(f"the argument {holder} holds raw addresses, which mean nothing in another process")
         inputs = Exporter(arguments, lambda name: f"the argument {name}")
-        brief = Brief(Program(kernel), inputs.views(), tuple(kernel.arg_names), self._check(inputs), self._timer)
+        names, compiled = tuple(kernel.arg_names), self._target is not None
+        brief = Brief(Program(kernel), inputs.views(), names, self._check(inputs), self._timer, compiled)
         packed = inputs.pack(brief, "the kernel" if self._timer is None else "the kernel, or its do_bench,")
         plan = Plan(
             *(call.name, label(call.key), self._identity, inputs, packed, self._configs, self._jobs(inputs)),

@@ -34,6 +34,8 @@ class _State:
     warned_of_fallback: bool = False
     benched: object = None  # the call that `timings` is about
     timings: Timings = field(default_factory=dict)
+    asking: bool = False  # our `run` is going through a subclass's `_bench`
+    failure: Exception | None = None  # of the search that this started, which the subclass may have caught
 
 
 # Kept beside the autotuners rather than in them, which must stay fit for pickling and forking.
@@ -83,15 +85,18 @@ def bench(tuner: Autotuner, /, *args: Any, config: Config, **kwargs: Any) -> Any
     call = KernelCall(tuner, (*tuning_key(tuner, args, kwargs), launch), args, kwargs)
     state = _states.setdefault(tuner, _State())
     with state.lock:
+        if state.failure is not None:
+            raise state.failure
         if state.benched != launch or config not in state.timings:
-            if config in (configs := call.pruned_configs()):
-                state.benched, state.timings = launch, _search(call, configs, state)
-            else:
-                try:
-                    return _search(call, [config], state)[config]
-                except NoValidConfig as error:
-                    logger.warning("%s", error)
-                    return list(FAILED)
+            listed = config in (configs := call.pruned_configs())
+            try:
+                state.benched, state.timings = launch, _search(call, configs if listed else [config], state)
+            except Exception as error:
+                if listed or not isinstance(error, NoValidConfig):
+                    state.failure = error if state.asking else None
+                    raise
+                logger.warning("%s", error)
+                state.benched, state.timings = launch, {config: list(FAILED)}
         return state.timings[config]
 
 
@@ -107,7 +112,8 @@ def _choose_once(call: KernelCall) -> None:
             return
         state.keys.note(tuner, call.named)
         began = time.monotonic()
-        timings = (_search if type(tuner)._bench is bench else _ask_subclass)(call, configs, state)
+        with call.arguments_on_show():
+            timings = (_search if type(tuner)._bench is bench else _ask_subclass)(call, configs, state)
         winner = min(timings, key=timings.__getitem__)
         tuner.bench_time, tuner.configs_timings = time.monotonic() - began, timings
         call.reset(winner)
@@ -116,9 +122,13 @@ def _choose_once(call: KernelCall) -> None:
 
 
 def _ask_subclass(call: KernelCall, configs: list[Config], state: _State) -> Timings:
-    state.benched = None
-    with call.arguments_on_show():
+    state.benched, state.asking = None, True
+    try:
         timings = {config: call.tuner._bench(*call.args, config=config, **call.kwargs) for config in configs}
+        if state.failure is not None:
+            raise state.failure
+    finally:
+        state.failure, state.asking = None, False
     if state.benched is None:
         _not_isolated(call, state, f"{type(call.tuner).__name__}._bench times configs in its own way")
     return timings

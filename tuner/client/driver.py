@@ -132,7 +132,10 @@ class _Driver:
             problem = Problem(problem_id(plan.identity, device), plan.name, plan.key, device.model)
         checking = None
         if (check := self._options.check) is not None:
-            checking = Checking(fingerprint(check, contents=problem is not None), check.reference is not None)
+            zeros = plan.inputs.all_zeros() if problem is not None else []
+            checking = Checking(
+                fingerprint(check, contents=problem is not None), check.reference is not None, digest(*zeros)
+            )
         return m.OpenSearch(
             search=self._id,
             problem=problem,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from tunepool.coordinator.race import Batch
-from tunepool.protocol.jobs import UNCHANGED, Checking, Effort, Finding, Findings
+from tunepool.protocol.jobs import UNCHANGED, UNREADABLE, Checking, Effort, Finding, Findings
 
 HEARING = Effort(samples=0, at_least=1, seconds=0, checks=1)
 # All of them miss a config that is wrong on one launch in ten about once in 5,000 searches.
@@ -31,9 +31,41 @@ class _Tally:
     groups: list[list[int]]
 
     @property
+    def has_majority(self) -> bool:
+        return len(self.groups[0]) > max(1, len(self.findings) / 2)
+
+    @property
     def is_clear(self) -> bool:
-        largest, second, *_ = (*map(len, self.groups), 0)
-        return largest >= max(2, 2 * second) and 2 * largest > len(self.findings)
+        return self.has_majority and all(len(self.groups[0]) >= 2 * len(group) for group in self.groups[1:])
+
+    def dissenters(self) -> dict[int, str]:
+        reasons = {}
+        for job in (job for group in self.groups[1:] for job in group):
+            how = self.findings[job].difference
+            if self.findings[job].group == UNCHANGED:
+                how = "they change it, and this config does not"
+            elif self.findings[self.groups[0][0]].group == UNCHANGED:
+                how = "this config changes it, and they do not"
+            reasons[job] = f"disagrees with {self._majority}" + (f": {how}" if how else "")
+        return reasons
+
+    def unsteady(self) -> dict[int, str]:
+        return {
+            job: f"disagrees on some launches with {self._majority}: {self.findings[job].difference}"
+            for job in self.groups[0]
+            if not self.findings[job].steady
+        }
+
+    @property
+    def _majority(self) -> str:
+        return f"a majority of {len(self.groups[0])} of {len(self.findings)} configs on {self.output}"
+
+
+def _losers(tallies: list[_Tally], voters: int, dissent_counts: bool) -> dict[int, str]:
+    """With the reasons. They are never all of the voters."""
+    dissenters = {job: why for tally in tallies if dissent_counts for job, why in tally.dissenters().items()}
+    unsteady = {job: why for tally in tallies for job, why in tally.unsteady().items()}
+    return next((losers for losers in (unsteady | dissenters, dissenters) if len(losers) < voters), {})
 
 
 def _tallies(ballots: Ballots) -> list[_Tally]:
@@ -98,30 +130,20 @@ class Jury:
         }
 
     def outvoted(self, ballots: Ballots) -> dict[int, str]:
-        """The jobs that are wrong, with the reasons. A vote never rejects them all."""
-        dissenters: dict[int, str] = {}
-        unsteady: dict[int, str] = {}
-        for tally in self._votes(ballots):
-            if not tally.is_clear:
-                continue
-            majority = f"a majority of {len(tally.groups[0])} of {len(ballots)} configs on {tally.output}"
-            for job in tally.groups[0]:
-                if not (finding := tally.findings[job]).steady:
-                    unsteady[job] = f"disagrees on some launches with {majority}: {finding.difference}"
-            for job in (job for group in tally.groups[1:] for job in group) if self._all_heard else ():
-                how = tally.findings[job].difference
-                if tally.findings[job].group == UNCHANGED:
-                    how = "they change it, and this config does not"
-                elif tally.findings[tally.groups[0][0]].group == UNCHANGED:
-                    how = "this config changes it, and they do not"
-                dissenters[job] = f"disagrees with {majority}" + (f": {how}" if how else "")
-        return next((wrong for wrong in (unsteady | dissenters, dissenters) if len(wrong) < len(ballots)), {})
+        """The jobs that a clear majority shows to be wrong, with the reasons."""
+        return _losers([tally for tally in self._votes(ballots) if tally.is_clear], len(ballots), self._all_heard)
+
+    def eligible(self, ballots: Ballots) -> set[int]:
+        """The jobs that may win. A narrow majority condemns nobody, and is still the better bet."""
+        standing = ballots.keys() - self.outvoted(ballots).keys()
+        passed_over = _losers([tally for tally in self._votes(ballots) if tally.has_majority], len(ballots), True)
+        return standing - passed_over.keys() or standing
 
     def wants_audit(self, ballots: Ballots, winner: int) -> bool:
         """Whether more launches could show the winner to be wrong."""
         if self._checking is not None and self._checking.by_reference:
             return bool(ballots[winner])
-        return any(tally.is_clear and tally.findings[winner].steady for tally in self._votes(ballots))
+        return any(tally.has_majority and tally.findings[winner].steady for tally in self._votes(ballots))
 
     def doubt(self, ballots: Ballots, winner: int) -> str:
         """Why the winner is not verified. Empty if it is."""
@@ -134,6 +156,11 @@ class Jury:
                 return f"no clear majority agrees with it on {tally.output}"
             if not tally.findings[winner].steady:
                 return f"{tally.output} differs from launch to launch"
+        for output, finding in ballots[winner].items():
+            if finding.group == UNREADABLE:
+                return f"{output} cannot be compared: {finding.difference}"
+            if finding.group == UNCHANGED:
+                return f"on these inputs, doing nothing to {output} would pass too"
         if not any(finding.telling for finding in ballots[winner].values()):
             return "on these inputs, doing nothing or writing zeros would pass too"
         return ""
@@ -149,7 +176,7 @@ class Jury:
             if tally.is_clear and all(job in wrong for job in others):
                 ending = "The majority is taken to be right. Check(reference=...) or Check(ignore=...) overrules it."
             else:
-                ending = "No clear majority decides it. If it is scratch, name it in Check(ignore=...)."
+                ending = "No majority is clear, so none is rejected. If it is scratch, name it in Check(ignore=...)."
             sides = [
                 f"  {len(majority)} agree:",
                 *self._named(majority),

@@ -12,7 +12,7 @@ from tunepool.store.records import ANY_LAUNCH, EraseRecord, Recollection, Record
 class Ledger:
     def __init__(self, request: OpenSearch, stored: Recollection, effects: list[Effect]) -> None:
         self._problem = request.problem
-        self._check = request.checking.id if request.checking else ""
+        self._checking = request.checking
         self._deadlines = {Status.TIMEOUT: request.timeout, Status.COMPILE_TIMEOUT: request.compile_timeout}
         self._stored = stored
         self._effects = effects
@@ -24,7 +24,18 @@ class Ledger:
         record = self._stored.about(job.id, job.launch)
         if record is None or (record.deadline or 0) < self._deadlines.get(record.outcome.status, 0):
             return None
-        return record.outcome if record.holds_under(self._check) else None
+        outcome, checking = record.outcome, self._checking
+        same_check = record.check == self._check_of(outcome)
+        if outcome.status is Status.WRONG_RESULT:
+            # A majority's verdict only has the config heard again: another field may vote otherwise.
+            return outcome if checking is not None and checking.by_reference and same_check else None
+        return outcome if outcome.status is not Status.OK or checking is None or same_check else None
+
+    def _check_of(self, outcome: Outcome) -> str:
+        if self._checking is None:
+            return ""
+        tells = outcome.status is not Status.OK or any(finding.telling for finding in outcome.findings.values())
+        return self._checking.id if tells else digest(self._checking.id, self._checking.zeros)
 
     def recall_winner(self, field: Iterable[Job]) -> str | None:
         if self._launch_failures and not self._inputs_proven:
@@ -36,7 +47,7 @@ class Ledger:
             return
         failed_launch = launched and outcome.status is not Status.OK
         scope = job.launch if failed_launch else ANY_LAUNCH
-        record = Record(job.id, scope, job.label, outcome, self._deadlines.get(outcome.status), self._check)
+        record = Record(job.id, scope, job.label, outcome, self._deadlines.get(outcome.status), self._check_of(outcome))
         change = SaveRecord(self._problem, record, replaces=job.launch)
         if failed_launch:
             self._launch_failures.append(change)
@@ -45,10 +56,6 @@ class Ledger:
             self._effects += self._launch_failures
         if self._inputs_proven or not failed_launch:
             self._effects.append(change)
-
-    def forget(self, job: Job) -> None:
-        if self._problem is not None:
-            self._effects.append(EraseRecord(self._problem, job.id, ANY_LAUNCH))
 
     def close(self, field: Iterable[Job], winner: Job | None) -> None:
         if self._problem is None:
@@ -62,4 +69,4 @@ class Ledger:
             self._effects.append(SaveWinner(self._problem, field_id, winner.id))
 
     def _field_id(self, field: Iterable[Job]) -> str:
-        return digest(*sorted({job.id for job in field}), *filter(None, [self._check]))
+        return digest(*sorted({job.id for job in field}), *([self._checking.id] if self._checking else []))

@@ -231,6 +231,7 @@ class Search:
                     return index
         if self._unexplained_rounds < ATTEMPTS and (hearing := self._jury.hearing(ballots)):
             return [hearing]
+        field = {index: field[index] for index in sorted(self._jury.eligible(ballots))}
         if field.keys() != self._racing:
             self._race, self._racing = Race(), set(field)  # those that a bad job had beaten get their chance back
         readings = {i: Reading(trial.outcome.samples, trial.device) for i, trial in field.items() if trial.outcome}
@@ -248,8 +249,7 @@ class Search:
 
     def _conclude(self, field: dict[int, _Trial], ballots: Ballots, winner: int | None) -> None:
         for index, reason in self._jury.outvoted(ballots).items():
-            self._ledger.forget(self._trials[index].job)  # another field, or other inputs, may vote otherwise
-            self._tell(index, Outcome(Status.WRONG_RESULT, reason))
+            self._settle(index, Outcome(Status.WRONG_RESULT, reason))
         self._effects += [Send(self.client, Notice(text)) for text in self._jury.warnings(ballots)]
         self._ledger.close((trial.job for trial in field.values()), None if winner is None else field[winner].job)
         artifacts = self._artifacts(winner) if winner is not None and self.request.wants_artifacts else {}

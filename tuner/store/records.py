@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from tunepool.protocol.jobs import Outcome, Problem, Status
+from tunepool.protocol.jobs import Outcome, Problem
 
 ANY_LAUNCH = ""
 
@@ -17,11 +17,6 @@ class Record:
     outcome: Outcome
     deadline: float | None = None  # the seconds that a timeout was given
     check: str = ""  # how its outputs were checked; empty if they were not
-
-    def holds_under(self, check: str) -> bool:
-        if self.outcome.status is Status.OK:
-            return check in ("", self.check)
-        return self.outcome.status is not Status.WRONG_RESULT or check == self.check
 
 
 @dataclass(frozen=True)

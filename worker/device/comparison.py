@@ -13,6 +13,8 @@ _AT_ONCE = 8 << 20  # elements, which bounds the memory that a comparison takes
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Shorter floats are for storage: nothing sums in them.
 _COARSEST_ARITHMETIC = torch.finfo(torch.bfloat16).eps
+_LARGEST_SHARE = 1 / 64
+_LEAST_MASK, _MASK_GAP = 1000, 32
 
 
 @dataclass(frozen=True)
@@ -79,21 +81,25 @@ class Expected:
             sizes = _numbers(piece, _is_wide(piece.dtype)).abs().nan_to_num(0, 0)
             yield sizes.masked_fill(bits(piece) == bits(before[0]), 0) if before else sizes
 
+    def _largest_below(self, ceiling: float) -> float:
+        return max((float(sizes.masked_fill(sizes >= ceiling, 0).max()) for sizes in self._magnitudes()), default=0.0)
+
     @functools.cached_property
     def _peak(self) -> float:
-        return max((float(sizes.max()) for sizes in self._magnitudes() if len(sizes)), default=0.0)
+        return self._largest_below(math.inf) if self.values.numel() else 0.0
 
     @functools.cached_property
     def _scale(self) -> tuple[float, float]:
-        """The RMS and the largest of the cells that are not 0, without the peak: that is often a mask's -1e30."""
-        count, norm, largest = 0, 0.0, 0.0
-        for sizes in self._magnitudes():
-            sizes = sizes.masked_fill(sizes == self._peak, 0)
-            if top := float(sizes.max()):
-                count += int((sizes != 0).sum())
-                norm = math.hypot(norm, top * math.sqrt((sizes / top).square().sum()))
-                largest = max(largest, top)
-        return (norm / math.sqrt(count), largest) if count else (self._peak, self._peak)
+        """The RMS and the largest of the cells that are not 0. Masks, such as -1e4, stand far above and stay out."""
+        top = self._peak
+        while top >= _LEAST_MASK and 0 < (rest := self._largest_below(top / 4)) < top / _MASK_GAP:
+            top = rest
+        count, squares = 0, 0.0
+        for sizes in self._magnitudes() if top else ():
+            sizes = sizes.masked_fill(sizes > top, 0)
+            count += int((sizes != 0).sum())
+            squares += float((sizes.double() / top).square().sum())
+        return top * math.sqrt(squares / max(count, 1)), top
 
     def _tolerances(self, actual: torch.dtype, rules: Rules) -> tuple[float, float]:
         rtol, atol = rules.check.rtol, rules.check.atol
@@ -102,7 +108,7 @@ class Expected:
         if atol is None and rtol is not None:
             atol = rtol * self._scale[0]
         # Half the digits, since rounding errors add up over a long sum; and at least one step of the dtype.
-        share = math.sqrt(arithmetic) / 2
+        share = min(math.sqrt(arithmetic) / 2, _LARGEST_SHARE)
         if atol is None:
             least = max(
                 (torch.finfo(d).tiny * torch.finfo(d).eps for d in (actual, self.values.dtype) if _is_float(d)),

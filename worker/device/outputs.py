@@ -1,23 +1,31 @@
 """Finding a launch's outputs: what it returned, and the arguments that it changed."""
 
 import dataclasses
+import math
 import numbers
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy
 import torch
 
 from tunepool.protocol.payload.check import RETURN
-from tunepool.protocol.payload.memory import elements_of, is_plain_array
+from tunepool.protocol.payload.memory import elements_of, is_all_zeros, is_plain_array
 from tunepool.protocol.payload.views import Layout, View, is_plain_tensor
 from tunepool.worker.device.comparison import Output, bits, identical
 from tunepool.worker.device.workspace import Copy, Workspace
 
 RETURNED = "the return value"
+_MOST_LEAVES = 256
+_MOST_UNFOLDED_BYTES = 64 << 20  # of a sparse or expanded tensor
+
+
+class Unreadable(Exception):
+    """A return value that cannot be compared. That is no fault of the config's."""
 
 
 @contextmanager
@@ -47,6 +55,12 @@ class Outputs:
         self._names: Counter[str] = Counter()
         for region, copy in enumerate(workspace.copies):
             self._add(copy, [view for view in workspace.views if view.region == region])
+        self._float_zeros = {
+            name: is_all_zeros(output.before)
+            for storage in self._storages
+            for name, output in storage.compared.items()
+            if output.values.is_floating_point() or output.values.is_complex()
+        }
 
     def _add(self, copy: Copy, views: list[View]) -> None:
         seen = {(view.offset, view.layout) for view in views if view.argument in self._ignored}
@@ -75,8 +89,18 @@ class Outputs:
             name: each for name, each in found.items() if each.before is None or not identical(each.values, each.before)
         }
 
+    def others_are_zeros(self, changed: Mapping[str, Output]) -> bool:
+        """Whether there are float arguments besides these, and all of them hold nothing but zeros."""
+        others = [zeros for name, zeros in self._float_zeros.items() if name not in changed]
+        return bool(others) and all(others)
+
     def returned(self, value: object) -> dict[str, Output]:
-        leaves = () if RETURN in self._ignored else _leaves(value, RETURNED)
+        try:
+            leaves = [] if RETURN in self._ignored else list(islice(_leaves(value, RETURNED), _MOST_LEAVES + 1))
+        except (RecursionError, AttributeError, TypeError, ValueError, NotImplementedError) as error:
+            raise Unreadable(f"{type(error).__name__}: {error}") from error
+        if len(leaves) > _MOST_LEAVES:
+            raise Unreadable(f"it has more than {_MOST_LEAVES} parts")
         return {name: self._with_its_past(leaf) for name, leaf in leaves}
 
     def _with_its_past(self, values: torch.Tensor) -> Output:
@@ -92,6 +116,8 @@ class Outputs:
 
 
 def _output(copy: Copy, offset: int, layout: Layout) -> Output:
+    if math.prod(layout.shape) > (cells := layout.size // layout.dtype.itemsize):  # windows that overlap
+        layout = Layout(layout.dtype, (cells,), (1,))
     return Output(layout.over(copy.working, offset), layout.over(copy.pristine, offset))
 
 
@@ -111,6 +137,10 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
     """The data in a return value. Other objects, such as a launch's compiled kernel, are no output."""
     if isinstance(value, torch.Tensor):
         if not (value.is_meta or value.is_nested):
+            held = value.untyped_storage().nbytes() if is_plain_tensor(value) else 0
+            folded = value.layout is not torch.strided or held > 0
+            if folded and value.numel() * value.itemsize > max(held, _MOST_UNFOLDED_BYTES):
+                raise Unreadable(f"{name} is too large to make dense")
             dense = value.dequantize() if value.is_quantized else value.detach().to_dense()
             yield name, dense.resolve_conj().resolve_neg()
     elif isinstance(value, str | bytes):
@@ -118,7 +148,7 @@ def _leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
     elif (array := _as_array(value)) is not None:
         yield name, _as_tensor(array)
     elif isinstance(value, numbers.Number):
-        yield from _leaves(str(value), name)
+        yield from _leaves(hex(value) if isinstance(value, int) else str(value), name)
     elif isinstance(value, Mapping):
         for key, item in value.items():
             yield from _leaves(item, f"{name}[{key!r}]")

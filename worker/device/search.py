@@ -4,34 +4,41 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy
 import torch
 
-from tunepool.protocol.jobs import Blob, Effort, Findings, Place, Region
+from tunepool.protocol.jobs import UNREADABLE, Blob, Effort, Finding, Findings, Place, Region
 from tunepool.protocol.messages import Task, Timed
 from tunepool.protocol.payload.check import Check, argument_names, ignored_names
 from tunepool.protocol.payload.entries import Brief, Entry, Timer, Work
 from tunepool.protocol.payload.memory import unpack
 from tunepool.protocol.stopwatch import Stopwatch
+from tunepool.protocol.triton.launch import call_hook
 from tunepool.worker.device.backend import Backend
 from tunepool.worker.device.comparison import Expected, Output, Rules, epsilon
 from tunepool.worker.device.judges import Grouping, Judge, Produced, Reference
-from tunepool.worker.device.outputs import Outputs, poisoned_allocations
+from tunepool.worker.device.outputs import RETURNED, Outputs, Unreadable, poisoned_allocations
 from tunepool.worker.device.workspace import Workspace
+from tunepool.worker.post import Post
 
-_FORMATS = {"tf32": torch.float16, "f16": torch.float16, "bf16": torch.bfloat16}  # dtypes that are as precise
+# For the formats that a binary names, dtypes that are as precise.
+_FORMATS = {"tf32": torch.float16, "f16": torch.float16, "bf16": torch.bfloat16}
+_FP8_PRODUCTS = torch.bfloat16  # tensor cores sum them in few bits
 _QUANTILES = (0.5, 0.2, 0.8)
+_QUICK_CHECK_SECONDS = 0.01
 
 
 class LoadedSearch:
-    def __init__(self, backend: Backend, workspace: Workspace, packed_brief: Blob) -> None:
+    def __init__(self, backend: Backend, workspace: Workspace, packed_brief: Blob, post: Post) -> None:
         self.workspace = workspace
         self.artifacts: dict[str, Blob] = {}
         self.formats: set[str] = set()
         self.current_job: int | None = None
-        self._backend = backend
+        self._backend, self._post = backend, post
+        self._last_check_seconds = 0.0
         brief: Brief = unpack(packed_brief, workspace)
         program = brief.program
         self._shared, self._modes, self._timer = program.shared, program.modes, brief.timer
@@ -39,7 +46,7 @@ class LoadedSearch:
         self._args = self._make_args(program.args, brief.parameters) if callable(program.args) else program.args
         self._work: dict[int, Work] = {}
         self._stopwatches: dict[int, Stopwatch] = {}
-        self._check = brief.check
+        self._check, self._compiled = brief.check, brief.compiled
         if self._check is not None:
             names = argument_names(brief.parameters, len(self._args))
             self._outputs = Outputs(workspace, ignored_names(self._check, names))
@@ -68,15 +75,14 @@ class LoadedSearch:
         except Exception as error:
             raise RuntimeError("the reference failed") from error
         self.workspace.note_changes()
-        return Reference(self._produced(returned), self._rules(check))
-
-    def _produced(self, returned: object) -> Produced:
-        return Produced(self._outputs.changed(), self._outputs.returned(returned))
+        return Reference(Produced(self._outputs.changed(), self._outputs.returned(returned)), self._rules(check))
 
     def _rules(self, check: Check) -> Rules:
-        dtypes = {view.layout.dtype for view in self.workspace.views} | {*self._modes.autocast.values()}
-        formats = self.formats | ({"tf32"} if self._modes.tf32 else set())
-        return Rules(check, epsilon(dtypes | {_FORMATS[name] for name in formats}))
+        dtypes = {_FORMATS.get(name, _FP8_PRODUCTS) for name in self.formats}
+        if not self._compiled or check.reference is not None:  # any of these may be what it computes in
+            dtypes |= {view.layout.dtype for view in self.workspace.views} | {*self._modes.autocast.values()}
+            dtypes |= {_FORMATS["tf32"]} if self._modes.tf32 else set()
+        return Rules(check, epsilon(dtypes))
 
     def bind(self, task: Task) -> None:
         self.current_job = task.job
@@ -85,8 +91,9 @@ class LoadedSearch:
             entry: Entry = unpack(task.entry, self.workspace)
             self._work[task.job] = entry.bind(self._shared, self._args, self.artifacts)
 
-    def measure(self, jobs: list[int], effort: Effort, launching: Callable[[], None]) -> Timed:
-        """Every launch is on pristine inputs, and is announced by `launching`."""
+    def measure(self, jobs: list[int], effort: Effort) -> Timed:
+        """Every launch is on pristine inputs, and has a deadline of its own."""
+        launching = self._post.launching
 
         def reset() -> None:
             launching()
@@ -130,20 +137,34 @@ class LoadedSearch:
             with nullcontext() if self._check is None else poisoned_allocations():
                 returned = stack.enter_context(self._work[job]())
             self._backend.synchronize()
-            self.workspace.note_changes()
-            findings = {}
-            if self._check is not None:
-                findings = self._judge.judge(job, self._produced(returned), self._rules(self._check))
+            # The config's deadline is not for checking. Saying so takes two messages, which a quick check can spare.
+            quick = job in self._stopwatches and self._last_check_seconds < _QUICK_CHECK_SECONDS
+            with nullcontext() if quick else self._post.setting_up():
+                began = time.monotonic()
+                self.workspace.note_changes()
+                findings = {} if self._check is None else self._examine(job, returned, self._check)
+                self._last_check_seconds = time.monotonic() - began
         if job not in self._stopwatches:
             self._stopwatches[job] = self._backend.stopwatch(lambda: _once(self._work[job]))
         return findings
+
+    def _examine(self, job: int, returned: object, check: Check) -> Findings:
+        changed, unreadable = self._outputs.changed(), {}
+        try:
+            values = self._outputs.returned(returned)
+        except Unreadable as error:
+            values, unreadable = {}, {RETURNED: Finding(UNREADABLE, difference=str(error))}
+        findings = self._judge.judge(job, Produced(changed, values), self._rules(check))
+        if self._outputs.others_are_zeros(changed):
+            findings = {name: replace(finding, telling=False) for name, finding in findings.items()}
+        return findings | unreadable
 
     def _time_with(self, timer: Timer, job: int, before_each: Callable[[], None]) -> list[float]:
         def launch() -> None:
             before_each()
             _once(self._work[job])
 
-        milliseconds = timer.do_bench(launch, quantiles=_QUANTILES)
+        milliseconds = call_hook(timer.do_bench, launch, quantiles=_QUANTILES)
         self._backend.synchronize()
         try:
             times = [float(each) * 1000 for each in (milliseconds if numpy.iterable(milliseconds) else [milliseconds])]

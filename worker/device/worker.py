@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 def warm_up(gpu: bool) -> None:
     # A cpu worker imports Triton only once it knows whether the client interprets.
     if gpu:
-        import tunepool.protocol.triton.launch
         import tunepool.worker.device.cuda  # noqa: F401
         from tunepool.protocol.triton import load
 
@@ -86,7 +85,7 @@ class DeviceWorker:
                 if not copies.fill(order.regions, order.contents):
                     return ContentsWanted(order.search)
                 self._intercept_triton(None)  # arguments that are made here may take kernels to make
-                self._searches[order.search] = LoadedSearch(self._backend, copies, order.program)
+                self._searches[order.search] = LoadedSearch(self._backend, copies, order.program, self._post)
                 self._backend.synchronize()
             except (Exception, SystemExit) as error:
                 self._give_up_if_dead(None)
@@ -114,7 +113,7 @@ class DeviceWorker:
 
     def _measure(self, search: LoadedSearch, order: Run) -> Message:
         try:
-            return search.measure([task.job for task in order.tasks], order.effort, self._post.launching)
+            return search.measure([task.job for task in order.tasks], order.effort)
         except WrongResult as wrong:
             return Failed(Outcome(Status.WRONG_RESULT, str(wrong)), search.current_job)
         except BaseException as error:
