@@ -42,6 +42,8 @@ def account(log: str) -> None:
     print(f"  {len(searches)} searches, {verified} verified; {timed} of {configs} configs timed", flush=True)
     for kernel, count, status in re.findall(r"(\w+): (\d+) x (\w+)", log):
         print(f"  {kernel}: {count} x {status}")
+        if status not in ("too_large", "compile_error"):
+            sys.exit("tunepool rejected a config that Triton would have timed.")
 
 
 def worst_error(ours: list[torch.Tensor], theirs: list[torch.Tensor]) -> float:

@@ -160,7 +160,11 @@ class Exporter:
 
 def views_over(buffers: Sequence[tuple[str, Any]], regions: Sequence[Span]) -> tuple[View, ...]:
     found = [(name, *elements_of(buffer)) for name, buffer in buffers]
-    return tuple(View(name, *position, layout) for name, span, layout in found if (position := locate(span, regions)))
+    return tuple(
+        View(name, *position, layout.without_overlap())
+        for name, span, layout in found
+        if (position := locate(span, regions))
+    )
 
 
 def _region(span: Span) -> Region:

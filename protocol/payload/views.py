@@ -33,6 +33,11 @@ class Layout:
     def is_dense(self) -> bool:
         return self.size == math.prod(self.shape) * self.dtype.itemsize
 
+    def without_overlap(self) -> "Layout":
+        """Sliding windows become the flat run that they cover."""
+        cells = self.size // self.dtype.itemsize
+        return Layout(self.dtype, (cells,), (1,)) if math.prod(self.shape) > cells else self
+
     def over(self, memory: torch.Tensor, offset: int) -> torch.Tensor:
         """This layout at an offset in some bytes. Unlike `Tensor.view`, it takes any offset."""
         start = int(memory.storage_offset()) + offset

@@ -406,11 +406,16 @@ def test_a_narrow_majority_rejects_nobody_and_supplies_the_winner(cpu_pool):
 @pytest.mark.parametrize("x", [0.0, 1e-6])
 def test_r10_one_telling_output_does_not_vouch_for_the_others(cpu_pool, x):
     def fn(config, x, total, steps):
-        total += x
+        take(config, x)
+        total += x if config else 0
         steps += 1
 
     args = torch.full((4,), x), torch.full((4,), 1.0 if x else 0.0), torch.zeros(1)
-    assert tunepool.tune(fn, [1, 2, 3], args, pool=cpu_pool).verified is None
+    assert tunepool.tune(fn, [0, 2, 3], args, pool=cpu_pool).verified is None
+
+
+def test_r10_a_flag_is_no_evidence(cpu_pool):
+    assert tunepool.tune(lambda _: True, [1, 2, 3], pool=cpu_pool).verified is None
 
 
 def test_what_cannot_be_compared_fails_no_config(cpu_pool, caplog):

@@ -159,7 +159,9 @@ class Jury:
         for output, finding in ballots[winner].items():
             if finding.group == UNREADABLE:
                 return f"{output} cannot be compared: {finding.difference}"
-            if finding.group == UNCHANGED:
+        for output, finding in (pair for findings in ballots.values() for pair in findings.items()):
+            # Some config changes it, but by less than the tolerance.
+            if finding.group == ballots[winner].get(output, Finding()).group == UNCHANGED:
                 return f"on these inputs, doing nothing to {output} would pass too"
         if not any(finding.telling for finding in ballots[winner].values()):
             return "on these inputs, doing nothing or writing zeros would pass too"

@@ -72,8 +72,8 @@ class Expected:
         self._before = output.before
 
     def is_blank(self) -> bool:
-        """Whether all that was written is zeros and NaNs, as almost any code makes of zeros and NaNs."""
-        return self._peak == 0
+        """Whether all that was written is zeros and NaNs, as almost any code makes of them, or a flag."""
+        return self._peak == 0 or (self.values.dtype is torch.bool and self.values.ndim == 0)
 
     def _magnitudes(self) -> Iterator[torch.Tensor]:
         """Of the finite cells that were written; 0 for the others, which may hold anything."""

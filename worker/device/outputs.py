@@ -1,7 +1,6 @@
 """Finding a launch's outputs: what it returned, and the arguments that it changed."""
 
 import dataclasses
-import math
 import numbers
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -116,8 +115,6 @@ class Outputs:
 
 
 def _output(copy: Copy, offset: int, layout: Layout) -> Output:
-    if math.prod(layout.shape) > (cells := layout.size // layout.dtype.itemsize):  # windows that overlap
-        layout = Layout(layout.dtype, (cells,), (1,))
     return Output(layout.over(copy.working, offset), layout.over(copy.pristine, offset))
 
 
