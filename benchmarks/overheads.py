@@ -1,5 +1,6 @@
-"""What tunepool costs: host time for a tuned launch, GPU memory, and start-up against small searches. Needs a GPU."""
+"""What tunepool costs: host time for a launch, GPU memory, output checks, and start-up. Needs a GPU."""
 
+import argparse
 import logging
 import os
 import random
@@ -71,12 +72,25 @@ def memory() -> None:
     print(f"{max(seen)} MiB at the peak, {waiting} MiB after the search, {idle} MiB once idle")
 
 
-def small_searches(scratch: str) -> None:
+def checks() -> None:
+    """Warm searches with and without output checks, in turn: the medians of three."""
+    with tunepool.Pool():
+        for name, workload in WORKLOADS.items():
+            inputs = workload.make_inputs()
+            times = [
+                first_call(tunepool.autotune, workload, inputs, workload.configs(), check=check, force=True)["seconds"]
+                for check in (None, *(tunepool.Check(), None) * 3)  # the first one compiles
+            ]
+            checked, unchecked = statistics.median(times[1::2]), statistics.median(times[2::2])
+            print(f"{name}, warm: {checked:.2f} s with checks, {unchecked:.2f} s without", flush=True)
+
+
+def small_searches() -> None:
     workload = WORKLOADS["rms_norm"]
     inputs = workload.make_inputs()
 
     def seconds(decorator, size, cache):
-        os.environ["TRITON_CACHE_DIR"] = os.path.join(scratch, f"{cache}-{size}")
+        os.environ["TRITON_CACHE_DIR"] = os.path.join(os.environ["TUNEPOOL_HOME"], f"{cache}-{size}")
         configs = random.Random(0).sample(workload.configs(), size)
         options = {"force": True} if decorator is tunepool.autotune else {}
         return first_call(decorator, workload, inputs, configs, **options)["seconds"]
@@ -95,14 +109,17 @@ def small_searches(scratch: str) -> None:
 
 
 def main() -> None:
+    parts = {part.__name__: part for part in (launch_cost, memory, checks, small_searches)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
+    chosen = parser.parse_args().only
     require_gpu()
     print(machine())
     logging.getLogger("tunepool").setLevel(logging.WARNING)
     with tempfile.TemporaryDirectory() as scratch:
         os.environ.update(TUNEPOOL_HOME=scratch, TRITON_CACHE_DIR=os.path.join(scratch, "cache"))
-        launch_cost()
-        memory()
-        small_searches(scratch)
+        for name in chosen:
+            parts[name]()
 
 
 if __name__ == "__main__":
