@@ -47,7 +47,8 @@ def test_r2_the_majority_rejects_the_fastest_config_and_both_groups_are_named(po
     assert "element 99 is 0, not 200" in result.trials[1].detail
     (warning,) = (record for record in caplog.records if "configs disagree on out" in record.message)
     assert warning.levelname == "WARNING"
-    assert warning.message.split()[5:14] == ["3", "agree:", "1", "5", "6", "1", "do", "not:", "0"]
+    lines = [line.strip() for line in warning.message.splitlines()]
+    assert (lines[1], sorted(lines[2:5]), lines[5:7]) == ("3 agree:", ["1", "5", "6"], ["1 do not:", "0"])
 
 
 def test_r2_a_reference_overrules_a_majority(pool, pair):
@@ -102,7 +103,7 @@ def test_the_majority_is_found_behind_many_different_wrong_answers(cpu_pool):
 
 
 @pytest.mark.parametrize("reference", [None, doubled])
-@pytest.mark.parametrize(("space", "wrong_at"), [([0, 3], 0), ([0, 3], 9), ([3, 0, 4, 5], 7)])
+@pytest.mark.parametrize(("space", "wrong_at"), [([0, 3], 0), ([0, 3], 9), ([3, 0, 12, 15], 7)])
 def test_r3_a_config_that_is_wrong_on_one_launch_in_ten_does_not_win(pool, pair, reference, space, wrong_at):
     launches = {"count": -1}
 
@@ -376,11 +377,11 @@ def test_what_is_remembered_of_a_check(cpu_pool, tmp_path):
 @pytest.mark.parametrize("check", [Check(), Check(doubled)])
 def test_a_result_that_was_stored_on_zeros_is_checked_again_on_real_values(cpu_pool, check):
     def search(x):
-        result = tunepool.tune(double, [1, 0, 2], (x, torch.zeros(4)), key="blank", check=check, pool=cpu_pool)
+        result = tunepool.tune(double, [3, 0, 15], (x, torch.zeros(4)), key="blank", check=check, pool=cpu_pool)
         return result.best.config, bool(result.verified), result.cache_hit
 
     assert [search(torch.zeros(4)) for _ in range(2)] == [(0, False, False), (0, False, True)]
-    assert search(torch.ones(4)) == (1, True, False)
+    assert search(torch.ones(4)) == (3, True, False)
 
 
 def test_a_config_that_was_outvoted_at_one_shape_is_not_cleared_by_another(device, pool):
