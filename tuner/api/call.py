@@ -32,9 +32,14 @@ class KernelCall:
     def named(self) -> dict[str, Any]:
         return dict(zip(self.tuner.arg_names, self.args, strict=False)) | self.kwargs
 
+    @property
+    def without_grid(self) -> dict[str, Any]:
+        """The grid is evaluated in the caller, and never travels."""
+        return {name: value for name, value in self.named.items() if name != "grid"}
+
     def leaves(self) -> Iterator[tuple[str, Any]]:
         """What the kernel gets, out of its tuples and wrappers, each with the name of its argument."""
-        return ((name, leaf) for name, value in self.named.items() if name != "grid" for leaf in _leaves(value))
+        return ((name, leaf) for name, value in self.without_grid.items() for leaf in _leaves(value))
 
     @contextmanager
     def arguments_on_show(self) -> Iterator[None]:

@@ -92,10 +92,9 @@ class _KernelSearch:
 
     def run(self) -> Result:
         call, kernel = self._call, self._kernel
-        arguments = {name: value for name, value in call.named.items() if name != "grid"}
         if (holder := holder_of_addresses(call, on_gpu=self._target is not None)) is not None:
             raise CannotSend(f"the argument {holder} holds raw addresses, which mean nothing in another process")
-        inputs = Exporter(arguments, lambda name: f"the argument {name}")
+        inputs = Exporter(call.without_grid, lambda name: f"the argument {name}")
         names, compiled = tuple(kernel.arg_names), self._target is not None
         brief = Brief(Program(kernel), inputs.views(), names, self._check(inputs), self._timer, compiled)
         packed = inputs.pack(brief, "the kernel" if self._timer is None else "the kernel, or its do_bench,")

@@ -62,9 +62,7 @@ class Ledger:
             return
         if winner is None:
             if self._inputs_proven:
-                self._effects += [
-                    EraseRecord(self._problem, s.record.trial, s.record.launch) for s in self._launch_failures
-                ]
+                self._effects += [EraseRecord(self._problem, saved.record) for saved in self._launch_failures]
         elif self._stored.winners.get(field_id := self._field_id(field)) != winner.id:
             self._effects.append(SaveWinner(self._problem, field_id, winner.id))
 

@@ -111,7 +111,7 @@ class Database:
                 json.dumps(outcome.findings, default=vars),
             )
         elif isinstance(change, EraseRecord):
-            self._erase(problem, change.trial, change.launch)
+            self._erase(problem, change.record.trial, change.record.launch)
         else:
             self._write("winners", problem, change.field, change.trial)
 

@@ -40,8 +40,7 @@ class SaveRecord:
 @dataclass(frozen=True)
 class EraseRecord:
     problem: Problem
-    trial: str
-    launch: str
+    record: Record
 
 
 @dataclass(frozen=True)
