@@ -59,6 +59,11 @@ def decode(frame: bytes, blobs: Mapping[str, Blob]) -> Message:
     return message
 
 
+def rebuild(kind: type, fields: object) -> Any:
+    """A dataclass without blobs from plain data, checked as a message is."""
+    return _reader(kind)(fields, {})
+
+
 def _expect(kind: type, value: Any) -> Any:
     if type(value) is not kind:
         raise ProtocolError(f"expected {kind.__name__}, got {type(value).__name__}")

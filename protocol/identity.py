@@ -12,6 +12,7 @@ import numpy
 import torch
 
 from tunepool.protocol.digest import digest
+from tunepool.protocol.imports import imported_sources
 from tunepool.protocol.payload.code import is_local, module_contents, names_used
 from tunepool.protocol.triton.kernels import autotuner_identity, take_apart
 
@@ -114,6 +115,8 @@ def _function(function: types.FunctionType) -> Iterator[object]:
         for name in sorted(names_used(function.__code__))
         if name in function.__globals__
     }
+    if imported := imported_sources(function.__code__, function.__globals__.get("__package__")):
+        yield imported
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents

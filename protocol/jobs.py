@@ -183,6 +183,7 @@ class Problem:
     name: str
     key: str
     model: str
+    origin: str = ""  # the front end that asked, and after slashes whatever it finds its own results by
 
 
 @dataclass(frozen=True)

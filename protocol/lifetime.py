@@ -1,5 +1,6 @@
 """When a pool's programs end, and what their ends mean."""
 
+import ctypes
 import os
 import signal
 from types import FrameType
@@ -7,7 +8,8 @@ from types import FrameType
 POLL_SECONDS = 0.1
 # A worker that exits with this status hit a fault of tunepool's own, which is no verdict on a config.
 INTERNAL_ERROR = 70
-_FAULT_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
+FAULT_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 class Lifetime:
@@ -36,11 +38,28 @@ class Lifetime:
         self._terminated = True
 
 
+def _prctl(option: int, value: int) -> None:
+    if ctypes.CDLL(None, use_errno=True).prctl(option, *(ctypes.c_ulong(n) for n in (value, 0, 0, 0))):
+        raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
+
+
+def adopt_orphans() -> None:
+    """Become the parent of any descendant that loses its own."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent(parent: int) -> None:
+    """Only safe where the parent forks from its main thread."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 def is_crash(returncode: int) -> bool:
     """Whether a process ended by its own code's doing, rather than from outside."""
     if returncode >= 0:
         return returncode != INTERNAL_ERROR
-    return -returncode in _FAULT_SIGNALS
+    return -returncode in FAULT_SIGNALS
 
 
 def describe_exit(returncode: int) -> str:

@@ -45,8 +45,11 @@ class ForgetBlobs(Message):
 @dataclass(frozen=True)
 class OpenSearch(Message):
     search: str
-    problem: Problem | None  # None: nothing is read from the store or written to it
-    force: bool
+    problem: Problem
+    stored: bool  # False: nothing is read from the store or written to it
+    since: float  # what was stored before this time is ignored
+    resumes: float | None  # when it first began, if that was under a coordinator that has died
+    published: tuple[str, ...]  # the trials whose winner's folder the client has
     devices: tuple[str, ...]
     environment: Environment
     program: Blob
@@ -104,6 +107,7 @@ class ContentsWanted(Message):
 @dataclass(frozen=True)
 class Notice(Message):
     text: str
+    is_error: bool = False
 
 
 @dataclass(frozen=True)
@@ -111,8 +115,9 @@ class SearchDone(Message):
     search: str
     winner: int | None
     cache_hit: bool
-    artifacts: dict[str, Blob]
+    artifacts: dict[str, Blob] | None  # None if they are not wanted, or if the client's folder is up to date
     doubt: str  # why the checks do not vouch for the winner; empty if they do
+    reference_us: float | None
 
 
 @dataclass(frozen=True)
@@ -168,6 +173,7 @@ class Load(Message):
     program: Blob
     regions: tuple[Region, ...]
     contents: tuple[Blob, ...] | None
+    times_reference: bool
 
 
 @dataclass(frozen=True)
@@ -199,6 +205,7 @@ class Ready(Message):
     """The worker has started, or has carried out a Load."""
 
     memory_short: bool = False
+    reference_us: float | None = None
 
 
 class Phase(str, enum.Enum):

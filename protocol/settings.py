@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 _IN_WORKER = "_TUNEPOOL_IN_WORKER"
+_FAULT_REPORT = "_TUNEPOOL_FAULT_REPORT"
+_FIRST_LAUNCHED_AT = "_TUNEPOOL_FIRST_LAUNCHED_AT"
 _COMPILER_PREFIXES = (
     "TRITON_",
     "MLIR_",
@@ -70,6 +72,21 @@ def with_python_path(folder: Path) -> dict[str, str]:
     """This process's variables, for a program whose Pythons are to look in `folder` first."""
     others = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry != str(folder)]
     return {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), *(others if others != [""] else [])])}
+
+
+def for_attempt(checkpoint: Path, report: Path, first_launched: float | None) -> dict[str, str]:
+    """The variables of a command that may be launched again. `first_launched` is None the first time."""
+    return {"TUNEPOOL_HOME": str(checkpoint), _FAULT_REPORT: str(report), _FIRST_LAUNCHED_AT: str(first_launched or "")}
+
+
+def fault_report() -> str | None:
+    """The file in which `tunepool run` wants to hear of a config that has faulted in this process."""
+    return os.environ.get(_FAULT_REPORT)
+
+
+def first_launched_at() -> float | None:
+    """When `tunepool run` first launched the command, if this is a later attempt."""
+    return float(moment) if (moment := os.environ.get(_FIRST_LAUNCHED_AT)) else None
 
 
 def in_worker() -> bool:

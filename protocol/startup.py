@@ -18,6 +18,11 @@ class Startup:
     def address(self) -> str:
         return f"ipc://{self.folder}/socket"
 
+    @property
+    def handover(self) -> str:
+        """Where a coordinator leaves what its successor needs."""
+        return f"{self.folder}/handover"
+
     def command(self, module: str) -> list[str]:
         return [sys.executable, "-m", module, json.dumps(asdict(self))]
 

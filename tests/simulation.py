@@ -4,7 +4,9 @@ import random
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from tunepool.coordinator.effects import HangUp, Send
+import pytest
+
+from tunepool.coordinator.effects import Remember, Send
 from tunepool.coordinator.machine import Coordinator
 from tunepool.protocol import messages as m
 from tunepool.protocol.jobs import (
@@ -20,6 +22,7 @@ from tunepool.protocol.jobs import (
     Problem,
     Status,
 )
+from tunepool.store.home import Home
 
 PROBLEM = Problem("problem", "kernel", "()", "model")
 MAJORITY = Checking("majority", by_reference=False)
@@ -47,6 +50,16 @@ def job_of(behaviour, time_us):
     return Job(name, name, "launch", Blob(name.encode()), (compile_of(behaviour, time_us % 3),))
 
 
+class PoolDown(Exception):
+    """The coordinator is gone, or the whole host."""
+
+
+def remembered(changes, folder):
+    home = Home(folder, pytest.fail)
+    home.apply(changes)
+    return home.recall(PROBLEM.id)
+
+
 @dataclass
 class Process:
     device: Device | None
@@ -65,16 +78,18 @@ class World:
         self.links = defaultdict(deque)  # each keeps its order, but they overtake each other
         self.heard = defaultdict(list)
         self.changes, self.runs, self.builds, self.starts = [], [], [], []
+        self.synced = 0  # how many of the changes would outlast a loss of power
         self.say("node", m.NodeJoined(tuple(self.devices), cores))
 
     def say(self, peer, message):
         self.links["from", peer].append(message)
 
-    def search(self, client, jobs, stored, timeout=30, checking=MAJORITY):
+    def search(self, client, jobs, stored, timeout=30, checking=MAJORITY, published=None):
         devices = tuple(device.id for device in self.devices)
         environment = Environment(client, {}, {}, (), "/")
         options = timeout, 120, True, checking, True
-        request = m.OpenSearch(client, PROBLEM, False, devices, environment, Blob(b""), (), *options)
+        store = True, 0, None, tuple(stored.winners.values()) if published is None else published
+        request = m.OpenSearch(client, PROBLEM, *store, devices, environment, Blob(b""), (), *options)
         self.coordinator.open(client, request, stored)
         for job in jobs:
             self.say(client, m.AddJobs(client, (job,)))
@@ -108,8 +123,9 @@ class World:
             if isinstance(effect, Send):
                 self.check(effect.peer, effect.message)
                 self.links["to", effect.peer].append(effect.message)
-            elif not isinstance(effect, HangUp):
-                self.changes.append(effect)
+            elif isinstance(effect, Remember):
+                self.changes.append(effect.change)
+                self.synced = len(self.changes) if effect.synced else self.synced
 
     def check(self, peer, message):
         if isinstance(message, m.StartWorker):
@@ -165,6 +181,8 @@ class World:
     def build(self, name, process, order):
         self.builds.append(order.compile.id)
         behaviour = order.compile.request.data.decode()
+        if behaviour == "host killer in compiling":
+            raise PoolDown
         if behaviour == "bad source":
             self.say(name, m.Failed(Outcome(Status.COMPILE_ERROR, "typo")))
         elif behaviour == "bad compiler":
@@ -183,6 +201,8 @@ class World:
             assert compile_of(behaviour, int(time_us) % 3).id in task.artifacts
             if behaviour == "lazy" and (wanted := compile_of("good", f"for {time_us}")).id not in task.artifacts:
                 return self.say(name, m.CompileWanted(task.job, wanted))
+            if behaviour == "host killer" or (behaviour == "host killer in the race" and order.effort.samples > 3):
+                raise PoolDown
             if behaviour == "raise":
                 return self.say(name, m.Failed(Outcome(Status.ERROR, "raised"), task.job))
             if behaviour == "segfault" or (behaviour == "clash" and len(order.tasks) > 1):

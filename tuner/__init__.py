@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from tunepool import compat
     from tunepool.api.autotune import autotune
     from tunepool.api.install import install, uninstall
     from tunepool.api.tune import tune
@@ -11,7 +12,7 @@ if TYPE_CHECKING:
     from tunepool.client.results import NoValidConfig, Result, Trial
     from tunepool.protocol.payload.check import Check
 
-__all__ = ["Check", "NoValidConfig", "Pool", "Result", "Trial", "autotune", "install", "tune", "uninstall"]
+__all__ = ["Check", "NoValidConfig", "Pool", "Result", "Trial", "autotune", "compat", "install", "tune", "uninstall"]
 
 # This file runs in every worker, so nothing is imported until it is asked for.
 _MODULES = {
@@ -28,6 +29,8 @@ _MODULES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "compat":
+        return importlib.import_module(f"{__name__}.compat")
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

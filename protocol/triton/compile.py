@@ -17,7 +17,8 @@ from triton.runtime.errors import OutOfResources
 from tunepool.protocol.digest import digest
 from tunepool.protocol.jobs import Blob, Builder, Compile, Target
 from tunepool.protocol.payload.code import CodePickler
-from tunepool.protocol.triton.kernels import Parts
+from tunepool.protocol.triton.dependencies import unhashed_constants
+from tunepool.protocol.triton.kernels import Parts, is_kernel
 
 
 def gpu_target(target: Target) -> GPUTarget:
@@ -113,6 +114,8 @@ def compile_binary(kernel: Any, specialization: Specialization) -> Blob:
     target = specialization.target
     # `tl.target_info` asks the driver, and without one it quietly answers "not CUDA".
     driver.set_active(NamedGpu(target))
+    if unhashed := unhashed_constants(kernel, *filter(is_kernel, specialization.constants.values())):
+        kernel.hash = digest(kernel.cache_key, *unhashed)
     source = specialization.source(kernel)
     compiled = triton.compile(source, target=gpu_target(target), options=vars(specialization.options))
     if compiled.metadata.shared > target.shared_memory:

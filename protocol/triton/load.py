@@ -74,9 +74,8 @@ def _keep_launchers() -> None:
     nvidia.compile_module_from_src = build_once
 
 
-def install(kernel: Any, key: str, specialization: Specialization, artifact: Blob) -> None:
+def install(kernel: Any, key: str, specialization: Specialization, binary: Binary) -> None:
     """Put the winner's binary where the caller's own launch will find it."""
-    binary: Binary = pickle.loads(artifact.data)
     source = specialization.source(kernel)
     # Triton's cache, where it is the compile worker's too, also has the IR that fills `.asm`.
     metadata = next(name for name in binary.files if name.endswith(".json"))

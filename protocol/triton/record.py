@@ -46,7 +46,7 @@ class Recorder:
         self._kernel = innermost_kernel(wrapped)
         self._wrappers = self._rewrapped(wrapped)
         self._jit = None if target is None else _DryJit(self._kernel, target)
-        self._stand_ins = _StandIns()
+        self._clones: dict[int, torch.UntypedStorage] = {}  # for hooks to work on in place of the caller's
 
     def _rewrapped(self, wrapped: Any) -> Any:
         if wrapped is self._kernel:
@@ -75,6 +75,11 @@ class Recorder:
         for_hooks = {} if hooks == Hooks() else self._named(args, kwargs) | {"grid": grid}
         return Recording(Launch(jit_args, jit_kwargs, grid, hooks, for_hooks), specialization, key)
 
+    def _clone(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        if storage.data_ptr() not in self._clones:
+            self._clones[storage.data_ptr()] = storage.clone()
+        return self._clones[storage.data_ptr()]
+
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self._kernel.arg_names, args, strict=False)) | kwargs
 
@@ -85,7 +90,7 @@ class Recorder:
         if not hooks.before or not any(map(_holds_descriptor, (*args, *kwargs.values()))):
             return args, kwargs
         originals = (args, tuple(kwargs.values()))
-        stand_ins = self._stand_ins.of(originals)
+        stand_ins = on_other_storages(originals, self._clone)
         arguments = self._named(stand_ins[0], dict(zip(kwargs, stand_ins[1], strict=True)))
         for hook in hooks.before:
             hook(arguments)
@@ -182,27 +187,19 @@ def _like(original: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
     return type(original)(*items) if hasattr(original, "_fields") else type(original)(items)
 
 
-class _StandIns:
-    """Copies of the arguments, for hooks to work on in place of the caller's tensors."""
-
-    def __init__(self) -> None:
-        self._storages: dict[int, torch.UntypedStorage] = {}
-
-    def of(self, value: Any) -> Any:
-        if isinstance(value, tuple):
-            return _like(value, [self.of(item) for item in value])
-        if isinstance(value, torch.Tensor):
-            storage = value.untyped_storage()
-            if storage.data_ptr() not in self._storages:
-                self._storages[storage.data_ptr()] = storage.clone()
-            clone = self._storages[storage.data_ptr()]
-            return value.new_empty(0).set_(clone, value.storage_offset(), value.shape, value.stride())
-        if hasattr(value, "base") and hasattr(value, "__dict__"):  # a descriptor or a `triton.reinterpret`
-            wrapper = copy.copy(value)
-            for name, field in vars(value).items():
-                setattr(wrapper, name, list(field) if isinstance(field, list) else self.of(field))
-            return wrapper
-        return value
+def on_other_storages(value: Any, other: Callable[[torch.UntypedStorage], torch.UntypedStorage]) -> Any:
+    """An argument like this one, with each of its tensors over the storage that `other` gives for its own."""
+    if isinstance(value, tuple):
+        return _like(value, [on_other_storages(item, other) for item in value])
+    if isinstance(value, torch.Tensor):
+        storage = other(value.untyped_storage())
+        return value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())
+    if hasattr(value, "base") and hasattr(value, "__dict__"):  # a descriptor or a `triton.reinterpret`
+        wrapper = copy.copy(value)
+        for name, field in vars(value).items():
+            setattr(wrapper, name, list(field) if isinstance(field, list) else on_other_storages(field, other))
+        return wrapper
+    return value
 
 
 def _with_real_tensors(stand_in: Any, original: Any) -> Any:

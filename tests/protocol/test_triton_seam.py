@@ -18,8 +18,11 @@ from triton.language.extra import libdevice
 
 import tunepool
 from support import Journal, statuses
-from tunepool.client.driver import Options, Plan, run_search
+from tunepool.api import winner_files
+from tunepool.client.driver import Driver
+from tunepool.client.plan import Options, Plan
 from tunepool.client.pool import venue_for
+from tunepool.client.shelf import Shelf, problem_on
 from tunepool.protocol.jobs import Job, Target
 from tunepool.protocol.payload.entries import Brief, Program
 from tunepool.protocol.payload.memory import Exporter
@@ -97,17 +100,19 @@ def compile_through(pool, kernel, recordings, compile_timeout=120):
     inputs = Exporter({})
     tasks = [recording.specialization.task(kernel, pack_kernel(kernel)) for recording in recordings]
     jobs = [Job(task.id, "", "", inputs.pack(HasCubin(task.id), ""), (task,)) for task in tasks]
-    plan = Plan(
-        "kernel",
-        "",
-        None,
-        inputs,
-        inputs.pack(Brief(Program(None), (), (), None), ""),
-        tasks,
-        enumerate(jobs),
-        wants_artifacts=True,
-    )
-    return run_search(plan, venue_for(pool, None), Options(30, compile_timeout, False, pool, None))
+    venue = venue_for(pool, None)
+    shelf = Shelf(venue.home, problem_on(venue.devices[0], None, "kernel", "", ""), in_use=False)
+    brief = inputs.pack(Brief(Program(None), (), (), None), "")
+
+    def files_of(winner, artifacts):
+        return winner_files.of_kernel(kernel, recordings[winner].launch, artifacts)
+
+    plan = Plan(shelf, inputs, brief, tasks, enumerate(jobs), files_of)
+    return Driver(plan, venue, Options(30, compile_timeout, False, pool, None)).run()
+
+
+def binary_of(pool, kernel, recording):
+    return winner_files.binary_in(compile_through(pool, kernel, [recording]).files)
 
 
 @pytest.fixture
@@ -134,11 +139,11 @@ def test_the_binary_is_the_one_triton_would_build_and_its_launch_finds_it(cpu_po
     kernel = triton.jit(checked.fn)
     x = torch.zeros(1)
     recording = record(kernel, x, TAG=7, num_warps=2)
-    (artifact,) = compile_through(cpu_pool, kernel, [recording]).artifacts.values()
+    binary = binary_of(cpu_pool, kernel, recording)
     stock = triton.jit(checked.fn).warmup(x, TAG=7, num_warps=2, grid=(1,))
 
     monkeypatch.setattr(triton.compiler, "compile", lambda *_, **__: pytest.fail("compiled in the caller"))
-    load.install(kernel, recording.key, recording.specialization, artifact)
+    load.install(kernel, recording.key, recording.specialization, binary)
     ours = kernel.warmup(x, TAG=7, num_warps=2, grid=(1,))
     assert (ours.hash, ours.asm["cubin"], ours.asm.keys()) == (
         stock.hash,
@@ -158,9 +163,9 @@ def test_a_workers_kernels_hold_what_tritons_own_hold(cpu_pool, named_gpu):
         (checked, (x,), {"TAG": 2, "num_warps": 8, "launch_pdl": True}),
         (square, (x.half(), 8, Strides(128, 1)), {"TILE": 16}),
     ]:
-        (artifact,) = compile_through(cpu_pool, kernel, [record(kernel, *args, **options)]).artifacts.values()
+        binary = binary_of(cpu_pool, kernel, record(kernel, *args, **options))
         stock = triton.jit(kernel.fn).warmup(*args, grid=(1,), **options)
-        pairs.append((unpacker.kernel(stock.src, pickle.loads(artifact.data)), stock))
+        pairs.append((unpacker.kernel(stock.src, binary), stock))
     for ours, stock in pairs:
         assert comparable(ours) == comparable(stock)
 
@@ -193,11 +198,11 @@ def test_a_global_that_changed_is_refused_as_in_triton(monkeypatch):
 def test_a_callables_kernels_go_to_the_compile_workers(cpu_pool, tmp_path):
     journal = Journal(tmp_path)
 
-    class Driver(NamedGpu):
+    class PaperDriver(NamedGpu):
         utils = types.SimpleNamespace(get_device_properties=lambda _: {"max_shared_mem": H100.shared_memory})
 
     def fn(tile):
-        triton.runtime.driver.set_active(Driver(H100))
+        triton.runtime.driver.set_active(PaperDriver(H100))
         triton.knobs.compilation.listener = lambda **_: os.abort()  # any compile in this process
         try:
             first = checked.warmup(torch.zeros(1), tile, grid=(1,))

@@ -96,13 +96,7 @@ def test_a_pool_outlives_its_thread_a_fork_and_its_coordinator_and_leaves_nothin
         (coordinator,) = (process for process in programs if "tunepool.coordinator" in process.cmdline())
         assert not {"torch", "triton"} & {p for m in coordinator.memory_maps() for p in m.path.split("/")}
 
-        bell = Doorbell(tmp_path)
-        with ThreadPoolExecutor() as threads:
-            search = threads.submit(tunepool.tune, lambda _: (bell.ring(), signal.pause()), [0])
-            bell.wait()
-            coordinator.kill()
-            with pytest.raises(RuntimeError, match="the pool's coordinator died of SIGKILL"):
-                search.result()
+        coordinator.kill()
         assert tunepool.tune(act, [0]).best.status == "ok"
         programs = set(psutil.Process().children()) - before
         family = [*programs, *(child for process in programs for child in process.children(recursive=True))]

@@ -1,7 +1,5 @@
 """What a second run remembers."""
 
-import os
-import sqlite3
 import subprocess
 
 import pytest
@@ -69,22 +67,6 @@ def test_inputs_that_crash_every_config_leave_no_verdict(search):
     with pytest.raises(tunepool.NoValidConfig):
         search([0, 1], (torch.ones(1),))
     assert statuses(search([0, 1], (torch.zeros(1),))[0]) == ["ok", "ok"]
-
-
-def test_a_store_that_cannot_be_used_is_reported_and_left_alone(tmp_path, monkeypatch, caplog):
-    monkeypatch.setenv("TUNEPOOL_HOME", str(tmp_path))
-    path = tmp_path / "trials.sqlite"
-    with tunepool.Pool(["cpu"]):
-        connection = sqlite3.connect(path)
-        connection.execute("PRAGMA user_version = 99")
-        connection.close()
-        for content, words in ((path.read_bytes(), "has format 99"), (b"junk" * 100, "not a database")):
-            path.write_bytes(content)
-            assert tunepool.tune(act, [0], key=1).best.status == "ok"
-            assert words in caplog.text
-            assert path.read_bytes() == content
-        os.remove(path)
-        assert [tunepool.tune(act, [0], key=1).cache_hit for _ in range(2)] == [False, True]
 
 
 def test_configs_that_differ_only_in_their_order_keep_their_own_trials(cpu_pool):

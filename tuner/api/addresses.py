@@ -1,12 +1,11 @@
 """Finding raw addresses among a launch's arguments. In a worker they would point at nothing."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 
-from tunepool.api.call import KernelCall
 from tunepool.protocol import cuda
 from tunepool.protocol.payload.views import is_plain_tensor, tensor_layout
 
@@ -15,10 +14,10 @@ _AT_ONCE = 1 << 20  # elements: memory may be short
 _LOOKED_UP = 64  # of one tensor's values
 
 
-def holder_of_addresses(call: KernelCall, on_gpu: bool) -> str | None:
+def holder_of_addresses(leaves: Iterable[tuple[str, Any]], on_gpu: bool) -> str | None:
     """The name of an argument that holds the address of memory in this process."""
     is_allocated = cuda.is_allocated if on_gpu else _in_a_host_tensor()
-    return next((name for name, value in call.leaves() if any(map(is_allocated, _suspects(value)))), None)
+    return next((name for name, value in leaves if any(map(is_allocated, _suspects(value)))), None)
 
 
 def _suspects(value: Any) -> Iterator[int]:

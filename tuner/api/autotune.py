@@ -9,7 +9,7 @@ from triton.runtime import Autotuner
 
 from tunepool.api import takeover
 from tunepool.api.keys import Bucketing, Buckets, bucketings
-from tunepool.client.driver import Options
+from tunepool.client.plan import Options
 from tunepool.client.pool import Pool
 from tunepool.protocol import settings
 from tunepool.protocol.payload.check import DEFAULT_CHECK, Check, ignored_names

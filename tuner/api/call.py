@@ -1,7 +1,7 @@
 """One call of an autotuned kernel with a new key, and what Triton's `Autotuner` says is to be done about it."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -36,10 +36,6 @@ class KernelCall:
     def without_grid(self) -> dict[str, Any]:
         """The grid is evaluated in the caller, and never travels."""
         return {name: value for name, value in self.named.items() if name != "grid"}
-
-    def leaves(self) -> Iterator[tuple[str, Any]]:
-        """What the kernel gets, out of its tuples and wrappers, each with the name of its argument."""
-        return ((name, leaf) for name, value in self.without_grid.items() for leaf in _leaves(value))
 
     @contextmanager
     def arguments_on_show(self) -> Iterator[None]:
@@ -79,6 +75,11 @@ class KernelCall:
         if not _is_tritons(self.tuner.pre_hook):
             return self.tuner.pre_hook
         return ZeroArguments(tuple(self.tuner.reset_to_zero)) if self.tuner.reset_to_zero else None
+
+
+def leaves_of(named: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """What a kernel gets, out of its tuples and wrappers, each with the name of its argument."""
+    return ((name, leaf) for name, value in named.items() for leaf in _leaves(value))
 
 
 def _leaves(value: Any) -> Iterator[Any]:

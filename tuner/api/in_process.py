@@ -1,22 +1,31 @@
-"""Timing configs in the process that asked, on its own tensors, where a launch cannot be isolated."""
+"""Timing configs in the process that asked, on its own tensors, where a launch cannot be isolated.
+
+Ranks may depend on each other here, through a hook or a peer's addresses. So none waits for a turn, and none uses
+another's timings while that one runs.
+"""
 
 import functools
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy
 import torch
-from triton import Config, knobs
-from triton.runtime import Autotuner
+from triton import knobs
 
-from tunepool.api.call import FAILED, KernelCall, Timings, own_do_bench, quantiles_ms
+from tunepool.api.call import FAILED, leaves_of, quantiles_ms
+from tunepool.api.docket import Docket
+from tunepool.api.kernel_search import Obstacle, Ranking
 from tunepool.client.progress import logger
 from tunepool.client.results import Trial, no_valid_config
+from tunepool.protocol import settings
+from tunepool.protocol.digest import digest
 from tunepool.protocol.jobs import Outcome, Status
 from tunepool.protocol.payload.memory import bytes_of
 from tunepool.protocol.payload.views import is_plain_tensor
 from tunepool.protocol.stopwatch import HeldEvents, WallClock, flush_buffer
+from tunepool.store.records import GIVEN_UP, IN_CALLER, EraseRecord, Recollection, Record, SaveRecord
 
 _SAMPLES, _SECONDS = 30, 0.1
 _KEPT_BYTES = 2 << 30
@@ -24,36 +33,77 @@ _SKIPPED_BY_TRITON = Outcome(Status.ERROR, "it did not compile, or is too large;
 
 
 def time_in_process(
-    call: KernelCall, configs: Sequence[Config], known_bad: dict[int, Outcome], tritons_bench: Callable[..., Any]
-) -> Timings:
-    timings = {}
-    with call.arguments_on_show(), _put_back_afterwards(call):
-        tuner = with_a_timer(call.tuner)
-        for index, config in enumerate(configs):
-            skipped = index in known_bad
-            timings[config] = (
-                list(FAILED) if skipped else tritons_bench(tuner, *call.args, config=config, **call.kwargs)
-            )
-    if all(timing == list(FAILED) for timing in timings.values()):
+    name: str, configs: Sequence[Any], bench: Callable[[Any], Any], obstacle: Obstacle, since: float
+) -> Ranking:
+    """`bench` times one config. What was stored before `since` is ignored."""
+    docket = obstacle.docket
+    known_bad = (_stored_failures(docket, since) if docket else {}) | obstacle.known_bad
+    timer = _Watched(docket, bench, since).time if docket else lambda index, config: bench(config)
+    timings = [list(FAILED) if index in known_bad else timer(index, config) for index, config in enumerate(configs)]
+    if all(timing == list(FAILED) for timing in timings):
+        if docket is not None:  # the inputs were probably at fault
+            docket.shelf.save(*(EraseRecord(docket.shelf.problem, n.trial, IN_CALLER) for n in docket.names.values()))
         outcomes = [known_bad.get(index, _SKIPPED_BY_TRITON) for index in range(len(configs))]
         trials = [
             Trial(config, each.status, detail=each.detail) for config, each in zip(configs, outcomes, strict=True)
         ]
-        raise no_valid_config(call.name, trials, stored=False)
-    return timings
+        raise no_valid_config(name, trials, stored=False)
+    return Ranking(timings, docket)
+
+
+def _stored_failures(docket: Docket, since: float) -> dict[int, Outcome]:
+    stored, failures = docket.shelf.recall(since), {}
+    for index, names in docket.names.items():
+        if stored.gave_up_on(names.trial):
+            failures[index] = GIVEN_UP
+        elif (record := stored.about(names.trial, names.launch)) and record.outcome.status.condemns:
+            failures[index] = record.outcome
+    return failures
+
+
+class _Watched:
+    """Trials that mark their config bad if they fault, and that a relaunched command does not repeat."""
+
+    def __init__(self, docket: Docket, bench: Callable[[Any], Any], since: float) -> None:
+        self._docket, self._bench, self._forced = docket, bench, since > 0
+        first_launched = settings.first_launched_at()
+        self._earlier = Recollection() if first_launched is None else docket.shelf.recall(first_launched)
+
+    def time(self, index: int, config: object) -> Any:
+        shelf, names = self._docket.shelf, self._docket.names[index]
+        trial = digest(names.trial, "in process")  # it is unchecked, and must never pass for a pool's
+        if (record := self._earlier.about(trial, names.launch)) is not None:
+            return [sample / 1000 for sample in record.outcome.samples]
+        with self._docket.watching(index):
+            timing = self._bench(config)
+        if self._forced and shelf.recall(0).records.get((names.trial, IN_CALLER)):
+            shelf.save(EraseRecord(shelf.problem, names.trial, IN_CALLER))
+        if settings.fault_report() is None or timing == list(FAILED):
+            return timing
+        timing = [float(each) for each in (timing if numpy.iterable(timing) else [timing])]
+        outcome = Outcome(Status.OK, "timed in the caller's process", tuple(each * 1000 for each in timing))
+        self._docket.report(SaveRecord(shelf.problem, Record(trial, names.launch, names.label, outcome)))
+        return timing
+
+
+def announce_fallback(name: str, cause: str, quietly: bool = False) -> None:
+    if settings.strict():
+        raise RuntimeError(f"cannot tune {name} in isolation, and TUNEPOOL_STRICT is set: {cause}")
+    if not quietly:
+        logger.warning("%s: tuning in this process, as Triton does, unprotected and unchecked: %s", name, cause)
 
 
 @contextmanager
-def _put_back_afterwards(call: KernelCall) -> Iterator[None]:
+def put_back_afterwards(name: str, named: Mapping[str, Any], declared: Container[str] = ()) -> Iterator[None]:
     """An in-place kernel's first call must not depend on where it was tuned. The copies are on the host."""
-    memory = [(name, bytes_of(leaf)) for name, leaf in call.leaves() if is_plain_tensor(leaf)]
+    memory = [(argument, bytes_of(leaf)) for argument, leaf in leaves_of(named) if is_plain_tensor(leaf)]
     kept, room = [], _KEPT_BYTES
-    for name, span in sorted(memory, key=lambda pair: len(pair[1])):
+    for argument, span in sorted(memory, key=lambda pair: len(pair[1])):
         if (room := room - len(span)) >= 0:
             kept.append((span, span.to("cpu", copy=True)))
-        elif name not in (*call.tuner.restore_value, *call.tuner.reset_to_zero):
+        elif argument not in declared:
             logger.warning(
-                "%s: %s is too large to put back: if it is updated in place, name it in restore_value", call.name, name
+                "%s: %s is too large to put back: if it is updated in place, name it in restore_value", name, argument
             )
     try:
         yield
@@ -63,17 +113,13 @@ def _put_back_afterwards(call: KernelCall) -> Iterator[None]:
                 span.copy_(before)
 
 
-def with_a_timer(tuner: Autotuner) -> Autotuner:
+def frugal_do_bench() -> Callable[..., list[float]]:
     """Triton's own timer needs a GPU with 256 MB to spare."""
-    if own_do_bench(tuner) is not None:
-        return tuner
-    timed = object.__new__(type(tuner))
     flush = None if knobs.runtime.interpret else flush_buffer(most_bytes=torch.cuda.mem_get_info()[0] // 2)
-    vars(timed).update(vars(tuner), do_bench=functools.partial(_do_bench, flush))
-    return timed
+    return functools.partial(_do_bench, flush)
 
 
-def _do_bench(flush: torch.Tensor | None, launch: Callable[[], object], quantiles: Sequence[float]) -> list[float]:
+def _do_bench(flush: torch.Tensor | None, launch: Callable[[], object], quantiles: object = None) -> list[float]:
     launch()
     stopwatch = WallClock(launch) if flush is None else HeldEvents(launch, flush)
     samples: list[float] = []

@@ -1,114 +1,139 @@
-"""The search step of a Triton autotuner: record each config's launch, run the search, load the winner."""
+"""The search for a Triton kernel's config: record each one's launch, run the search, load the winner."""
 
 import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from triton import Config
 
+from tunepool.api import winner_files
 from tunepool.api.addresses import holder_of_addresses
-from tunepool.api.call import KernelCall, Timings, own_do_bench, quantiles_ms
-from tunepool.client import devices
-from tunepool.client.driver import NoWorker, Options, Plan, problem_id, run_search
-from tunepool.client.pool import Venue, venue_for
-from tunepool.client.progress import logger
-from tunepool.client.results import NoValidConfig, Result, Trial, label
-from tunepool.protocol.digest import digest
+from tunepool.api.call import leaves_of, quantiles_ms
+from tunepool.api.docket import Docket, Names
+from tunepool.api.site import Site
+from tunepool.client.conversation import NoWorker
+from tunepool.client.driver import Driver
+from tunepool.client.plan import Conclusion, Plan
+from tunepool.client.results import NoValidConfig, Trial, label
 from tunepool.protocol.identity import fingerprint
-from tunepool.protocol.jobs import Job, Outcome, Status
+from tunepool.protocol.jobs import Blob, Job, Outcome, Status
 from tunepool.protocol.payload.check import Check
 from tunepool.protocol.payload.code import CannotSend
-from tunepool.protocol.payload.entries import Brief, Program, Timer
+from tunepool.protocol.payload.entries import Brief, Program
 from tunepool.protocol.payload.memory import Exporter
 from tunepool.protocol.triton import load
-from tunepool.protocol.triton.compile import compiler_identity, pack_kernel
-from tunepool.protocol.triton.kernels import is_interpreted
-from tunepool.protocol.triton.launch import HookFailed
-from tunepool.protocol.triton.record import NeverLaunched, Recorder, Recording, innermost_kernel
-from tunepool.store.keeper import Keeper
+from tunepool.protocol.triton.compile import pack_kernel
+from tunepool.protocol.triton.launch import HookFailed, Hooks
+from tunepool.protocol.triton.record import NeverLaunched, Recorder, Recording
+from tunepool.store.manifest import Files
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "MemoryError")
+_CANNOT_ISOLATE = (CannotSend, NeverLaunched, torch.OutOfMemoryError)
 
 
-class NotIsolated(Exception):
-    """The launch cannot be repeated in a worker, through no fault of any config."""
-
-    def __init__(self, cause: str, outcomes: dict[int, Outcome] | None = None) -> None:
-        super().__init__(cause)
-        self.known_bad = {index: each for index, each in (outcomes or {}).items() if each.status.condemns}
-
-
-def search_kernel(call: KernelCall, configs: Sequence[Config]) -> Timings:
-    try:
-        kernel = innermost_kernel(call.tuner.fn)
-    except TypeError as error:
-        raise NotIsolated(str(error)) from None
-    search = _KernelSearch(call, kernel, configs)
-    try:
-        result = search.run()
-    except (CannotSend, NeverLaunched, torch.OutOfMemoryError) as error:
-        cause, outcomes = str(error), {}
-    except NoWorker as error:
-        # The reference runs as the inputs are loaded, and an error of its own is for the user to see.
-        if search.has_reference and not any(words in error.reason for words in _OUT_OF_MEMORY):
-            raise
-        cause, outcomes = _last_words(error.reason), error.outcomes
-    except NoValidConfig as error:
-        if not (cause := next(filter(None, map(_obstacle, error.trials)), "")):
-            raise
-        outcomes = {index: Outcome(trial.status, trial.detail) for index, trial in enumerate(error.trials)}
-    else:
-        call.cache_hit = result.cache_hit
-        return _timings(result)
-    raise NotIsolated(cause, search.stored_outcomes() | outcomes)
+@dataclass(frozen=True)
+class Candidate:
+    config: Any  # the caller's own object
+    values: Any  # what identifies it
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]  # with `grid` and `warmup`
+    hooks: Hooks = dataclasses.field(default_factory=Hooks)
+    bulk: int = 0  # compile time grows with it, and the longest should not start last
 
 
-def _obstacle(trial: Trial) -> str:
-    """What kept the config from running, if that was being in a worker."""
-    if trial.status is Status.OUT_OF_MEMORY:
-        return "a worker ran out of memory"
-    return trial.detail if trial.status is Status.ERROR and trial.detail.startswith(HookFailed.__name__) else ""
+@dataclass(frozen=True)
+class Ranking:
+    timings: list[Any]  # of each config, as in `Autotuner.configs_timings`: the least wins
+    docket: Docket | None
+    cache_hit: bool = False
 
 
-class _KernelSearch:
-    def __init__(self, call: KernelCall, kernel: Any, configs: Sequence[Config]) -> None:
-        self._call, self._kernel, self._configs = call, kernel, configs
-        self._options: Options = getattr(call.tuner, "tunepool_options", None) or Options()
-        self.has_reference = self._options.check is not None and self._options.check.reference is not None
-        self._venue = _venue(kernel, self._options)
-        self._target = None if is_interpreted(kernel) else self._venue.devices[0].target
-        self._recorder = Recorder(call.tuner.fn, self._target)
+@dataclass(frozen=True)
+class Obstacle:
+    """Why the launch cannot be repeated in a worker, through no fault of any config."""
+
+    cause: str
+    docket: Docket | None = None
+    known_bad: dict[int, Outcome] = dataclasses.field(default_factory=dict)
+
+
+class KernelSearch:
+    def __init__(
+        self,
+        site: Site,
+        wrapped: Any,
+        candidates: Sequence[Candidate],
+        inputs: dict[str, Any],
+        check: Check | None,
+        retries: bool = True,
+    ) -> None:
+        """`inputs` has all the tensors of the candidates, by the names of the kernel's arguments."""
+        self._site, self._kernel, self._candidates, self._inputs = site, site.kernel, candidates, inputs
+        self._options, self._retries = dataclasses.replace(site.options, check=check), retries
+        self._recorder = Recorder(wrapped, site.target)
         self._recordings: dict[int, Recording] = {}
-        do_bench = own_do_bench(call.tuner)
-        self._timer = None if do_bench is None else Timer(do_bench, restores=bool(call.tuner.restore_value))
-        compiler = "interpreter" if self._target is None else compiler_identity(self._target)
-        timing = [] if self._timer is None else [fingerprint(self._timer)]
-        self._identity = digest(fingerprint(kernel), fingerprint(call.key), compiler, *timing)
+        self._docket = Docket(site.shelf, on_gpu=site.target is not None)
 
-    def run(self) -> Result:
-        call, kernel = self._call, self._kernel
-        if (holder := holder_of_addresses(call, on_gpu=self._target is not None)) is not None:
+    def recall(self) -> Ranking | None:
+        """The result, if nothing has to run for it."""
+        try:
+            conclusion = self._driver().recall()
+        except _CANNOT_ISOLATE:
+            return None  # `run` will say why
+        return None if conclusion is None else self._loaded(conclusion)
+
+    def run(self) -> Ranking | Obstacle:
+        try:
+            conclusion = self._driver().run()
+        except _CANNOT_ISOLATE as error:
+            cause, outcomes = str(error), {}
+        except NoWorker as error:
+            # The reference runs as the inputs are loaded, and an error of its own is for the user to see.
+            has_reference = self._options.check is not None and self._options.check.reference is not None
+            if has_reference and not any(words in error.reason for words in _OUT_OF_MEMORY):
+                raise
+            cause, outcomes = _last_words(error.reason), error.outcomes
+        except NoValidConfig as error:
+            if not (cause := next(filter(None, map(_kept_from_running, error.trials)), "")):
+                raise
+            outcomes = {index: Outcome(trial.status, trial.detail) for index, trial in enumerate(error.trials)}
+        else:
+            return self._loaded(conclusion)
+        for index in range(len(self._candidates)):
+            self._name_anyhow(index)
+        return Obstacle(cause, self._docket, {n: each for n, each in outcomes.items() if each.status.condemns})
+
+    def _driver(self) -> Driver:
+        site, kernel = self._site, self._kernel
+        if (holder := holder_of_addresses(leaves_of(self._inputs), self._docket.on_gpu)) is not None:
             raise CannotSend(f"the argument {holder} holds raw addresses, which mean nothing in another process")
-        inputs = Exporter(call.without_grid, lambda name: f"the argument {name}")
-        names, compiled = tuple(kernel.arg_names), self._target is not None
-        brief = Brief(Program(kernel), inputs.views(), names, self._check(inputs), self._timer, compiled)
-        packed = inputs.pack(brief, "the kernel" if self._timer is None else "the kernel, or its do_bench,")
+        inputs = Exporter(self._inputs, lambda name: f"the argument {name}")
+        names, compiled = tuple(kernel.arg_names), site.target is not None
+        brief = Brief(Program(kernel), inputs.views(), names, self._check(inputs), site.timer, compiled)
+        packed = inputs.pack(brief, "the kernel" if site.timer is None else "the kernel, or its do_bench,")
+        configs = [candidate.config for candidate in self._candidates]
         plan = Plan(
-            *(call.name, label(call.key), self._identity, inputs, packed, self._configs, self._jobs(inputs)),
-            wants_artifacts=True,
-            race=self._timer is None,
+            *(site.shelf, inputs, packed, configs, self._jobs(inputs), self._files_of),
+            race=site.timer is None,
+            retries=self._retries,
         )
-        conclusion = run_search(plan, self._venue, self._options)
+        return Driver(plan, site.venue, self._options)
+
+    def _files_of(self, winner: int, artifacts: Mapping[str, Blob]) -> Files:
+        recording = self._recordings[winner]
+        own = [] if recording.specialization is None else [recording.specialization.compile_id(self._kernel)]
+        # A hook's kernels are among the artifacts too.
+        return winner_files.of_kernel(self._kernel, recording.launch, {name: artifacts[name] for name in own})
+
+    def _loaded(self, conclusion: Conclusion) -> Ranking:
         winner = self._recordings[conclusion.winner]
         if winner.specialization is not None:
-            artifact = conclusion.artifacts[winner.specialization.compile_id(kernel)]
-            load.install(kernel, winner.key, winner.specialization, artifact)
-        return conclusion.result
+            load.install(self._kernel, winner.key, winner.specialization, winner_files.binary_in(conclusion.files))
+        return Ranking(_timings(conclusion), self._docket, conclusion.result.cache_hit)
 
     def _check(self, inputs: Exporter) -> Check | None:
         """With the reference bound to the arguments, as the caller passed them."""
@@ -122,17 +147,17 @@ class _KernelSearch:
             return check
         accepted = inspect.signature(check.reference).parameters
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
-        names = set(self._kernel.arg_names) if takes_any else set(self._kernel.arg_names) & accepted.keys()
-        kwargs = {name: value for name, value in self._call.kwargs.items() if name in names}
+        args = self._candidates[0].args
+        names = [name for name in self._kernel.arg_names[len(args) :] if takes_any or name in accepted]
+        kwargs = {name: self._inputs[name] for name in names if name in self._inputs}
         # Triton takes no notice of autograd, which would forbid writing to a copy.
-        bound = functools.partial(_without_grad, check.reference, self._call.args, kwargs)
-        return dataclasses.replace(check, reference=bound)
+        return dataclasses.replace(check, reference=functools.partial(_without_grad, check.reference, args, kwargs))
 
     def _jobs(self, inputs: Exporter) -> Iterator[tuple[int, Job | Outcome]]:
-        packed_kernel = None if self._target is None else pack_kernel(self._kernel)
-        order = list(range(len(self._configs)))
-        if self._timer is None:  # else a tie goes to the first in the list, as in Triton
-            order.sort(key=lambda index: -_bulk(self._configs[index]))
+        packed_kernel = None if self._site.target is None else pack_kernel(self._kernel)
+        order = list(range(len(self._candidates)))
+        if self._site.timer is None:  # else a tie goes to the first in the list, as in Triton
+            order.sort(key=lambda index: -self._candidates[index].bulk)
         for index in order:
             try:
                 recording = self._record(index)
@@ -141,42 +166,37 @@ class _KernelSearch:
             except Exception as error:
                 yield index, Outcome(Status.ERROR, f"{type(error).__name__}: {error}")
                 continue
-            text, specialization = label(self._configs[index]), recording.specialization
-            entry = inputs.pack(recording.launch, f"the config {text}, or one of its hooks,")
+            names, specialization = self._docket.names[index], recording.specialization
+            entry = inputs.pack(recording.launch, f"the config {names.label}, or one of its hooks,")
             compiles = (specialization.task(self._kernel, packed_kernel),) if specialization and packed_kernel else ()
-            trial, launch = self._identities(index)
-            yield index, Job(trial, text, launch, entry, compiles)
+            yield index, Job(names.trial, names.label, names.launch, entry, compiles)
 
     def _record(self, index: int) -> Recording:
         if index not in self._recordings:
-            call, config = self._call, self._configs[index]
-            kwargs = call.kwargs | config.all_kwargs()
-            self._recordings[index] = self._recorder.record(call.args, kwargs, call.hooks(config))
+            candidate = self._candidates[index]
+            recording = self._recorder.record(candidate.args, candidate.kwargs, candidate.hooks)
+            launch, specialization = recording.launch, recording.specialization
+            trial = fingerprint((candidate.values, launch.hooks, specialization and specialization.identity))
+            shapes = fingerprint((launch.args, launch.kwargs, launch.grid))
+            self._recordings[index], self._docket.names[index] = (
+                recording,
+                Names(trial, shapes, label(candidate.config)),
+            )
         return self._recordings[index]
 
-    def _identities(self, index: int) -> tuple[str, str]:
-        """Of a recorded config's trial, and of its launch."""
-        launch, specialization = self._recordings[index].launch, self._recordings[index].specialization
-        trial = self._configs[index].all_kwargs(), launch.hooks, specialization and specialization.identity
-        return fingerprint(trial), fingerprint((launch.args, launch.kwargs, launch.grid))
+    def _name_anyhow(self, index: int) -> None:
+        try:
+            self._record(index)
+        except Exception:  # if it is the config's own, the trial in this process will meet the same error
+            candidate = self._candidates[index]
+            self._docket.names[index] = Names(fingerprint(candidate.values), "", label(candidate.config))
 
-    def stored_outcomes(self) -> dict[int, Outcome]:
-        """Read here, since it takes no worker."""
-        if self._options.ignores_store:
-            return {}
-        store = Keeper(Path(self._venue.daemon.startup.home))
-        stored = store.recall(problem_id(self._identity, self._venue.devices[0]))
-        for complaint in store.flush():
-            logger.warning("%s: %s", self._call.name, complaint)
-        outcomes = {}
-        for index in range(len(self._configs)) if stored.records else ():
-            try:
-                self._record(index)
-            except Exception:  # nothing is stored of it, and Triton's own loop will meet the same error
-                continue
-            if (record := stored.about(*self._identities(index))) is not None:
-                outcomes[index] = record.outcome
-        return outcomes
+
+def _kept_from_running(trial: Trial) -> str:
+    """What did, if that was being in a worker."""
+    if trial.status is Status.OUT_OF_MEMORY:
+        return "a worker ran out of memory"
+    return trial.detail if trial.status is Status.ERROR and trial.detail.startswith(HookFailed.__name__) else ""
 
 
 def _without_grad(reference: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
@@ -184,37 +204,17 @@ def _without_grad(reference: Any, args: tuple[Any, ...], kwargs: dict[str, Any])
         return reference(*args, **kwargs)
 
 
-def _venue(kernel: Any, options: Options) -> Venue:
-    """The winner is launched by the caller, so it is chosen on the caller's model of device."""
-    if is_interpreted(kernel):
-        return venue_for(options.pool, devices.cpu(0).model)
-    if (gpu := devices.current_gpu()) is None:
-        raise RuntimeError(
-            f"cannot tune {kernel.__name__}: no GPU is visible. To run Triton kernels on the CPU, "
-            "set TRITON_INTERPRET=1 before importing triton"
-        )
-    if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(f"cannot tune {kernel.__name__} while a CUDA graph is captured: call it once before")
-    return venue_for(options.pool, gpu.model)
-
-
-def _bulk(config: Config) -> int:
-    """Roughly a thread's share of a tile. Compile time grows with it, and the longest should not start last."""
-    sizes = [value for value in config.kwargs.values() if type(value) is int and value > 0]
-    return math.prod(sizes) // int(config.num_warps or 1)
-
-
 def _last_words(reason: str) -> str:
     """Without the frames of a worker's traceback."""
     return "\n".join(line for line in reason.splitlines() if line and not line.startswith(("  ", "Traceback")))
 
 
-def _timings(result: Result) -> Timings:
+def _timings(conclusion: Conclusion) -> list[list[float]]:
     """Libraries take the least for the winner, and a config that left the race early may have read lower."""
-    timings = {trial.config: quantiles_ms(trial.samples) for trial in (*result.trials, result.best)}
-    best = timings[result.best.config]
-    if timings[min(timings, key=timings.__getitem__)] is not best:
-        for timing in timings.values():
+    timings = [quantiles_ms(trial.samples) for trial in conclusion.result.trials]
+    best = timings[conclusion.winner]
+    if min(timings) is not best:
+        for timing in timings:
             if timing is not best:
                 timing[0] = max(timing[0], math.nextafter(best[0], math.inf))
     return timings

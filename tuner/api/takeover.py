@@ -3,11 +3,13 @@
 The search is imported when one is first needed: this file may be loaded while torch is still being imported.
 """
 
+import functools
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,6 +36,7 @@ class _State:
     warned_of_fallback: bool = False
     benched: object = None  # the call that `timings` is about
     timings: Timings = field(default_factory=dict)
+    watches: dict[Config, Callable[[], AbstractContextManager[None]]] = field(default_factory=dict)  # of that call
     asking: bool = False  # our `run` is going through a subclass's `_bench`
     failure: Exception | None = None  # of the search that this started, which the subclass may have caught
 
@@ -61,10 +64,15 @@ def run(tuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
                 return _tritons("run")(tuner, *args, **kwargs)
             if kwargs.get("warmup"):
                 return _compile_all(call)
-            _choose_once(call)
+            with _choose_once(call):
+                return _launch(tuner, tuner.cache[key], args, kwargs)
         config = tuner.cache[key]
     else:
         config = tuner.configs[0]
+    return _launch(tuner, config, args, kwargs)
+
+
+def _launch(tuner: Autotuner, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tuner.best_config = config
     values = config.all_kwargs()
     if config.pre_hook is not None:
@@ -74,7 +82,7 @@ def run(tuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
 
 def bench(tuner: Autotuner, /, *args: Any, config: Config, **kwargs: Any) -> Any:
     """For subclasses that ask about one config at a time. The first question starts the search for them all."""
-    from tunepool.api.in_process import with_a_timer
+    from tunepool.api.call_search import with_a_timer
     from tunepool.protocol.identity import fingerprint
 
     if _left_to_triton() or kwargs.get("warmup"):
@@ -100,16 +108,17 @@ def bench(tuner: Autotuner, /, *args: Any, config: Config, **kwargs: Any) -> Any
         return state.timings[config]
 
 
-def _choose_once(call: KernelCall) -> None:
+def _choose_once(call: KernelCall) -> AbstractContextManager[None]:
+    """Return the watch to keep over the winner's first launch."""
     tuner = call.tuner
     state = _states.setdefault(tuner, _State())
     with state.lock:
         if call.key in tuner.cache:
-            return  # another thread was first
+            return nullcontext()  # another thread was first
         configs = call.pruned_configs()
         if len(configs) == 1 and not _TIMES_A_LONE_CONFIG:
             tuner.cache[call.key] = configs[0]
-            return
+            return nullcontext()
         state.keys.note(tuner, call.named)
         began = time.monotonic()
         with call.arguments_on_show():
@@ -118,11 +127,13 @@ def _choose_once(call: KernelCall) -> None:
         tuner.bench_time, tuner.configs_timings = time.monotonic() - began, timings
         call.reset(winner)
         tuner.cache[call.key] = winner
+        watches, state.watches = state.watches, {}
     _announce(call, winner)
+    return watches.get(winner, nullcontext)()
 
 
 def _ask_subclass(call: KernelCall, configs: list[Config], state: _State) -> Timings:
-    state.benched, state.asking = None, True
+    state.benched, state.watches, state.asking = None, {}, True
     try:
         timings = {config: call.tuner._bench(*call.args, config=config, **call.kwargs) for config in configs}
         if state.failure is not None:
@@ -135,24 +146,25 @@ def _ask_subclass(call: KernelCall, configs: list[Config], state: _State) -> Tim
 
 
 def _search(call: KernelCall, configs: list[Config], state: _State) -> Timings:
-    from tunepool.api.in_process import time_in_process
-    from tunepool.api.kernel_search import NotIsolated, search_kernel
+    from tunepool.api.call_search import in_a_pool, in_this_process
+    from tunepool.api.kernel_search import Obstacle
 
-    try:
-        return search_kernel(call, configs)
-    except NotIsolated as obstacle:
-        cause, known_bad = str(obstacle), obstacle.known_bad
-    # Outside the handler, so that the search's copies of the arguments are freed by now.
-    _not_isolated(call, state, cause)
-    return time_in_process(call, configs, known_bad, _tritons("_bench"))
+    if isinstance(ranking := in_a_pool(call, configs), Obstacle):
+        _not_isolated(call, state, ranking.cause)
+        ranking = in_this_process(call, configs, ranking, _tritons("_bench"))
+    call.cache_hit, docket = ranking.cache_hit, ranking.docket
+    state.watches = {config: functools.partial(docket.watching, n) for n, config in enumerate(configs) if docket}
+    timings: Timings = {}
+    for config, timing in zip(configs, ranking.timings, strict=True):
+        timings[config] = min(timing, timings.get(config, timing))  # a config may be listed twice
+    return timings
 
 
 def _not_isolated(call: KernelCall, state: _State, cause: str) -> None:
-    if settings.strict():
-        raise RuntimeError(f"cannot tune {call.name} in isolation, and TUNEPOOL_STRICT is set: {cause}")
-    if not state.warned_of_fallback:
-        state.warned_of_fallback = True
-        logger.warning("%s: tuning in this process, as Triton does, unprotected and unchecked: %s", call.name, cause)
+    from tunepool.api.in_process import announce_fallback
+
+    announce_fallback(call.name, cause, quietly=state.warned_of_fallback)
+    state.warned_of_fallback = True
 
 
 def _compile_all(call: KernelCall) -> Any:

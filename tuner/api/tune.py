@@ -3,13 +3,16 @@
 import inspect
 import uuid
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tunepool.client.driver import Options, Plan, compiler_settings, run_search
+from tunepool.api import winner_files
+from tunepool.client.driver import Driver, compiler_settings
+from tunepool.client.plan import Options, Plan
 from tunepool.client.pool import Pool, venue_for
 from tunepool.client.results import Result, label
+from tunepool.client.shelf import Shelf, problem_on
 from tunepool.protocol.digest import digest
 from tunepool.protocol.identity import fingerprint
 from tunepool.protocol.jobs import Blob, Builder, Compile, Device, Job
@@ -19,6 +22,7 @@ from tunepool.protocol.payload.entries import Brief, BuiltCall, Call, Program
 from tunepool.protocol.payload.memory import Exporter
 from tunepool.protocol.triton.compile import compiler_identity
 from tunepool.search.space import SpaceLike, configs_of
+from tunepool.store.manifest import Files
 
 
 def tune(
@@ -68,15 +72,22 @@ def tune(
         if not callable(args):
             ignored_names(check, argument_names(parameters, len(args)))
     packed_build = None if build is None else CodePickler().pack(build, "build")
-    jobs = [_job(config, inputs, packed_build, stored=key is not None) for config in configs]
-    jobs = _told_apart(jobs)
+    ids = [str(n) if key is None else digest(fingerprint(config, contents=True)) for n, config in enumerate(configs)]
+    jobs = _told_apart([_job(trial, config, inputs, packed_build) for trial, config in zip(ids, configs, strict=True)])
     venue = venue_for(pool, gpu)
     program = Program(fn, args)
     identity = None
     if key is not None:
         identity = digest(fingerprint((program, build)), fingerprint(key, contents=True), _compiler(venue.devices[0]))
     packed = inputs.pack(Brief(program, inputs.views(), parameters, check), "fn with its args")
-    return run_search(Plan(name, label(key), identity, inputs, packed, configs, enumerate(jobs)), venue, options).result
+    shelf = Shelf(venue.home, problem_on(venue.devices[0], identity, name, label(key), "tune"), key is not None)
+
+    def files_of(winner: int, artifacts: Mapping[str, Blob]) -> Files:
+        built = next((task.id for task in jobs[winner].compiles), "")
+        return winner_files.of_callable(fn, configs[winner], named, artifacts, built)
+
+    plan = Plan(shelf, inputs, packed, configs, enumerate(jobs), None if key is None else files_of)
+    return Driver(plan, venue, options).run().result
 
 
 def _check_arguments(fn: object, args: object, build: object, gpu: object) -> None:
@@ -101,7 +112,7 @@ def _parameters(fn: Callable[..., object]) -> tuple[str, ...]:
     return tuple(each.name for each in found if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD))[1:]
 
 
-def _job(config: object, inputs: Exporter, packed_build: Blob | None, stored: bool) -> Job:
+def _job(identity: str, config: object, inputs: Exporter, packed_build: Blob | None) -> Job:
     text = label(config)
     what = f"the config {text}"
     if packed_build is None:
@@ -110,7 +121,6 @@ def _job(config: object, inputs: Exporter, packed_build: Blob | None, stored: bo
         # Never shared: `build` may read files or anything else that its pickle does not show.
         task = Compile(uuid.uuid4().hex, Builder.PYTHON, packed_build, CodePickler().pack(config, what))
         entry, compiles = inputs.pack(BuiltCall(task.id), what), [task]
-    identity = digest(fingerprint(config, contents=True)) if stored else ""
     # The arguments' layouts are part of the problem, so all launches of a job are alike.
     return Job(identity, text, "call", entry, tuple(compiles))
 

@@ -3,11 +3,13 @@
 import typer
 
 from tunepool.cli.demo import demo
+from tunepool.cli.results import results
 from tunepool.cli.run import run
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command(context_settings={"allow_interspersed_args": False})(run)
+app.add_typer(results, name="results")
 
 
 @app.callback()

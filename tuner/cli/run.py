@@ -7,19 +7,37 @@ from typing import Annotated
 
 import typer
 
+from tunepool.cli.failure import fail, store_errors_explained
+from tunepool.cli.relaunch import end_as, run_with_relaunches
 from tunepool.protocol import settings
 
-_NOT_RUNNABLE, _NOT_FOUND = 126, 127  # as in a shell
+_USAGE, _NOT_RUNNABLE, _NOT_FOUND = 2, 126, 127  # as in a shell
+_ATTEMPTS = 10
 
 
-def run(command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)]) -> None:
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
+    checkpoint_dir: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Keep the store here, and launch the command again if a config faults in it."),
+    ] = None,
+    max_attempts: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help=f"Launch it at most N times; {_ATTEMPTS} by default.")
+    ] = None,
+) -> None:
     """Run a command so that Triton's autotuners search through tunepool, in it and in every Python that it starts."""
+    if max_attempts is not None and checkpoint_dir is None:
+        fail("--max-attempts needs --checkpoint-dir: without that, nothing is launched again", _USAGE)
     environment = settings.with_python_path(Path(__file__).absolute().with_name("boot"))
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that
-        signal.signal(number, signal.SIG_DFL)
     try:
+        if checkpoint_dir is not None:
+            checkpoint = checkpoint_dir.expanduser().absolute()
+            with store_errors_explained():
+                end_as(run_with_relaunches(command, environment, checkpoint, max_attempts or _ATTEMPTS))
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that
+            signal.signal(number, signal.SIG_DFL)
         # The command takes this process's place, so its streams, signals and exit status need no passing on.
         os.execvpe(command[0], command, environment)
     except (OSError, ValueError) as error:
-        typer.echo(f"tunepool: cannot run {command[0]!r}: {getattr(error, 'strerror', error)}", err=True)
-        raise typer.Exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE) from None
+        status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE
+        fail(f"cannot run {command[0]!r}: {getattr(error, 'strerror', error)}", status)

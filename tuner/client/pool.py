@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,8 +21,9 @@ _defaults: dict[tuple[str | None, Path, bool], "Pool"] = {}
 class Venue:
     """Where one search runs."""
 
-    daemon: Daemon
+    daemon: Callable[[], Daemon]  # starts one, unless one is running
     devices: tuple[Device, ...]  # all of one model
+    home: Path
 
 
 class Pool:
@@ -31,6 +32,8 @@ class Pool:
     `devices` is "all", or a list of "cuda:<n>", GPU UUIDs and "cpu". Without it, each search runs on the
     caller's current GPU, or on one cpu device where there is none.
     """
+
+    _starts_at_once = True
 
     def __init__(self, devices: str | Iterable[object] | None = None) -> None:
         if settings.in_worker():
@@ -43,7 +46,7 @@ class Pool:
             self._devices = (() if settings.interpreting() else inventory.gpus()) or (inventory.cpu(0),)
         self._home = settings.home()
         self._closed = False
-        self._daemon = Daemon(self._devices, self._home)
+        self._daemon = Daemon(self._devices, self._home) if self._starts_at_once else None
 
     def __enter__(self) -> "Pool":
         _entered.append(self)
@@ -55,35 +58,51 @@ class Pool:
 
     def close(self) -> None:
         """End the pool's processes. They also end when this process does."""
-        self._closed = True
-        self._daemon.stop()
+        with _lock:
+            self._closed = True
+        if self._daemon is not None:
+            self._daemon.close()
 
-    def _venue(self, model: str | None) -> Venue:
+    def _require_open(self) -> None:
         if self._closed:
             raise RuntimeError("this pool is closed")
+
+    def _venue(self, model: str | None) -> Venue:
+        self._require_open()
         devices = self._devices
         if self._follows_caller and (current := inventory.current_gpu()) in devices:
             if model is None or model.lower() in current.model.lower():
                 devices = (current,)
             else:
                 devices = inventory.of_one_model(devices, model)[:1]
-        devices = inventory.of_one_model(devices, model)
+        return Venue(self._running_daemon, inventory.of_one_model(devices, model), self._home)
+
+    def _running_daemon(self) -> Daemon:
         with _lock:
-            if not self._daemon.is_ours or self._daemon.trouble() is not None:
-                self._daemon.stop()
-                self._daemon = Daemon(self._devices, self._home)
-            return Venue(self._daemon, devices)
+            self._require_open()
+            if self._daemon is None or not self._daemon.is_ours or self._daemon.trouble() is not None:
+                self._daemon = Daemon(self._devices, self._home, self._daemon)
+            return self._daemon
+
+
+class _DefaultPool(Pool):
+    _starts_at_once = False  # the store may have every answer
+
+
+def current_home() -> Path:
+    """That of a search which names no pool."""
+    return _entered[-1]._home if _entered else settings.home()
 
 
 def venue_for(pool: Pool | None, model: str | None) -> Venue:
-    """Choose the pool and its devices. The default pool starts here, in the background."""
+    """Choose the pool and its devices."""
     with _lock:
         if pool is None and _entered:
             pool = _entered[-1]
         elif pool is None:
             key = settings.devices(), settings.home(), settings.interpreting()
             if key not in _defaults:
-                _defaults[key] = Pool()
+                _defaults[key] = _DefaultPool()
             pool = _defaults[key]
     return pool._venue(model)
 

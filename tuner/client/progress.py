@@ -4,6 +4,7 @@ import logging
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tunepool.client.results import Result, Trial, failures_by_cause, indented, label
@@ -89,18 +90,23 @@ class Progress:
         seconds = time.monotonic() - self._began
         effort = f"{timed} of {self._total} configs timed on {self._model} in {seconds:.1f} s"
         logger.info("%s (%s; %s)", winner, effort, checked)
-        for group in failures_by_cause(result.trials):
-            logger.log(logging.INFO if group[0].status in _ROUTINE else logging.WARNING, "%s", self._failures(group))
+        log_failures(self._name, result.trials)
 
-    def _failures(self, group: list[Trial]) -> str:
-        status = group[0].status
-        shown = group[:_ROUTINE_SHOWN] if status in _ROUTINE else group
-        detail = group[0].detail.splitlines()
-        if status is Status.CRASHED:
-            del detail[_DETAIL_LINES:]  # a crash's stack comes innermost first
-        elif len(detail) > _DETAIL_LINES:
-            detail[_DETAIL_LINES // 2 : -_DETAIL_LINES // 2] = ["..."]
-        lines = [f"{self._name}: {len(group)} x {status}", *(f"  {label(trial.config)}" for trial in shown)]
-        if len(shown) < len(group):
-            lines.append(f"  and {len(group) - len(shown)} more")
-        return "\n".join([*lines, indented("\n".join(detail))])
+
+def log_failures(name: str, trials: Sequence[Trial]) -> None:
+    for group in failures_by_cause(trials):
+        logger.log(logging.INFO if group[0].status in _ROUTINE else logging.WARNING, "%s", _failures(name, group))
+
+
+def _failures(name: str, group: list[Trial]) -> str:
+    status = group[0].status
+    shown = group[:_ROUTINE_SHOWN] if status in _ROUTINE else group
+    detail = group[0].detail.splitlines()
+    if status is Status.CRASHED:
+        del detail[_DETAIL_LINES:]  # a crash's stack comes innermost first
+    elif len(detail) > _DETAIL_LINES:
+        detail[_DETAIL_LINES // 2 : -_DETAIL_LINES // 2] = ["..."]
+    lines = [f"{name}: {len(group)} x {status}", *(f"  {label(trial.config)}" for trial in shown)]
+    if len(shown) < len(group):
+        lines.append(f"  and {len(group) - len(shown)} more")
+    return "\n".join([*lines, indented("\n".join(detail))])

@@ -11,7 +11,7 @@ from tunepool.protocol.startup import Startup
 def main() -> None:
     startup = Startup.from_command_line()
     lifetime = Lifetime(startup.owner)
-    with closing(Server(startup.address, Path(startup.home))) as server:
+    with closing(Server(startup.address, Path(startup.home), Path(startup.handover))) as server:
         server.serve(lifetime)
 
 

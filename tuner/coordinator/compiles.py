@@ -29,7 +29,8 @@ class Compiles:
 
     def want(self, search: Search, wanted: Compile) -> None:
         request = search.request
-        key = wanted.id, request.compile_timeout, *sorted(request.environment.settings.items())
+        # Triton's hash, which is in the id, misses some of the constants that the code reads.
+        key = wanted.id, wanted.code.name, request.compile_timeout, *sorted(request.environment.settings.items())
         if key not in self._tasks:
             # Triton's workers are kept apart from those of `build`, which may import anything.
             use = binding(request.environment, wanted.builder.value)

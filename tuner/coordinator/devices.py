@@ -8,7 +8,7 @@ from tunepool.coordinator.race import Batch
 from tunepool.coordinator.roster import Crew, Roster, Worker, binding
 from tunepool.coordinator.search import Search
 from tunepool.protocol.jobs import Blob
-from tunepool.protocol.messages import CompileWanted, ContentsWanted, Failed, Load, Message, Notice, Timed
+from tunepool.protocol.messages import CompileWanted, ContentsWanted, Failed, Load, Message, Notice, Ready, Timed
 
 
 @dataclass(eq=False)
@@ -74,6 +74,8 @@ class Devices:
                 if not placement.awaiting_contents:
                     self._effects.append(Send(placement.search.client, answer))
                 placement.awaiting_contents.add(work.device)
+        elif isinstance(answer, Ready) and answer.reference_us is not None:
+            placement.search.reference_us = answer.reference_us
 
     def on_death(self, work: DeviceWork, death: Death) -> None:
         placement = work.placement
@@ -131,5 +133,7 @@ class Devices:
             return
         worker.binding = binding(request.environment)
         worker.searches.add(request.search)
-        order = Load(request.search, request.environment, request.program, request.regions, placement.contents)
+        inputs = request.program, request.regions, placement.contents
+        times_reference = request.stored and placement.search.reference_us is None
+        order = Load(request.search, request.environment, *inputs, times_reference)
         self._roster.give(worker, order, DeviceWork(placement, device, None))

@@ -17,4 +17,13 @@ class HangUp:
     peer: str
 
 
-Effect = Send | HangUp | Change
+@dataclass(frozen=True)
+class Remember:
+    """It is written down before any message of the same step is sent."""
+
+    change: Change
+    stored: bool  # False: only for a coordinator that takes over from this one
+    synced: bool = False  # by then it must be safe from a loss of power too
+
+
+Effect = Send | HangUp | Remember

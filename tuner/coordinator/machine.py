@@ -1,8 +1,11 @@
 """The coordinator's logic: messages and the time go in, effects come out. It does no I/O."""
 
+from collections import defaultdict
+
 from tunepool.coordinator.compiles import Compiles, CompileTask
 from tunepool.coordinator.devices import Devices, DeviceWork
 from tunepool.coordinator.effects import Effect, HangUp, Send
+from tunepool.coordinator.race import Batch
 from tunepool.coordinator.roster import Roster, Worker
 from tunepool.coordinator.search import Search
 from tunepool.protocol import messages as m
@@ -25,6 +28,10 @@ class Coordinator:
     @property
     def next_deadline(self) -> float | None:
         return min((w.deadline for w in self._roster.workers.values() if w.deadline is not None), default=None)
+
+    @property
+    def idle(self) -> bool:
+        return not self._searches and not self._held
 
     def open(self, client: str, request: m.OpenSearch, stored: Recollection) -> None:
         search = Search(client, request, stored, self._effects, self._compiles.want)
@@ -57,6 +64,7 @@ class Coordinator:
         self._close_ended()
         self._compiles.dispatch()
         self._devices.dispatch()
+        self._note_in_flight()
         if self._searches:
             self._busy_at = now
         elif now - self._busy_at >= IDLE_SECONDS:
@@ -65,9 +73,30 @@ class Coordinator:
         for held in [held for held in self._held if not held[1] & self._roster.workers.keys()]:
             self._held.remove(held)
             self._effects.append(held[0])
+        return self._take_effects()
+
+    def shut_down(self) -> list[Effect]:
+        """An orderly end, which casts no suspicion on what is in flight."""
+        for search in list(self._searches.values()):
+            self._close(search, None)
+        return self._take_effects()
+
+    def _take_effects(self) -> list[Effect]:
         effects = self._effects.copy()
         self._effects.clear()
         return effects
+
+    def _note_in_flight(self) -> None:
+        batches: defaultdict[Search, list[Batch]] = defaultdict(list)
+        compile_ids: defaultdict[Search, list[str]] = defaultdict(list)
+        for worker in self._roster.workers.values():
+            if isinstance(work := worker.work, DeviceWork) and work.batch is not None:
+                batches[work.placement.search].append(work.batch)
+            elif isinstance(work, CompileTask):
+                for search in work.wanted_by:
+                    compile_ids[search].append(work.order.compile.id)
+        for search in self._searches.values():
+            search.note_in_flight(batches[search], compile_ids[search])
 
     def _from_client(self, message: m.AddJobs | m.FinishSearch | m.RegionContents) -> None:
         if (search := self._searches.get(message.search)) is None:
@@ -122,6 +151,7 @@ class Coordinator:
     def _close(self, search: Search, last_message: m.Message | None) -> None:
         name = search.request.search
         del self._searches[name]
+        search.cancel()
         self._compiles.withdraw(search)
         self._devices.withdraw(search)
         in_use = {device for other in self._searches.values() for device in other.request.devices}

@@ -1,7 +1,7 @@
 """One search: which batches should run next, and what their results and deaths mean. It knows no worker."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
 from tunepool.coordinator.blame import ATTEMPTS, Death
@@ -9,9 +9,10 @@ from tunepool.coordinator.effects import Effect, Send
 from tunepool.coordinator.jury import AUDIT, Ballots, Hearing, Jury, with_unsteadiness
 from tunepool.coordinator.ledger import Ledger
 from tunepool.coordinator.race import SCREENING, SINGLE, Batch, Race, Reading
+from tunepool.coordinator.suspects import Suspects
 from tunepool.protocol.jobs import Blob, Compile, Findings, Job, Outcome, Status
 from tunepool.protocol.messages import Notice, OpenSearch, Run, SearchDone, Task, Timed, TrialDone
-from tunepool.store.records import Recollection
+from tunepool.store.records import MOST_STRIKES, Recollection
 
 _STORE = "store"  # stands for the device of a recalled reading
 _MOST_KERNELS = 256
@@ -50,9 +51,12 @@ class Search:
         self.ready: deque[Batch] = deque()
         self.unfinished = 0  # batches that are blocked, ready or running
         self.result: SearchDone | None = None
+        self.reference_us: float | None = None
         self._effects = effects
         self._want_compile = want_compile
         self._ledger = Ledger(request, stored, effects)
+        self._suspects = Suspects(request, stored, effects)
+        self._solitary: deque[Batch] = deque()  # each waits until nothing else of this search runs
         self._trials: list[_Trial] = []
         self._all_added = False
         self._anything_ran = False
@@ -70,13 +74,22 @@ class Search:
         trial = _Trial(job, {task.id: task for task in job.compiles}, self._ledger.recall(job))
         self._trials.append(trial)
         if trial.outcome is None:
-            self._submit(Batch((index,), SCREENING if self.request.race else SINGLE))
+            enter = self._solitary.append if self._suspects.strikes(job) else self._submit
+            enter(Batch((index,), SCREENING if self.request.race else SINGLE))
         else:
             self._tell(index, trial.outcome)
 
     def finish(self) -> None:
         self._all_added = True
         self._advance()
+
+    def cancel(self) -> None:
+        self._suspects.cancel()
+
+    def note_in_flight(self, batches: Iterable[Batch], compile_ids: Iterable[str]) -> None:
+        """Say all that workers hold for this search."""
+        held = [*batches, *(batch for compile_id in compile_ids for batch in self._blocked.get(compile_id, ()))]
+        self._suspects.in_flight(self._trials[index].job for batch in held for index in batch.jobs)
 
     def order(self, batch: Batch) -> Run:
         tasks = tuple(Task(index, self._trials[index].job.entry, self._artifacts(index)) for index in batch.jobs)
@@ -192,6 +205,9 @@ class Search:
     def _advance(self) -> None:
         """Once nothing is left to wait for, start the race's next round or name the winner."""
         while self._all_added and not self.unfinished and self.result is None:
+            if self._solitary:
+                self._submit(self._solitary.popleft())
+                continue
             self._review_round()
             ballots = self._ballots()
             outvoted = self._jury.outvoted(ballots)
@@ -201,12 +217,16 @@ class Search:
                 for batch in step:
                     self._start_round(batch)
                 continue
-            if step is not None and self.request.wants_artifacts:
+            if step is not None and self._needs_artifacts(step):
                 if self._missing(step):
                     return
                 if self._trials[step].failed:
                     continue
             self._conclude(field, ballots, step)
+
+    def _needs_artifacts(self, winner: int) -> bool:
+        trial = self._trials[winner]
+        return self.request.wants_artifacts and not (trial.device == _STORE and trial.job.id in self.request.published)
 
     def _review_round(self) -> None:
         deaths, self._batch_deaths = self._batch_deaths, []
@@ -241,6 +261,10 @@ class Search:
         return step
 
     def _start_round(self, batch: Batch) -> None:
+        if not isinstance(batch, Hearing):  # a last strike is earned alone
+            alone = [i for i in batch.jobs if self._suspects.strikes(self._trials[i].job) >= MOST_STRIKES - 1]
+            self._solitary += (Batch((index,), batch.effort) for index in alone)
+            batch = replace(batch, jobs=tuple(index for index in batch.jobs if index not in alone))
         if self._unexplained_rounds < ATTEMPTS:
             self._submit(batch)
         else:  # these jobs die whenever they are together, so they are timed apart
@@ -251,7 +275,14 @@ class Search:
         for index, reason in self._jury.outvoted(ballots).items():
             self._settle(index, Outcome(Status.WRONG_RESULT, reason))
         self._effects += [Send(self.client, Notice(text)) for text in self._jury.warnings(ballots)]
-        self._ledger.close((trial.job for trial in field.values()), None if winner is None else field[winner].job)
-        artifacts = self._artifacts(winner) if winner is not None and self.request.wants_artifacts else {}
-        doubt = "there is none" if winner is None else self._jury.doubt(ballots, winner)
-        self.result = SearchDone(self.request.search, winner, not self._anything_ran, artifacts, doubt)
+        jobs = [trial.job for trial in self._trials]
+        self._suspects.acquit(jobs)
+        if winner is None:
+            self._ledger.close_without_winner(jobs)
+            artifacts, doubt = None, "there is none"
+        else:
+            self._ledger.close((trial.job for trial in field.values()), field[winner].job)
+            artifacts = self._artifacts(winner) if self._needs_artifacts(winner) else None
+            doubt = self._jury.doubt(ballots, winner)
+        hit = not self._anything_ran and artifacts is None
+        self.result = SearchDone(self.request.search, winner, hit, artifacts, doubt, self.reference_us)

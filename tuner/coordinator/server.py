@@ -4,7 +4,7 @@ import logging
 import time
 from pathlib import Path
 
-from tunepool.coordinator.effects import Effect, HangUp, Send
+from tunepool.coordinator.effects import Effect, HangUp, Remember, Send
 from tunepool.coordinator.machine import Coordinator
 from tunepool.protocol.codec import ProtocolError
 from tunepool.protocol.lifetime import POLL_SECONDS, Lifetime
@@ -17,9 +17,9 @@ logger = logging.getLogger(__name__)
 
 
 class Server:
-    def __init__(self, address: str, home: Path) -> None:
+    def __init__(self, address: str, home: Path, handover: Path) -> None:
         self._listener = Listener(address)
-        self._store = Keeper(home)
+        self._store = Keeper(home, handover)
         self._coordinator = Coordinator()
 
     def serve(self, lifetime: Lifetime) -> None:
@@ -29,8 +29,10 @@ class Server:
             # All that has arrived is read first, so that no worker is overdue for this loop's own delay.
             while self._receive(timeout):
                 timeout = 0
-            for effect in self._coordinator.step(time.monotonic()):
-                self._perform(effect)
+            self._perform(self._coordinator.step(time.monotonic()))
+            if self._coordinator.idle:
+                self._store.drop_handover()
+        self._perform(self._coordinator.shut_down())
 
     def close(self) -> None:
         for complaint in self._store.flush():
@@ -46,21 +48,31 @@ class Server:
         if received is None:
             return False
         peer, message = received
-        if not isinstance(message, OpenSearch):
-            self._coordinator.handle(peer, message, time.monotonic())
-        elif message.problem is None or message.force:
-            self._coordinator.open(peer, message, Recollection())
+        if isinstance(message, OpenSearch):
+            self._coordinator.open(peer, message, self._recall(message))
         else:
-            self._coordinator.open(peer, message, self._store.recall(message.problem.id))
+            self._coordinator.handle(peer, message, time.monotonic())
         return True
 
-    def _perform(self, effect: Effect) -> None:
-        if isinstance(effect, Send):
-            if isinstance(effect.message, SearchDone | SearchFailed):  # a result that is reported is stored
-                for complaint in self._store.flush():
-                    self._listener.send(effect.peer, Notice(complaint))
-            self._listener.send(effect.peer, effect.message)
-        elif isinstance(effect, HangUp):
-            self._listener.hang_up(effect.peer)
-        else:
-            self._store.save(effect)
+    def _recall(self, request: OpenSearch) -> Recollection:
+        problem = request.problem.id
+        stored = self._store.recall(problem, request.since) if request.stored else Recollection()
+        return stored if request.resumes is None else stored | self._store.recall_handover(problem, request.resumes)
+
+    def _perform(self, effects: list[Effect]) -> None:
+        remembered = [effect for effect in effects if isinstance(effect, Remember)]
+        for each in remembered:
+            self._store.save(each.change, stored=each.stored)
+        if any(each.stored and each.synced for each in remembered):
+            self._store.sync()
+        for effect in effects:
+            if isinstance(effect, Send):
+                self._send(effect)
+            elif isinstance(effect, HangUp):
+                self._listener.hang_up(effect.peer)
+
+    def _send(self, effect: Send) -> None:
+        if isinstance(effect.message, SearchDone | SearchFailed):  # a result that is reported is stored
+            for complaint in self._store.flush():
+                self._listener.send(effect.peer, Notice(complaint, is_error=True))
+        self._listener.send(effect.peer, effect.message)

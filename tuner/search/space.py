@@ -8,16 +8,25 @@ SpaceLike = Iterable[Any] | Mapping[str, Iterable[Any]] | Callable[[], Iterable[
 
 
 def configs_of(space: SpaceLike) -> list[Any]:
-    listed = space() if callable(space) and not isinstance(space, Iterable) else space
-    if isinstance(listed, Mapping):
-        axes = {name: _items(values, f"the axis {name!r}") for name, values in listed.items()}
-        listed = (dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values()) if point)
-    return _items(listed, "the search space")
+    return _items(unlisted(space), "the search space")
+
+
+def unlisted(space: SpaceLike) -> Iterable[Any]:
+    """The configs, without going through them: there may be no end of them."""
+    given = space() if callable(space) and not isinstance(space, Iterable) else space
+    if isinstance(given, Mapping):
+        axes = {name: _items(values, f"the axis {name!r}") for name, values in given.items()}
+        return (dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values()) if point)
+    return _iterable(given, "the search space")
+
+
+def _iterable(values: object, what: str) -> Iterable[Any]:
+    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+        raise TypeError(f"{what} must be a list or another iterable of values, not {type(values).__name__}")
+    return values
 
 
 def _items(values: object, what: str) -> list[Any]:
-    if isinstance(values, str | bytes) or not isinstance(values, Iterable):
-        raise TypeError(f"{what} must be a list or another iterable of values, not {type(values).__name__}")
-    if not (items := list(values)):
+    if not (items := list(_iterable(values, what))):
         raise ValueError(f"{what} is empty")
     return items

@@ -2,49 +2,31 @@
 
 import json
 import sqlite3
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import astuple
 from pathlib import Path
 
-from tunepool.protocol.jobs import Finding, Outcome, Status
-from tunepool.store.records import Change, EraseRecord, Recollection, Record, SaveRecord
+from tunepool.protocol.jobs import Finding, Outcome, Problem, Status
+from tunepool.store import records as r
+from tunepool.store.errors import UnknownFormat
+from tunepool.store.schema import FORMAT, TABLES, UPGRADES
 
 FILE_NAME = "trials.sqlite"
 _LOCK_WAIT_SECONDS = 20
-_FORMAT_1 = (
-    """CREATE TABLE problems (
-        id TEXT PRIMARY KEY, name TEXT NOT NULL, key TEXT NOT NULL, model TEXT NOT NULL
-    ) WITHOUT ROWID""",
-    """CREATE TABLE trials (
-        problem TEXT NOT NULL, trial TEXT NOT NULL, launch TEXT NOT NULL, config TEXT NOT NULL,
-        status TEXT NOT NULL, detail TEXT NOT NULL, samples_us TEXT NOT NULL, deadline_s REAL,
-        saved_at REAL NOT NULL, PRIMARY KEY (problem, trial, launch)
-    )""",
-    """CREATE TABLE winners (
-        problem TEXT NOT NULL, field TEXT NOT NULL, trial TEXT NOT NULL, PRIMARY KEY (problem, field)
-    ) WITHOUT ROWID""",
-)
-_FORMAT_2 = (
-    "ALTER TABLE trials ADD COLUMN checked_by TEXT NOT NULL DEFAULT ''",
-    "ALTER TABLE trials ADD COLUMN findings TEXT NOT NULL DEFAULT '{}'",
-)
-_UPGRADES = (_FORMAT_1, _FORMAT_2)  # each from the format before it; an empty file has format 0
-FORMAT = len(_UPGRADES)
-
-
-class UnknownFormat(Exception):
-    pass
 
 
 class Database:
     """It keeps SQLite's default rollback journal: WAL mode is unsound on a network file system."""
 
-    def __init__(self, home: Path) -> None:
-        home.mkdir(parents=True, exist_ok=True)
-        self._connection = sqlite3.connect(home / FILE_NAME, timeout=_LOCK_WAIT_SECONDS, isolation_level=None)
+    def __init__(self, path: Path | None) -> None:
+        """Without a path it is in memory."""
+        self._connection = sqlite3.connect(path or ":memory:", timeout=_LOCK_WAIT_SECONDS, isolation_level=None)
         try:
-            self._prepare()
+            if not 0 <= (found := self._format()) <= FORMAT:
+                raise UnknownFormat(f"the store {path}", found, FORMAT)
+            if found < FORMAT:
+                self._upgrade_or_copy()
         except BaseException:
             self.close()
             raise
@@ -55,65 +37,108 @@ class Database:
     def _format(self) -> int:
         return int(self._connection.execute("PRAGMA user_version").fetchone()[0])
 
-    def _prepare(self) -> None:
-        if 0 <= self._format() < FORMAT:
-            with self._transaction():
-                for number in range(self._format(), FORMAT):  # another process may have been first
-                    for statement in (*_UPGRADES[number], f"PRAGMA user_version = {number + 1}"):
-                        self._connection.execute(statement)
-        if (found := self._format()) != FORMAT:
-            raise UnknownFormat(f"it has format {found}, and this tunepool reads format {FORMAT}")
+    def _upgrade_or_copy(self) -> None:
+        try:
+            self._upgrade()
+        except sqlite3.OperationalError as error:
+            if "readonly" not in str(error):
+                raise
+            # An older store in a read-only image is still to be read.
+            with closing(self._connection) as on_disk:
+                self._connection = sqlite3.connect(":memory:", isolation_level=None)
+                on_disk.backup(self._connection)
+            self._upgrade()
+            self._connection.execute("PRAGMA query_only = ON")
+
+    def _upgrade(self) -> None:
+        with self._transaction():
+            for number in range(self._format(), FORMAT):  # another process may have been first
+                for statement in (*UPGRADES[number], f"PRAGMA user_version = {number + 1}"):
+                    self._connection.execute(statement)
 
     @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        # A transaction that reads before it writes would fail at once when locked, whatever the timeout.
-        self._connection.execute("BEGIN IMMEDIATE")
+    def _transaction(self, kind: str = "IMMEDIATE") -> Iterator[None]:
+        # A deferred transaction that reads before it writes would fail at once when locked, whatever the timeout.
+        self._connection.execute(f"BEGIN {kind}")
         with self._connection:
             yield
 
-    def recall(self, problem: str) -> Recollection:
-        trials = self._connection.execute(
-            """SELECT trial, launch, config, deadline_s, checked_by, status, detail, samples_us, findings
-            FROM trials WHERE problem = ?""",
-            (problem,),
+    def problems(self) -> list[Problem]:
+        """Those of which anything is known."""
+        rows = self._connection.execute(
+            """SELECT id, name, key, model, origin FROM problems
+            WHERE EXISTS (SELECT 1 FROM trials WHERE problem = id)
+                OR EXISTS (SELECT 1 FROM suspects WHERE problem = id AND trial != ?)
+            ORDER BY name, key, model, id""",
+            (r.WHOLE_SEARCH,),
         )
-        records = {
-            (trial, launch): Record(trial, launch, label, _outcome(*outcome), deadline, check)
-            for trial, launch, label, deadline, check, *outcome in trials
-        }
-        winners = self._connection.execute("SELECT field, trial FROM winners WHERE problem = ?", (problem,))
-        return Recollection(records, dict(winners))
+        return [Problem(*row) for row in rows]
 
-    def apply(self, changes: Sequence[Change]) -> None:
+    def recall(self, problem: str, since: float = 0) -> r.Recollection:
+        """What was saved from that time on."""
+
+        def rows(table: str, columns: str) -> sqlite3.Cursor:
+            query = f"SELECT {columns} FROM {table} WHERE problem = ? AND saved_at >= ? ORDER BY saved_at"
+            return self._connection.execute(query, (problem, since))
+
+        with self._transaction("DEFERRED"):
+            trials = rows(
+                "trials", "trial, launch, config, deadline_s, checked_by, status, detail, samples_us, findings"
+            )
+            latest = self._connection.execute("SELECT max(saved_at) FROM winners WHERE problem = ?", (problem,))
+            return r.Recollection(
+                {
+                    (trial, launch): r.Record(trial, launch, label, _outcome(*outcome), deadline, check)
+                    for trial, launch, label, deadline, check, *outcome in trials
+                },
+                dict(rows("winners", "field, trial")),
+                {trial: r.Suspect(*suspect) for trial, *suspect in rows("suspects", "trial, config, strikes")},
+                tuple((int(n), str(name)) for (text,) in rows("samples", "configs") for n, name in json.loads(text)),
+                latest.fetchall()[0][0] or 0,
+            )
+
+    def apply(self, changes: Sequence[r.Change]) -> None:
         """Make all of the changes, or none."""
         with self._transaction():
             for problem in {change.problem for change in changes}:
-                self._write("problems", problem.id, problem.name, problem.key, problem.model)
+                self._write("problems", *astuple(problem))
             for change in changes:
                 self._apply(change)
 
-    def _apply(self, change: Change) -> None:
+    def forget(self, problem: str) -> None:
+        with self._transaction():
+            for table, column in TABLES.items():
+                self._connection.execute(f"DELETE FROM {table} WHERE {column} = ?", (problem,))
+
+    def copy_from(self, source: "Database", problems: Iterable[str]) -> None:
+        """Rows of the source replace those about the same thing. Suspicion stays with the host that had it."""
+        with self._transaction():
+            for problem in problems:
+                for table in TABLES.keys() - {"suspects"}:
+                    query = f"SELECT * FROM {table} WHERE {TABLES[table]} = ?"
+                    for row in source._connection.execute(query, (problem,)):
+                        self._write(table, *row)
+
+    def _apply(self, change: r.Change) -> None:
         problem = change.problem.id
-        if isinstance(change, SaveRecord):
+        if isinstance(change, r.SaveRecord):
             record, outcome = change.record, change.record.outcome
-            self._erase(problem, record.trial, change.replaces)
-            result = outcome.status.value, outcome.detail, json.dumps(outcome.samples)
-            self._write(
-                "trials",
-                problem,
-                record.trial,
-                record.launch,
-                record.label,
-                *result,
-                record.deadline,
-                time.time(),
-                record.check,
-                json.dumps(outcome.findings, default=vars),
-            )
-        elif isinstance(change, EraseRecord):
-            self._erase(problem, change.record.trial, change.record.launch)
-        else:
-            self._write("winners", problem, change.field, change.trial)
+            for launch in change.replaces:
+                self._erase(problem, record.trial, launch)
+            result = outcome.status.value, outcome.detail, json.dumps(outcome.samples), record.deadline
+            checks = record.check, json.dumps(outcome.findings, default=vars)
+            self._write("trials", problem, record.trial, record.launch, record.label, *result, change.at, *checks)
+        elif isinstance(change, r.EraseRecord):
+            self._erase(problem, change.trial, change.launch)
+        elif isinstance(change, r.SaveWinner):
+            self._write("winners", problem, change.field, change.trial, change.at)
+        elif isinstance(change, r.SaveSample):
+            configs = json.dumps(list(zip(change.positions, change.fingerprints, strict=True)))
+            self._write("samples", problem, configs, change.at)
+        elif isinstance(change, r.SaveSuspect) and change.suspect.strikes:
+            self._write("suspects", problem, change.trial, change.suspect.label, change.suspect.strikes, change.at)
+        elif isinstance(change, r.SaveSuspect):
+            self._connection.execute("DELETE FROM suspects WHERE problem = ? AND trial = ?", (problem, change.trial))
 
     def _erase(self, *key: str) -> None:
         self._connection.execute("DELETE FROM trials WHERE problem = ? AND trial = ? AND launch = ?", key)
@@ -125,5 +150,8 @@ class Database:
 
 
 def _outcome(status: str, detail: str, samples: str, findings: str) -> Outcome:
-    found = {name: Finding(**fields) for name, fields in json.loads(findings).items()}
-    return Outcome(Status(status), detail, tuple(json.loads(samples)), found)
+    try:
+        found = {name: Finding(**fields) for name, fields in json.loads(findings).items()}
+        return Outcome(Status(status), detail, tuple(map(float, json.loads(samples))), found)
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"a trial is malformed: {error}") from error

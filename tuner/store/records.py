@@ -1,15 +1,26 @@
 """What goes into the store and what comes out."""
 
+import time
 from dataclasses import dataclass, field
 
-from tunepool.protocol.jobs import Outcome, Problem
+from tunepool.protocol.jobs import Outcome, Problem, Status
 
 ANY_LAUNCH = ""
+# In place of a launch: it faulted in a caller's own process. That holds for every launch, since a second try
+# would cost the program again.
+IN_CALLER = "caller"
+WHOLE_SEARCH = ""  # in place of a trial: a search of the problem was under way
+MOST_STRIKES = 3
+GIVEN_UP = Outcome(
+    Status.ERROR,
+    f"not run again: it was in flight {MOST_STRIKES} times when its pool or host went down. "
+    "force=True or `tunepool results clear` gives it another try",
+)
 
 
 @dataclass(frozen=True)
 class Record:
-    """A trial's outcome. `launch` is ANY_LAUNCH unless it is a failure at launch."""
+    """A trial's outcome. `launch` is ANY_LAUNCH for a timing and for a compiler's verdict."""
 
     trial: str
     launch: str
@@ -20,34 +31,72 @@ class Record:
 
 
 @dataclass(frozen=True)
+class Suspect:
+    label: str
+    strikes: int  # how often it was in flight when a pool went down
+
+
+@dataclass(frozen=True)
 class Recollection:
     """All that is stored about one problem."""
 
     records: dict[tuple[str, str], Record] = field(default_factory=dict)  # by trial and launch
-    winners: dict[str, str] = field(default_factory=dict)  # the winning trial of each field of trials
+    winners: dict[str, str] = field(default_factory=dict)  # the winning trial of each field of trials, oldest first
+    suspects: dict[str, Suspect] = field(default_factory=dict)  # by trial
+    sample: tuple[tuple[int, str], ...] = ()
+    concluded_at: float = 0  # when a winner was last named
 
     def about(self, trial: str, launch: str) -> Record | None:
-        return self.records.get((trial, launch)) or self.records.get((trial, ANY_LAUNCH))
+        found = (self.records.get((trial, scope)) for scope in (IN_CALLER, launch, ANY_LAUNCH))
+        return next(filter(None, found), None)
+
+    def strikes(self, trial: str) -> int:
+        return self.suspects[trial].strikes if trial in self.suspects else 0
+
+    def gave_up_on(self, trial: str) -> bool:
+        return self.strikes(trial) >= MOST_STRIKES
+
+    def __or__(self, newer: "Recollection") -> "Recollection":
+        return Recollection(self.records | newer.records, self.winners | newer.winners, self.suspects | newer.suspects)
 
 
 @dataclass(frozen=True)
-class SaveRecord:
+class Change:
+    """Making one twice is the same as making it once."""
+
     problem: Problem
+    at: float = field(default_factory=time.time, kw_only=True, compare=False)
+
+
+@dataclass(frozen=True)
+class SaveRecord(Change):
     record: Record
-    replaces: str  # the launch whose earlier failure this outcome overrules
+    replaces: tuple[str, ...] = ()  # the launches whose earlier failures this outcome overrules
 
 
 @dataclass(frozen=True)
-class EraseRecord:
-    problem: Problem
-    record: Record
+class EraseRecord(Change):
+    trial: str
+    launch: str
 
 
 @dataclass(frozen=True)
-class SaveWinner:
-    problem: Problem
+class SaveWinner(Change):
     field: str
     trial: str
 
 
-Change = SaveRecord | EraseRecord | SaveWinner
+@dataclass(frozen=True)
+class SaveSuspect(Change):
+    """With no strikes, it is a suspect no more."""
+
+    trial: str
+    suspect: Suspect
+
+
+@dataclass(frozen=True)
+class SaveSample(Change):
+    """The part of a larger space that was searched: each config's position and fingerprint."""
+
+    positions: tuple[int, ...]
+    fingerprints: tuple[str, ...]

@@ -1,6 +1,7 @@
 """One search, as a device worker holds it: checked launches, and interleaved timing."""
 
 import random
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
@@ -29,6 +30,7 @@ _FORMATS = {"tf32": torch.float16, "f16": torch.float16, "bf16": torch.bfloat16}
 _FP8_PRODUCTS = torch.bfloat16  # tensor cores sum them in few bits
 _QUANTILES = (0.5, 0.2, 0.8)
 _QUICK_CHECK_SECONDS = 0.01
+_REFERENCE_SAMPLES, _REFERENCE_SECONDS = 5, 0.05
 
 
 class LoadedSearch:
@@ -76,6 +78,18 @@ class LoadedSearch:
             raise RuntimeError("the reference failed") from error
         self.workspace.note_changes()
         return Reference(Produced(self._outputs.changed(), self._outputs.returned(returned)), self._rules(check))
+
+    def time_reference(self) -> float | None:
+        """In microseconds. A slow one is timed once."""
+        if self._check is None or (reference := self._check.reference) is None:
+            return None
+        stopwatch = self._backend.stopwatch(lambda: reference(*self._args))
+        samples: list[float] = []
+        out_of_time = time.monotonic() + _REFERENCE_SECONDS
+        with self._modes.applied():
+            while len(samples) < _REFERENCE_SAMPLES and (not samples or time.monotonic() < out_of_time):
+                samples.append(stopwatch.sample(self.workspace.restore))
+        return statistics.median(samples)
 
     def _rules(self, check: Check) -> Rules:
         dtypes = {_FORMATS.get(name, _FP8_PRODUCTS) for name in self.formats}

@@ -85,12 +85,14 @@ class DeviceWorker:
                 if not copies.fill(order.regions, order.contents):
                     return ContentsWanted(order.search)
                 self._intercept_triton(None)  # arguments that are made here may take kernels to make
-                self._searches[order.search] = LoadedSearch(self._backend, copies, order.program, self._post)
+                search = self._searches[order.search] = LoadedSearch(self._backend, copies, order.program, self._post)
+                reference_us = search.time_reference() if order.times_reference else None
                 self._backend.synchronize()
             except (Exception, SystemExit) as error:
+                self._searches.pop(order.search, None)
                 self._give_up_if_dead(None)
                 return Failed(failures.outcome_of(error, Status.ERROR))
-        return Ready(self._backend.memory_short())
+        return Ready(self._backend.memory_short(), reference_us)
 
     def _run(self, order: Run) -> Message:
         search = self._searches[order.search]

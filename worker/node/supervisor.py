@@ -11,7 +11,7 @@ import uuid
 import zmq
 
 from tunepool.protocol.jobs import Device
-from tunepool.protocol.lifetime import POLL_SECONDS, Lifetime, describe_exit
+from tunepool.protocol.lifetime import POLL_SECONDS, Lifetime, adopt_orphans, describe_exit
 from tunepool.protocol.messages import NodeJoined, StartWorker, StopWorker, WorkerExited
 from tunepool.protocol.transport import Connection
 from tunepool.worker.assignment import Assignment, Kind
@@ -41,7 +41,7 @@ class _TemplateProcess:
 
 class Node:
     def __init__(self, address: str, devices: tuple[Device, ...], scratch: str) -> None:
-        reaping.adopt_orphans()
+        adopt_orphans()
         self._address = address
         self._scratch = scratch
         self._locks = host.lock_folder()

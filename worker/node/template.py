@@ -18,7 +18,7 @@ from typing import IO, NoReturn
 import psutil
 
 from tunepool.protocol import settings
-from tunepool.protocol.lifetime import INTERNAL_ERROR
+from tunepool.protocol.lifetime import INTERNAL_ERROR, adopt_orphans, die_with_parent
 from tunepool.protocol.messages import WorkerExited
 from tunepool.worker.assignment import Assignment, Kind
 from tunepool.worker.node import output, reaping
@@ -83,7 +83,7 @@ class Template:
 
     def _leave_template(self, template: int, log: IO[bytes]) -> None:
         os.setpgid(0, 0)
-        reaping.die_with_parent(template)
+        die_with_parent(template)
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGINT):
             signal.signal(number, signal.SIG_DFL)
@@ -124,7 +124,7 @@ def main() -> None:
     os.set_inheritable(descriptor, False)
     if kind is not Kind.CPU:
         settings.stop_interpreting()
-    reaping.adopt_orphans()
+    adopt_orphans()
     template = Template(kind, Connection(descriptor))
     try:
         template.serve()

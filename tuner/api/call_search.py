@@ -1,0 +1,63 @@
+"""The search for one call of a Triton autotuner: in a pool, or failing that in this process."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from triton import Config
+from triton.runtime import Autotuner
+
+from tunepool.api.call import KernelCall, own_do_bench
+from tunepool.api.in_process import frugal_do_bench, put_back_afterwards, time_in_process
+from tunepool.api.kernel_search import Candidate, KernelSearch, Obstacle, Ranking
+from tunepool.api.site import DECORATOR, Site
+from tunepool.client.plan import Options
+from tunepool.protocol.payload.entries import Timer
+from tunepool.protocol.triton.record import innermost_kernel
+
+
+def in_a_pool(call: KernelCall, configs: Sequence[Config]) -> Ranking | Obstacle:
+    tuner, options = call.tuner, _options(call.tuner)
+    try:
+        kernel = innermost_kernel(tuner.fn)
+    except TypeError as error:
+        return Obstacle(str(error))
+    do_bench = own_do_bench(tuner)
+    timer = None if do_bench is None else Timer(do_bench, restores=bool(tuner.restore_value))
+    site = Site(kernel, call.key, DECORATOR, options, timer)
+    candidates = [
+        Candidate(each, each.all_kwargs(), call.args, call.kwargs | each.all_kwargs(), call.hooks(each), _bulk(each))
+        for each in configs
+    ]
+    return KernelSearch(site, tuner.fn, candidates, call.without_grid, options.check).run()
+
+
+def in_this_process(
+    call: KernelCall, configs: Sequence[Config], obstacle: Obstacle, tritons_bench: Callable[..., Any]
+) -> Ranking:
+    declared = *call.tuner.restore_value, *call.tuner.reset_to_zero
+    with call.arguments_on_show(), put_back_afterwards(call.name, call.without_grid, declared):
+        tuner = with_a_timer(call.tuner)
+
+        def bench(config: Config) -> Any:
+            return tritons_bench(tuner, *call.args, config=config, **call.kwargs)
+
+        return time_in_process(call.name, configs, bench, obstacle, _options(tuner).since)
+
+
+def with_a_timer(tuner: Autotuner) -> Autotuner:
+    if own_do_bench(tuner) is not None:
+        return tuner
+    timed = object.__new__(type(tuner))
+    vars(timed).update(vars(tuner), do_bench=frugal_do_bench())
+    return timed
+
+
+def _options(tuner: Autotuner) -> Options:
+    return getattr(tuner, "tunepool_options", None) or Options()
+
+
+def _bulk(config: Config) -> int:
+    """Roughly a thread's share of a tile."""
+    sizes = [value for value in config.kwargs.values() if type(value) is int and value > 0]
+    return math.prod(sizes) // int(config.num_warps or 1)

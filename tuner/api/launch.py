@@ -1,0 +1,186 @@
+"""`autotune_launch`: the calling convention that cuTile's users know, for Triton kernels."""
+
+import math
+import weakref
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from triton.runtime import Autotuner, KernelInterface
+
+from tunepool.api.call import leaves_of
+from tunepool.api.kernel_search import Obstacle
+from tunepool.api.launch_search import Recipe, in_this_process, search_sample
+from tunepool.api.site import Site
+from tunepool.client.plan import Options, check_seconds
+from tunepool.client.pool import current_home
+from tunepool.client.progress import logger
+from tunepool.protocol import settings
+from tunepool.protocol.identity import fingerprint
+from tunepool.protocol.triton.kernels import is_interpreted
+from tunepool.protocol.triton.record import innermost_kernel
+from tunepool.search.population import Population
+from tunepool.search.space import SpaceLike
+from tunepool.store.clearing import forget_problems
+from tunepool.store.home import Home
+
+_ORIGIN = "autotune_launch/"
+
+
+@dataclass(frozen=True)
+class TunedResult:
+    tuned_config: Any
+    grid: Any
+    kernel: Any  #: with the winner's hints: `kernel[grid](*args)` launches it
+    tuning_record: list[tuple[Any, float]]  #: each timed config, with its milliseconds
+    cache_hit: bool
+    key: Hashable
+
+
+class _Hinted(KernelInterface):  # type: ignore[misc]
+    def __init__(self, fn: Any, hints: dict[str, Any]) -> None:
+        self.fn, self.arg_names, self._hints = fn, fn.arg_names, hints
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        return self.fn.run(*args, **self._hints | kwargs)
+
+
+@dataclass(frozen=True)
+class _Choice:
+    origin: str
+    config: Any
+    record: tuple[tuple[Any, float], ...]
+
+
+# For each kernel, by key, store and GPU.
+_chosen: "weakref.WeakKeyDictionary[Any, dict[Hashable, _Choice]]" = weakref.WeakKeyDictionary()
+
+
+def autotune_launch(
+    stream: Any,
+    grid_fn: Callable[[Any], Any],
+    kernel: Any,
+    args_fn: Callable[[Any], tuple[Any, ...]],
+    launch_args_fn: Callable[[Any], tuple[Any, ...]] | None = None,
+    hints_fn: Callable[[Any], dict[str, Any]] | None = None,
+    *,
+    search_space: SpaceLike,
+    key: Hashable | None = None,
+    max_iter: int = 60,
+    compiler_time_limit_sec: float = 10,
+    seed: int | None = None,
+    force_retune: bool = False,
+) -> TunedResult:
+    """Launch a Triton kernel once, with the fastest of at most `max_iter` configs.
+
+    Args:
+        stream: a `torch.cuda.Stream` or a raw handle, for the real launch; None for the current one.
+        grid_fn: gives a config's grid. A config is any value.
+        kernel: a function under `triton.jit`, and perhaps `triton.heuristics`.
+        args_fn: gives a config's arguments. Trials run on copies of them.
+        launch_args_fn: gives the arguments of the real launch, in place of `args_fn`.
+        hints_fn: gives a config's compiler options, such as `num_warps`.
+        search_space: a sequence or an iterator of configs, or a callable that gives one.
+        key: results are kept per kernel and key. By default, the arguments' shapes, strides and dtypes.
+        max_iter: the most configs to time.
+        compiler_time_limit_sec: for each config's compile, in this call.
+        seed: chooses the configs, where there are more than `max_iter`.
+        force_retune: time again, and replace what is kept.
+
+    Raises:
+        NoValidConfig: every config failed.
+    """
+    jitted = _kernel_under(kernel)
+    _check_options(max_iter, seed, grid_fn=grid_fn, args_fn=args_fn, launch_args_fn=launch_args_fn, hints_fn=hints_fn)
+    check_seconds("compiler_time_limit_sec", compiler_time_limit_sec)
+    recipe, population = Recipe(kernel, grid_fn, args_fn, launch_args_fn, hints_fn), Population(search_space)
+    on_gpu = not is_interpreted(jitted) and torch.cuda.is_available()
+    with _on(stream) if on_gpu else nullcontext():
+        key = _default_key(recipe.args(population.first)) if key is None else _hashable(key)
+        known, place = _chosen.setdefault(jitted, {}), (key, current_home(), on_gpu and torch.cuda.current_device())
+        watch: AbstractContextManager[None] = nullcontext()
+        hit = True
+        if force_retune or (choice := known.get(place)) is None:
+            origin = _origin(jitted, key)
+            if settings.in_worker():  # it is isolated already, and never opens a pool
+                configs = [population.configs[position] for position in population.sample(max_iter, seed or 0)]
+                ranking = in_this_process(recipe, configs, Obstacle(""), since=0)
+            else:
+                site = Site(jitted, key, origin, Options(compile_timeout=compiler_time_limit_sec, force=force_retune))
+                configs, ranking = search_sample(site, recipe, population, max_iter, seed)
+            winner = ranking.timings.index(min(ranking.timings))
+            medians = zip(configs, (timing[0] for timing in ranking.timings), strict=True)
+            choice = known[place] = _Choice(origin, configs[winner], tuple(p for p in medians if p[1] < math.inf))
+            hit, watch = ranking.cache_hit, ranking.docket.watching(winner) if ranking.docket else watch
+        grid, hinted = recipe.grid(choice.config), _Hinted(kernel, recipe.hints(choice.config))
+        args = recipe.args(choice.config, for_real=True)
+        with watch:
+            hinted[grid](*args)
+    return TunedResult(choice.config, grid, hinted, list(choice.record), hit, key)
+
+
+def clear_autotune_cache(kernel: Any = None, key: Hashable | None = None) -> None:
+    """Forget all results of `autotune_launch`, or one kernel's, or those of one kernel and key."""
+    if kernel is None and key is not None:
+        raise ValueError("a key belongs to a kernel: pass the kernel too")
+    prefix = _ORIGIN if kernel is None else _origin(_kernel_under(kernel), None if key is None else _hashable(key))
+    for known in list(_chosen.values()):
+        for place, choice in list(known.items()):
+            if choice.origin.startswith(prefix):
+                known.pop(place, None)
+    home = Home(current_home(), lambda text: logger.error("%s", text))
+    with home.up_to_date("read") as database:
+        problems = [problem.id for problem in database.problems() if problem.origin.startswith(prefix)]
+    forget_problems(home, problems)
+
+
+def _origin(jitted: Any, key: object) -> str:
+    """Without a key, how those of all the kernel's keys begin."""
+    return f"{_ORIGIN}{fingerprint(jitted)}/" + ("" if key is None else f"{fingerprint((key,))}/")
+
+
+def _kernel_under(kernel: Any) -> Any:
+    jitted = innermost_kernel(kernel)
+    while kernel is not jitted:
+        if isinstance(kernel, Autotuner):
+            raise TypeError("the kernel has an autotuner of its own: pass the function under it")
+        kernel = kernel.fn
+    return jitted
+
+
+def _check_options(max_iter: object, seed: object, **functions: object) -> None:
+    for name, function in functions.items():
+        if not callable(function) and not (function is None and name in ("launch_args_fn", "hints_fn")):
+            raise TypeError(f"{name} must be a function of a config, not {type(function).__name__}")
+    if isinstance(max_iter, bool) or not isinstance(max_iter, int):
+        raise TypeError(f"max_iter must be an integer, not {max_iter!r}")
+    if max_iter < 1:
+        raise ValueError(f"max_iter must be at least 1, not {max_iter}")
+    if seed is not None and not isinstance(seed, int):
+        raise TypeError(f"seed must be an integer or None, not {seed!r}")
+
+
+def _hashable(key: Hashable) -> Hashable:
+    try:
+        hash(key)
+    except TypeError as error:
+        raise TypeError(f"key must be hashable: {error}") from None
+    return key
+
+
+def _default_key(args: tuple[Any, ...]) -> Hashable:
+    return tuple(
+        (tuple(leaf.shape), leaf.stride(), str(leaf.dtype)) if isinstance(leaf, torch.Tensor) else type(leaf).__name__
+        for _, leaf in leaves_of({"": args})
+    )
+
+
+def _on(stream: Any) -> AbstractContextManager[object]:
+    if stream is None or isinstance(stream, torch.cuda.Stream):
+        return torch.cuda.stream(stream)
+    handle = stream.__cuda_stream__()[1] if hasattr(stream, "__cuda_stream__") else stream
+    if isinstance(handle, bool) or not isinstance(handle, int):
+        raise TypeError(f"stream must be a torch.cuda.Stream, a raw handle or None, not {type(stream).__name__}")
+    return torch.cuda.stream(torch.cuda.ExternalStream(handle) if handle else torch.cuda.default_stream())

@@ -1,0 +1,185 @@
+"""`tunepool results`."""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tunepool.cli.failure import fail, say, store_errors_explained
+from tunepool.protocol import settings
+from tunepool.protocol.jobs import Problem
+from tunepool.store import archive, overview
+from tunepool.store.clearing import forget_problems, forget_trial
+from tunepool.store.home import Home
+from tunepool.store.records import Recollection
+
+results = typer.Typer(
+    no_args_is_help=True, help="Look into the store in TUNEPOOL_HOME, clear it, or carry it elsewhere."
+)
+
+Chosen = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[RESULT]...", help="A kernel's name, or the start of an id.", show_default=False),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+_SHORT_ID, _SHORTEST_ID = 8, 4
+
+
+@results.command("list")
+@store_errors_explained()
+def list_results(chosen: Chosen = None, as_json: AsJson = False) -> None:
+    """One line for each kernel, key and GPU model."""
+    summaries = [overview.summary(*each) for each in _recalled(chosen)]
+    if as_json:
+        _print_json(summaries)
+    elif not summaries:
+        typer.echo(f"Nothing is stored in {settings.home()}.")
+    else:
+        rows = [
+            [each["id"][:_SHORT_ID], *(each[name] for name in ("name", "key", "model", "timed", "failed"))]
+            + ([_time(best["time_us"]), best["config"]] if (best := each["best"]) else ["", "none"])
+            for each in summaries
+        ]
+        _print_table(["id", "name", "key", "model", "timed", "failed", "us", "best"], rows)
+
+
+@results.command()
+@store_errors_explained()
+def show(chosen: Chosen = None, as_json: AsJson = False) -> None:
+    """Each trial, and for a bad one the reason."""
+    found = [overview.details(settings.home(), *each, say) for each in _recalled(chosen)]
+    if as_json:
+        _print_json(found)
+        return
+    for each in found:
+        typer.echo(_printable(f"{each['id'][:_SHORT_ID]}  {each['name']}, key {each['key']}, on {each['model']}"))
+        if best := each["best"]:
+            reference = best["reference_us"] and f"{_time(best['reference_us'])} us"
+            facts = {"best": best["config"], "verified by": best["verified"], "reference": reference}
+            for name, fact in (facts | {"folder": best["folder"]}).items():
+                if fact:
+                    typer.echo(_printable(f"  {name}: {fact}"))
+        trials = each["trials"]
+        rows = [[t["id"][:_SHORT_ID], t["status"], _time(t["time_us"]), t["config"]] for t in trials]
+        _print_table(["trial", "status", "us", "config"], rows, [trial["detail"] for trial in trials])
+        typer.echo()
+
+
+@results.command()
+@store_errors_explained()
+def clear(
+    chosen: Chosen = None,
+    trial: Annotated[str | None, typer.Option(metavar="ID", help="Forget only this trial's verdict.")] = None,
+    everything: Annotated[bool, typer.Option("--all", help="Forget every result.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Forget results, or a single verdict."""
+    if everything == bool(chosen or trial is not None):
+        fail("say what to forget: either results by name or id, or a --trial, or --all", status=2)
+    if trial is None:
+        problems = _problems(chosen)
+        forget_problems(_home(), (problem.id for problem in problems))
+        _print_done("cleared", problems, as_json)
+        return
+    matches = [
+        (problem, stored, each)
+        for problem, stored in _recalled(chosen)
+        for each in overview.trials(stored)
+        if _begins(each["id"], trial)
+    ]
+    if len(matches) != 1:
+        owners = ", ".join(dict.fromkeys(problem.id[:_SHORT_ID] for problem, _, _ in matches))
+        fail(f"{trial!r} matches trials of {owners}: name one result" if matches else f"no trial has the id {trial!r}")
+    ((problem, stored, found),) = matches
+    forget_trial(_home(), problem, stored, found["id"])
+    if as_json:
+        _print_json({"cleared": [problem.id], "trial": found})
+    else:
+        typer.echo(_printable(f"Forgot that {found['config']} of {problem.name} was {found['status']}."))
+
+
+@results.command()
+@store_errors_explained()
+def export(file: Path, chosen: Chosen = None, as_json: AsJson = False) -> None:
+    """Write results, all by default, into one file."""
+    if not (problems := _problems(chosen)):
+        fail(f"nothing is stored in {settings.home()}")
+    archive.write(_home(), problems, file, say)
+    _print_done("exported", problems, as_json)
+
+
+@results.command("import")
+@store_errors_explained()
+def import_results(file: Path, as_json: AsJson = False) -> None:
+    """Add the results of an exported file. If it is damaged, nothing changes."""
+    _print_done("imported", archive.read_into(_home(), file), as_json)
+
+
+def _home() -> Home:
+    return Home(settings.home(), say)
+
+
+def _begins(identifier: str, start: str) -> bool:
+    return len(start) >= _SHORTEST_ID and identifier.startswith(start)
+
+
+def _problems(chosen: list[str] | None) -> list[Problem]:
+    with _home().up_to_date("read") as database:
+        problems = database.problems()
+    picked = set()
+    for name in chosen or ():
+        if not (matches := [problem for problem in problems if problem.name == name]):
+            matches = [problem for problem in problems if _begins(problem.id, name)]
+            if len(matches) != 1:
+                fail(f"{len(matches) or 'no'} results in {settings.home()} have the name or id {name!r}")
+        picked.update(matches)
+    return [problem for problem in problems if problem in picked or not chosen]
+
+
+def _recalled(chosen: list[str] | None) -> Iterable[tuple[Problem, Recollection]]:
+    problems = _problems(chosen)
+    with _home().up_to_date("read") as database:
+        for problem in problems:
+            yield problem, database.recall(problem.id)
+
+
+def _time(microseconds: float | None) -> str:
+    return "" if microseconds is None else f"{microseconds:,.2f}"
+
+
+def _printable(text: str) -> str:
+    """Users' text must not drive the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def _print_table(heads: list[str], rows: Sequence[Sequence[object]], notes: Sequence[str] = ()) -> None:
+    """One line a row however wide it is, for `grep`. A row's note follows it."""
+    lines = [[_printable(str(cell)) for cell in row] for row in (heads, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for cells, note in zip(lines, ["", *(notes or [""] * len(rows))], strict=True):
+        typer.echo("  ".join(map(str.ljust, cells, widths)).rstrip())
+        for line in note.splitlines():
+            typer.echo(f"    {_printable(line)}")
+
+
+def _print_json(value: object) -> None:
+    typer.echo(json.dumps(_finite(value), indent=2))
+
+
+def _finite(value: Any) -> Any:
+    """A `do_bench` may answer infinity, which JSON lacks."""
+    if isinstance(value, dict):
+        return {name: _finite(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _print_done(verb: str, problems: Sequence[Problem], as_json: bool) -> None:
+    if as_json:
+        _print_json({verb: [problem.id for problem in problems]})
+    else:
+        typer.echo(f"{verb.capitalize()} {len(problems)} result{'' if len(problems) == 1 else 's'}.")

@@ -1,0 +1,54 @@
+"""Writing down what is in flight, so that a config that takes down the pool or the host is known afterwards.
+
+A job has one more strike for as long as it is in flight. Only a death makes that last.
+"""
+
+from collections.abc import Iterable
+
+from tunepool.coordinator.effects import Effect, Remember
+from tunepool.protocol.jobs import Job
+from tunepool.protocol.messages import OpenSearch
+from tunepool.store.records import WHOLE_SEARCH, Recollection, SaveSuspect, Suspect
+
+
+class Suspects:
+    def __init__(self, request: OpenSearch, stored: Recollection, effects: list[Effect]) -> None:
+        self._request, self._stored, self._effects = request, stored, effects
+        self._in_flight: dict[str, str] = {}  # labels, by trial
+        self._begun = False
+
+    def strikes(self, job: Job) -> int:
+        return self._stored.strikes(job.id)
+
+    def in_flight(self, jobs: Iterable[Job]) -> None:
+        """Say all that is in flight now."""
+        before, self._in_flight = self._in_flight, {job.id: job.label for job in jobs}
+        for trial in before.keys() - self._in_flight.keys():
+            self._save(trial, before[trial], self._stored.strikes(trial))
+        # Waiting for the disk before every launch would double a search's time. So it waits before the first,
+        # and before each only once a search of this problem has gone down.
+        wary = WHOLE_SEARCH in self._stored.suspects
+        if self._in_flight and not self._begun:
+            self._begun = True
+            self._save(WHOLE_SEARCH, "", 1, synced=True)
+        for trial in self._in_flight.keys() - before.keys():
+            self._save(trial, self._in_flight[trial], self._stored.strikes(trial) + 1, synced=wary)
+
+    def cancel(self) -> None:
+        self.in_flight(())
+        if self._begun:
+            self._save(WHOLE_SEARCH, "", self._stored.strikes(WHOLE_SEARCH))
+
+    def acquit(self, jobs: Iterable[Job]) -> None:
+        """The search has come to its end with them."""
+        self.in_flight(())
+        for job in jobs:
+            if self.strikes(job) and not self._stored.gave_up_on(job.id):
+                self._save(job.id, job.label, 0)
+        if self._begun or WHOLE_SEARCH in self._stored.suspects:
+            self._save(WHOLE_SEARCH, "", 0)
+        self._begun = False
+
+    def _save(self, trial: str, label: str, strikes: int, synced: bool = False) -> None:
+        change = SaveSuspect(self._request.problem, trial, Suspect(label, strikes))
+        self._effects.append(Remember(change, self._request.stored, synced))

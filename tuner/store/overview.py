@@ -1,0 +1,64 @@
+"""What is stored about a problem, as plain data for people and their scripts."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from tunepool.protocol.jobs import Outcome, Problem, Status
+from tunepool.store import winners
+from tunepool.store.records import GIVEN_UP, IN_CALLER, WHOLE_SEARCH, Recollection
+
+
+def summary(problem: Problem, stored: Recollection) -> dict[str, Any]:
+    found, winner = trials(stored), next(reversed(stored.winners.values()), None)
+    # A winner that has since faulted in its caller is none.
+    best = next((each for each in found if each["id"] == winner and each["status"] == Status.OK), None)
+    return {
+        "id": problem.id,
+        "name": problem.name,
+        "key": problem.key,
+        "model": problem.model,
+        "origin": problem.origin.partition("/")[0] or None,
+        "timed": sum(each["status"] == Status.OK for each in found),
+        "failed": sum(each["status"] != Status.OK for each in found),
+        "best": best and {name: best[name] for name in ("id", "config", "time_us")},
+    }
+
+
+def details(home: Path, problem: Problem, stored: Recollection, complain: Callable[[str], None]) -> dict[str, Any]:
+    shown = summary(problem, stored)
+    if best := shown["best"]:
+        winner = winners.Winners(home, problem.id).intact(complain).get(best["id"])
+        account = json.loads(winner.files.get(winners.RESULT, "{}")) if winner else {}
+        best |= {name: account.get(name) for name in ("reference_us", "verified")}
+        best["folder"] = winner and str(winner.folder)
+    return shown | {"trials": trials(stored)}
+
+
+def trials(stored: Recollection) -> list[dict[str, Any]]:
+    """One for each config, with its latest outcome unless a graver one holds. The fastest come first."""
+    latest = {record.trial: record for record in stored.records.values()}
+    latest |= {record.trial: record for record in stored.records.values() if record.launch == IN_CALLER}
+    known = {trial: (record.label, record.outcome) for trial, record in latest.items()}
+    for trial, suspect in stored.suspects.items():
+        if stored.gave_up_on(trial):
+            known[trial] = suspect.label, GIVEN_UP
+        elif trial != WHOLE_SEARCH:
+            detail = "in flight now, or when a pool or host went down: the next search runs it alone"
+            known.setdefault(trial, (suspect.label, Outcome(Status.ERROR, detail)))
+    return [
+        {
+            "id": trial,
+            "config": config,
+            "status": outcome.status.value,
+            "time_us": outcome.time_us,
+            "samples": len(outcome.samples),
+            "detail": outcome.detail,
+        }
+        for trial, (config, outcome) in sorted(known.items(), key=lambda item: _rank(*item[1]))
+    ]
+
+
+def _rank(config: str, outcome: Outcome) -> tuple[bool, float, str]:
+    return outcome.time_us is None, outcome.time_us or 0, config

@@ -1,0 +1,32 @@
+"""The formats of the SQLite file, and the way from each to the next."""
+
+_FORMAT_1 = (
+    """CREATE TABLE problems (
+        id TEXT PRIMARY KEY, name TEXT NOT NULL, key TEXT NOT NULL, model TEXT NOT NULL
+    ) WITHOUT ROWID""",
+    """CREATE TABLE trials (
+        problem TEXT NOT NULL, trial TEXT NOT NULL, launch TEXT NOT NULL, config TEXT NOT NULL,
+        status TEXT NOT NULL, detail TEXT NOT NULL, samples_us TEXT NOT NULL, deadline_s REAL,
+        saved_at REAL NOT NULL, PRIMARY KEY (problem, trial, launch)
+    )""",
+    """CREATE TABLE winners (
+        problem TEXT NOT NULL, field TEXT NOT NULL, trial TEXT NOT NULL, PRIMARY KEY (problem, field)
+    ) WITHOUT ROWID""",
+)
+_FORMAT_2 = (
+    "ALTER TABLE trials ADD COLUMN checked_by TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE trials ADD COLUMN findings TEXT NOT NULL DEFAULT '{}'",
+)
+_FORMAT_3 = (
+    "ALTER TABLE problems ADD COLUMN origin TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE winners ADD COLUMN saved_at REAL NOT NULL DEFAULT 0",
+    """CREATE TABLE suspects (
+        problem TEXT NOT NULL, trial TEXT NOT NULL, config TEXT NOT NULL, strikes INTEGER NOT NULL,
+        saved_at REAL NOT NULL, PRIMARY KEY (problem, trial)
+    ) WITHOUT ROWID""",
+    "CREATE TABLE samples (problem TEXT PRIMARY KEY, configs TEXT NOT NULL, saved_at REAL NOT NULL)",
+)
+UPGRADES = (_FORMAT_1, _FORMAT_2, _FORMAT_3)  # each from the format before it; an empty file has format 0
+FORMAT = len(UPGRADES)
+# Each table, with the column that names the problem of a row.
+TABLES = {"problems": "id", "trials": "problem", "winners": "problem", "suspects": "problem", "samples": "problem"}

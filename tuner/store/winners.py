@@ -1,0 +1,145 @@
+"""The winners' folders: `winners/<problem>/<trial>.<generation>/`.
+
+A folder cannot be renamed over another, so each save has a new name, and removes the older ones afterwards.
+Whoever changes a problem's folders holds its turn.
+"""
+
+import contextlib
+import os
+import shutil
+import time
+import uuid
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from tunepool.store import manifest
+from tunepool.store.errors import StoreError, UnknownFormat
+from tunepool.store.files import sync_folder, write_synced
+from tunepool.store.locks import Lock
+from tunepool.store.manifest import Files
+
+FOLDER = "winners"
+RESULT = "result.json"
+_STAGING = ".staging-"
+
+
+@dataclass(frozen=True)
+class Winner:
+    folder: Path
+    files: Files
+
+
+@contextlib.contextmanager
+def during_turn(home: Path, name: str, on_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+    lock = Lock(home / "locks" / name)
+    with _errors_named("take a turn in", lock.path.parent):
+        if not lock.acquire(wait=False):
+            on_waiting()
+            lock.acquire(wait=True)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # the lock is let go all the same, and its file serves again
+            lock.release()
+
+
+class Winners:
+    """Those of one problem."""
+
+    def __init__(self, home: Path, problem: str) -> None:
+        self._folder = home / FOLDER / problem
+
+    def intact(self, complain: Callable[[str], None]) -> dict[str, Winner]:
+        """By trial."""
+        found = {}
+        for folder in self._published():
+            try:
+                found[_trial(folder)] = Winner(folder, _read(folder))
+            except StoreError as error:
+                if folder.exists():  # else it was replaced while it was read
+                    complain(str(error))
+        return found
+
+    def publish(self, trial: str, files: Mapping[str, bytes]) -> None:
+        with self.staged(trial, files) as commit:
+            commit()
+
+    @contextlib.contextmanager
+    def staged(self, trial: str, files: Mapping[str, bytes]) -> Iterator[Callable[[], None]]:
+        """Write the folder out of sight, and give the function that puts it in place."""
+
+        def commit() -> None:
+            older = [folder for folder in self._published() if _trial(folder) == trial]
+            staging.rename(self._folder / f"{trial}.{time.time_ns()}")
+            for folder in (self._folder, self._folder.parent):
+                sync_folder(folder)
+            for folder in older:
+                self._remove(folder)
+
+        staging = self._staging_name()
+        with _errors_named("save a winner in", self._folder):
+            try:
+                staging.mkdir(parents=True)
+                for name, data in {**files, manifest.NAME: manifest.of(files)}.items():
+                    write_synced(staging / name, data)
+                sync_folder(staging)
+                _read(staging)
+                yield commit
+            finally:
+                shutil.rmtree(staging, ignore_errors=True)  # what resists is left to `prune`
+                self._remove_if_empty()
+
+    def prune(self, keep: Container[str] = ()) -> None:
+        """Remove the folders of all other trials, and what a killed process has left."""
+        with _errors_named("clear", self._folder):
+            for leftover in self._folder.glob(f"{_STAGING}*"):
+                shutil.rmtree(leftover)
+            for folder in self._published():
+                if _trial(folder) not in keep:
+                    self._remove(folder)
+            self._remove_if_empty()
+
+    def _published(self) -> list[Path]:
+        """Oldest first."""
+        with _errors_named("read", self._folder), contextlib.suppress(FileNotFoundError):
+            return sorted(folder for folder in self._folder.iterdir() if not folder.name.startswith("."))
+        return []
+
+    def _staging_name(self) -> Path:
+        return self._folder / f"{_STAGING}{uuid.uuid4().hex}"
+
+    def _remove(self, folder: Path) -> None:
+        try:
+            _read(folder)
+        except StoreError as error:
+            if isinstance(error, UnknownFormat):
+                return
+        if folder.is_dir():
+            shutil.rmtree(folder.rename(self._staging_name()))  # so that no reader sees half of it
+        else:
+            folder.unlink()
+
+    def _remove_if_empty(self) -> None:
+        with contextlib.suppress(OSError):  # mostly because it is not
+            self._folder.rmdir()
+
+
+@contextlib.contextmanager
+def _errors_named(verb: str, folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(f"cannot {verb} {folder}: {error}") from error
+
+
+def _trial(folder: Path) -> str:
+    return folder.name.partition(".")[0]
+
+
+def _read(folder: Path) -> Files:
+    try:
+        names = {name for name in os.listdir(folder) if not name.startswith(".")}  # file systems add hidden ones
+        return manifest.verified(f"the winner's folder {folder}", names, lambda name: (folder / name).read_bytes())
+    except OSError as error:
+        raise StoreError(f"cannot read the winner's folder {folder}: {error}") from error
