@@ -4,6 +4,16 @@ import pytest
 import torch
 
 import tunepool
+from program import Program
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kill-rounds", type=int, default=4, help="how many seeded searches have a process killed")
+
+
+def pytest_generate_tests(metafunc):
+    if "kill_round" in metafunc.fixturenames:
+        metafunc.parametrize("kill_round", range(metafunc.config.getoption("kill_rounds")))
 
 
 def pytest_collection_modifyitems(items):
@@ -58,3 +68,8 @@ def default_pool(pool, monkeypatch):
     """As inside `with pool:`, but it stays open for other tests."""
     monkeypatch.setattr("tunepool.client.pool._entered", [pool])
     return pool
+
+
+@pytest.fixture
+def program(tmp_path, device):
+    return Program(tmp_path, device)

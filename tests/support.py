@@ -8,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import traceback
 from pathlib import Path
 
 import psutil
@@ -79,20 +80,70 @@ class Doorbell:
             return pipe.readline().decode().strip()
 
 
-def start_script(folder, source, *, env=None, **options):
+def start_script(folder, source, *, env=None, wrapper=(), **options):
     path = Path(folder, "script.py")
     path.write_text(textwrap.dedent(source))
     search_path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": search_path} | (env or {})
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-    return subprocess.Popen([sys.executable, str(path)], cwd=folder, env=environment, text=True, **streams)
+    return subprocess.Popen([*wrapper, sys.executable, str(path)], cwd=folder, env=environment, text=True, **streams)
 
 
-def run_script(folder, source, *, env=None):
-    process = start_script(folder, source, env=env)
+def run_script(folder, source, **options):
+    process = start_script(folder, source, **options)
     output, errors = process.communicate(timeout=PATIENCE)
     assert process.returncode == 0, errors
     return output, errors
+
+
+def start(*command, path=(), **options):
+    """`tunepool run`."""
+    search_path = [*map(str, path), str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return subprocess.Popen(
+        [sys.executable, "-m", "tunepool", "run", *command],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(search_path)},
+        text=True,
+        **{"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
+    )
+
+
+def run(*command, stdin="", **options):
+    process = start(*command, **options)
+    output, errors = process.communicate(stdin, timeout=PATIENCE)
+    return process.returncode, output, errors
+
+
+def tunepool_command(home, *arguments, status=0):
+    """What it prints."""
+    from typer.testing import CliRunner
+
+    from tunepool.cli.app import app
+
+    result = CliRunner().invoke(
+        app, list(map(str, arguments)), env={"TUNEPOOL_HOME": str(home)}, catch_exceptions=False
+    )
+    assert status in (None, result.exit_code), result.output
+    return result.output
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def start_fork(function):
+    """The function returns an exit status, or None."""
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(function() or 0)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(99)
+    return psutil.Process(child)
+
+
+def in_a_fork(function):
+    """Its return code, as `subprocess` gives one."""
+    return start_fork(function).wait(PATIENCE)
 
 
 def is_gone(process):

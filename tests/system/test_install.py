@@ -1,11 +1,8 @@
 """`install`, `uninstall` and `tunepool run`: libraries that nobody has edited."""
 
-import os
 import signal
-import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 import torch
@@ -14,7 +11,7 @@ from triton.runtime import Autotuner
 
 import tunepool
 from kernels import SIZE, add_one, blocks, failed, grid, tuned
-from support import FAR, PATIENCE, Doorbell, Journal
+from support import FAR, Doorbell, Journal, run, start
 
 WILD = triton.Config({"BLOCK": 256, "STRAY": FAR})
 
@@ -137,22 +134,6 @@ def test_disable_leaves_everything_to_triton(installed, device, monkeypatch, cap
         tunepool.install()
 
 
-def start(*command, path=(), **options):
-    search_path = [*map(str, path), str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    return subprocess.Popen(
-        [sys.executable, "-m", "tunepool", "run", *command],
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(search_path)},
-        text=True,
-        **{"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options,
-    )
-
-
-def run(*command, stdin="", **options):
-    process = start(*command, **options)
-    output, errors = process.communicate(stdin, timeout=PATIENCE)
-    return process.returncode, output, errors
-
-
 def test_run_protects_every_rank_of_an_unedited_program(device, tmp_path):
     source = f"""
     import os, torch, triton, triton.language as tl
@@ -184,11 +165,12 @@ def test_run_passes_on_streams_arguments_and_the_exit_status():
     assert run("--", "sh", "-c", "yes | head -1") == (0, "y\n", "")
 
 
+@pytest.mark.parametrize("flags", [[], ["--checkpoint-dir", "store"]])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1])
-def test_run_passes_on_signals(tmp_path, number):
+def test_run_passes_on_signals(tmp_path, number, flags):
     bell = Doorbell(tmp_path)
     code = f"import signal; signal.signal({number:d}, signal.SIG_DFL); print(file=open({bell.path!r}, 'w'), flush=True)"
-    with start("--", sys.executable, "-c", f"{code}; signal.pause()") as process:
+    with start(*flags, "--", sys.executable, "-c", f"{code}; signal.pause()", cwd=tmp_path) as process:
         bell.wait()
         process.send_signal(number)
     assert process.returncode == -number

@@ -1,12 +1,35 @@
 """What a second run remembers."""
 
+import hashlib
+import importlib.util
+import json
+import os
+import pickle
+import shutil
+import sqlite3
 import subprocess
+import sys
+import textwrap
+from contextlib import closing
+from pathlib import Path
 
 import pytest
 import torch
 
 import tunepool
-from support import Journal, act, raise_value_error, segfault, spin, statuses
+from kernels import blocks, failed
+from support import (
+    Doorbell,
+    Journal,
+    act,
+    contents,
+    raise_value_error,
+    run_script,
+    segfault,
+    spin,
+    statuses,
+    tunepool_command,
+)
 
 
 @pytest.fixture
@@ -47,9 +70,9 @@ def test_what_makes_a_miss(search, monkeypatch):
     assert not search([0], (torch.zeros(2),))[0].cache_hit
 
 
-def test_an_added_config_runs_with_the_finalists_alone(search):
-    search([1, 30, 40])
-    result, launched = search([1, 30, 40, 50])
+def test_s2_an_added_config_runs_with_the_finalists_alone(search):
+    search(space := [1, *range(20, 39)])
+    result, launched = search([*space, 50])
     assert launched == {"1", "50"}
     assert result.best.config == 1
 
@@ -63,7 +86,7 @@ def test_errors_are_tried_again_and_timeouts_only_with_more_time(search):
     assert (statuses(result), launched) == (["ok", "error", "timeout"], {"raise_value_error"})
 
 
-def test_inputs_that_crash_every_config_leave_no_verdict(search):
+def test_s8_inputs_that_crash_every_config_leave_no_verdict(search):
     with pytest.raises(tunepool.NoValidConfig):
         search([0, 1], (torch.ones(1),))
     assert statuses(search([0, 1], (torch.zeros(1),))[0]) == ["ok", "ok"]
@@ -84,3 +107,183 @@ def test_stored_failures_say_so_and_a_missing_tool_is_not_one(cpu_pool):
 
     assert ["force=True" in message("false") for _ in range(2)] == [False, True]
     assert ["force=True" in message("no-such-compiler") for _ in range(2)] == [False, False]
+
+
+@pytest.fixture
+def edit(tmp_path, monkeypatch):
+    """Write a module of the user's own, and load it anew. Bytecode would hide an edit within the second."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def write(name, source):
+        (tmp_path / f"{name}.py").write_text(textwrap.dedent(source))
+        shutil.rmtree(Path(importlib.util.cache_from_source(f"{tmp_path}/{name}.py")).parent, ignore_errors=True)
+        importlib.invalidate_caches()
+        sys.modules.pop(name, None)
+        names.add(name)
+        return importlib.import_module(name)
+
+    names = set()
+    yield write
+    for name in names:
+        del sys.modules[name]
+
+
+def test_s3_an_edit_to_a_kernels_helper_or_constant_voids_what_was_known(pool, device, edit):
+    source = """
+    import triton, triton.language as tl, constants
+    OWN = tl.constexpr({})
+
+    @triton.jit
+    def helper():
+        return {}
+
+    @triton.jit
+    def kernel(x, BLOCK: tl.constexpr):
+        total = tl.full((), 0, tl.int32) + OWN + helper() + constants.THEIRS
+        tl.store(x + (total == BLOCK).to(tl.int64) * (1 << 40), total)
+    """
+    for own, helper, theirs in [(1, 0, 0), (2, 0, 0), (2, -1, 0), (2, -1, 1)]:
+        edit("constants", f"import triton.language as tl; THEIRS = tl.constexpr({theirs})")
+        kernel = tunepool.autotune(blocks(1, 2), [], pool=pool)(edit("edited", source.format(own, helper)).kernel)
+        kernel[(1,)](x := torch.zeros(1, device=device))
+        assert (x.item(), failed(kernel)) == (own + helper + theirs, blocks(own + helper + theirs))
+
+
+@pytest.mark.parametrize("where", ["at the top", "in its body"])
+def test_s3_an_edit_to_a_module_of_a_callable_voids_what_was_known(cpu_pool, edit, where):
+    imports = ("import helpers", "pass") if where == "at the top" else ("", "import helpers")
+    for bad, hit in [(0, False), (1, False), (2, False), (2, True)]:
+        edit("deeper", f"BAD = {bad}")
+        edit("helpers", "import deeper\ndef check(config): assert config != deeper.BAD")
+        fn = edit("edited", "{}\ndef fn(config): {}; helpers.check(config)".format(*imports)).fn
+        result = tunepool.tune(fn, [0, 1], key=where, pool=cpu_pool)
+        assert (statuses(result), result.cache_hit) == (["error" if n == bad else "ok" for n in (0, 1)], hit)
+
+
+def test_s4_eight_ranks_share_one_search_and_none_waits_for_the_late_one(program):
+    Doorbell(program.folder)
+    body = """
+    class Ringing(logging.Handler):
+        def emit(self, record):
+            if "waiting for another search" in record.getMessage():
+                os.write(bell, b".")
+
+    def before(name, arguments):
+        if len(journal.read()) == 1:
+            with open("bell", "rb") as waiting:
+                waiting.read(6)
+
+    def rank():
+        main()
+        sys.exit()
+
+    bell = os.open("bell", os.O_RDWR)
+    logging.getLogger("tunepool").addHandler(Ringing())
+    for count in (7, 1):
+        for child in [os.fork() or rank() for _ in range(count)]:
+            assert os.waitpid(child, 0)[1] == 0
+    """
+    program.write({"one": 1, "twin": 1, "triplet": 1}, ["crasher"], body)
+    status, output = program.run()
+    winner = output.partition(",")[0]
+    assert (status, sorted(output.splitlines())) == (0, [f"{winner}, 1, no pool"] * 7 + [f"{winner}, 1, pool"])
+    assert program.launches.count("crasher") == 1
+
+
+def folder_of(name):
+    (shown,) = json.loads(tunepool_command(os.environ["TUNEPOOL_HOME"], "results", "show", name, "--json"))
+    return Path(shown["best"]["folder"])
+
+
+def test_the_winners_folder_tells_all_about_it(cpu_pool):
+    def doubled(built, x):
+        act(built["pause"])
+        return x * 2
+
+    def reference(x):
+        act(5)
+        return x + x
+
+    arguments = {"build": lambda config: {"pause": config}, "check": tunepool.Check(reference), "key": "told"}
+    result = tunepool.tune(doubled, [20, 1], (torch.rand(2, 3),), pool=cpu_pool, **arguments)
+    files = {str(name): data for name, data in contents(folder_of("doubled")).items()}
+    manifest, account = json.loads(files.pop("manifest.json")), json.loads(files["result.json"])
+    assert manifest["sha256"] == {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+    assert (account["config"], account["time_us"], account["verified"]) == ("1", result.best.time_us, "reference")
+    assert account["reference_us"] >= 5000
+    assert files["source.py"].startswith(b"def doubled(")
+    assert pickle.loads(files["build.pickle"]) == {"pause": 1}
+    layout = {"dtype": "torch.float32", "shape": [2, 3], "strides": [3, 1]}
+    assert json.loads(files["launch.json"]) == {"config": 1, "arguments": {"x": layout}}
+
+
+@pytest.mark.parametrize(
+    "damage", ["truncate -s 9 source.py", "rm result.json", "rm manifest.json", ": > manifest.json", "rm -r $PWD"]
+)
+def test_s5_a_damaged_folder_is_a_miss_and_is_replaced_whole(cpu_pool, damage, caplog):
+    def fn(config):
+        act(config)
+
+    fn.__name__ = f"damaged by {damage}"
+    tunepool.tune(fn, [1, 30], key=damage, pool=cpu_pool)
+    names = contents(folder := folder_of(fn.__name__)).keys()
+    subprocess.run(f"touch stale; {damage}", shell=True, cwd=folder, check=True)
+    assert [tunepool.tune(fn, [1, 30], key=damage, pool=cpu_pool).cache_hit for _ in range(2)] == [False, True]
+    assert [contents(each).keys() for each in folder.parent.iterdir()] == [names]
+    assert (f"{folder} is damaged" in caplog.text) == ("-r" not in damage)
+
+
+def test_s6_on_a_full_or_read_only_disk_the_caller_gets_its_result(tmp_path):
+    unshare = "unshare", "--map-root-user", "--mount"
+    if not shutil.which("unshare") or subprocess.run([*unshare, "mount", "-t", "tmpfs", "none", tmp_path]).returncode:
+        pytest.skip("needs a mount namespace")
+    source = """
+    import glob, os, subprocess, sys, support, tunepool
+
+    def fn(built):
+        support.act(built[0])
+
+    def tune(state, key, padding=0):
+        result = tunepool.tune(fn, [30, 1], build=lambda config: (config, bytes(padding)), key=key)
+        folders = glob.glob("home/winners/*/*") + glob.glob("home/winners/*/.*")
+        print(state, result.best.config, result.cache_hit, len(folders))
+        print("after", state, file=sys.stderr)
+
+    def sh(command):
+        subprocess.run(command, shell=True)
+
+    sh("mkdir home; mount -t tmpfs -o size=1m none home")
+    tune("roomy", 0)
+    tune("tight", 1, padding=2_000_000)
+    sh("cat /dev/zero > home/ballast 2> /dev/null")
+    tune("full", 2)
+    sh("rm home/ballast; mount -o remount,ro home")
+    tune("read-only", 3)
+    tune("stored", 0)
+    """
+    environment = {"TUNEPOOL_HOME": str(tmp_path / "home"), "TUNEPOOL_DEVICES": "cpu"}
+    output, errors = run_script(tmp_path, source, env=environment, wrapper=unshare)
+    assert output.splitlines() == [f"{state} 1 False 1" for state in ("roomy", "tight", "full", "read-only")] + [
+        "stored 1 True 1"
+    ]
+    roomy, tight, full, read_only, stored, _ = errors.split("after ")
+    assert "cannot" not in roomy + stored
+    assert "cannot save a winner" in tight
+    assert "No space left" in full and "Read-only file system" in read_only
+
+
+@pytest.mark.parametrize("trouble", ["is a file", "is newer"])
+def test_s6_a_store_that_cannot_be_used_is_named_and_left_alone(tmp_path, monkeypatch, caplog, trouble):
+    if trouble == "is a file":
+        (tmp_path / "home").write_text("mine")
+    else:
+        (tmp_path / "home").mkdir()
+        with closing(sqlite3.connect(tmp_path / "home" / "trials.sqlite")) as connection:
+            connection.execute("PRAGMA user_version = 99")
+    monkeypatch.setenv("TUNEPOOL_HOME", str(tmp_path / "home"))
+    before = contents(tmp_path)
+    with tunepool.Pool(["cpu"]):
+        assert tunepool.tune(act, [30, 1], key=0).best.config == 1
+    assert f"the store {tmp_path}/home/trials.sqlite" in caplog.text
+    assert ("has format 99" in caplog.text) == (trouble == "is newer")
+    assert contents(tmp_path) == before

@@ -217,7 +217,9 @@ def test_a_store_of_format_1_opens_whole_and_its_timings_count_as_unchecked(tmp_
     configs = [("good", 1000), ("good", 1001), ("fault", 1002)]
     for checking, launched in ((None, set()), (MAJORITY, {0, 1})):
         world = World(0)
-        world.search("client", [job_of(*config) for config in configs], remembered(world.changes, tmp_path), checking=checking)
+        world.search(
+            "client", [job_of(*config) for config in configs], remembered(world.changes, tmp_path), checking=checking
+        )
         world.run()
         assert_right(world, configs)
         assert {task.job for _, order in world.runs for task in order.tasks} == launched

@@ -23,11 +23,11 @@ class Suspects:
     def in_flight(self, jobs: Iterable[Job]) -> None:
         """Say all that is in flight now."""
         before, self._in_flight = self._in_flight, {job.id: job.label for job in jobs}
-        for trial in before.keys() - self._in_flight.keys():
-            self._save(trial, before[trial], self._stored.strikes(trial))
         # Waiting for the disk before every launch would double a search's time. So it waits before the first,
-        # and before each only once a search of this problem has gone down.
+        # and at each change only once a search of this problem has gone down.
         wary = WHOLE_SEARCH in self._stored.suspects
+        for trial in before.keys() - self._in_flight.keys():
+            self._save(trial, before[trial], self._stored.strikes(trial), synced=wary)
         if self._in_flight and not self._begun:
             self._begun = True
             self._save(WHOLE_SEARCH, "", 1, synced=True)

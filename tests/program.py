@@ -1,0 +1,77 @@
+"""A user's program with one Triton kernel, to be run many times on one store."""
+
+import json
+import textwrap
+
+from support import FAR, PATIENCE, Journal, start_script, tunepool_command
+
+_PRELUDE = """
+import logging, os, signal, sys, psutil, support, torch, triton, triton.language as tl, tunepool
+from support import FAR
+
+journal = support.Journal(".")
+
+def in_caller():
+    return sys.argv[0].endswith("script.py")
+
+def before(name, arguments):
+    pass
+
+def hook(arguments):
+    journal.add(name := arguments["NAME"])
+    before(name, arguments)
+
+def work(x, offset, NAME: tl.constexpr, ROUNDS: tl.constexpr, STRAY: tl.constexpr):
+    for _ in range(ROUNDS):
+        tl.atomic_add(x, 0.0)
+    tl.atomic_add(x + tl.load(offset) + STRAY, 1.0)
+
+def main(at=0):
+    configs = [triton.Config(values, pre_hook=hook) for values in CONFIGS]
+    kernel = tunepool.autotune(configs, key=[])(triton.jit(work))
+    x = torch.zeros(1, device=DEVICE)
+    kernel[(1,)](x, torch.tensor([at], device=DEVICE))
+    pool = "pool" if psutil.Process().children() else "no pool"
+    os.write(1, f"{kernel.best_config.kwargs['NAME']}, {x.item():g}, {pool}\\n".encode())
+"""
+
+
+class Program:
+    """It prints the winner, the kernel's result, and whether it has started a pool."""
+
+    def __init__(self, folder, device):
+        self.folder, self.device, self.home = folder, device, folder / "home"
+        self.environment = {"TUNEPOOL_HOME": str(self.home)}
+
+    def write(self, rounds, crashers=(), body="main()"):
+        """`rounds` has the work of each sound config, by name. `body` may define `before`, which precedes launches."""
+        scale = 4 if self.device == "cpu" else 200
+        configs = [{"NAME": name, "ROUNDS": count * scale, "STRAY": 0} for name, count in rounds.items()]
+        configs += [{"NAME": name, "ROUNDS": 1, "STRAY": FAR} for name in crashers]
+        self.source = f"{_PRELUDE}\nDEVICE, CONFIGS = {self.device!r}, {configs}\n{textwrap.dedent(body)}"
+
+    def start(self, *wrapper):
+        self._launches_before = len(Journal(self.folder).read())
+        return start_script(self.folder, self.source, env=self.environment, wrapper=wrapper)
+
+    def run(self, *wrapper):
+        """Its return code and its output."""
+        process = self.start(*wrapper)
+        output, self.errors = process.communicate(timeout=PATIENCE)
+        print(self.errors)
+        return process.returncode, output.strip()
+
+    @property
+    def launches(self):
+        """Those of the last run."""
+        return Journal(self.folder).read()[self._launches_before :]
+
+    def stored(self):
+        """Each stored trial, by its config's name."""
+        trials = [
+            t for each in json.loads(tunepool_command(self.home, "results", "show", "--json")) for t in each["trials"]
+        ]
+        return {trial["config"].removeprefix("NAME: ").partition(",")[0]: trial for trial in trials}
+
+    def statuses(self):
+        return {name: trial["status"] for name, trial in self.stored().items()}

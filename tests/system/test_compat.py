@@ -1,0 +1,178 @@
+"""`autotune_launch`."""
+
+import itertools
+import logging
+from dataclasses import dataclass
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import tunepool
+from kernels import SIZE, add_one
+from support import FAR, act
+from tunepool.compat import autotune_launch, clear_autotune_cache
+
+
+@dataclass
+class Tile:  # not hashable
+    block: int
+    warps: int = 4
+    stray: int = 0
+
+
+TILES = [Tile(256), Tile(512, 2), Tile(1024, 8)]
+
+
+@pytest.fixture
+def x(default_pool, device):
+    clear_autotune_cache()
+    return torch.zeros(SIZE, device=device)
+
+
+def launch(x, kernel=None, space=TILES, stream=None, **options):
+    """Without a kernel it is as in a new process, which has only the store to go by."""
+    functions = {
+        "grid_fn": lambda tile: (triton.cdiv(len(x), tile.block),),
+        "args_fn": lambda tile: (x, len(x), tile.block, tile.stray),
+        "hints_fn": lambda tile: {"num_warps": tile.warps},
+    }
+    return autotune_launch(stream, kernel=kernel or triton.jit(add_one), search_space=space, **functions | options)
+
+
+def timed(result):
+    return [config for config, _ in result.tuning_record]
+
+
+def test_an_in_place_kernel_is_applied_once_and_the_result_launches_directly(x):
+    result = launch(x, space=[Tile(1024, stray=FAR), Tile(1000), *TILES])
+    assert (x.unique().tolist(), result.cache_hit, timed(result)) == ([1], False, TILES)
+    assert result.tuned_config is min(result.tuning_record, key=lambda pair: pair[1])[0]
+    assert result.grid == (triton.cdiv(SIZE, result.tuned_config.block),)
+    result.kernel[result.grid](x, SIZE, result.tuned_config.block)
+    assert x.unique().tolist() == [2]
+
+
+def test_trials_use_args_fn_and_the_real_launch_uses_launch_args_fn(x):
+    scratch = []
+
+    def fresh(tile):
+        scratch.append(torch.rand_like(x).round())
+        return scratch[-1], SIZE, tile.block
+
+    launch(x, args_fn=fresh, launch_args_fn=lambda tile: (x, SIZE, tile.block))
+    assert x.unique().tolist() == [1]
+    assert all(each.max() == 1 for each in scratch)
+
+
+def test_a_wrong_config_loses_though_each_has_tensors_of_its_own(x):
+    def args_fn(tile):
+        return torch.zeros_like(x), SIZE, tile.block
+
+    result = launch(x, args_fn=args_fn, grid_fn=lambda tile: (1 if tile.warps == 1 else 4,), space=[Tile(2, 1), *TILES])
+    assert timed(result) == TILES
+
+
+@pytest.mark.parametrize("form", [list, iter, lambda space: lambda: iter(space)], ids=["list", "iterator", "callable"])
+def test_a_hit_has_the_same_record_whatever_the_seed(x, form, caplog):
+    caplog.set_level(logging.INFO, "tunepool")
+    space, kernel = [Tile(block, warps) for block in (256, 512, 1024) for warps in (1, 2, 4, 8)], triton.jit(add_one)
+    first = launch(x, kernel, form(space), max_iter=3, seed=1)
+    assert len(first.tuning_record) == 3
+    assert "sampling 3 of 12 configs" in caplog.text
+    for hit in (launch(x, kernel, form(space), max_iter=3, seed=2), launch(x, None, form(space), max_iter=3, seed=3)):
+        assert (hit.cache_hit, hit.tuning_record, hit.tuned_config) == (True, first.tuning_record, first.tuned_config)
+    assert x.unique().tolist() == [3]
+
+
+def test_the_seed_chooses_the_sample_and_force_retune_times_again(x):
+    space, kernel = [Tile(block, warps) for block in (256, 512, 1024) for warps in (1, 2, 4, 8)], triton.jit(add_one)
+    results = [launch(x, kernel, space, max_iter=2, seed=seed, force_retune=True) for seed in (1, 1, 2)]
+    assert not any(result.cache_hit for result in results)
+    assert timed(results[0]) == timed(results[1]) != timed(results[2])
+    assert launch(x, None, space).tuning_record == results[2].tuning_record
+
+
+def test_an_endless_space_is_sampled(x):
+    assert len(launch(x, space=itertools.cycle(TILES), max_iter=2).tuning_record) == 2
+
+
+def test_the_default_key_is_the_arguments_layout(x):
+    wide = torch.zeros(2 * SIZE, device=x.device)
+    tensors = [x, x.clone(), x[:512], x.double(), wide[::2]]
+    results = [launch(tensor, space=TILES[1:]) for tensor in tensors]
+    assert [result.cache_hit for result in results] == [False, True, False, False, False]
+    assert results[0].key == results[1].key != results[2].key
+    assert [launch(x, space=TILES[1:], key="mine").key for _ in range(2)] == ["mine"] * 2
+
+
+def test_clearing_forgets_what_it_is_told_to_and_nothing_else(x, cpu_pool):
+    def add_two(x, size, BLOCK: tl.constexpr, STRAY: tl.constexpr):
+        tl.atomic_add(x, 2.0)
+
+    def hits():
+        own = [launch(x, kernel, TILES[2:], key=key).cache_hit for kernel, key in [(one, 0), (one, 1), (two, 0)]]
+        return [*own, tunepool.tune(act, [0], key="not compat's", force=False, pool=cpu_pool).cache_hit]
+
+    one, two = triton.jit(add_one), triton.jit(add_two)
+    hits()
+    for arguments, kept in [((one, 0), [False, True, True]), ((one,), [False, False, True]), ((), [False] * 3)]:
+        clear_autotune_cache(*arguments)
+        assert hits() == [*kept, True]
+    with pytest.raises(ValueError, match="pass the kernel too"):
+        clear_autotune_cache(key=0)
+
+
+def test_with_no_config_left_nothing_is_launched_or_kept(x):
+    kernel = triton.jit(add_one)
+    with pytest.raises(tunepool.NoValidConfig, match="power of 2"):
+        launch(x, kernel, [Tile(1000), Tile(999)])
+    assert not x.any()
+    assert not launch(x, kernel).cache_hit
+
+
+def test_where_it_cannot_be_isolated_it_is_still_applied_once(x, caplog):
+    def through(addresses, x, BLOCK: tl.constexpr):
+        tl.atomic_add(x + tl.arange(0, 1), tl.load(tl.load(addresses).to(tl.pointer_type(tl.float32))))
+
+    ones = torch.ones(SIZE, device=x.device)
+    addresses = torch.tensor([ones.data_ptr()], device=x.device)
+    result = launch(x, triton.jit(through), args_fn=lambda tile: (addresses, x, tile.block), grid_fn=lambda _: (1,))
+    assert (x.sum().item(), timed(result)) == (1, TILES)
+    assert "tuning in this process" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "words"),
+    [
+        ({"space": []}, ValueError, "empty"),
+        ({"max_iter": 0}, ValueError, "max_iter must be at least 1"),
+        ({"compiler_time_limit_sec": 0}, ValueError, "compiler_time_limit_sec must be a positive"),
+        ({"seed": "1"}, TypeError, "seed must be an integer"),
+        ({"key": []}, TypeError, "key must be hashable"),
+        ({"kernel": add_one}, TypeError, "triton.jit"),
+        ({"grid_fn": (1,)}, TypeError, "grid_fn must be a function"),
+        ({"grid_fn": lambda tile: 4}, TypeError, "grid_fn must return a tuple"),
+        ({"args_fn": lambda tile: None}, TypeError, "args_fn must return a tuple"),
+        ({"hints_fn": lambda tile: 4}, TypeError, "hints_fn must return a dict"),
+    ],
+)
+def test_bad_input_is_named(x, options, error, words):
+    with pytest.raises(error, match=words):
+        launch(x, **options)
+    assert not x.any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize(
+    "as_given", [lambda stream: stream, lambda stream: stream.cuda_stream], ids=["stream", "handle"]
+)
+def test_the_real_launch_is_on_the_stream_with_the_hints(x, as_given, monkeypatch):
+    stream, launches = torch.cuda.Stream(), []
+    torch.cuda.synchronize()
+    monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", lambda metadata: launches.append(metadata.get()))
+    result = launch(x, stream=as_given(stream))
+    assert [each["stream"] for each in launches] == [stream.cuda_stream]
+    assert result.kernel[result.grid](x, SIZE, 1024).metadata.num_warps == result.tuned_config.warps

@@ -1,0 +1,138 @@
+"""Searches whose processes are killed."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import tunepool
+from support import PATIENCE, Doorbell, Journal, act, segfault, start_fork, statuses, survivors, tunepool_command
+
+PROGRAMS = {"coordinator": "tunepool.coordinator", "node": "tunepool.worker.node"}
+
+
+def ancestor(role):
+    """The process in that role, in the pool of the worker that asks."""
+    node = [each for each in psutil.Process().parents() if PROGRAMS["node"] in each.cmdline()][-1]
+    return next(
+        each for each in node.parent().children() if PROGRAMS[role] in each.cmdline() and each.cwd() == node.cwd()
+    )
+
+
+def test_s1_after_everything_is_killed_only_the_rest_is_done(program):
+    bell, crashers = Doorbell(program.folder), {"crasher 0", "crasher 1", "crasher 2"}
+    rounds = {f"fast {n}": 0 for n in range(3)} | {f"slow {n}": 3 for n in range(14)}
+    body = """
+    def before(name, arguments):
+        if len(set(journal.read())) == 19 and not os.path.exists("killed"):
+            print(file=open("bell", "w"), flush=True)
+            signal.pause()
+    main()
+    """
+    program.write(rounds, sorted(crashers), body)
+    with program.start() as client:
+        bell.wait()
+        family = [psutil.Process(client.pid), *psutil.Process(client.pid).children(recursive=True)]
+        for number in (signal.SIGSTOP, signal.SIGKILL):  # so that none sees another die
+            for process in family:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
+    assert survivors(family) == []
+    (program.folder / "killed").touch()
+    finished = {name for name, status in program.statuses().items() if status != "error"}
+    assert len(finished) == 18
+
+    assert program.run() in [(0, f"fast {n}, 1, pool") for n in range(3)]
+    assert all(name.startswith("fast") for name in finished & set(program.launches))  # these are the finalists
+    assert program.statuses() == dict.fromkeys(rounds, "ok") | dict.fromkeys(crashers, "crashed")
+
+
+@pytest.mark.parametrize(
+    ("role", "options"), [("coordinator", {}), ("node", {"key": 0}), ("coordinator", {"key": 0, "force": True})]
+)
+def test_a_call_outlives_its_pool_and_repeats_no_trial(cpu_pool, tmp_path, caplog, role, options):
+    journal = Journal(tmp_path)
+
+    def fn(config):
+        if journal.first_time(getattr(config, "__name__", config)) and config == 1:
+            ancestor(role).kill()
+            signal.pause()
+        act(config)
+
+    result = tunepool.tune(fn, [30, segfault, 1, 40], check=None, pool=cpu_pool, **options)
+    assert (statuses(result), result.best.config) == (["ok", "crashed", "ok", "ok"], 1)
+    assert set(journal.read()[journal.read().index("1") :]) == {"1", "40"}
+    assert f"goes on with a new pool, since the pool's {role} died of SIGKILL" in caplog.text
+
+
+def test_a_config_that_kills_the_coordinator_is_given_up_for_good(cpu_pool, tmp_path):
+    journal = Journal(tmp_path)
+
+    def fn(config):
+        if config == "killer":
+            journal.add(config)
+            ancestor("coordinator").kill()
+            signal.pause()
+
+    for _ in range(2):
+        result = tunepool.tune(fn, ["killer", "sound"], key=0, pool=cpu_pool)
+        assert (statuses(result), len(journal.read())) == (["error", "ok"], 3)
+        assert "in flight 3 times" in result.trials[0].detail
+
+
+def test_a_kill_at_any_moment_loses_nothing_and_blames_no_good_config(kill_round, tmp_path, monkeypatch):
+    chance, victim = random.Random(kill_round), ["client", "coordinator", "node", "worker"][kill_round % 4]
+    verdicts = dict.fromkeys(["0", "20", "21", "22", "23"], "ok") | {"crash": "crashed", "typo": "compile_error"}
+    space = chance.sample(sorted(verdicts), len(verdicts))
+    # A step is a build or a launch. The first 30 or so screen the configs, and the last 80 check the winner.
+    moment, delay = chance.choice([chance.randint(1, 40), chance.randint(1, 105)]), chance.uniform(0, 0.2) ** 2
+    bell, steps, report = Doorbell(tmp_path), str(tmp_path / "steps"), tmp_path / "report"
+    monkeypatch.setenv("TUNEPOOL_HOME", str(tmp_path / "home"))
+
+    def step():
+        with open(steps, "ab", buffering=0) as file:
+            file.write(b".")
+            if file.tell() == moment:
+                bell.ring(os.getpid())
+
+    def build(config):
+        step()
+        return {"crash": segfault}.get(config) or int(config)
+
+    def fn(work):
+        step()
+        act(work)
+        return torch.ones(1)
+
+    def client():
+        with tunepool.Pool(["cpu"] * (1 + kill_round // 4 % 2)):
+            result = tunepool.tune(fn, space, build=build, key=0)
+        report.write_text(json.dumps([result.best.config, [[t.config, t.status] for t in result.trials]]))
+
+    def assert_reported():
+        assert json.loads(report.read_text()) == ["0", [[config, verdicts[config]] for config in space]]
+        report.unlink()
+
+    first = start_fork(client)
+    worker, family = int(bell.wait()), first.children(recursive=True)
+    targets = {role: next(p for p in first.children() if name in p.cmdline()) for role, name in PROGRAMS.items()}
+    targets |= {"client": first, "worker": next((p for p in family if p.pid == worker), None)}
+    time.sleep(delay)  # to be in the middle of anything
+    with contextlib.suppress(psutil.NoSuchProcess):
+        targets[victim] and targets[victim].kill()
+    if first.wait(PATIENCE) == 0 or victim != "client":
+        assert_reported()
+    assert survivors(family) == []
+
+    assert start_fork(client).wait(PATIENCE) == 0
+    assert_reported()
+    (stored,) = json.loads(tunepool_command(tmp_path / "home", "results", "show", "--json"))
+    assert sorted((t["config"].strip("'"), t["status"]) for t in stored["trials"]) == sorted(verdicts.items())
+    assert list(Path(tmp_path, "home").glob("winners/*/*")) == [Path(stored["best"]["folder"])]
