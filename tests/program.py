@@ -20,6 +20,8 @@ def before(name, arguments):
 def hook(arguments):
     journal.add(name := arguments["NAME"])
     before(name, arguments)
+    if DEVICE == "cpu":  # where the wall clock is noisy
+        support.act(arguments["ROUNDS"] * 15)
 
 def work(x, offset, NAME: tl.constexpr, ROUNDS: tl.constexpr, STRAY: tl.constexpr):
     for _ in range(ROUNDS):
@@ -45,7 +47,7 @@ class Program:
 
     def write(self, rounds, crashers=(), body="main()"):
         """`rounds` has the work of each sound config, by name. `body` may define `before`, which precedes launches."""
-        scale = 4 if self.device == "cpu" else 200
+        scale = 1 if self.device == "cpu" else 200
         configs = [{"NAME": name, "ROUNDS": count * scale, "STRAY": 0} for name, count in rounds.items()]
         configs += [{"NAME": name, "ROUNDS": 1, "STRAY": FAR} for name in crashers]
         self.source = f"{_PRELUDE}\nDEVICE, CONFIGS = {self.device!r}, {configs}\n{textwrap.dedent(body)}"

@@ -17,13 +17,14 @@ from triton.language import target_info
 from triton.language.extra import libdevice
 
 import tunepool
+from paper_gpu import H100, PaperDriver
 from support import Journal, statuses
 from tunepool.api import winner_files
 from tunepool.client.driver import Driver
 from tunepool.client.plan import Options, Plan
 from tunepool.client.pool import venue_for
 from tunepool.client.shelf import Shelf, problem_on
-from tunepool.protocol.jobs import Job, Target
+from tunepool.protocol.jobs import Job
 from tunepool.protocol.payload.entries import Brief, Program
 from tunepool.protocol.payload.memory import Exporter
 from tunepool.protocol.triton import load
@@ -32,7 +33,6 @@ from tunepool.protocol.triton.launch import Hooks
 from tunepool.protocol.triton.record import Recorder
 
 pytestmark = pytest.mark.seam
-H100 = Target(90, 232_448)
 FACTOR = tl.constexpr(3)
 Strides = collections.namedtuple("Strides", "rows columns")
 total = torch.ones(1)  # only a local of the kernel has to do with this name
@@ -153,6 +153,17 @@ def test_the_binary_is_the_one_triton_would_build_and_its_launch_finds_it(cpu_po
     assert ".target sm_90" in ours.asm["ptx"]
 
 
+def test_s3_a_constant_that_tritons_hash_misses_still_gives_a_new_binary(cpu_pool):
+    def kernel(x):
+        tl.store(x, library.LIMIT)
+
+    cubins = []
+    for limit in (1, 2, 1):
+        library.LIMIT, jitted = tl.constexpr(limit), triton.jit(kernel)
+        cubins.append(binary_of(cpu_pool, jitted, record(jitted, torch.zeros(1))).files["kernel.cubin"])
+    assert cubins[0] == cubins[2] != cubins[1]
+
+
 def test_a_workers_kernels_hold_what_tritons_own_hold(cpu_pool, named_gpu):
     def comparable(compiled):
         return vars(compiled) | {"asm": compiled.asm["cubin"], "metadata_group": None}
@@ -198,11 +209,8 @@ def test_a_global_that_changed_is_refused_as_in_triton(monkeypatch):
 def test_a_callables_kernels_go_to_the_compile_workers(cpu_pool, tmp_path):
     journal = Journal(tmp_path)
 
-    class PaperDriver(NamedGpu):
-        utils = types.SimpleNamespace(get_device_properties=lambda _: {"max_shared_mem": H100.shared_memory})
-
     def fn(tile):
-        triton.runtime.driver.set_active(PaperDriver(H100))
+        triton.runtime.driver.set_active(PaperDriver())
         triton.knobs.compilation.listener = lambda **_: os.abort()  # any compile in this process
         try:
             first = checked.warmup(torch.zeros(1), tile, grid=(1,))

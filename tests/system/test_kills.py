@@ -61,14 +61,14 @@ def test_a_call_outlives_its_pool_and_repeats_no_trial(cpu_pool, tmp_path, caplo
     journal = Journal(tmp_path)
 
     def fn(config):
-        if journal.first_time(getattr(config, "__name__", config)) and config == 1:
+        if journal.first_time(getattr(config, "__name__", config)) and config == 50:
             ancestor(role).kill()
             signal.pause()
         act(config)
 
-    result = tunepool.tune(fn, [30, segfault, 1, 40], check=None, pool=cpu_pool, **options)
+    result = tunepool.tune(fn, [60, segfault, 1, 50], check=None, pool=cpu_pool, **options)
     assert (statuses(result), result.best.config) == (["ok", "crashed", "ok", "ok"], 1)
-    assert set(journal.read()[journal.read().index("1") :]) == {"1", "40"}
+    assert set(journal.read()[journal.read().index("50") :]) == {"1", "50"}
     assert f"goes on with a new pool, since the pool's {role} died of SIGKILL" in caplog.text
 
 

@@ -1,0 +1,78 @@
+"""An H100 on paper: real compiles and real binaries, with a driver that only notes what it is asked to launch."""
+
+import dataclasses
+import types
+
+import torch
+import triton
+
+from support import Journal
+from tunepool.protocol import cuda
+from tunepool.protocol.jobs import Target
+from tunepool.protocol.triton.compile import NamedGpu
+
+H100 = Target(90, 232_448)
+
+
+class PaperDriver(NamedGpu):
+    utils = types.SimpleNamespace(
+        get_device_properties=lambda _: {"max_shared_mem": H100.shared_memory},
+        load_binary=lambda name, cubin, *_: (name, cubin.index(b"\x7fELF"), 0, 0, 1024),
+        unload_module=lambda _: None,
+    )
+
+    def __init__(self, on_launch=None):
+        super().__init__(H100)
+        self.launcher_cls = lambda source, metadata: lambda *_: on_launch(metadata)
+
+
+def _in_the_worker():
+    import time
+
+    triton.runtime.driver.set_active(PaperDriver(lambda metadata: time.sleep((metadata.num_warps - 1) ** 2 / 50)))
+    return lambda *_, **__: None
+
+
+class _Stowaway:
+    """As a hook, it travels with the kernel."""
+
+    def __call__(self, *_, **__):
+        pass
+
+    def __reduce__(self):
+        return _in_the_worker, ()
+
+
+def jit(fn):
+    """Fewer warps are faster."""
+    kernel = triton.jit(fn)
+    kernel.add_pre_run_hook(_Stowaway())
+    return kernel
+
+
+def plug_in(faulty_warps=None):
+    """Make this process a caller with that GPU, and forbid it to compile. Its launches go into a journal."""
+    from tunepool.api import site
+    from tunepool.client.pool import venue_for
+
+    faults = []
+
+    def launch(metadata):
+        Journal(".").add(metadata.num_warps)
+        if metadata.num_warps == faulty_warps:
+            faults.append(cuda.DriverError("CUDA error 700: an illegal memory access was encountered", 700))
+
+    def synchronize():
+        for fault in faults:
+            raise fault
+
+    def venue(kernel, options):
+        found = venue_for(None, None)
+        return dataclasses.replace(found, devices=(dataclasses.replace(found.devices[0], target=H100),))
+
+    triton.runtime.driver.set_active(PaperDriver(launch))
+    triton.JITFunction._do_compile = None
+    site._venue, cuda.synchronize, torch.cuda.synchronize = venue, synchronize, synchronize
+    torch.cuda.current_stream = lambda: types.SimpleNamespace(synchronize=synchronize)
+    torch.cuda.current_device, torch.cuda.get_rng_state = lambda: 0, lambda device: None
+    torch.cuda.set_rng_state = lambda state, device: None

@@ -1,0 +1,84 @@
+"""Compiled kernels on their way through the store, without a GPU."""
+
+import json
+from pathlib import Path
+
+import pytest
+from triton.backends.nvidia.compiler import get_ptxas
+
+from paper_gpu import H100
+from support import PATIENCE, Journal, contents, start_script, tunepool_command
+
+pytestmark = pytest.mark.seam
+PRELUDE = """
+import paper_gpu, psutil, torch, triton, triton.language as tl, tunepool, tunepool.compat
+SCALE = tl.constexpr(3)
+
+@triton.jit
+def scaled(value):
+    return value * SCALE
+
+@paper_gpu.jit
+def kernel(x, BLOCK: tl.constexpr):
+    tl.store(x, scaled(tl.load(x)))
+"""
+
+
+def run(folder, body, home="home", **variables):
+    environment = {"TUNEPOOL_HOME": home, "TUNEPOOL_DEVICES": "cpu", "TRITON_CACHE_DIR": str(folder / f"{home} cache")}
+    process = start_script(folder, PRELUDE + body, env=environment | variables)
+    output, errors = process.communicate(timeout=PATIENCE)
+    return output.strip(), errors
+
+
+def test_a_winner_loads_elsewhere_with_no_compile_and_no_pool_until_it_faults(tmp_path):
+    body = """
+paper_gpu.plug_in(faulty_warps={})
+configs = [triton.Config({{"BLOCK": 8}}, num_warps=warps) for warps in (4, 1, 2)]
+tunepool.autotune(configs, key=[])(kernel)[(5,)](torch.zeros(2))
+print("pool" if psutil.Process().children() else "no pool")
+"""
+    output, errors = run(tmp_path, body.format(None))
+    assert output == "pool", errors
+    (shown,) = json.loads(tunepool_command(tmp_path / "home", "results", "show", "--json"))
+    files = {str(name): data for name, data in contents(Path(shown["best"]["folder"])).items()}
+    launch = json.loads(files["launch.json"])
+    assert (launch["grid"], launch["arguments"]["BLOCK"], launch["arguments"]["num_warps"]) == ([5], 8, 1)
+    assert all(part in files["source.py"] for part in (b"SCALE = 3", b"def scaled(", b"def kernel("))
+    assert files["binary0-kernel.cubin"].startswith(b"\x7fELF")
+
+    tunepool_command(tmp_path / "home", "results", "export", tmp_path / "archive")
+    tunepool_command(tmp_path / "image", "results", "import", tmp_path / "archive")
+    assert run(tmp_path, body.format(None), "image")[0] == "no pool"
+    assert not list((tmp_path / "image cache").rglob("*.cubin"))
+
+    assert "faulted in this process, and is marked bad" in run(tmp_path, body.format(1), "image")[1]
+    assert "CUDA error 700" in tunepool_command(tmp_path / "image", "results", "show")
+    assert run(tmp_path, body.format(1), "image")[0] == "pool"
+    assert Journal(tmp_path).read() == ["1", "1", "1", "2"]
+
+
+def test_autotune_launch_skips_a_slow_compile_for_that_call_alone(tmp_path):
+    (ptxas := tmp_path / "ptxas").write_text(f"""#!/bin/sh
+    case "$*" in *--opt-level=1*) test -e {tmp_path}/mended || exec sleep 600;; esac
+    exec {get_ptxas(H100.arch).path} "$@"
+    """)
+    ptxas.chmod(0o755)
+    body = """
+paper_gpu.plug_in()
+
+def launch(space, **options):
+    hints = lambda warps: {"num_warps": warps, "ptx_options": f"--opt-level={min(warps, 3)}"}
+    arguments = None, lambda _: (1,), kernel, lambda warps: (torch.zeros(2), 8), None, hints
+    result = tunepool.compat.autotune_launch(*arguments, search_space=space, **options)
+    print([config for config, _ in result.tuning_record], result.cache_hit)
+
+launch([2], key="warm", compiler_time_limit_sec=100)
+launch([1, 2], compiler_time_limit_sec=2)
+open("mended", "w")
+launch([1, 2], compiler_time_limit_sec=100, key="another")
+"""
+    output, errors = run(tmp_path, body, TRITON_PTXAS_PATH=str(ptxas), TRITON_PTXAS_BLACKWELL_PATH=str(ptxas))
+    assert output.splitlines() == ["[2] False", "[2] False", "[1, 2] False"], errors
+    assert "compilation timeout" in errors
+    assert Journal(tmp_path).read() == ["2", "2", "1"]
