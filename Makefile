@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # The version that the tests are run with. Any torch that brings Triton 3.6 to 3.9 works.
 TORCH ?= torch==2.13.0
+# Most tests wait for processes to start, so this pays even on two cores.
+JOBS ?= 3
 
 .PHONY: demo test lint install
 
@@ -9,7 +11,7 @@ demo: install
 	$(VENV)/bin/tunepool demo
 
 test: install
-	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest --numprocesses $(JOBS)
 
 lint: install
 	$(VENV)/bin/ruff check .

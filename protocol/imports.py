@@ -6,7 +6,6 @@ import importlib.util
 import types
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
-from pathlib import Path
 
 from tunepool.protocol.payload.code import is_installed, is_local_name
 
@@ -17,8 +16,9 @@ def imported_sources(code: types.CodeType, package: str | None) -> dict[str, str
     wanted = list(_imports(code, package))
     while wanted:
         for spec in _specs(wanted.pop()):
-            if spec.name not in hashes and spec.origin and spec.origin.endswith(".py"):
-                text = Path(spec.origin).read_bytes()
+            read = getattr(spec.loader, "get_data", None)  # it may be in a zip file
+            if spec.name not in hashes and read and spec.origin and spec.origin.endswith(".py"):
+                text = read(spec.origin)
                 hashes[spec.name] = hashlib.sha256(text).hexdigest()
                 try:
                     wanted += _imports(compile(text, spec.origin, "exec", dont_inherit=True), spec.parent)

@@ -28,11 +28,11 @@ def work(x, offset, NAME: tl.constexpr, ROUNDS: tl.constexpr, STRAY: tl.constexp
         tl.atomic_add(x, 0.0)
     tl.atomic_add(x + tl.load(offset) + STRAY, 1.0)
 
-def main(at=0):
+def main(index=0, unused_index=0):
     configs = [triton.Config(values, pre_hook=hook) for values in CONFIGS]
     kernel = tunepool.autotune(configs, key=[])(triton.jit(work))
     x = torch.zeros(1, device=DEVICE)
-    kernel[(1,)](x, torch.tensor([at], device=DEVICE))
+    kernel[(1,)](x, torch.tensor([index, unused_index], device=DEVICE))
     pool = "pool" if psutil.Process().children() else "no pool"
     os.write(1, f"{kernel.best_config.kwargs['NAME']}, {x.item():g}, {pool}\\n".encode())
 """

@@ -80,7 +80,7 @@ def install(kernel: Any, key: str, specialization: Specialization, binary: Binar
     # Triton's cache, where it is the compile worker's too, also has the IR that fills `.asm`.
     metadata = next(name for name in binary.files if name.endswith(".json"))
     cached = get_cache_manager(binary.hash).get_group(metadata) or {}
-    if binary.files.keys() <= cached.keys():
+    if all(name in cached and Path(cached[name]).read_bytes() == data for name, data in binary.files.items()):
         compiled = CompiledKernel(source, cached, binary.hash)
     else:
         compiled = _from_bytes(source, binary)

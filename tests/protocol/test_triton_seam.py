@@ -6,6 +6,7 @@ import os
 import pickle
 import types
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import pytest
@@ -151,6 +152,12 @@ def test_the_binary_is_the_one_triton_would_build_and_its_launch_finds_it(cpu_po
         stock.asm.keys(),
     )
     assert ".target sm_90" in ours.asm["ptx"]
+
+    cubin = Path(ours.metadata_group["checked.cubin"])
+    cubin.write_bytes(b"damaged")
+    load.install(again := triton.jit(checked.fn), recording.key, recording.specialization, binary)
+    cubin.write_bytes(stock.asm["cubin"])
+    assert again.warmup(x, TAG=7, num_warps=2, grid=(1,)).asm["cubin"] == stock.asm["cubin"]
 
 
 def test_s3_a_constant_that_tritons_hash_misses_still_gives_a_new_binary(cpu_pool):

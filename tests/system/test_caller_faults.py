@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support import Doorbell, run
+from support import FAR, Doorbell, run
 
 ROUNDS = {"best": 0, "second": 3, "third": 9}
 # In the caller alone, these configs' launches go far out of bounds.
@@ -30,7 +30,7 @@ def relaunching(program, *options):
 
 
 def test_s7_a_winner_that_faults_in_the_caller_gives_way_to_the_runner_up(program):
-    program.write(ROUNDS, body=FAULTY.format(["best"]) + "main()")
+    program.write(ROUNDS, body=FAULTY.format(["best"]) + "main(0, os.getpid())")  # each run has other indices
     status, output = program.run(sys.executable, "-m", "tunepool", "run", "--")  # which launches nothing again
     assert (status, output) == (-signal.SIGSEGV if program.device == "cpu" else 1, "")
     assert "faulted in this process, and is marked bad" in program.errors
@@ -41,12 +41,16 @@ def test_s7_a_winner_that_faults_in_the_caller_gives_way_to_the_runner_up(progra
     assert "best" not in program.launches
 
 
-def test_s7_neither_a_kill_from_outside_nor_an_exception_blames_the_winner(program):
+def test_s7_no_kill_from_outside_other_thread_or_exception_blames_the_winner(program):
     bell = Doorbell(program.folder)
     body = """
+    import threading
+
     def before(name, arguments):
         if in_caller() and os.environ.get("RAISE"):
             raise KeyError("the program's own")
+        if in_caller() and os.environ.get("ABORT"):
+            threading.Thread(target=os.abort).start()
         if in_caller():
             print(file=open("bell", "w"), flush=True)
             signal.pause()
@@ -58,6 +62,8 @@ def test_s7_neither_a_kill_from_outside_nor_an_exception_blames_the_winner(progr
             bell.wait()
             client.send_signal(number)
         assert (client.returncode, program.launches[-1]) == (-number, "best")
+    program.environment["ABORT"] = "1"
+    assert program.run() == (-signal.SIGABRT, "")
     program.environment["RAISE"] = "1"
     assert program.run(*relaunching(program)) == (1, "")
     assert program.errors.count("KeyError") == 2  # one traceback
@@ -85,11 +91,22 @@ def test_run_resumes_a_search_in_the_caller_and_gives_up_at_the_limit(program):
     assert set(program.launches) == {"slow", "best"}
 
 
-def test_s8_inputs_that_end_every_attempt_leave_no_verdict(program):
-    program.write(ROUNDS, body=UNSENDABLE + "main(FAR)")
-    assert program.run(*relaunching(program, "--max-attempts", "2")) == (1, "")
-    assert "check its inputs" in program.errors
-    assert program.statuses() == {}
+@pytest.mark.parametrize("search", ["stored", "in the caller"])
+def test_s8_a_fault_on_bad_inputs_costs_no_config_its_place_once_they_are_mended(program, search):
+    body = "" if search == "stored" else UNSENDABLE
+    program.write(ROUNDS, body=body + "main(int(os.environ.get('INDEX', 0)))")
+    if search == "stored":
+        program.run()
+    program.environment["INDEX"] = str(FAR)
+    assert program.run()[0] != 0
+    assert program.statuses()["best"] == "crashed"
+    del program.environment["INDEX"]
+    assert program.run() == (0, "best, 1, pool")
+
+
+def test_a_config_that_faults_on_ever_new_inputs_gets_only_one_more_try(program):
+    program.write(ROUNDS, body=FAULTY.format(["best"]) + UNSENDABLE + "main(0, os.getpid())")
+    assert [program.run()[1] for _ in range(3)] == ["", "", "second, 1, pool"]
 
 
 @pytest.mark.parametrize(

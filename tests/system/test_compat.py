@@ -2,6 +2,8 @@
 
 import itertools
 import logging
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
@@ -11,7 +13,7 @@ import triton.language as tl
 
 import tunepool
 from kernels import SIZE, add_one
-from support import FAR, act
+from support import FAR, PATIENCE, act
 from tunepool.compat import autotune_launch, clear_autotune_cache
 
 
@@ -92,6 +94,49 @@ def test_the_seed_chooses_the_sample_and_force_retune_times_again(x):
     assert not any(result.cache_hit for result in results)
     assert timed(results[0]) == timed(results[1]) != timed(results[2])
     assert launch(x, None, space).tuning_record == results[2].tuning_record
+
+
+def test_a_scratch_view_of_each_configs_own_size_is_not_compared(x):
+    def partial_sums(x, sums, BLOCK: tl.constexpr):
+        tl.store(sums + tl.program_id(0), tl.load(x) * BLOCK)
+
+    ones, scratch = torch.ones(1024, device=x.device), torch.zeros(4, device=x.device)
+    space = [Tile(256, warps) for warps in (1, 2, 4)] + [Tile(1024)]
+    result = launch(
+        ones, triton.jit(partial_sums), space, args_fn=lambda t: (ones, scratch[: 1024 // t.block], t.block)
+    )
+    assert timed(result) == space
+
+
+def test_a_sample_without_a_valid_config_is_followed_by_others_up_to_a_limit(x):
+    invalid = [Tile(block) for block in range(600, 612)]
+    assert timed(launch(x, space=[*invalid[:5], TILES[0]], max_iter=1, seed=0)) == TILES[:1]
+    with pytest.raises(tunepool.NoValidConfig, match=r"(?s)all 10 failed.*other 2 were not tried"):
+        launch(x, space=invalid, max_iter=1)
+
+
+def test_forced_calls_that_wait_for_one_search_share_its_answer(x, monkeypatch):
+    waiting, interpreter, kernel = threading.Event(), threading.Lock(), triton.jit(add_one)
+    monkeypatch.setattr(logging.getLogger("tunepool"), "filters", [lambda r: "waiting for" in r.msg and waiting.set()])
+
+    def space():
+        yield TILES[0]
+        assert waiting.wait(PATIENCE)  # the rest is read during the turn
+        yield from TILES[1:]
+
+    def one_at_a_time(tile):  # Triton's interpreter is not for threads
+        interpreter.acquire()
+        return x, SIZE, tile.block
+
+    def rank(_):
+        result = launch(x, kernel, space, max_iter=2, force_retune=True, launch_args_fn=one_at_a_time)
+        interpreter.release()
+        return result
+
+    with ThreadPoolExecutor() as threads:
+        one, other = threads.map(rank, range(2))
+    assert one.tuning_record == other.tuning_record
+    assert one.cache_hit != other.cache_hit
 
 
 def test_an_endless_space_is_sampled(x):

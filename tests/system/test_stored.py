@@ -10,6 +10,7 @@ import sqlite3
 import subprocess
 import sys
 import textwrap
+import zipfile
 from contextlib import closing
 from pathlib import Path
 
@@ -30,6 +31,7 @@ from support import (
     statuses,
     tunepool_command,
 )
+from tunepool.protocol.identity import fingerprint
 
 
 @pytest.fixture
@@ -158,6 +160,26 @@ def test_s3_an_edit_to_a_module_of_a_callable_voids_what_was_known(cpu_pool, edi
         fn = edit("edited", "{}\ndef fn(config): {}; helpers.check(config)".format(*imports)).fn
         result = tunepool.tune(fn, [0, 1], key=where, pool=cpu_pool)
         assert (statuses(result), result.cache_hit) == (["error" if n == bad else "ok" for n in (0, 1)], hit)
+
+
+def test_a_module_that_is_imported_from_a_zip_file_is_part_of_the_identity(tmp_path, monkeypatch):
+    def fn():
+        import zipped  # noqa: F401
+
+    fingerprints = set()
+    for number, value in enumerate([1, 2, 1]):
+        with zipfile.ZipFile(tmp_path / f"{number}.zip", "w") as archive:
+            archive.writestr("zipped.py", f"VALUE = {value}")
+        monkeypatch.syspath_prepend(tmp_path / f"{number}.zip")
+        fingerprints.add(fingerprint(fn))
+    assert len(fingerprints) == 2
+
+
+def test_s6_a_source_file_in_the_middle_of_an_edit_costs_no_result(cpu_pool, edit):
+    module = edit("edited", "def half_written(config):\n    pass")
+    Path(module.__file__).write_text("def half_written(config,\n")
+    assert tunepool.tune(module.half_written, [0], key=0, pool=cpu_pool).best.config == 0
+    assert "no source" in (folder_of("half_written") / "source.py").read_text()
 
 
 def test_s4_eight_ranks_share_one_search_and_none_waits_for_the_late_one(program):

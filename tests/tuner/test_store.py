@@ -7,6 +7,8 @@ import os
 import signal
 import sqlite3
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -140,6 +142,20 @@ def test_a_live_writers_journal_is_left_alone(tmp_path):
     assert trials_in(tmp_path) == set()
     writer.close(keep=True)
     assert trials_in(tmp_path) == {"first"}
+
+
+def test_readers_that_start_together_all_see_what_a_dead_process_left(tmp_path):
+    Home(tmp_path, pytest.fail).apply([timing("first")])
+    together = threading.Barrier(8)
+
+    def reader(_):
+        together.wait()
+        return trials_in(tmp_path)
+
+    for trial in map(str, range(5)):
+        journal.LastWords(tmp_path).leave(journal.line_of(timing(trial)))
+        with ThreadPoolExecutor(8) as threads:
+            assert all(trial in seen for seen in threads.map(reader, range(8)))
 
 
 def test_a_lock_ends_with_its_holder_though_a_forked_child_lives_on(tmp_path):

@@ -1,22 +1,26 @@
 """Launches in the caller's own process: a config that faults there is marked bad, and the next run avoids it."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
 
+from tunepool.api.call import leaves_of
 from tunepool.api.fatal_signals import on_fault
 from tunepool.client.progress import logger
 from tunepool.client.shelf import Shelf
 from tunepool.protocol import cuda, settings
+from tunepool.protocol.digest import digest
 from tunepool.protocol.jobs import Outcome, Status
 from tunepool.protocol.lifetime import FAULT_SIGNALS, describe_exit
+from tunepool.protocol.payload.views import is_plain_tensor
 from tunepool.store import journal
-from tunepool.store.records import IN_CALLER, Change, Record, SaveRecord
+from tunepool.store.records import ANY_LAUNCH, IN_CALLER, PARDONED, Change, EraseRecord, Record, SaveRecord
 
 _STDERR = 2
+_PARDON = Outcome(Status.ERROR, "faulted in the caller's own process, but on other inputs: it gets one more try")
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,49 @@ class Names:
     label: str
 
 
-@dataclass(frozen=True)
+def imprint(named: Mapping[str, object]) -> str:
+    """A hash of what can lead a sound kernel astray: sizes, strides and indices."""
+    facts: list[object] = []
+    for _, leaf in leaves_of(named):
+        if isinstance(leaf, int):
+            facts.append(leaf)
+        elif is_plain_tensor(leaf):
+            facts += leaf.shape, leaf.stride()
+            if leaf.dtype in (torch.int32, torch.int64):
+                facts += int(leaf.amin()), int(leaf.amax()), int(leaf.sum(dtype=leaf.dtype))
+    return digest(repr(facts))
+
+
+@dataclass
 class Docket:
     shelf: Shelf
     on_gpu: bool
+    imprint_of: Callable[[int], str]  # of the inputs that a config is launched on in this process
     names: dict[int, Names] = field(default_factory=dict)  # by the config's index
+    inputs_proven: bool = False  # a config has run well on them, so a fault is not their doing
+    _pardoned: set[str] = field(default_factory=set)
+
+    def review(self, name_all: Callable[[], None]) -> None:
+        """A config that faulted on unproven inputs gets one more try once they have changed."""
+        records = self.shelf.recall(0).records
+        self._pardoned = {trial for trial, launch in records if launch == PARDONED}
+        doubtful = {
+            trial: each.check for (trial, launch), each in records.items() if launch == IN_CALLER and each.check
+        }
+        if not doubtful:
+            return
+        if (first_launched := settings.first_launched_at()) is not None:  # a relaunch has mended nothing
+            for trial, _ in self.shelf.recall(first_launched).records:
+                doubtful.pop(trial, None)
+        name_all()
+        for index, names in self.names.items():
+            if names.trial in doubtful and doubtful[names.trial] != self.imprint_of(index):
+                # Without its timing, it has to run in a worker first.
+                erasures = (EraseRecord(self.shelf.problem, names.trial, each) for each in (IN_CALLER, ANY_LAUNCH))
+                self.shelf.save(
+                    *erasures, SaveRecord(self.shelf.problem, Record(names.trial, PARDONED, names.label, _PARDON))
+                )
+                self._pardoned.add(names.trial)
 
     @contextmanager
     def watching(self, index: int) -> Iterator[None]:
@@ -41,10 +83,17 @@ class Docket:
             yield
             return
         self._wait_for_stream()  # so that an earlier kernel's fault is not this one's
-        lines: dict[int, bytes] = {
-            number: journal.line_of(self._verdict(names, f"it {describe_exit(-number)}")) for number in FAULT_SIGNALS
-        }
-        news = f"{self.shelf.problem.name}: {names.label} faulted in this process, and is marked bad for later runs"
+        inputs = "" if self.inputs_proven or names.trial in self._pardoned else self.imprint_of(index)
+
+        def verdict_of(cause: str) -> SaveRecord:
+            outcome = Outcome(Status.CRASHED, f"faulted in the caller's own process: {cause}")
+            return SaveRecord(self.shelf.problem, Record(names.trial, IN_CALLER, names.label, outcome, check=inputs))
+
+        lines: dict[int, bytes] = {n: journal.line_of(verdict_of(f"it {describe_exit(-n)}")) for n in FAULT_SIGNALS}
+        news = (
+            f"{self.shelf.problem.name}: {names.label} faulted in this process, and is marked bad for later runs. "
+            f"`tunepool results clear {self.shelf.problem.id[:8]} --trial {names.trial[:8]}` undoes that"
+        )
         encoded_news = f"tunepool: {news}\n".encode(errors="backslashreplace")
         last_words, report = journal.LastWords(self.shelf.home), settings.fault_report()
 
@@ -61,7 +110,7 @@ class Docket:
                 self._wait_for_stream()
         except Exception:
             if self.on_gpu and (fault := _kernel_fault()) is not None:
-                self.report(verdict := self._verdict(names, fault))
+                self.report(verdict := verdict_of(fault))
                 if self.shelf.save(verdict):
                     logger.error("%s", news)
             raise
@@ -77,10 +126,6 @@ class Docket:
     def _wait_for_stream(self) -> None:
         if self.on_gpu:
             torch.cuda.current_stream().synchronize()
-
-    def _verdict(self, names: Names, cause: str) -> SaveRecord:
-        outcome = Outcome(Status.CRASHED, f"faulted in the caller's own process: {cause}")
-        return SaveRecord(self.shelf.problem, Record(names.trial, IN_CALLER, names.label, outcome))
 
 
 def _kernel_fault() -> str | None:

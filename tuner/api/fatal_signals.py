@@ -42,8 +42,7 @@ def _on_signal(number: int, info: Any, context: int) -> None:
     _sigaction(number, ctypes.byref(_displaced.pop(number, _Action())), None)
     was_sent = info.contents.code <= 0
     try:
-        acts = list(_last_acts.values())
-        act = _last_acts.get(threading.get_ident(), acts[0] if len(acts) == 1 else None)
+        act = _last_acts.get(threading.get_ident())  # another thread's fault is its own
         if act is not None and not (was_sent and info.contents.sender != os.getpid()):
             act(number)
     finally:

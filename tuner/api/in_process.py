@@ -76,6 +76,7 @@ class _Watched:
             return [sample / 1000 for sample in record.outcome.samples]
         with self._docket.watching(index):
             timing = self._bench(config)
+        self._docket.inputs_proven |= timing != list(FAILED)
         if self._forced and shelf.recall(0).records.get((names.trial, IN_CALLER)):
             shelf.save(EraseRecord(shelf.problem, names.trial, IN_CALLER))
         if settings.fault_report() is None or timing == list(FAILED):

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import inspect
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ import torch
 from tunepool.api import winner_files
 from tunepool.api.addresses import holder_of_addresses
 from tunepool.api.call import leaves_of, quantiles_ms
-from tunepool.api.docket import Docket, Names
+from tunepool.api.docket import Docket, Names, imprint
 from tunepool.api.site import Site
 from tunepool.client.conversation import NoWorker
 from tunepool.client.driver import Driver
@@ -70,18 +70,24 @@ class KernelSearch:
         inputs: dict[str, Any],
         check: Check | None,
         retries: bool = True,
+        imprint_of: Callable[[int], str] | None = None,
     ) -> None:
-        """`inputs` has all the tensors of the candidates, by the names of the kernel's arguments."""
+        """`inputs` has all the tensors of the candidates, by the names of the kernel's arguments.
+
+        `imprint_of` is for a real launch that has other ones.
+        """
         self._site, self._kernel, self._candidates, self._inputs = site, site.kernel, candidates, inputs
         self._options, self._retries = dataclasses.replace(site.options, check=check), retries
         self._recorder = Recorder(wrapped, site.target)
         self._recordings: dict[int, Recording] = {}
-        self._docket = Docket(site.shelf, on_gpu=site.target is not None)
+        own = imprint(inputs)
+        self._docket = Docket(site.shelf, site.target is not None, imprint_of or (lambda index: own))
+        self._docket.review(self._name_all)
 
-    def recall(self) -> Ranking | None:
+    def recall(self, since: float) -> Ranking | None:
         """The result, if nothing has to run for it."""
         try:
-            conclusion = self._driver().recall()
+            conclusion = self._driver().recall(since)
         except _CANNOT_ISOLATE:
             return None  # `run` will say why
         return None if conclusion is None else self._loaded(conclusion)
@@ -103,8 +109,7 @@ class KernelSearch:
             outcomes = {index: Outcome(trial.status, trial.detail) for index, trial in enumerate(error.trials)}
         else:
             return self._loaded(conclusion)
-        for index in range(len(self._candidates)):
-            self._name_anyhow(index)
+        self._name_all()
         return Obstacle(cause, self._docket, {n: each for n, each in outcomes.items() if each.status.condemns})
 
     def _driver(self) -> Driver:
@@ -133,6 +138,7 @@ class KernelSearch:
         winner = self._recordings[conclusion.winner]
         if winner.specialization is not None:
             load.install(self._kernel, winner.key, winner.specialization, winner_files.binary_in(conclusion.files))
+        self._docket.inputs_proven = conclusion.winner_ran
         return Ranking(_timings(conclusion), self._docket, conclusion.result.cache_hit)
 
     def _check(self, inputs: Exporter) -> Check | None:
@@ -184,12 +190,12 @@ class KernelSearch:
             )
         return self._recordings[index]
 
-    def _name_anyhow(self, index: int) -> None:
-        try:
-            self._record(index)
-        except Exception:  # if it is the config's own, the trial in this process will meet the same error
-            candidate = self._candidates[index]
-            self._docket.names[index] = Names(fingerprint(candidate.values), "", label(candidate.config))
+    def _name_all(self) -> None:
+        for index, candidate in enumerate(self._candidates):
+            try:
+                self._record(index)
+            except Exception:  # if it is the config's own, its trial will meet the same error
+                self._docket.names[index] = Names(fingerprint(candidate.values), "", label(candidate.config))
 
 
 def _kept_from_running(trial: Trial) -> str:

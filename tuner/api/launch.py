@@ -11,6 +11,7 @@ import torch
 from triton.runtime import Autotuner, KernelInterface
 
 from tunepool.api.call import leaves_of
+from tunepool.api.docket import imprint
 from tunepool.api.kernel_search import Obstacle
 from tunepool.api.launch_search import Recipe, in_this_process, search_sample
 from tunepool.api.site import Site
@@ -100,12 +101,11 @@ def autotune_launch(
     with _on(stream) if on_gpu else nullcontext():
         key = _default_key(recipe.args(population.first)) if key is None else _hashable(key)
         known, place = _chosen.setdefault(jitted, {}), (key, current_home(), on_gpu and torch.cuda.current_device())
-        watch: AbstractContextManager[None] = nullcontext()
-        hit = True
+        hit, docket = True, None
         if force_retune or (choice := known.get(place)) is None:
             origin = _origin(jitted, key)
             if settings.in_worker():  # it is isolated already, and never opens a pool
-                configs = [population.configs[position] for position in population.sample(max_iter, seed or 0)]
+                configs = population.at(population.samples(max_iter, seed or 0)[0])
                 ranking = in_this_process(recipe, configs, Obstacle(""), since=0)
             else:
                 site = Site(jitted, key, origin, Options(compile_timeout=compiler_time_limit_sec, force=force_retune))
@@ -113,10 +113,13 @@ def autotune_launch(
             winner = ranking.timings.index(min(ranking.timings))
             medians = zip(configs, (timing[0] for timing in ranking.timings), strict=True)
             choice = known[place] = _Choice(origin, configs[winner], tuple(p for p in medians if p[1] < math.inf))
-            hit, watch = ranking.cache_hit, ranking.docket.watching(winner) if ranking.docket else watch
+            hit, docket = ranking.cache_hit, ranking.docket
         grid, hinted = recipe.grid(choice.config), _Hinted(kernel, recipe.hints(choice.config))
         args = recipe.args(choice.config, for_real=True)
-        with watch:
+        if docket is not None:
+            docket.imprint_of = lambda index: imprint({"": args})
+            docket.inputs_proven &= launch_args_fn is None
+        with docket.watching(winner) if docket else nullcontext():
             hinted[grid](*args)
     return TunedResult(choice.config, grid, hinted, list(choice.record), hit, key)
 

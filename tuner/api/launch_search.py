@@ -11,17 +11,18 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from tunepool.api.call import FAILED
+from tunepool.api.docket import imprint
 from tunepool.api.in_process import announce_fallback, frugal_do_bench, put_back_afterwards, time_in_process
 from tunepool.api.kernel_search import Candidate, KernelSearch, Obstacle, Ranking
 from tunepool.api.site import Site
 from tunepool.api.trial_arguments import TrialArguments
 from tunepool.client.progress import log_failures, logger
-from tunepool.client.results import NoValidConfig, label
+from tunepool.client.results import NoValidConfig, Trial, label, no_valid_config
 from tunepool.protocol.identity import fingerprint
 from tunepool.protocol.payload.check import Check
 from tunepool.protocol.triton.record import innermost_kernel
 from tunepool.search.population import MOST_READ, Population
-from tunepool.store.records import SaveSample
+from tunepool.store.records import Recollection, SaveSample
 
 _warned_of_fallback: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -62,24 +63,22 @@ def search_sample(
     site: Site, recipe: Recipe, population: Population, max_iter: int, seed: int | None
 ) -> tuple[list[Any], Ranking]:
     """The configs that took part, and how they did."""
-    if (found := _recall(site, recipe, population)) is not None:
+    since, name = site.options.since, site.shelf.problem.name
+    before = site.shelf.recall(since)
+    if (found := _recall(site, recipe, population, before, since)) is not None:
         return found
     if site.target is not None:
         torch.cuda.synchronize()  # not during the turn: the GPU's work may be waiting for another rank
     with site.shelf.turn("-sample"):
-        if (found := _recall(site, recipe, population)) is not None:
+        # If another process has searched since this one asked, all that waited for it get its answer.
+        if (stored := site.shelf.recall(since)).concluded_at != before.concluded_at:
+            stored, since = site.shelf.recall(0), 0
+        if (found := _recall(site, recipe, population, stored, since)) is not None:
             return found
-        # Unless it is told otherwise, an interrupted search comes back to the same sample.
-        positions = population.sample(
-            max_iter, seed if seed is not None or site.options.force else site.shelf.problem.id
-        )
-        configs, name = [population.configs[position] for position in positions], site.shelf.problem.name
-        _log_sampling(name, len(configs), len(population.configs))
-        try:
-            ranking = _search(site, recipe, configs, retries=True).run()
-        except NoValidConfig as error:
-            log_failures(name, error.trials)
-            raise
+        # Unless it is told otherwise, an interrupted search comes back to the same samples.
+        drawn = seed if seed is not None or site.options.force else site.shelf.problem.id
+        positions, ranking = _first_with_a_winner(site, recipe, population, population.samples(max_iter, drawn))
+        configs = population.at(positions)
         if isinstance(ranking, Ranking):
             fingerprints = tuple(map(population.fingerprint_at, positions))
             site.shelf.save(SaveSample(site.shelf.problem, tuple(positions), fingerprints))
@@ -104,12 +103,31 @@ def in_this_process(recipe: Recipe, configs: Sequence[Any], obstacle: Obstacle, 
     return time_in_process(name, configs, bench, obstacle, since)
 
 
-def _recall(site: Site, recipe: Recipe, population: Population) -> tuple[list[Any], Ranking] | None:
-    sample = site.shelf.recall(site.options.since).sample
-    if not sample or (positions := population.find(sample)) is None:
+def _first_with_a_winner(
+    site: Site, recipe: Recipe, population: Population, samples: list[list[int]]
+) -> tuple[list[int], Ranking | Obstacle]:
+    name, listed = site.shelf.problem.name, len(population.configs)
+    failed: list[Trial] = []
+    for positions in samples:
+        _log_sampling(name, len(positions), listed)
+        try:
+            return positions, _search(site, recipe, population.at(positions), retries=True).run()
+        except NoValidConfig as error:
+            log_failures(name, error.trials)
+            failed += error.trials
+    message = str(no_valid_config(name, failed, stored=False))
+    if len(failed) < listed:
+        message += f"\nThese are {len(samples)} samples of max_iter. The other {listed - len(failed):,} were not tried."
+    raise NoValidConfig(message, failed)
+
+
+def _recall(
+    site: Site, recipe: Recipe, population: Population, stored: Recollection, since: float
+) -> tuple[list[Any], Ranking] | None:
+    if not stored.sample or (positions := population.find(stored.sample)) is None:
         return None
-    configs = [population.configs[position] for position in positions]
-    ranking = _search(site, recipe, configs, retries=False).recall()
+    configs = population.at(positions)
+    ranking = _search(site, recipe, configs, retries=False).recall(since)
     return None if ranking is None else (configs, ranking)
 
 
@@ -121,7 +139,11 @@ def _search(site: Site, recipe: Recipe, configs: Sequence[Any], retries: bool) -
         values = fingerprint(config, contents=True), hints
         candidates.append(Candidate(config, values, args, hints | {"grid": recipe.grid(config), "warmup": False}))
     check = Check(ignore=arguments.config_dependent)
-    return KernelSearch(site, recipe.wrapped, candidates, arguments.inputs, check, retries)
+
+    def imprint_of(index: int) -> str:
+        return imprint({"": recipe.args(configs[index], for_real=True)})
+
+    return KernelSearch(site, recipe.wrapped, candidates, arguments.inputs, check, retries, imprint_of)
 
 
 def _log_sampling(name: str, taken: int, listed: int) -> None:

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from tunepool.api.call import leaves_of
 from tunepool.protocol.payload.memory import as_bytes
+from tunepool.protocol.payload.views import is_plain_tensor
 from tunepool.protocol.triton.record import on_other_storages
 
 _UNINITIALIZED = frozenset(
@@ -32,7 +34,7 @@ class TrialArguments:
         self._gpus = [torch.cuda.current_device()] if on_gpu else []
         self._storages: defaultdict[str, list[torch.UntypedStorage]] = defaultdict(list)
         # For each argument, one value for each way in which it lies in memory.
-        self._variants: defaultdict[str, dict[tuple[int, ...], Any]] = defaultdict(dict)
+        self._variants: defaultdict[str, dict[tuple[object, ...], Any]] = defaultdict(dict)
 
     def make(self, args_fn: Callable[[], tuple[Any, ...]]) -> tuple[Any, ...]:
         # What is left to chance comes out alike each time, and the program's random numbers stay as they were.
@@ -65,7 +67,9 @@ class TrialArguments:
             return chosen[storage.data_ptr()]
 
         shared = on_other_storages(value, known)
-        self._variants[name].setdefault(tuple(places), shared)
+        tensors = [leaf for _, leaf in leaves_of({name: shared}) if is_plain_tensor(leaf)]
+        layouts = [(each.dtype, each.storage_offset(), each.shape, each.stride()) for each in tensors]
+        self._variants[name].setdefault((*places, *layouts), shared)
         return shared
 
 

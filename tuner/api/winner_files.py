@@ -32,7 +32,7 @@ def of_callable(
     """`built` is the id of the artifact that holds the result of `build`, if there is one."""
     try:
         source = textwrap.dedent(inspect.getsource(fn))
-    except (OSError, TypeError) as error:
+    except Exception as error:  # the file may be in the middle of an edit
         source = f"# Python has no source of this callable: {label(str(error))}\n"
     files = _described(source, {"config": config, "arguments": named})
     files |= _binaries({name: artifact for name, artifact in artifacts.items() if name != built})

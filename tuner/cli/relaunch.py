@@ -1,6 +1,5 @@
 """`tunepool run --checkpoint-dir`: launching a command again after a config has faulted in it."""
 
-import functools
 import os
 import resource
 import signal
@@ -13,11 +12,10 @@ from typing import NoReturn
 
 from tunepool.cli.failure import fail, say
 from tunepool.protocol import settings
-from tunepool.protocol.jobs import Status
 from tunepool.protocol.lifetime import FAULT_SIGNALS, describe_exit, die_with_parent
 from tunepool.store import journal
 from tunepool.store.home import Home
-from tunepool.store.records import IN_CALLER, EraseRecord, SaveRecord
+from tunepool.store.records import IN_CALLER, SaveRecord
 
 _ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _AWAITED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGCHLD}
@@ -30,7 +28,6 @@ def run_with_relaunches(command: list[str], environment: Mapping[str, str], chec
         pass  # a store that cannot be used is refused before the command has done any work
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, the exit status would be lost
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
-    verdicts: list[SaveRecord] = []
     for attempt in range(1, attempts + 1):
         with tempfile.NamedTemporaryFile(prefix="tunepool-report-") as report:
             variables = settings.for_attempt(checkpoint, Path(report.name), began if attempt > 1 else None)
@@ -41,28 +38,15 @@ def run_with_relaunches(command: list[str], environment: Mapping[str, str], chec
         if returncode == 0 or not faults or killed or told_to_end or signal.sigpending() & _ENDING:
             return returncode
         home.apply(changes)
-        verdicts += faults
         blamed = "; ".join(dict.fromkeys(f"{each.record.label} of {each.problem.name}" for each in faults))
         sequel = (
             f"Launching it again: attempt {attempt + 1} of {attempts}" if attempt < attempts else "That was the last"
         )
         say(f"the command {describe_exit(returncode)} after a fault in {blamed}. {sequel}.")
     fail(
-        f"giving up after {attempts} attempts, each ended by a config that faulted. {_aftermath(home, verdicts, began)}"
+        f"giving up after {attempts} attempts, each ended by a config that faulted and is marked bad in {checkpoint}. "
+        "Check the kernel's inputs. If they are sound, run the command again to go on, or raise --max-attempts."
     )
-
-
-def _aftermath(home: Home, verdicts: list[SaveRecord], began: float) -> str:
-    @functools.cache
-    def anything_ran_well(problem: str) -> bool:
-        return any(record.outcome.status is Status.OK for record in home.recall(problem, began).records.values())
-
-    doubtful = [each for each in verdicts if not anything_ran_well(each.problem.id)]
-    if len({each.record.trial for each in doubtful}) > 1:
-        home.apply([EraseRecord(each.problem, each.record.trial, IN_CALLER) for each in doubtful])
-        name = doubtful[-1].problem.name
-        return f"No config of {name} ran well, so none stays marked bad: check its inputs, or raise --max-attempts."
-    return f"They are marked bad in {home.folder}: run the command again to go on, or raise --max-attempts."
 
 
 def _attempt(command: list[str], environment: Mapping[str, str], mask: set[int | signal.Signals]) -> tuple[int, bool]:

@@ -54,6 +54,8 @@ def show(chosen: Chosen = None, as_json: AsJson = False) -> None:
     if as_json:
         _print_json(found)
         return
+    if not found:
+        typer.echo(f"Nothing is stored in {settings.home()}.")
     for each in found:
         typer.echo(_printable(f"{each['id'][:_SHORT_ID]}  {each['name']}, key {each['key']}, on {each['model']}"))
         if best := each["best"]:
@@ -84,6 +86,8 @@ def clear(
         forget_problems(_home(), (problem.id for problem in problems))
         _print_done("cleared", problems, as_json)
         return
+    if len(trial) < _SHORTEST_ID:
+        fail(f"give at least {_SHORTEST_ID} characters of the trial's id", status=2)
     matches = [
         (problem, stored, each)
         for problem, stored in _recalled(chosen)
@@ -103,7 +107,9 @@ def clear(
 
 @results.command()
 @store_errors_explained()
-def export(file: Path, chosen: Chosen = None, as_json: AsJson = False) -> None:
+def export(
+    file: Annotated[Path, typer.Argument(dir_okay=False)], chosen: Chosen = None, as_json: AsJson = False
+) -> None:
     """Write results, all by default, into one file."""
     if not (problems := _problems(chosen)):
         fail(f"nothing is stored in {settings.home()}")

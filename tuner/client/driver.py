@@ -38,22 +38,21 @@ class Driver:
         self._checking = self._how_checked()
 
     def run(self) -> Conclusion:
-        if (conclusion := self.recall()) is not None:
+        if (conclusion := self.recall(self._options.since)) is not None:
             return conclusion
         # This waits for the GPU, whose work may be waiting for another rank: that must not happen during a turn.
         regions = self._plan.inputs.regions()
         with self._shelf.turn():
-            if (conclusion := self.recall()) is not None:
+            if (conclusion := self.recall(self._options.since)) is not None:
                 return conclusion
             with closing(self._progress):
                 conversation = Conversation(self._plan, self._jobs, self._progress)
                 transcript, done = conversation.hold(self._venue, replace(self._request(), regions=regions))
             return self._conclude(transcript, done)
 
-    def recall(self) -> Conclusion | None:
+    def recall(self, since: float) -> Conclusion | None:
         """The result, if nothing has to run for it."""
-        since, retries = self._options.since, self._plan.retries
-        stored = self._shelf.recall(since)
+        stored, retries = self._shelf.recall(since), self._plan.retries
         if self._concluded_at not in (None, stored.concluded_at):
             # Another process has searched since this one asked, and all that waited for it get its answer.
             stored, retries = self._shelf.recall(0), False
@@ -120,7 +119,7 @@ class Driver:
         else:
             files = self._plan.files_of(winner, done.artifacts) | {RESULT: self._account(result, done.reference_us)}
             self._shelf.publish(job.id, files)
-        return Conclusion(result, winner, files)
+        return Conclusion(result, winner, files, done.artifacts is not None)
 
     def _account(self, result: Result, reference_us: float | None) -> bytes:
         problem, best = self._shelf.problem, result.best

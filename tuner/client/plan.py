@@ -69,3 +69,4 @@ class Conclusion:
     result: Result
     winner: int
     files: Files
+    winner_ran: bool  # in this search, rather than in the one that stored it

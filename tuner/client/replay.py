@@ -6,7 +6,7 @@ from tunepool.coordinator.effects import Effect, Send
 from tunepool.coordinator.search import Search
 from tunepool.protocol.jobs import Job, Outcome, Status
 from tunepool.protocol.messages import Message, OpenSearch
-from tunepool.store.records import Recollection
+from tunepool.store.records import PARDONED, Recollection
 
 
 def replay(request: OpenSearch, jobs: Iterable[Job], stored: Recollection) -> list[Message] | None:
@@ -27,7 +27,7 @@ def with_failures_settled(
     jobs: Iterable[tuple[int, Job | Outcome]], stored: Recollection
 ) -> Iterator[tuple[int, Job | Outcome]]:
     """Put its stored failure in place of each job that has one, whether or not that would hold by itself."""
-    at_any_launch = {record.trial: record for record in stored.records.values()}
+    at_any_launch = {record.trial: record for record in stored.records.values() if record.launch != PARDONED}
     for index, job in jobs:
         record = stored.about(job.id, job.launch) or at_any_launch.get(job.id) if isinstance(job, Job) else None
         yield index, record.outcome if record and record.outcome.status is not Status.OK else job

@@ -12,6 +12,7 @@ from tunepool.protocol.jobs import Device, Problem
 from tunepool.store import winners
 from tunepool.store.errors import StoreError, UnknownFormat
 from tunepool.store.home import Home
+from tunepool.store.locks import during_turn
 from tunepool.store.manifest import Files
 from tunepool.store.records import Change, Recollection
 
@@ -70,7 +71,7 @@ class Shelf:
         with ExitStack() as stack:
             with self._trouble_logged():
                 if self.in_use:
-                    stack.enter_context(winners.during_turn(self.home, self.problem.id + purpose, say))
+                    stack.enter_context(during_turn(self.home, self.problem.id + purpose, say))
             yield
 
     @contextmanager

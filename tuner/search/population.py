@@ -10,6 +10,7 @@ from tunepool.protocol.identity import fingerprint
 from tunepool.search.space import SpaceLike, configs_of, unlisted
 
 MOST_READ = 100_000  # of an iterator, which may have no end
+_MOST_SAMPLES = 10  # bad inputs fail every config, however many there are
 
 
 class Population:
@@ -32,9 +33,13 @@ class Population:
         given = self._opened[1]
         return given if isinstance(given, Sequence) else list(itertools.islice(given, MOST_READ))
 
-    def sample(self, count: int, seed: int | str | None) -> list[int]:
-        """Positions, in order."""
-        return sorted(random.Random(seed).sample(range(len(self.configs)), min(count, len(self.configs))))
+    def samples(self, size: int, seed: int | str | None) -> list[list[int]]:
+        """Each has positions, in order. The later ones are for when all before them have failed."""
+        drawn = random.Random(seed).sample(range(len(self.configs)), min(size * _MOST_SAMPLES, len(self.configs)))
+        return [sorted(drawn[start : start + size]) for start in range(0, len(drawn), size)]
+
+    def at(self, positions: Iterable[int]) -> list[Any]:
+        return [self.configs[position] for position in positions]
 
     def fingerprint_at(self, position: int) -> str:
         return fingerprint(self.configs[position], contents=True)

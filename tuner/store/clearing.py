@@ -5,13 +5,14 @@ from collections.abc import Iterable
 from tunepool.protocol.jobs import Problem
 from tunepool.store import winners
 from tunepool.store.home import Home
+from tunepool.store.locks import during_turn
 from tunepool.store.records import Change, EraseRecord, Recollection, SaveSuspect, Suspect
 
 
 def forget_problems(home: Home, problems: Iterable[str]) -> None:
     """It waits for any search of them that is under way."""
     for problem in problems:
-        with winners.during_turn(home.folder, problem), home.up_to_date("write") as database:
+        with during_turn(home.folder, problem), home.up_to_date("write") as database:
             database.forget(problem)
             winners.Winners(home.folder, problem).prune()
 

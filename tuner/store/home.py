@@ -11,6 +11,7 @@ from pathlib import Path
 from tunepool.store import journal
 from tunepool.store.database import FILE_NAME, Database
 from tunepool.store.errors import StoreError
+from tunepool.store.locks import during_turn
 from tunepool.store.records import Change, Recollection
 
 
@@ -36,9 +37,11 @@ class Home:
         """With all that dead processes have left in their journals. A missing file reads as an empty one."""
         with self._opened(verb, create=create) as database:
             try:
-                orphans = journal.orphans(self.folder)
-                for path in orphans:
-                    self.apply(journal.changes_in(path, self._complain))
+                if journal.paths(self.folder):
+                    # A journal that another reader is taking in would pass for a live one.
+                    with during_turn(self.folder, "journals"):
+                        for path in journal.orphans(self.folder):
+                            self.apply(journal.changes_in(path, self._complain))
             except (OSError, StoreError) as error:
                 self._complain(f"cannot take in what an interrupted process left in {self.folder}: {error}")
             yield database

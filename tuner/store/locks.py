@@ -7,7 +7,10 @@ data loader, must not keep a dead parent's lock.
 import contextlib
 import fcntl
 import os
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+from tunepool.store.errors import errors_named
 
 _held: set["Lock"] = set()
 
@@ -52,6 +55,20 @@ class Lock:
         with contextlib.suppress(FileNotFoundError):
             return os.path.samestat(os.fstat(self.descriptor), self.path.stat())
         return False
+
+
+@contextlib.contextmanager
+def during_turn(home: Path, name: str, on_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
+    lock = Lock(home / "locks" / name)
+    with errors_named("take a turn in", lock.path.parent):
+        if not lock.acquire(wait=False):
+            on_waiting()
+            lock.acquire(wait=True)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(OSError):  # the lock is let go all the same, and its file serves again
+            lock.release()
 
 
 def _abandon_all() -> None:

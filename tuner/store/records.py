@@ -9,6 +9,7 @@ ANY_LAUNCH = ""
 # In place of a launch: it faulted in a caller's own process. That holds for every launch, since a second try
 # would cost the program again.
 IN_CALLER = "caller"
+PARDONED = "pardoned"  # in place of a launch: such a fault has once been put down to the inputs
 WHOLE_SEARCH = ""  # in place of a trial: a search of the problem was under way
 MOST_STRIKES = 3
 GIVEN_UP = Outcome(
@@ -27,7 +28,8 @@ class Record:
     label: str
     outcome: Outcome
     deadline: float | None = None  # the seconds that a timeout was given
-    check: str = ""  # how its outputs were checked; empty if they were not
+    # How its outputs were checked; empty if they were not. With IN_CALLER, the inputs, if they may be to blame.
+    check: str = ""
 
 
 @dataclass(frozen=True)

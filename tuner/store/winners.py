@@ -14,9 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunepool.store import manifest
-from tunepool.store.errors import StoreError, UnknownFormat
+from tunepool.store.errors import StoreError, UnknownFormat, errors_named
 from tunepool.store.files import sync_folder, write_synced
-from tunepool.store.locks import Lock
 from tunepool.store.manifest import Files
 
 FOLDER = "winners"
@@ -28,20 +27,6 @@ _STAGING = ".staging-"
 class Winner:
     folder: Path
     files: Files
-
-
-@contextlib.contextmanager
-def during_turn(home: Path, name: str, on_waiting: Callable[[], None] = lambda: None) -> Iterator[None]:
-    lock = Lock(home / "locks" / name)
-    with _errors_named("take a turn in", lock.path.parent):
-        if not lock.acquire(wait=False):
-            on_waiting()
-            lock.acquire(wait=True)
-    try:
-        yield
-    finally:
-        with contextlib.suppress(OSError):  # the lock is let go all the same, and its file serves again
-            lock.release()
 
 
 class Winners:
@@ -78,7 +63,7 @@ class Winners:
                 self._remove(folder)
 
         staging = self._staging_name()
-        with _errors_named("save a winner in", self._folder):
+        with errors_named("save a winner in", self._folder):
             try:
                 staging.mkdir(parents=True)
                 for name, data in {**files, manifest.NAME: manifest.of(files)}.items():
@@ -92,7 +77,7 @@ class Winners:
 
     def prune(self, keep: Container[str] = ()) -> None:
         """Remove the folders of all other trials, and what a killed process has left."""
-        with _errors_named("clear", self._folder):
+        with errors_named("clear", self._folder):
             for leftover in self._folder.glob(f"{_STAGING}*"):
                 shutil.rmtree(leftover)
             for folder in self._published():
@@ -102,7 +87,7 @@ class Winners:
 
     def _published(self) -> list[Path]:
         """Oldest first."""
-        with _errors_named("read", self._folder), contextlib.suppress(FileNotFoundError):
+        with errors_named("read", self._folder), contextlib.suppress(FileNotFoundError):
             return sorted(folder for folder in self._folder.iterdir() if not folder.name.startswith("."))
         return []
 
@@ -123,14 +108,6 @@ class Winners:
     def _remove_if_empty(self) -> None:
         with contextlib.suppress(OSError):  # mostly because it is not
             self._folder.rmdir()
-
-
-@contextlib.contextmanager
-def _errors_named(verb: str, folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StoreError(f"cannot {verb} {folder}: {error}") from error
 
 
 def _trial(folder: Path) -> str:

@@ -16,7 +16,7 @@ from tunepool.protocol.messages import Task, Timed
 from tunepool.protocol.payload.check import Check, argument_names, ignored_names
 from tunepool.protocol.payload.entries import Brief, Entry, Timer, Work
 from tunepool.protocol.payload.memory import unpack
-from tunepool.protocol.stopwatch import Stopwatch
+from tunepool.protocol.stopwatch import Stopwatch, WallClock
 from tunepool.protocol.triton.launch import call_hook
 from tunepool.worker.device.backend import Backend
 from tunepool.worker.device.comparison import Expected, Output, Rules, epsilon
@@ -30,7 +30,7 @@ _FORMATS = {"tf32": torch.float16, "f16": torch.float16, "bf16": torch.bfloat16}
 _FP8_PRODUCTS = torch.bfloat16  # tensor cores sum them in few bits
 _QUANTILES = (0.5, 0.2, 0.8)
 _QUICK_CHECK_SECONDS = 0.01
-_REFERENCE_SAMPLES, _REFERENCE_SECONDS = 5, 0.05
+_REFERENCE_SAMPLES, _SLOW_REFERENCE_US = 5, 10_000
 
 
 class LoadedSearch:
@@ -80,16 +80,27 @@ class LoadedSearch:
         return Reference(Produced(self._outputs.changed(), self._outputs.returned(returned)), self._rules(check))
 
     def time_reference(self) -> float | None:
-        """In microseconds. A slow one is timed once."""
+        """In microseconds."""
         if self._check is None or (reference := self._check.reference) is None:
             return None
-        stopwatch = self._backend.stopwatch(lambda: reference(*self._args))
-        samples: list[float] = []
-        out_of_time = time.monotonic() + _REFERENCE_SECONDS
-        with self._modes.applied():
-            while len(samples) < _REFERENCE_SAMPLES and (not samples or time.monotonic() < out_of_time):
-                samples.append(stopwatch.sample(self.workspace.restore))
-        return statistics.median(samples)
+
+        def restore() -> None:
+            self.workspace.restore()
+            self._backend.synchronize()
+
+        def run_to_its_end() -> None:
+            reference(*self._args)
+            self._backend.synchronize()
+
+        with self._modes.applied(), self._post.setting_up():
+            try:
+                # A GPU's stopwatch repeats work that waits for the GPU, as a slow reference is likely to.
+                if (once_us := WallClock(run_to_its_end).sample(restore)) > _SLOW_REFERENCE_US:
+                    return once_us
+                stopwatch = self._backend.stopwatch(lambda: reference(*self._args))
+                return statistics.median(stopwatch.sample(self.workspace.restore) for _ in range(_REFERENCE_SAMPLES))
+            except (torch.OutOfMemoryError, MemoryError):
+                return None  # its first outputs are still held, and the search needs only those
 
     def _rules(self, check: Check) -> Rules:
         dtypes = {_FORMATS.get(name, _FP8_PRODUCTS) for name in self.formats}
