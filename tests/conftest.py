@@ -1,4 +1,6 @@
 import os
+import shutil
+import subprocess
 
 import pytest
 import torch
@@ -73,3 +75,12 @@ def default_pool(pool, monkeypatch):
 @pytest.fixture
 def program(tmp_path, device):
     return Program(tmp_path, device)
+
+
+@pytest.fixture
+def unshare(tmp_path):
+    """The start of a command that may mount file systems, which nobody else sees."""
+    command = "unshare", "--map-root-user", "--mount"
+    if not shutil.which("unshare") or subprocess.run([*command, "mount", "-t", "tmpfs", "none", tmp_path]).returncode:
+        pytest.skip("needs a mount namespace")
+    return command

@@ -4,6 +4,8 @@ import json
 import random
 import shutil
 import sqlite3
+import subprocess
+import sys
 import zipfile
 from contextlib import closing
 from pathlib import Path
@@ -13,6 +15,7 @@ import pytest
 import tunepool
 from support import act, contents, segfault, statuses, tunepool_command
 from tunepool.store import manifest
+from tunepool.store.home import Home
 
 DATA = Path(__file__).parents[1] / "data"
 ODD_KEY = "[bold]'; DROP TABLE trials; \x1b[2J"
@@ -158,3 +161,29 @@ def test_a_newer_store_is_refused_by_name(home, tmp_path, command, monkeypatch):
     before = contents(tmp_path)
     assert f"{home}/trials.sqlite has format 99" in tunepool_command(home, "results", *command, status=1)
     assert contents(tmp_path) == before
+
+
+def test_a_store_of_format_1_is_read_in_a_read_only_image(tmp_path, unshare):
+    with closing(sqlite3.connect(tmp_path / "trials.sqlite")) as connection:
+        connection.executescript((DATA / "store_format_1.sql").read_text())
+    before = contents(tmp_path)
+    script = 'mount --bind -o ro "$1" "$1" && TUNEPOOL_HOME=$1 "$0" -m tunepool results show --json'
+    (shown,) = json.loads(subprocess.check_output([*unshare, "sh", "-c", script, sys.executable, tmp_path]))
+    assert [(trial["config"], trial["time_us"]) for trial in shown["trials"]] == [
+        ("good:1000", 1000),
+        ("good:1001", 1001),
+        ("fault:1002", None),
+    ]
+    assert shown["best"]["config"] == "good:1000"
+    assert contents(tmp_path) == before
+
+
+def test_a_store_of_format_3_opens_whole_with_its_folder_journal_and_archive(tmp_path):
+    shutil.unpack_archive(DATA / "store_format_3.zip", tmp_path)
+    results(tmp_path / "imported", "import", tmp_path / "exported.zip")
+    exported = {"fast": "ok", "slow": "ok", "hung": "timeout"}
+    for name, expected in [("home", exported | {"faulty": "crashed", "killer": "error"}), ("imported", exported)]:
+        (shown,) = results(tmp_path / name, "show")
+        assert {trial["config"]: trial["status"] for trial in shown["trials"]} == expected
+        assert (shown["best"]["time_us"], shown["best"]["reference_us"], shown["origin"]) == (2, 9, "autotune_launch")
+        assert Home(tmp_path / name, pytest.fail).recall(shown["id"]).sample == ((0, "first"), (2, "third"))

@@ -255,10 +255,7 @@ def test_s5_a_damaged_folder_is_a_miss_and_is_replaced_whole(cpu_pool, damage, c
     assert (f"{folder} is damaged" in caplog.text) == ("-r" not in damage)
 
 
-def test_s6_on_a_full_or_read_only_disk_the_caller_gets_its_result(tmp_path):
-    unshare = "unshare", "--map-root-user", "--mount"
-    if not shutil.which("unshare") or subprocess.run([*unshare, "mount", "-t", "tmpfs", "none", tmp_path]).returncode:
-        pytest.skip("needs a mount namespace")
+def test_s6_on_a_full_or_read_only_disk_the_caller_gets_its_result(tmp_path, unshare):
     source = """
     import glob, os, subprocess, sys, support, tunepool
 
