@@ -1,5 +1,6 @@
 """The SQLite file of trials."""
 
+import functools
 import json
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
@@ -7,7 +8,7 @@ from contextlib import closing, contextmanager
 from dataclasses import astuple
 from pathlib import Path
 
-from tunepool.protocol.jobs import Finding, Outcome, Problem, Status
+from tunepool.protocol.jobs import Finding, Findings, Outcome, Problem, Status
 from tunepool.store import records as r
 from tunepool.store.errors import UnknownFormat
 from tunepool.store.schema import FORMAT, TABLES, UPGRADES
@@ -151,7 +152,11 @@ class Database:
 
 def _outcome(status: str, detail: str, samples: str, findings: str) -> Outcome:
     try:
-        found = {name: Finding(**fields) for name, fields in json.loads(findings).items()}
-        return Outcome(Status(status), detail, tuple(map(float, json.loads(samples))), found)
+        return Outcome(Status(status), detail, tuple(map(float, json.loads(samples))), dict(_findings(findings)))
     except (TypeError, AttributeError) as error:
         raise ValueError(f"a trial is malformed: {error}") from error
+
+
+@functools.lru_cache  # trials that agree have the same ones
+def _findings(text: str) -> Findings:
+    return {name: Finding(**fields) for name, fields in json.loads(text).items()}
