@@ -14,6 +14,7 @@ import torch
 
 import tunepool
 from support import PATIENCE, Doorbell, Journal, act, segfault, start_fork, statuses, survivors, tunepool_command
+from tunepool.client.shelf import Shelf
 
 PROGRAMS = {"coordinator": "tunepool.coordinator", "node": "tunepool.worker.node"}
 
@@ -91,8 +92,9 @@ def test_a_kill_at_any_moment_loses_nothing_and_blames_no_good_config(kill_round
     chance, victim = random.Random(kill_round), ["client", "coordinator", "node", "worker"][kill_round % 4]
     verdicts = dict.fromkeys(["0", "20", "21", "22", "23"], "ok") | {"crash": "crashed", "typo": "compile_error"}
     space = chance.sample(sorted(verdicts), len(verdicts))
-    # A step is a build or a launch. The first 30 or so screen the configs, and the last 80 check the winner.
-    moment, delay = chance.choice([chance.randint(1, 40), chance.randint(1, 105)]), chance.uniform(0, 0.2) ** 2
+    # A step is a build or a launch. About 30 screen the configs, and 80 check the winner. Then it is saved.
+    moment, delay = chance.randint(1, chance.choice([30, 110, 300])), chance.uniform(0, 0.2) ** 2
+    seen, publish = Doorbell(tmp_path, "seen"), Shelf.publish
     bell, steps, report = Doorbell(tmp_path), str(tmp_path / "steps"), tmp_path / "report"
     monkeypatch.setenv("TUNEPOOL_HOME", str(tmp_path / "home"))
 
@@ -111,6 +113,11 @@ def test_a_kill_at_any_moment_loses_nothing_and_blames_no_good_config(kill_round
         act(work)
         return torch.ones(1)
 
+    def publish_when_seen(*arguments):
+        bell.ring(psutil.Process().children(recursive=True)[-1].pid)  # in case the moment has not come
+        seen.wait()
+        publish(*arguments)
+
     def client():
         with tunepool.Pool(["cpu"] * (1 + kill_round // 4 % 2)):
             result = tunepool.tune(fn, space, build=build, key=0)
@@ -120,10 +127,13 @@ def test_a_kill_at_any_moment_loses_nothing_and_blames_no_good_config(kill_round
         assert json.loads(report.read_text()) == ["0", [[config, verdicts[config]] for config in space]]
         report.unlink()
 
-    first = start_fork(client)
+    with monkeypatch.context() as patch:
+        patch.setattr(Shelf, "publish", publish_when_seen)
+        first = start_fork(client)
     worker, family = int(bell.wait()), first.children(recursive=True)
     targets = {role: next(p for p in first.children() if name in p.cmdline()) for role, name in PROGRAMS.items()}
     targets |= {"client": first, "worker": next((p for p in family if p.pid == worker), None)}
+    seen.ring()
     time.sleep(delay)  # to be in the middle of anything
     with contextlib.suppress(psutil.NoSuchProcess):
         targets[victim] and targets[victim].kill()
