@@ -8,6 +8,7 @@ from triton import Config
 from triton.runtime import Autotuner
 
 from tunepool.api.call import KernelCall, own_do_bench
+from tunepool.api.docket import imprint
 from tunepool.api.in_process import frugal_do_bench, put_back_afterwards, time_in_process
 from tunepool.api.kernel_search import Candidate, KernelSearch, Obstacle, Ranking
 from tunepool.api.site import DECORATOR, Site
@@ -29,7 +30,9 @@ def in_a_pool(call: KernelCall, configs: Sequence[Config]) -> Ranking | Obstacle
         Candidate(each, each.all_kwargs(), call.args, call.kwargs | each.all_kwargs(), call.hooks(each), _bulk(each))
         for each in configs
     ]
-    return KernelSearch(site, tuner.fn, candidates, call.without_grid, options.check).run()
+    inputs = call.without_grid
+    before_any_reset = imprint(inputs)
+    return KernelSearch(site, tuner.fn, candidates, inputs, options.check, lambda index: before_any_reset).run()
 
 
 def in_this_process(

@@ -65,7 +65,8 @@ class _Watched:
     """Trials that mark their config bad if they fault, and that a relaunched command does not repeat."""
 
     def __init__(self, docket: Docket, bench: Callable[[Any], Any], since: float) -> None:
-        self._docket, self._bench, self._forced = docket, bench, since > 0
+        self._docket, self._bench = docket, bench
+        self._overruled = docket.shelf.recall(0) if since > 0 else Recollection()
         first_launched = settings.first_launched_at()
         self._earlier = Recollection() if first_launched is None else docket.shelf.recall(first_launched)
 
@@ -77,7 +78,7 @@ class _Watched:
         with self._docket.watching(index):
             timing = self._bench(config)
         self._docket.inputs_proven |= timing != list(FAILED)
-        if self._forced and shelf.recall(0).records.get((names.trial, IN_CALLER)):
+        if (names.trial, IN_CALLER) in self._overruled.records:
             shelf.save(EraseRecord(shelf.problem, names.trial, IN_CALLER))
         if settings.fault_report() is None or timing == list(FAILED):
             return timing

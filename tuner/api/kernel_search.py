@@ -13,7 +13,7 @@ import torch
 from tunepool.api import winner_files
 from tunepool.api.addresses import holder_of_addresses
 from tunepool.api.call import leaves_of, quantiles_ms
-from tunepool.api.docket import Docket, Names, imprint
+from tunepool.api.docket import Docket, Names
 from tunepool.api.site import Site
 from tunepool.client.conversation import NoWorker
 from tunepool.client.driver import Driver
@@ -69,19 +69,15 @@ class KernelSearch:
         candidates: Sequence[Candidate],
         inputs: dict[str, Any],
         check: Check | None,
+        imprint_of: Callable[[int], str],
         retries: bool = True,
-        imprint_of: Callable[[int], str] | None = None,
     ) -> None:
-        """`inputs` has all the tensors of the candidates, by the names of the kernel's arguments.
-
-        `imprint_of` is for a real launch that has other ones.
-        """
+        """`inputs` has all the tensors of the candidates, by the names of the kernel's arguments."""
         self._site, self._kernel, self._candidates, self._inputs = site, site.kernel, candidates, inputs
         self._options, self._retries = dataclasses.replace(site.options, check=check), retries
         self._recorder = Recorder(wrapped, site.target)
         self._recordings: dict[int, Recording] = {}
-        own = imprint(inputs)
-        self._docket = Docket(site.shelf, site.target is not None, imprint_of or (lambda index: own))
+        self._docket = Docket(site.shelf, site.target is not None, imprint_of)
         self._docket.review(self._name_all)
 
     def recall(self, since: float) -> Ranking | None:

@@ -143,7 +143,7 @@ def _search(site: Site, recipe: Recipe, configs: Sequence[Any], retries: bool) -
     def imprint_of(index: int) -> str:
         return imprint({"": recipe.args(configs[index], for_real=True)})
 
-    return KernelSearch(site, recipe.wrapped, candidates, arguments.inputs, check, retries, imprint_of)
+    return KernelSearch(site, recipe.wrapped, candidates, arguments.inputs, check, imprint_of, retries)
 
 
 def _log_sampling(name: str, taken: int, listed: int) -> None:

@@ -36,7 +36,7 @@ def list_results(chosen: Chosen = None, as_json: AsJson = False) -> None:
     if as_json:
         _print_json(summaries)
     elif not summaries:
-        typer.echo(f"Nothing is stored in {settings.home()}.")
+        _print_nothing()
     else:
         rows = [
             [each["id"][:_SHORT_ID], *(each[name] for name in ("name", "key", "model", "timed", "failed"))]
@@ -55,7 +55,7 @@ def show(chosen: Chosen = None, as_json: AsJson = False) -> None:
         _print_json(found)
         return
     if not found:
-        typer.echo(f"Nothing is stored in {settings.home()}.")
+        _print_nothing()
     for each in found:
         typer.echo(_printable(f"{each['id'][:_SHORT_ID]}  {each['name']}, key {each['key']}, on {each['model']}"))
         if best := each["best"]:
@@ -169,6 +169,10 @@ def _print_table(heads: list[str], rows: Sequence[Sequence[object]], notes: Sequ
         typer.echo("  ".join(map(str.ljust, cells, widths)).rstrip())
         for line in note.splitlines():
             typer.echo(f"    {_printable(line)}")
+
+
+def _print_nothing() -> None:
+    typer.echo(f"Nothing is stored in {settings.home()}.")
 
 
 def _print_json(value: object) -> None:
