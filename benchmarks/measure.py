@@ -3,67 +3,125 @@
 import json
 import logging
 import logging.handlers
+import os
 import random
 import statistics
 import sys
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import torch
 import triton
 
 import tunepool
 from workloads import WORKLOADS, Inputs, Workload
 
-FAULT_REPEATS = 3
+FAULT_REPEATS, FAULTS_IN_A_ROW = 3, 10
 
 
-def first_call(decorator, workload: Workload, inputs: Inputs, configs: list[triton.Config], **options) -> dict:
-    """Time from the first call of a freshly decorated kernel until its result is there."""
-    tuned = decorator(configs, key=[], **options)(triton.jit(workload.kernel.fn))
+def timed(launch: Callable[[], object], inputs: Inputs) -> float:
+    """The seconds until its result is there, which is then checked."""
     inputs.output.zero_()
     torch.cuda.synchronize()
     began = time.perf_counter()
-    tuned[inputs.grid](*inputs.args)
+    launch()
     torch.cuda.synchronize()
     seconds = time.perf_counter() - began
     expected = inputs.reference().float()
     error = float((inputs.output.float() - expected).norm() / expected.norm())
     assert error < 1e-2, f"the winner's result is off by {error}"
+    return seconds
+
+
+def first_call(decorator, workload: Workload, inputs: Inputs, configs: list[triton.Config], **options) -> dict:
+    tuned = decorator(configs, key=[], **options)(triton.jit(workload.kernel.fn))
+    seconds = timed(lambda: tuned[inputs.grid](*inputs.args), inputs)
     return {"seconds": seconds, "pick": workload.configs().index(tuned.best_config)}
 
 
-def stock(workload: Workload, inputs: Inputs) -> dict:
-    return first_call(triton.autotune, workload, inputs, workload.configs())
+def precompile(kernel: triton.JITFunction, inputs: Inputs, configs: list[triton.Config]) -> None:
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads, triton.AsyncCompileMode(threads):
+        for config in configs:
+            kernel.warmup(*inputs.args, grid=inputs.grid, **config.all_kwargs())
 
 
-def pooled(workload: Workload, inputs: Inputs, with_faults: str = "") -> dict:
+def configs_of(workload: Workload, variant: str) -> list[triton.Config]:
+    return random.Random(0).sample(workload.configs(), 2) if variant == "pair" else workload.configs()
+
+
+def stock(workload: Workload, inputs: Inputs, variant: str = "") -> dict:
+    return first_call(triton.autotune, workload, inputs, configs_of(workload, variant))
+
+
+def threaded(workload: Workload, inputs: Inputs) -> dict:
+    tuned = triton.autotune(configs := workload.configs(), key=[])(triton.jit(workload.kernel.fn))
+
+    def launch():
+        precompile(tuned.fn, inputs, configs)
+        tuned[inputs.grid](*inputs.args)
+
+    return {"seconds": timed(launch, inputs), "pick": configs.index(tuned.best_config)}
+
+
+def script(workload: Workload, inputs: Inputs) -> dict:
+    return first_call(tunepool.autotune, workload, inputs, workload.configs())
+
+
+def stored(workload: Workload, inputs: Inputs) -> dict:
+    """Loading tunepool's modules, and decorating, are part of the time."""
+    kernel, configs = triton.jit(workload.kernel.fn), workload.configs()
+    seconds = timed(lambda: tunepool.autotune(configs, key=[])(kernel)[inputs.grid](*inputs.args), inputs)
+    assert not psutil.Process().children(), "a pool has started"
+    return {"seconds": seconds}
+
+
+def plain(workload: Workload, inputs: Inputs, pick: str) -> dict:
+    kernel, values = triton.jit(workload.kernel.fn), workload.configs()[int(pick)].all_kwargs()
+    return {"seconds": timed(lambda: kernel[inputs.grid](*inputs.args, **values), inputs)}
+
+
+def pooled(workload: Workload, inputs: Inputs, variant: str = "") -> dict:
     began = time.perf_counter()
     with tunepool.Pool():
-        # The pool is up once a compile worker and a device worker have each done something.
-        tunepool.tune(abs, [0], build=abs)
+        wait_for_workers()
         start_up = time.perf_counter() - began
-        result = first_call(tunepool.autotune, workload, inputs, workload.configs()) | {"start_up": start_up}
-        if with_faults:
-            result["fault"] = fault_cost(workload, inputs)
+        settle()
+        result = first_call(tunepool.autotune, workload, inputs, configs_of(workload, variant)) | {"start_up": start_up}
+        if variant == "faults":
+            faulty = workload.configs(stray=1 << 40)[:FAULTS_IN_A_ROW]
+            precompile(triton.jit(workload.kernel.fn), inputs, faulty)
+            one, ten = [faulty[:1]] * FAULT_REPEATS, [faulty]
+            clean, *added = seconds_added(workload, inputs, *one, *ten)
+            result |= {"again": clean, "fault": statistics.median(added[:-1]), "in a row": added[-1] / len(faulty)}
     return result
 
 
-def fault_cost(workload: Workload, inputs: Inputs) -> float:
-    """Warm searches with and without one illegal access, in turn: the medians' difference."""
-    clean = workload.configs()
-    faulty = [*clean, workload.configs(stray=1 << 40)[0]]
+def wait_for_workers() -> None:
+    """The pool is up once a compile worker and a device worker have each done something."""
+    tunepool.tune(abs, [0], build=abs)
 
-    def seconds(configs):
-        time.sleep(1.5)  # so that replacing the last standby does not slow the clean search
-        return first_call(tunepool.autotune, workload, inputs, configs, force=True)["seconds"]
+
+def settle() -> None:
+    time.sleep(0.8)  # a standby that is still starting would slow the next search
+
+
+def seconds_added(workload: Workload, inputs: Inputs, *faulty: list, **options) -> list[float]:
+    """The median of three warm searches, and then what each list of faulting configs adds to it."""
+
+    def seconds(extra):
+        settle()
+        log.flush()
+        configs = [*workload.configs(), *extra]
+        taken = first_call(tunepool.autotune, workload, inputs, configs, force=True, **options)["seconds"]
+        assert bool(log.buffer) == bool(extra), "a fault went unnoticed, or a sound config has failed"
+        return taken
 
     log = logging.handlers.BufferingHandler(capacity=1000)
     logging.getLogger("tunepool").addHandler(log)
-    seconds(faulty)  # compiles the faulting config
-    pairs = [(seconds(clean), seconds(faulty)) for _ in range(FAULT_REPEATS)]
-    assert sum("illegal memory access" in record.getMessage() for record in log.buffer) == FAULT_REPEATS + 1
-    without, with_fault = map(statistics.median, zip(*pairs, strict=True))
-    return with_fault - without
+    clean = statistics.median(seconds([]) for _ in range(3))
+    return [clean, *(seconds(extra) - clean for extra in faulty)]
 
 
 def retime(workload: Workload, inputs: Inputs, *picks: str) -> dict:
@@ -107,5 +165,5 @@ if __name__ == "__main__":
     logging.getLogger("tunepool").setLevel(logging.WARNING)
     torch.manual_seed(0)
     triton.runtime.driver.active.get_current_target()  # a one-time build, which is charged to neither side
-    measure = {"stock": stock, "pooled": pooled, "retime": retime}[measurement]
+    measure = {each.__name__: each for each in (stock, threaded, script, stored, plain, pooled, retime)}[measurement]
     print(json.dumps(measure(WORKLOADS[name], WORKLOADS[name].make_inputs(), *extra)))

@@ -1,6 +1,7 @@
-"""What tunepool costs: host time for a launch, GPU memory, output checks, and start-up. Needs a GPU."""
+"""What tunepool costs: host time for a launch, GPU memory, output checks, faults and start-up. Needs a GPU."""
 
 import argparse
+import functools
 import logging
 import os
 import random
@@ -11,14 +12,16 @@ import time
 
 import torch
 import triton
-from measure import first_call
+from measure import first_call, seconds_added
 
 import tunepool
 from bench import machine, require_gpu
+from soak_faults import AT_LAUNCH
 from workloads import WORKLOADS
 
 ROUNDS, LAUNCHES = 200, 100
 SIZES = 2, 4, 8, 16, 32
+OTHER_FAULTS, TIMEOUT = ("misaligned", "assertion", "past the end", "segfault", "spins"), 1
 
 
 def launch_cost() -> None:
@@ -85,6 +88,22 @@ def checks() -> None:
             print(f"{name}, warm: {checked:.2f} s with checks, {unchecked:.2f} s without", flush=True)
 
 
+def _strike(fault: str, arguments: dict) -> None:
+    AT_LAUNCH[fault][1](arguments["x"], arguments["y"])
+
+
+def other_faults() -> None:
+    """Each is in the hook of one more config. Its first search compiles the hook's kernel, and its second counts."""
+    workload = WORKLOADS["rms_norm"]
+    inputs, sound = workload.make_inputs(), workload.configs()[0]
+    hooks = (functools.partial(_strike, fault) for fault in OTHER_FAULTS for _ in range(2))
+    faulty = [[triton.Config(sound.kwargs, pre_hook=hook)] for hook in hooks]
+    with tunepool.Pool():
+        _, *added = seconds_added(workload, inputs, *faulty, timeout=TIMEOUT)
+    for fault, seconds in zip(OTHER_FAULTS, added[1::2], strict=True):
+        print(f"{fault}: adds {seconds:.2f} s", f"with a timeout of {TIMEOUT} s" * (fault == "spins"))
+
+
 def small_searches() -> None:
     workload = WORKLOADS["rms_norm"]
     inputs = workload.make_inputs()
@@ -109,7 +128,7 @@ def small_searches() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (launch_cost, memory, checks, small_searches)}
+    parts = {part.__name__: part for part in (launch_cost, memory, checks, other_faults, small_searches)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     chosen = parser.parse_args().only

@@ -6,77 +6,102 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 from bench import fresh_environment, machine, require_gpu
 from workloads import WORKLOADS
 
+# Each ratio's title, then Triton's run and tunepool's, and which of their times count.
+RATIOS = [
+    ("cold", "stock cold", "cold", "seconds"),
+    ("cold, Triton's threads", "threaded", "cold", "seconds"),
+    ("cold, whole script", "stock cold", "script", "process"),
+    ("warm", "stock warm", "warm", "seconds"),
+    ("two configs, cold", "stock pair", "pair", "seconds"),
+    ("stored, against a plain launch", "plain", "stored", "seconds"),
+]
+WHOLE_SEARCHES = "cold", "warm", "script", "stock cold", "stock warm", "threaded"
 
-def measure(scratch: Path, cache: str, *arguments: str) -> dict:
-    environment = fresh_environment(scratch, cache)
+
+def measure(environment: dict[str, str], *arguments: str) -> dict:
     command = [sys.executable, str(Path(__file__).with_name("measure.py")), *arguments]
+    began = time.perf_counter()
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
-    print(*arguments, "->", output.strip()[:160], file=sys.stderr, flush=True)
-    return json.loads(output.splitlines()[-1])
+    result = json.loads(output.splitlines()[-1]) | {"process": time.perf_counter() - began}
+    print(*arguments, "->", str(result)[:240], file=sys.stderr, flush=True)
+    return result
 
 
-def run(names: list[str], with_stock: bool, scratch: Path) -> dict[str, dict]:
-    runs: dict[str, dict] = {name: {} for name in names}
-    measure(scratch, "unused", "pooled", "rms_norm")  # fills the bytecode and page caches, for both sides
-    for name in names:
-        runs[name]["cold"] = measure(scratch, f"pooled-{name}", "pooled", name)
-        runs[name]["warm"] = measure(scratch, f"pooled-{name}", "pooled", name, "with faults")
-    for name in names if with_stock else ():
-        for state in ("cold", "warm"):
-            runs[name][f"stock {state}"] = measure(scratch, f"stock-{name}", "stock", name)
-    for name in names:
-        picks = [str(each["pick"]) for each in runs[name].values()]
-        times = measure(scratch, f"pooled-{name}", "retime", name, *picks)
-        for each in runs[name].values():
-            each["best"] = min(times.values())
-            each["behind"] = times[str(each["pick"])] / each["best"]
+def run(name: str, with_stock: bool, scratch: Path) -> dict[str, dict]:
+    def cache(which):
+        return fresh_environment(scratch, f"{which}-{name}")
+
+    runs = {
+        "cold": measure(cache("pooled"), "pooled", name),
+        "warm": measure(cache("pooled"), "pooled", name, "faults"),
+        "pair": measure(cache("pair"), "pooled", name, "pair"),
+        "script": measure(with_its_store := cache("script"), "script", name),
+        "stored": measure(with_its_store, "stored", name),
+    }
+    runs["plain"] = measure(with_its_store, "plain", name, str(runs["script"]["pick"]))
+    if with_stock:
+        runs["stock cold"], runs["stock warm"] = (measure(cache("stock"), "stock", name) for _ in range(2))
+        runs["threaded"] = measure(cache("threaded"), "threaded", name)
+        runs["stock pair"] = measure(cache("stock-pair"), "stock", name, "pair")
+    searches = [runs[each] for each in WHOLE_SEARCHES if each in runs]
+    times = measure(cache("pooled"), "retime", name, *(str(each["pick"]) for each in searches))
+    del times["process"]
+    for each in searches:
+        each["best"] = min(times.values())
+        each["behind"] = times[str(each["pick"])] / each["best"]
     return runs
 
 
-def report(runs: dict[str, dict], with_stock: bool) -> None:
-    def row(title, value, show, mean=statistics.geometric_mean):
-        values = [value(each) for each in runs.values()]
+def report(figures: dict[str, dict]) -> None:
+    def row(title, values, show, mean=statistics.geometric_mean):
         print(f"{title:34}", *(f"{show(each):>11}" for each in (*values, mean(values))))
 
-    def percent(ratio):
-        return f"{ratio - 1:+.2%}"
+    def column(run, figure):
+        return [runs[run][figure] for runs in figures.values()]
 
-    seconds = "{:.2f} s".format
+    seconds = "{:.3f} s".format
+    ran = set.intersection(*map(set, figures.values()))
     print(machine())
-    print(f"{'':34}", *(f"{name:>11}" for name in (*runs, "geomean")))
-    for state in ("cold", "warm"):
-        stock = f"stock {state}"
-        row(f"{state}: tunepool", lambda r, state=state: r[state]["seconds"], seconds)
-        if with_stock:
-            row(f"{state}: Triton", lambda r, stock=stock: r[stock]["seconds"], seconds)
-            row(
-                f"{state}: sooner by",
-                lambda r, a=stock, b=state: r[a]["seconds"] / r[b]["seconds"],
-                "{:.1f}x".format,
-            )
-        row(f"{state}: pool start-up, not in above", lambda r, state=state: r[state]["start_up"], seconds)
-        row(f"{state}: tunepool's pick vs best", lambda r, state=state: r[state]["behind"], percent)
-        if with_stock:
-            row(f"{state}: Triton's pick vs best", lambda r, stock=stock: r[stock]["behind"], percent)
-    row("best config, re-timed", lambda r: r["cold"]["best"], "{:.1f} us".format)
+    print(f"{'':34}", *(f"{name:>11}" for name in (*figures, "mean")))
+    for title, theirs, ours, figure in RATIOS:
+        row(title, column(ours, figure), seconds)
+        if theirs in ran:
+            row("  Triton", column(theirs, figure), seconds)
+            ratios = [a / b for a, b in zip(column(theirs, figure), column(ours, figure), strict=True)]
+            row("  sooner by", ratios, "{:.1f}x".format)
+    row("warm, a later search in the process", column("warm", "again"), seconds)
+    row("pool start-up", column("cold", "start_up"), seconds)
     # A difference of times can be negative, and then has no geometric mean.
-    row("one illegal access adds (mean)", lambda r: r["warm"]["fault"], seconds, statistics.mean)
+    row("one illegal access adds", column("warm", "fault"), seconds, statistics.mean)
+    row("each of ten in a row adds", column("warm", "in a row"), seconds, statistics.mean)
+    row("best config, re-timed", column("cold", "best"), "{:.1f} us".format)
+    for search in (each for each in WHOLE_SEARCHES if each in ran):
+        row(f"pick behind it: {search}", column(search, "behind"), lambda ratio: f"{ratio - 1:+.2%}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=list(WORKLOADS))
     parser.add_argument("--no-stock", action="store_true", help="leave out Triton's autotuner, which takes minutes")
+    parser.add_argument("--figures", type=Path, help="a JSON file that gathers the workloads of several commands")
     options = parser.parse_args()
     require_gpu()
-    with tempfile.TemporaryDirectory() as scratch:
-        runs = run(options.only, not options.no_stock, Path(scratch))
-    report(runs, not options.no_stock)
+    with tempfile.TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        file = options.figures or scratch / "figures.json"
+        figures = json.loads(file.read_text()) if file.exists() else {}
+        # This fills the bytecode and page caches, for both sides.
+        measure(fresh_environment(scratch, "unused"), "script", "rms_norm")
+        for name in options.only:
+            figures[name] = run(name, not options.no_stock, scratch)
+            file.write_text(json.dumps(figures))
+    report(figures)
 
 
 if __name__ == "__main__":

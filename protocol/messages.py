@@ -1,4 +1,4 @@
-"""Every message on the wire. A worker has at most one order in flight, and gives it one answer."""
+"""Every message on the wire. A worker takes its orders in turn, and gives each one answer."""
 
 import enum
 from dataclasses import dataclass
@@ -20,7 +20,7 @@ from tunepool.protocol.jobs import (
 from tunepool.protocol.status import PoolStatus
 from tunepool.protocol.versions import Versions
 
-VERSION = 3
+VERSION = 4
 HEARTBEAT_SECONDS = 0.25
 
 
@@ -254,6 +254,7 @@ class WorkerExited(Message):
     worker: str
     returncode: int  # minus the signal, if one ended it
     output: str  # the end of what it printed during its last order
+    runs: int = 0  # how many Run orders it had begun
 
 
 # Orders to a worker.
@@ -334,12 +335,14 @@ class Built(Message):
 class Timed(Message):
     samples: tuple[tuple[float, ...], ...]  # microseconds, per task
     findings: tuple[Findings, ...]
+    launched: tuple[tuple[str, ...], ...] = ()  # per task, the artifacts of its Triton kernels
 
 
 @dataclass(frozen=True)
 class CompileWanted(Message):
     job: int
     compile: Compile
+    launched: tuple[str, ...] = ()  # the artifacts of the kernels that came before it
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,7 @@ class Process:
     loaded: set = field(default_factory=set)
     clients: set = field(default_factory=set)
     hung: bool = False
+    runs: int = 0
 
 
 class World:
@@ -160,8 +161,10 @@ class World:
         elif isinstance(message, m.StopWorker):
             self.end(message.worker, -9)
         elif peer in self.processes:
-            assert not self.processes[peer].hung or isinstance(message, m.Release)
-            self.obey(peer, self.processes[peer], message)
+            if self.processes[peer].hung:
+                assert isinstance(message, m.Release | m.Run)  # one that was sent ahead
+            else:
+                self.obey(peer, self.processes[peer], message)
         elif isinstance(message, m.ContentsWanted):
             self.say(peer, m.RegionContents(peer, ()))
         else:
@@ -169,7 +172,7 @@ class World:
 
     def end(self, worker, returncode, output=""):
         if process := self.processes.pop(worker, None):
-            self.say(process.node, m.WorkerExited(worker, returncode, output))
+            self.say(process.node, m.WorkerExited(worker, returncode, output, process.runs))
 
     def obey(self, name, process, order):
         if isinstance(order, m.Release):
@@ -203,12 +206,16 @@ class World:
     def launch(self, name, process, order):
         assert order.search in process.loaded
         self.runs.append((process.device.id, order))
-        samples, findings = [], []
+        process.runs += 1
+        samples, findings, launched = [], [], []
         for task in order.tasks:
             behaviour, time_us = task.entry.data.decode().split(":")
-            assert compile_of(behaviour, int(time_us) % KERNELS).id in task.artifacts
-            if behaviour == "lazy" and (wanted := compile_of("good", f"for {time_us}")).id not in task.artifacts:
-                return self.say(name, m.CompileWanted(task.job, wanted))
+            launched.append((compile_of(behaviour, int(time_us) % KERNELS).id,))
+            assert launched[-1][0] in task.artifacts
+            if behaviour == "lazy":
+                if (wanted := compile_of("good", f"for {time_us}")).id not in task.artifacts:
+                    return self.say(name, m.CompileWanted(task.job, wanted, launched[-1]))
+                launched[-1] += (wanted.id,)
             if behaviour == "host killer" or (behaviour == "host killer in the race" and order.effort.samples > 3):
                 raise PoolDown
             if behaviour == "raise":
@@ -224,7 +231,7 @@ class World:
                 return self.say(name, m.Broken(Outcome(Status.CRASHED, "illegal access"), task.job))
             samples.append((float(time_us),) * order.effort.samples)
             findings.append({"out": self.finding(name, behaviour, order.effort)})
-        return self.say(name, m.Timed(tuple(samples), tuple(findings)))
+        return self.say(name, m.Timed(tuple(samples), tuple(findings), tuple(launched)))
 
     def finding(self, worker, behaviour, effort):
         """Each worker has names of its own for the groups."""

@@ -14,11 +14,12 @@ from tunepool.protocol import settings
 from tunepool.protocol.imports import sent_modules
 from tunepool.protocol.jobs import Environment
 from tunepool.protocol.lifetime import INTERNAL_ERROR
-from tunepool.protocol.messages import Bloated, Broken, ForgetBlobs, Message, Phase, Progress, Ready, Release
+from tunepool.protocol.messages import Bloated, Broken, ForgetBlobs, Message, Phase, Progress, Ready, Release, Run
 from tunepool.protocol.ownership import is_local
 from tunepool.protocol.transport import Connection
 from tunepool.worker.assignment import Assignment
 from tunepool.worker.growth import Growth
+from tunepool.worker.runs import RunCount
 
 _LOCK_POLL_SECONDS = 0.002
 _PROGRESS_SECONDS = 0.02
@@ -28,9 +29,10 @@ _STDERR = 2  # the code being tuned may replace sys.stderr
 class Post:
     """A worker's link to the coordinator."""
 
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: Assignment, runs: RunCount) -> None:
         self.is_spent = False  # it asks to be replaced after its answer
         self._connection = Connection(assignment.route, assignment.name)
+        self._runs = runs
         self._growth_bytes = assignment.growth_bytes
         self._host_variables = {} if assignment.route.private else settings.host_variables()
         self._locks = [Path(path) for path in assignment.locks]
@@ -44,6 +46,8 @@ class Post:
             order = self._connection.receive()
             assert order is not None
             os.ftruncate(_STDERR, 0)  # so that a death is reported with this order's output alone
+            if isinstance(order, Run):
+                self._runs.add_one()
             answer = handle(order)
             if growth.is_excessive_after(order) or self.is_spent:
                 self._send(Bloated())

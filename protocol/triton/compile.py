@@ -19,6 +19,7 @@ from tunepool.protocol.folders import temporary_files_end_with_the_worker
 from tunepool.protocol.jobs import Blob, Builder, Compile, Target
 from tunepool.protocol.payload.code import CodePickler
 from tunepool.protocol.triton.dependencies import unhashed_constants
+from tunepool.protocol.triton.early_refusal import refusing_early
 from tunepool.protocol.triton.kernels import Parts, is_kernel
 
 
@@ -118,7 +119,8 @@ def compile_binary(kernel: Any, specialization: Specialization) -> Blob:
     if unhashed := unhashed_constants(kernel, *filter(is_kernel, specialization.constants.values())):
         kernel.hash = digest(kernel.cache_key, *unhashed)
     source = specialization.source(kernel)
-    with temporary_files_end_with_the_worker():
+    names = digest(triton_key(), compiler_identity(target)), specialization.compile_id(kernel)
+    with temporary_files_end_with_the_worker(), refusing_early(*names, target.shared_memory):
         compiled = triton.compile(source, target=gpu_target(target), options=vars(specialization.options))
     if compiled.metadata.shared > target.shared_memory:
         raise OutOfResources(compiled.metadata.shared, target.shared_memory, "shared memory")

@@ -1,6 +1,7 @@
 """Turning a compile worker's binary into a kernel that Triton launches without compiling."""
 
 import copy
+import functools
 import json
 import pickle
 import tempfile
@@ -110,6 +111,7 @@ class Interceptor:
     def __init__(self, setting_up: Callable[[], AbstractContextManager[None]]) -> None:
         self.artifacts: Mapping[str, Blob] | None = None  # None: compile in this process
         self.formats: set[str] = set()  # collects those of the binaries that are launched
+        self.on_use: Callable[[str], None] = lambda artifact: None
         self._setting_up = setting_up
         self._unpacker = Unpacker()
         self._packed: weakref.WeakKeyDictionary[Any, Blob] = weakref.WeakKeyDictionary()  # each config asks again
@@ -149,19 +151,24 @@ class Interceptor:
         kernels, _, gpu, *_ = kernel.device_caches[device]
         target = Target(gpu.arch, triton.compiler.compiler.max_shared_mem(device))
         specialization = Specialization(target, signature, constants, attributes, options)
-        artifact = artifacts.get(specialization.compile_id(kernel))
+        artifact = artifacts.get(name := specialization.compile_id(kernel))
         if artifact is None:
             if kernel not in self._packed:
                 self._packed[kernel] = pack_kernel(kernel)
             raise _NotCompiled(specialization.task(kernel, self._packed[kernel]))
         binary: Binary = pickle.loads(artifact.data)
         compiled = self._unpacker.kernel(specialization.source(kernel), binary)
+        self.on_use(name)
         if not warmup:
             with self._setting_up():  # Triton 3.6 may build a launcher with the C compiler
                 compiled._init_handles()
-            compiled._run = _GridChecked(compiled._run, lambda: self.formats.update(binary.formats))
+            compiled._run = _GridChecked(compiled._run, functools.partial(self._on_launch, name, binary.formats))
         kernels[key] = compiled
         return compiled
+
+    def _on_launch(self, artifact: str, formats: frozenset[str]) -> None:
+        self.formats |= formats
+        self.on_use(artifact)
 
 
 def _allocate_scratch(size: int, alignment: int, stream: int | None) -> Any:

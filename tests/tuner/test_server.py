@@ -167,7 +167,7 @@ def test_only_a_far_smaller_search_of_the_same_problem_does_not_wait(rig):
 )
 def test_a_client_is_told_the_suspects_that_no_store_will_tell_the_next_coordinator(rig, options, told):
     node, client = rig.say(rig.connect(), NODE), rig.say(rig.connect(), opened(**options), JOBS)
-    rig.hire(node)
+    rig.hire(node), rig.hire(node)  # a device worker and a compile worker
     rig.say(client, m.AskStatus())
     heard = itertools.takewhile(lambda each: not isinstance(each, m.StatusReport), iter(client.receive, None))
     lines = b"".join(each.lines.data for each in heard if isinstance(each, m.Learned))

@@ -135,7 +135,8 @@ class KernelSearch:
         space = Listed([candidate.config for candidate in self._candidates])
         course = Course(Campaign(space, self._options, stored=True, leads=leads, urgency=urgency), shelf=site.shelf)
         job_of = functools.partial(self._job, inputs)
-        plan = Plan(site.shelf, inputs, packed, course, job_of, files_of, site.timer is None, self._retries)
+        race = site.timer is None
+        plan = Plan(site.shelf, inputs, packed, course, job_of, files_of, race, self._retries, outline_of=self._outline)
         return Driver(plan, site.venue, self._options)
 
     def _loaded(self, conclusion: Conclusion) -> Ranking:
@@ -162,16 +163,23 @@ class KernelSearch:
         # Triton takes no notice of autograd, which would forbid writing to a copy.
         return dataclasses.replace(check, reference=functools.partial(_without_grad, check.reference, args, kwargs))
 
-    def _job(self, inputs: Exporter, index: int) -> Job | Outcome:
+    def _outline(self, index: int) -> Job | Outcome:
         try:
-            recording = self._record(index)
+            self._record(index)
         except (NeverLaunched, torch.OutOfMemoryError):
             raise
         except Exception as error:
             return Outcome(Status.ERROR, f"{type(error).__name__}: {error}")
-        names, compiles = self._docket.names[index], recording.compiles()
-        entry = inputs.pack(recording.entry, f"the config {names.label}, or one of its hooks,")
-        return Job(names.trial, names.label, names.launch, entry, compiles)
+        names = self._docket.names[index]
+        return Job(names.trial, names.label, names.launch, Blob(b""), ())
+
+    def _job(self, inputs: Exporter, index: int) -> Job | Outcome:
+        if isinstance(job := self._outline(index), Outcome):
+            return job
+        recording = self._recordings[index]
+        compiles = recording.compiles()
+        entry = inputs.pack(recording.entry, f"the config {job.label}, or one of its hooks,")
+        return dataclasses.replace(job, entry=entry, compiles=compiles)
 
     def _record(self, index: int) -> Recorded:
         if index not in self._recordings:

@@ -91,6 +91,10 @@ class Driver:
 
     def _replay(self, stored: Recollection, retries: bool) -> Conclusion | None:
         transcript, jobs = Transcript(self._plan), self._jobs(self._course.positions)
+        if (outline_of := self._plan.outline_of) is not None:
+            jobs = (
+                (position, self._in_its_role(outline_of(position), position)) for position in self._course.positions
+            )
         jobs = jobs if retries else with_failures_settled(jobs, stored)
         for message in replay(self._request(), transcript.enter(jobs), stored) or ():
             if isinstance(message, m.SearchDone):
@@ -102,11 +106,13 @@ class Driver:
         """A job is made once, when it is first needed."""
         for position in positions:
             if position not in self._made:
-                if isinstance(job := self._plan.job_of(position), Job):
-                    is_baseline = position == self._campaign.baseline
-                    job = replace(job, is_baseline=is_baseline, votes=self._campaign.votes(position))
-                self._made[position] = job
+                self._made[position] = self._in_its_role(self._plan.job_of(position), position)
             yield position, self._made[position]
+
+    def _in_its_role(self, job: Job | Outcome, position: int) -> Job | Outcome:
+        if isinstance(job, Outcome):
+            return job
+        return replace(job, is_baseline=position == self._campaign.baseline, votes=self._campaign.votes(position))
 
     def _how_checked(self) -> Checking | None:
         if (check := self._options.check) is None:

@@ -25,6 +25,8 @@ class Plan:
     race: bool = True  # False: each config is timed once, by the user's own timer
     retries: bool = True  # False: a stored result stands even where some of its failures were no verdicts
     traced: bool = False  # its result has a timeline
+    # Like `job_of`, with nothing in the job but its names. They are all that a stored result needs.
+    outline_of: Callable[[int], Job | Outcome] | None = None
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from tunepool.coordinator.effects import Effect, Send
 from tunepool.coordinator.search import Search
+from tunepool.coordinator.trails import Trails
 from tunepool.protocol.jobs import Job, Outcome, Status
 from tunepool.protocol.messages import Message, OpenSearch
 from tunepool.store.records import PARDONED, Recollection
@@ -12,7 +13,7 @@ from tunepool.store.records import PARDONED, Recollection
 def replay(request: OpenSearch, jobs: Iterable[Job], stored: Recollection) -> list[Message] | None:
     """What a coordinator would say, or None if it would have work to do."""
     effects: list[Effect] = []
-    search = Search("", request, stored, effects, lambda search, task: None)
+    search = Search("", request, stored, effects, lambda search, task: None, Trails())
     for job in jobs:
         search.add(job)
         if search.unfinished:

@@ -24,6 +24,9 @@ from tunepool.protocol.messages import (
     Timed,
 )
 
+# A round trip matters only to batches this quick. So many in a row keep nobody else waiting for long.
+_QUICK_SECONDS, _MOST_AHEAD_IN_A_ROW = 0.02, 16
+
 
 @dataclass(frozen=True)
 class _Retry:
@@ -47,10 +50,11 @@ class _Placement:
     loads_lost: dict[str, int] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)  # why a device cannot take part
     staffing: int | None = None  # as last reported
+    quick: bool = False  # its last batch was
 
     def can_use(self, crew: Crew) -> bool:
         barred = crew.name in self.refusals or crew.name in self.awaiting_contents
-        return self.search.unfinished > 0 and not barred and suits(crew, self.search)
+        return self.search.wants_a_device and not barred and suits(crew, self.search)
 
     def has_a_batch_for(self, node: Node) -> bool:
         return bool(self.search.ready or self.retries.open_to(node))
@@ -99,7 +103,8 @@ class Devices:
 
     def on_answer(self, worker: Worker, work: DeviceWork, answer: Message) -> None:
         placement, search, node = work.placement, work.placement.search, worker.crew.node
-        self._shares.charge(placement.binding, self._roster.now - worker.given_at)
+        self._shares.charge(placement.binding, seconds := self._roster.now - worker.given_at)
+        placement.quick = work.batch is not None and seconds < _QUICK_SECONDS
         out_of_memory = isinstance(answer, Failed) and answer.outcome.status is Status.OUT_OF_MEMORY
         if out_of_memory and len(worker.searches) == 1:  # so the others were not the cause
             self._residence.lift(worker)
@@ -112,7 +117,7 @@ class Devices:
             placement.nodes_lost.clear()
             search.on_timed(work.batch, work.device, answer)
         elif isinstance(answer, CompileWanted):
-            search.on_compile_wanted(work.batch, answer.job, answer.compile)
+            search.on_compile_wanted(work.batch, answer)
         elif isinstance(answer, Failed) and answer.job is not None:
             retry = _Retry(work.batch, answer.job, work.failures | {node: answer.outcome})
             if answer.outcome.status.condemns:
@@ -122,6 +127,16 @@ class Devices:
             else:
                 placement.retries.add(retry, retry.failures)
         placement.loads_lost.pop(work.device, None)
+        if worker.bloated:  # it is about to be stopped, and may no longer be fit to run anything
+            self._take_back(worker)
+        elif worker.next_work is not None:
+            self._roster.begin(worker, worker.next_work)
+            worker.next_work = None
+
+    def _take_back(self, worker: Worker) -> None:
+        ahead, worker.next_work = worker.next_work, None
+        if isinstance(ahead, DeviceWork) and ahead.batch is not None:
+            ahead.placement.search.ready.appendleft(ahead.batch)
 
     def _on_crowded_out(self, worker: Worker, work: DeviceWork) -> None:
         """It is tried again beside fewer other searches, and in the end alone."""
@@ -176,6 +191,7 @@ class Devices:
         placement = work.placement
         if placement.search not in self._placements:
             return
+        self._take_back(worker)
         if not death.from_outside:
             self._shares.charge(placement.binding, self._roster.now - worker.given_at)
         if work.batch is not None:
@@ -224,11 +240,25 @@ class Devices:
     def dispatch(self) -> None:
         paused = self._roster.paused
         for crew in self._roster.devices.values():
+            if crew.workers:
+                self._send_ahead(crew.workers[0])
             if len(crew.workers) == crew.capacity and not crew.workers[0].idle and not crew.memory_short:
                 continue
             waiting = [each for each in self._placements.values() if each.can_use(crew)]
             if waiting := [each for each in waiting if each.search.request.environment.client not in paused]:
                 self._serve(crew, waiting)
+
+    def _send_ahead(self, worker: Worker) -> None:
+        """Its search's next batch, so that it need not wait for it. Every other device is left one."""
+        work = worker.work
+        if not isinstance(work, DeviceWork) or work.batch is None or worker.next_work is not None:
+            return
+        search = work.placement.search
+        due = work.placement.quick and len(search.ready) >= len(self._roster.devices)
+        spent = worker.stopping or worker.bloated or worker.sent_ahead == _MOST_AHEAD_IN_A_ROW
+        if due and not spent and search.request.environment.client not in self._roster.paused:
+            batch = search.ready.popleft()
+            self._roster.send_ahead(worker, search.order(batch), DeviceWork(work.placement, work.device, batch))
 
     def _serve(self, crew: Crew, waiting: list[_Placement]) -> None:
         for placement in waiting:

@@ -1,5 +1,6 @@
 """The coordinator's logic: messages and the time go in, effects come out. It does no I/O."""
 
+import weakref
 from collections import defaultdict
 
 from tunepool.coordinator import answers
@@ -12,6 +13,7 @@ from tunepool.coordinator.roster import Node, Roster, Worker
 from tunepool.coordinator.search import Search
 from tunepool.coordinator.terms import Terms
 from tunepool.coordinator.timeline import Timelines
+from tunepool.coordinator.trails import Trails
 from tunepool.protocol import limits
 from tunepool.protocol import messages as m
 from tunepool.protocol.codec import ProtocolError
@@ -33,6 +35,7 @@ class Coordinator:
         self.unstaffed_since: dict[Search, float] = {}
         self._devices = Devices(self.roster, self._effects)
         self._timelines = Timelines(self._effects)
+        self._trails: weakref.WeakValueDictionary[tuple[str, str], Trails] = weakref.WeakValueDictionary()
         # Last messages of searches, each held until these workers have given their memory back.
         self._held: list[tuple[Send, set[str]]] = []
 
@@ -53,7 +56,8 @@ class Coordinator:
         return peer in self.roster.workers or peer in self.roster.nodes
 
     def open(self, client: str, request: m.OpenSearch, stored: Recollection) -> None:
-        search = Search(client, request, stored, self._effects, self.compiles.want)
+        trails = self._trails.setdefault((request.environment.client, request.sweep or request.search), Trails())
+        search = Search(client, request, stored, self._effects, self.compiles.want, trails)
         self.searches[request.search] = search
         self._devices.admit(search)
         for crew in self.roster.crews:
@@ -99,6 +103,8 @@ class Coordinator:
         for node in [node for node in self.roster.nodes.values() if node.leaving and not node.workers]:
             self._dismiss(node, "it has left")
         self._devices.settle_retries()
+        for search in self.searches.values():
+            search.follow_trails()
         self.compiles.deliver()
         self._give_the_floor()
         self._close_ended()
@@ -129,7 +135,9 @@ class Coordinator:
         for crew in self.roster.crews:
             if any(crew.device is None or suits(crew, search) for search in self.searches.values()):
                 crew.wanted_at = now
-            elif now - crew.wanted_at >= IDLE_SECONDS:
+                continue
+            self.roster.rest(crew)
+            if now - crew.wanted_at >= IDLE_SECONDS:
                 for worker in crew.workers:
                     self.roster.stop(worker)
 
@@ -139,8 +147,9 @@ class Coordinator:
         held = 0
         for worker in self.roster.workers.values():
             if isinstance(work := worker.work, DeviceWork) and work.batch is not None:
-                held += 1
-                batches[work.placement.search].append(work.batch)
+                ahead = [worker.next_work.batch] if isinstance(worker.next_work, DeviceWork) else []
+                held += 1 + len(ahead)
+                batches[work.placement.search] += filter(None, [work.batch, *ahead])
             elif isinstance(work, CompileTask) and work.wanted_by:
                 held += 1
                 for search in work.wanted_by:

@@ -16,6 +16,7 @@ from tunepool.protocol.messages import (
     Message,
     NodeJoined,
     Phase,
+    Run,
     StartWorker,
     StopWorker,
     Welcome,
@@ -25,6 +26,7 @@ from tunepool.protocol.messages import (
 # For starting, importing and loading, which are no config's doing.
 SETUP_SECONDS = 600.0
 _START_ATTEMPTS = 3
+_WITH_A_STANDBY, _WITH_TWO = 2, 3
 
 
 def binding(environment: Environment, use: str = "") -> str:
@@ -85,6 +87,9 @@ class Worker:
     binding: str | None = None
     searches: set[str] = field(default_factory=set)  # those that have left something in it
     work: object = None  # what its order in flight is about
+    next_work: object = None  # and the one that it has been sent ahead
+    runs: int = 0  # how many Run orders it has been sent
+    sent_ahead: int = 0  # orders, since it was last idle
     allowance: float = SETUP_SECONDS  # for each of that order's launches, or its compile
     phase: Phase = Phase.SETUP
     report: Broken | None = None
@@ -126,7 +131,7 @@ class Roster:
             node.crews.append(self.compilers[-1])
         for device in joined.devices:
             name = f"{node.name}/{device.id}" if self.shared else device.id
-            self.devices[name] = Crew(node, name, device, capacity=2)
+            self.devices[name] = Crew(node, name, device, _WITH_A_STANDBY)
             node.crews.append(self.devices[name])
         self._effects += Send(peer, Welcome()), Log(f"the node {node.name!a} has joined")
 
@@ -176,17 +181,41 @@ class Roster:
 
         Only the oldest worker takes orders, so a standby takes over once the one before it has been reaped.
         """
-        if not crew.workers or (crew.workers[0].ready and not crew.memory_short):
+        if not crew.workers:
             self.hire(crew)
+        while crew.workers and (crew.workers[0].ready or crew.capacity == _WITH_TWO) and not crew.memory_short:
+            if not self.hire(crew):
+                break
         if crew.memory_short:
             for standby in crew.workers[1:]:
                 self.stop(standby)
         return crew.workers[0] if crew.workers and crew.workers[0].idle else None
 
     def give(self, worker: Worker, order: Message, work: object, allowance: float = SETUP_SECONDS) -> None:
-        worker.work, worker.allowance, worker.given_at = work, allowance, self.now
+        worker.allowance, worker.sent_ahead = allowance, 0
+        self._send(worker, order)
+        self.begin(worker, work)
+
+    def send_ahead(self, worker: Worker, order: Run, work: object) -> None:
+        """An order with the same allowance, which the worker begins as soon as it has answered."""
+        worker.next_work = work
+        worker.sent_ahead += 1
+        self._send(worker, order)
+
+    def begin(self, worker: Worker, work: object) -> None:
+        worker.work, worker.given_at = work, self.now
         self.progress(worker, Phase.SETUP)
+
+    def _send(self, worker: Worker, order: Message) -> None:
+        worker.runs += isinstance(order, Run)
         self._effects.append(Send(worker.name, order))
+
+    def rest(self, crew: Crew) -> None:
+        """No search has use for it, so one standby is enough."""
+        if crew.device is not None:
+            crew.capacity = _WITH_A_STANDBY
+            for worker in crew.workers[crew.capacity :]:
+                self.stop(worker)
 
     def progress(self, worker: Worker, phase: Phase) -> None:
         seconds = {Phase.SETUP: SETUP_SECONDS, Phase.RUNNING: worker.allowance}.get(phase)
@@ -224,6 +253,11 @@ class Roster:
         unbidden = worker.overdue or worker.report is not None or not worker.stopping
         crew.restarts += unbidden
         self.tally.restarts += unbidden
+        if unbidden and worker.ready and crew.device is not None and not any(each.ready for each in crew.workers):
+            crew.capacity = _WITH_TWO  # faults come faster than one standby starts
+        if worker.next_work is not None and worker.report is None and exited.runs == worker.runs:
+            # It had gone on to its next order, and its death has overtaken its answer to the one before.
+            worker.work, worker.next_work, worker.overdue = worker.next_work, worker.work, False
         if worker.overdue and worker.phase is not Phase.RUNNING:
             death = blame.stalled(exited, SETUP_SECONDS)
         else:

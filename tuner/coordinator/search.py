@@ -11,8 +11,19 @@ from tunepool.coordinator.ledger import Ledger
 from tunepool.coordinator.race import FULL, SCREENING, SINGLE, STORE, Batch, Race, Reading
 from tunepool.coordinator.stragglers import is_straggling
 from tunepool.coordinator.suspects import Suspects
+from tunepool.coordinator.trails import Trails
 from tunepool.protocol.jobs import Blob, Compile, Doing, Findings, Job, Outcome, Status
-from tunepool.protocol.messages import Notice, OpenSearch, Run, SearchDone, Straggling, Task, Timed, TrialDone
+from tunepool.protocol.messages import (
+    CompileWanted,
+    Notice,
+    OpenSearch,
+    Run,
+    SearchDone,
+    Straggling,
+    Task,
+    Timed,
+    TrialDone,
+)
 from tunepool.store.records import MOST_STRIKES, Recollection
 
 _MOST_KERNELS = 256
@@ -27,6 +38,7 @@ class _Trial:
     workers_lost: int = 0
     audited: bool = False
     straggles: bool = False
+    launched: tuple[str, ...] = ()  # its kernels' artifacts, also those that a worker had from other jobs
 
     @property
     def failed(self) -> bool:
@@ -46,6 +58,7 @@ class Search:
         stored: Recollection,
         effects: list[Effect],
         want_compile: Callable[["Search", Compile], None],
+        trails: Trails,
     ) -> None:
         self.client = client
         self.request = request
@@ -59,7 +72,8 @@ class Search:
             (each.strikes for each in stored.suspects.values() if each.strikes < MOST_STRIKES), default=0
         )
         self._effects = effects
-        self._want_compile = want_compile
+        self._want_compile, self._trails = want_compile, trails
+        self._is_new = not stored.records
         self._ledger = Ledger(request, stored, effects)
         self._suspects = Suspects(request, stored, effects)
         self._solitary: deque[Batch] = deque()  # each waits until nothing else of this search runs
@@ -82,6 +96,11 @@ class Search:
     def statuses(self) -> list[Status]:
         """Of the jobs that have one by now."""
         return [trial.outcome.status for trial in self._trials if trial.outcome is not None]
+
+    @property
+    def wants_a_device(self) -> bool:
+        """A search of which nothing is stored has its inputs loaded while its first job is being made."""
+        return self.unfinished > 0 or (self._is_new and not self._trials and not self._all_added)
 
     @property
     def waits_for_a_compile(self) -> bool:
@@ -135,8 +154,14 @@ class Search:
         self._suspects.in_flight((self._trials[index].job for batch in held for index in batch.jobs), alone)
 
     def order(self, batch: Batch) -> Run:
-        tasks = tuple(Task(index, self._trials[index].job.entry, self._artifacts(index)) for index in batch.jobs)
-        return Run(self.request.search, tasks, batch.effort)
+        trials = {index: self._trials[index] for index in batch.jobs}
+        tasks = (Task(n, t.job.entry, self._artifacts(t, self._trails.of(t.job))) for n, t in trials.items())
+        return Run(self.request.search, tuple(tasks), batch.effort)
+
+    def follow_trails(self) -> None:
+        """The next batch waits for the kernels that another case has found its config to need."""
+        while self.ready and self._on_the_trail(self.ready[0]):
+            self._end(self.ready.popleft())
 
     def describe(self, batch: Batch) -> tuple[Doing, str]:
         first, *others = (self._trials[index] for index in batch.jobs)
@@ -161,15 +186,19 @@ class Search:
             self._replace(batch)
         self._advance()
 
-    def on_compile_wanted(self, batch: Batch, index: int, task: Compile) -> None:
-        compiles = self._trials[index].compiles
-        if task.id in compiles or len(compiles) == _MOST_KERNELS:
-            self.on_failed(batch, index, Outcome(Status.ERROR, "it needs another kernel compiled on every call"))
+    def on_compile_wanted(self, batch: Batch, wanted: CompileWanted) -> None:
+        trial, task = self._trials[wanted.job], wanted.compile
+        if task.id in trial.compiles or len(trial.compiles) >= _MOST_KERNELS:
+            self.on_failed(batch, wanted.job, Outcome(Status.ERROR, "it needs another kernel compiled on every call"))
         else:
-            compiles[task.id] = task
+            self._note_launched(trial, wanted.launched)
+            trial.compiles[task.id] = task
+            self._trails.extend(trial.job, wanted.launched, task)
             self._end(batch)
 
     def on_timed(self, batch: Batch, device: str, timed: Timed) -> None:
+        for index, launched in zip(batch.jobs, timed.launched, strict=False):
+            self._note_launched(self._trials[index], launched)
         found = dict(zip(batch.jobs, timed.findings, strict=True))
         if isinstance(batch, Hearing):
             for index, findings in self._jury.heard(batch, self._ballots(), found).items():
@@ -223,6 +252,9 @@ class Search:
         if self._impatient and any(trial.outcome is None and not trial.job.is_baseline for trial in trials):
             return
         missing = [task for index in batch.jobs for task in self._missing(index)]
+        for task in self._on_the_trail(batch):
+            self._want_compile(self, task)
+            missing.append(task)
         if len(jobs := tuple(index for index in batch.jobs if not self._trials[index].failed)) < len(batch.jobs):
             batch = replace(batch, jobs=jobs)
         if batch.jobs:
@@ -240,8 +272,17 @@ class Search:
             self._want_compile(self, task)
         return missing
 
-    def _artifacts(self, index: int) -> dict[str, Blob]:
-        found = {name: self._compiled[name] for name in self._trials[index].compiles}
+    def _on_the_trail(self, batch: Batch) -> list[Compile]:
+        """What untried jobs are likely to need, and this search does not have."""
+        untried = (self._trials[index].job for index in batch.jobs if self._trials[index].outcome is None)
+        return [task for job in untried for task in self._trails.of(job).values() if task.id not in self._compiled]
+
+    def _note_launched(self, trial: _Trial, launched: tuple[str, ...]) -> None:
+        trial.launched = launched or trial.launched
+        trial.compiles |= {name: task for name, task in self._trails.of(trial.job).items() if name in launched}
+
+    def _artifacts(self, trial: _Trial, others: Iterable[str] = ()) -> dict[str, Blob]:
+        found = {name: self._compiled.get(name) for name in (*trial.launched, *trial.compiles, *others)}
         return {name: artifact for name, artifact in found.items() if isinstance(artifact, Blob)}
 
     def _settle(self, index: int, outcome: Outcome, launched: bool = True) -> None:
@@ -331,10 +372,8 @@ class Search:
             return [hearing]
         field = {index: field[index] for index in sorted(self._jury.eligible(ballots))}
         if field.keys() != self._racing:
-            self._race, self._racing = (
-                Race(self.request.thorough),
-                set(field),
-            )  # those that a bad job had beaten get their chance back
+            # Those that a bad job had beaten get their chance back.
+            self._race, self._racing = Race(self.request.thorough), set(field)
         readings = {i: Reading(trial.outcome.samples, trial.device) for i, trial in field.items() if trial.outcome}
         if self.request.race:
             step = self._race.next_round(readings, next((i for i in field if field[i].job.is_baseline), None))
@@ -366,7 +405,7 @@ class Search:
             artifacts, doubt = None, "there is none"
         else:
             self._ledger.close((trial.job for trial in field.values()), field[winner].job)
-            artifacts = self._artifacts(winner) if self._needs_artifacts(winner) else None
+            artifacts = self._artifacts(field[winner]) if self._needs_artifacts(winner) else None
             doubt = self._jury.doubt(ballots, winner)
         hit = not self._anything_ran and (artifacts is None or self.request.known is not None)
         self.result = SearchDone(self.request.search, winner, hit, artifacts, doubt, self.reference_us)

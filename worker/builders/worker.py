@@ -15,6 +15,7 @@ from tunepool.protocol.triton import compile as triton_compile
 from tunepool.worker import failures
 from tunepool.worker.assignment import Assignment
 from tunepool.worker.post import Post
+from tunepool.worker.runs import RunCount
 
 # Timing, and the caller's own program, come before compiling.
 _NICENESS = 5
@@ -30,9 +31,9 @@ def warm_up() -> None:
     triton_compile.warm_up()
 
 
-def run(assignment: Assignment) -> NoReturn:
+def run(assignment: Assignment, runs: RunCount) -> NoReturn:
     os.nice(_NICENESS)
-    post = Post(assignment)
+    post = Post(assignment, runs)
     post.serve(Ready(), lambda order: _build(order, post) if isinstance(order, Build) else None)
 
 

@@ -29,7 +29,7 @@ class Guards:
         self._patterns: dict[torch.device, torch.Tensor] = {}
         self._bands: defaultdict[torch.device, list[torch.Tensor]] = defaultdict(list)
         self._regions: defaultdict[torch.device, list[int]] = defaultdict(list)
-        self._expected: dict[torch.device, torch.Tensor] = {}
+        self._expected: defaultdict[torch.device, list[torch.Tensor]] = defaultdict(list)
 
     def post(self, region: int, before: torch.Tensor, after: torch.Tensor) -> None:
         device = before.device
@@ -41,15 +41,16 @@ class Guards:
         for band in (before, after):
             # No two bands are alike, or a kernel that copies too much would copy one onto another unnoticed.
             shift = len(self._bands[device]) * 1009 % GUARD_BYTES
-            self._bands[device].append(band.copy_(self._patterns[device][shift : shift + GUARD_BYTES]))
+            self._expected[device].append(self._patterns[device][shift : shift + GUARD_BYTES])
+            self._bands[device].append(band.copy_(self._expected[device][-1]))
         self._regions[device].append(region)
-        fresh = [self._expected[device]] if device in self._expected else []
-        self._expected[device] = torch.cat([*fresh, before, after])
 
     def breach(self) -> tuple[int, str] | None:
         """The first region with a changed band, and where the changes are."""
         for device, bands in self._bands.items():
-            found, expected = torch.cat(bands), self._expected[device]
+            if len(parts := self._expected[device]) > 1:
+                parts[:] = [torch.cat(parts)]
+            found, expected = torch.cat(bands), parts[0]
             if not torch.equal(found, expected):
                 changed = (found.cpu() != expected.cpu()).view(-1, 2, GUARD_BYTES).nonzero()
                 index, is_after, _ = changed[0].tolist()

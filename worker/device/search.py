@@ -4,6 +4,7 @@ import functools
 import random
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -41,6 +42,7 @@ class LoadedSearch:
         self.artifacts: dict[str, Blob] = {}
         self.formats: set[str] = set()
         self.current_job: int | None = None
+        self._launched: defaultdict[int | None, dict[str, None]] = defaultdict(dict)
         self._backend, self._post = backend, post
         self._last_check_seconds = 0.0
         brief: Brief = unpack(packed_brief, workspace)
@@ -119,6 +121,12 @@ class LoadedSearch:
             entry: Entry = unpack(task.entry, self.workspace)
             self._work[task.job] = entry.bind(self._shared, self._args, self.artifacts)
 
+    def note_use(self, artifact: str) -> None:
+        self._launched[self.current_job][artifact] = None
+
+    def launched_by(self, job: int) -> tuple[str, ...]:
+        return tuple(self._launched[job])
+
     def measure(self, jobs: list[int], effort: Effort) -> Timed:
         """Every launch is on pristine inputs, and has a deadline of its own."""
         launching = self._post.launching
@@ -150,7 +158,7 @@ class LoadedSearch:
                 else:
                     reset()
                     samples[job] += self._time_with(self._timer, job, reset if self._timer.restores else launching)
-        return Timed(tuple(map(tuple, samples.values())), tuple(findings.values()))
+        return Timed(tuple(map(tuple, samples.values())), tuple(findings.values()), tuple(map(self.launched_by, jobs)))
 
     def _unsteady_in_a_replay(self, job: int, returned: object) -> Findings:
         assert self._check is not None

@@ -26,6 +26,7 @@ from tunepool.worker.device.judges import WrongResult
 from tunepool.worker.device.search import LoadedSearch, rehearse
 from tunepool.worker.device.workspace import Workspace
 from tunepool.worker.post import Post
+from tunepool.worker.runs import RunCount
 
 if TYPE_CHECKING:
     from tunepool.protocol.triton.load import Interceptor
@@ -40,10 +41,10 @@ def warm_up(gpu: bool) -> None:
         load.warm_up()
 
 
-def run(assignment: Assignment) -> NoReturn:
+def run(assignment: Assignment, runs: RunCount) -> NoReturn:
     assert assignment.device is not None
     backend = _open(assignment.device)
-    post = Post(assignment)
+    post = Post(assignment, runs)
     post.serve(Ready(backend.memory_short()), DeviceWorker(backend, post).handle)
 
 
@@ -124,7 +125,7 @@ class DeviceWorker:
             assert search.current_job is not None
             self._post.is_spent |= isinstance(error, SpoiledCapture)
             if self._interceptor is not None and (task := self._interceptor.missing(error)):
-                return CompileWanted(search.current_job, task)
+                return CompileWanted(search.current_job, task, search.launched_by(search.current_job))
             return Failed(failures.outcome_of(error, Status.ERROR), search.current_job)
 
     def _give_up_if_dead(self, job: int | None) -> None:
@@ -139,3 +140,4 @@ class DeviceWorker:
         if self._interceptor is not None:
             self._interceptor.artifacts = None if search is None else search.artifacts
             self._interceptor.formats = set() if search is None else search.formats
+            self._interceptor.on_use = (lambda artifact: None) if search is None else search.note_use

@@ -22,16 +22,18 @@ from tunepool.protocol.lifetime import INTERNAL_ERROR, adopt_orphans, die_with_p
 from tunepool.protocol.messages import WorkerExited
 from tunepool.worker.assignment import Assignment, Kind
 from tunepool.worker.node import output, reaping
+from tunepool.worker.runs import RunCount
 
 
 @dataclass
 class _Child:
     name: str
     log: IO[bytes]
+    runs: RunCount
     frozen: bool = False
 
 
-def _import_worker(kind: Kind) -> Callable[[Assignment], NoReturn]:
+def _import_worker(kind: Kind) -> Callable[[Assignment, RunCount], NoReturn]:
     if kind is Kind.COMPILE:
         from tunepool.worker.builders import worker as compile_worker
 
@@ -70,14 +72,14 @@ class Template:
                     self._kill(request)
 
     def _fork(self, assignment: Assignment) -> None:
-        log, template = output.new_log(os.path.dirname(assignment.scratch)), os.getpid()
+        log, runs, template = output.new_log(os.path.dirname(assignment.scratch)), RunCount(), os.getpid()
         if pid := os.fork():
-            self._children[pid] = _Child(assignment.name, log)
+            self._children[pid] = _Child(assignment.name, log, runs)
             return
         try:
             self._leave_template(template, log)
             settings.become_worker(assignment.visible_gpu, assignment.scratch)
-            self._run_worker(assignment)
+            self._run_worker(assignment, runs)
         except ConnectionError as error:
             print(error, file=sys.stderr)
         except Exception:
@@ -116,7 +118,8 @@ class Template:
                 # A worker that someone had frozen did not miss its deadline by itself.
                 returncode = -signal.SIGSTOP if child.frozen else os.waitstatus_to_exitcode(status)
                 with child.log:
-                    reports.append(WorkerExited(child.name, int(returncode), output.last_words(child.log)))
+                    last_words = output.last_words(child.log)
+                reports.append(WorkerExited(child.name, int(returncode), last_words, int(child.runs)))
         if reports:
             reaping.end_children(keep=self._children)
         for report in reports:
