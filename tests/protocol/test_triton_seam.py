@@ -5,7 +5,7 @@ import contextlib
 import os
 import pickle
 import types
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -13,7 +13,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
-from triton.backends.nvidia.compiler import get_ptxas
+from triton.backends.nvidia.compiler import CUDABackend, get_ptxas
 from triton.language import target_info
 from triton.language.extra import libdevice
 
@@ -32,9 +32,10 @@ from tunepool.protocol.jobs import Job
 from tunepool.protocol.payload.entries import Brief, Program
 from tunepool.protocol.payload.memory import Exporter
 from tunepool.protocol.triton import load
-from tunepool.protocol.triton.compile import NamedGpu, pack_kernel, short_formats
+from tunepool.protocol.triton.compile import NamedGpu, compile_binary, gpu_target, pack_kernel, short_formats
 from tunepool.protocol.triton.launch import Hooks
 from tunepool.protocol.triton.record import Recorder
+from tunepool.protocol.triton.source_hash import hashed_meanwhile
 from tunepool.search.space import Listed
 
 pytestmark = pytest.mark.seam
@@ -132,6 +133,37 @@ def test_f4_sm_90_compiles_and_their_refusals(cpu_pool):
     assert statuses(conclusion.result) == ["ok", "compile_error", "too_large"]
     assert "not 32" in conclusion.result.trials[1].detail
     assert "shared memory" in conclusion.result.trials[2].detail
+
+
+def test_a_kernel_that_is_too_large_never_reaches_ptxas_and_is_refused_from_the_cache(named_gpu, tmp_path, monkeypatch):
+    specialization = record_square(128, num_stages=8, num_warps=8).specialization
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(CUDABackend, "make_ptx", lambda *_: pytest.fail("it was lowered to the end"))
+    with pytest.raises(triton.OutOfResources) as first:
+        compile_binary(square, specialization)
+    monkeypatch.setattr(CUDABackend, "make_ttgir", lambda *_: pytest.fail("it was compiled again"))
+    with pytest.raises(triton.OutOfResources) as second:
+        compile_binary(square, specialization)
+    assert first.value.required == second.value.required > H100.shared_memory
+
+
+def test_a_kernel_that_just_fits_is_not_refused_and_has_tritons_own_binary(named_gpu, tmp_path, monkeypatch):
+    specialization = record_square(16, num_stages=3).specialization
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "stock"))
+    options = vars(specialization.options)
+    stock = triton.compile(specialization.source(square), target=gpu_target(H100), options=options)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "ours"))
+    snug = replace(specialization, target=replace(H100, shared_memory=stock.metadata.shared))
+    assert stock.metadata.shared > 0
+    assert pickle.loads(compile_binary(square, snug).data).files["square.cubin"] == stock.asm["cubin"]
+
+
+def test_the_hash_from_another_process_is_tritons_own(monkeypatch):
+    own = triton.runtime.cache.triton_key()
+    monkeypatch.setattr(triton.runtime.cache, "triton_key", None)
+    with hashed_meanwhile():
+        pass
+    assert triton.runtime.cache.triton_key() == own
 
 
 def test_compile_workers_do_not_import_torch(cpu_pool):

@@ -11,6 +11,7 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import IO, NoReturn
@@ -20,6 +21,7 @@ import psutil
 from tunepool.protocol import settings
 from tunepool.protocol.lifetime import INTERNAL_ERROR, adopt_orphans, die_with_parent
 from tunepool.protocol.messages import WorkerExited
+from tunepool.protocol.triton.source_hash import hashed_meanwhile
 from tunepool.worker.assignment import Assignment, Kind
 from tunepool.worker.node import output, reaping
 from tunepool.worker.runs import RunCount
@@ -39,9 +41,10 @@ def _import_worker(kind: Kind) -> Callable[[Assignment, RunCount], NoReturn]:
 
         compile_worker.warm_up()
         return compile_worker.run
-    from tunepool.worker.device import worker as device_worker
+    with hashed_meanwhile() if kind is Kind.GPU else nullcontext():
+        from tunepool.worker.device import worker as device_worker
 
-    device_worker.warm_up(gpu=kind is Kind.GPU)
+        device_worker.warm_up(gpu=kind is Kind.GPU)
     return device_worker.run
 
 
