@@ -194,7 +194,7 @@ def aimed(message):
 
 ANSWERS = st.one_of([values_of(kind) for kind in (m.Timed, m.Failed, m.Broken, m.CompileWanted, m.Built, m.Ready)])
 SAMPLES = st.lists(st.floats(), max_size=2).map(lambda samples: m.Timed((tuple(samples),), ({},)))
-ROLES = "client", "node", "compiler", "device", "stranger"
+ROLES = "client", "node", "device", "compiler", "stranger"
 
 
 @settings(seeded, max_examples=120, suppress_health_check=list(HealthCheck))

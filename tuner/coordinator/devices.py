@@ -72,6 +72,7 @@ class DeviceWork:
     placement: _Placement
     device: str
     batch: Batch | None  # None while the inputs are being loaded
+    residents: int  # how many searches have inputs in the worker as it obeys; some may be released before its answer
     has_contents: bool = False
     failures: Failures = field(default_factory=dict)  # of the batch, on other nodes
 
@@ -106,9 +107,9 @@ class Devices:
         self._shares.charge(placement.binding, seconds := self._roster.now - worker.given_at)
         placement.quick = work.batch is not None and seconds < _QUICK_SECONDS
         out_of_memory = isinstance(answer, Failed) and answer.outcome.status is Status.OUT_OF_MEMORY
-        if out_of_memory and len(worker.searches) == 1:  # so the others were not the cause
+        if out_of_memory and work.residents == 1:  # so the others were not the cause
             self._residence.lift(worker)
-        if out_of_memory and len(worker.searches) > 1:
+        if out_of_memory and work.residents > 1:
             self._on_crowded_out(worker, work)
         elif work.batch is None:
             self._on_loaded(worker, work, answer)
@@ -143,9 +144,9 @@ class Devices:
         search = work.placement.search
         if work.batch is None:
             worker.searches.remove(search.request.search)
-            self._residence.limit(worker, len(worker.searches))
+            self._residence.limit(worker, work.residents - 1)
         else:
-            self._residence.limit(worker, len(worker.searches) // 2)
+            self._residence.limit(worker, work.residents // 2)
             self._make_room(worker, search)
             search.ready.appendleft(work.batch)
 
@@ -257,8 +258,8 @@ class Devices:
         due = work.placement.quick and len(search.ready) >= len(self._roster.devices)
         spent = worker.stopping or worker.bloated or worker.sent_ahead == _MOST_AHEAD_IN_A_ROW
         if due and not spent and search.request.environment.client not in self._roster.paused:
-            batch = search.ready.popleft()
-            self._roster.send_ahead(worker, search.order(batch), DeviceWork(work.placement, work.device, batch))
+            ahead = DeviceWork(work.placement, work.device, batch := search.ready.popleft(), len(worker.searches))
+            self._roster.send_ahead(worker, search.order(batch), ahead)
 
     def _serve(self, crew: Crew, waiting: list[_Placement]) -> None:
         for placement in waiting:
@@ -281,7 +282,7 @@ class Devices:
         retry = placement.retries.take(crew.node) if placement.retries.open_to(crew.node) else None
         batch, failures = (search.ready.popleft(), {}) if retry is None else (retry.batch, retry.failures)
         self._shares.start_batch(crew, self._roster.now)
-        work = DeviceWork(placement, crew.name, batch, failures=failures)
+        work = DeviceWork(placement, crew.name, batch, len(worker.searches), failures=failures)
         self._roster.give(worker, search.order(batch), work, search.request.timeout)
         self._placements[search] = self._placements.pop(search)
 
@@ -296,4 +297,5 @@ class Devices:
         inputs = request.program, request.regions, placement.contents
         times_reference = request.stored and placement.search.reference_us is None
         order = Load(request.search, request.environment, *inputs, times_reference)
-        self._roster.give(worker, order, DeviceWork(placement, worker.crew.name, None, placement.contents is not None))
+        work = DeviceWork(placement, worker.crew.name, None, len(worker.searches), placement.contents is not None)
+        self._roster.give(worker, order, work)
