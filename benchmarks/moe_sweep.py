@@ -28,7 +28,7 @@ from bench import fresh_environment, machine, require_gpu
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 import fused_moe_sweep as moe
 
-PARTS = "serial", "exhaustive", "guided", "picks", "resume"
+PARTS = "resume", "exhaustive", "guided", "picks", "serial"
 SOONER_TARGETS, BEHIND_TARGET = {"exhaustive": 10, "guided": 40}, 0.03
 ON_GPU = moe.DEVICE == "cuda"
 CALLS_PER_GRAPH, WARM_UPS, SAMPLES = (10, 5, 10) if ON_GPU else (1, 0, 1)  # the first are those of vLLM's tuner
@@ -112,8 +112,8 @@ def swept(task: moe.Task, options: argparse.Namespace) -> dict:
 
 
 def trials_run(result: tunepool.Result) -> int:
-    """Those that this process did not get from the store."""
-    return len({each.subject for each in result.timeline if each.doing == "trial"})
+    """Those that this process has timed, and did not get from the store."""
+    return len({each.subject for each in result.timeline if each.doing == "trial" and not each.failure})
 
 
 def picks(task: moe.Task, options: argparse.Namespace) -> dict:
@@ -150,13 +150,16 @@ def measure(child: str, options: argparse.Namespace, environment: dict[str, str]
 def stored_trials(home: str) -> int:
     address = f"{Path(home, 'trials.sqlite').as_uri()}?mode=ro"
     with closing(sqlite3.connect(address, uri=True)) as database:
-        return database.execute("SELECT count(*) FROM (SELECT DISTINCT problem, trial FROM trials)").fetchone()[0]
+        timed = "SELECT DISTINCT problem, trial FROM trials WHERE status = 'ok'"
+        return database.execute(f"SELECT count(*) FROM ({timed})").fetchone()[0]
 
 
 def kill_and_resume(task: moe.Task, options: argparse.Namespace, environment: dict[str, str]) -> dict:
-    home, half = environment["TUNEPOOL_HOME"], len(list(task.space)) * len(task.batch_sizes) / 2
+    configs = len(list(task.space))
+    each = min(configs, options.max_trials) if options.resumed == "guided" else configs
+    home, half = environment["TUNEPOOL_HOME"], each * len(task.batch_sizes) / 2
     began, stored = time.perf_counter(), 0
-    with start("exhaustive", options, environment) as victim:
+    with start(options.resumed, options, environment) as victim:
         while stored < half:
             if victim.poll() is not None:
                 sys.exit(f"The sweep ended with status {victim.returncode} before it could be killed.")
@@ -171,7 +174,8 @@ def kill_and_resume(task: moe.Task, options: argparse.Namespace, environment: di
     # Reading the store takes in the trials that had only reached a journal.
     listing = [sys.executable, "-m", "tunepool", "results", "list"]
     subprocess.run(listing, env=environment, stdout=subprocess.DEVNULL, check=True)
-    return {"stored": stored_trials(home), "killed_after": killed_after} | measure("exhaustive", options, environment)
+    killed = {"strategy": options.resumed, "stored": stored_trials(home), "killed_after": killed_after}
+    return killed | measure(options.resumed, options, environment) | {"stored_in_the_end": stored_trials(home)}
 
 
 def scaled_up(loop: dict) -> tuple[float, float]:
@@ -209,9 +213,9 @@ def report(figures: dict, task: moe.Task) -> None:
         print(f"batch size {tokens}, re-timed: {times}; guided {behind:+.1%}{', the same config' * same} ({outcome})")
     if part := figures.get("resume"):
         print(
-            f"resume: killed after {part['killed_after']:.1f} s with {part['stored']} of {part['trials']} trials "
-            f"stored; the next process ran {part['ran']} in {part['seconds']:.1f} s, "
-            f"so {part['stored'] + part['ran'] - part['trials']} of the stored ran again"
+            f"resume: {part['strategy']} was killed after {part['killed_after']:.1f} s with {part['stored']} timed "
+            f"trials stored; the next process timed {part['ran']} in {part['seconds']:.1f} s, of which "
+            f"{part['stored'] + part['ran'] - part['stored_in_the_end']} were among those"
         )
 
 
@@ -223,7 +227,8 @@ def run(task: moe.Task, options: argparse.Namespace, scratch: Path) -> None:
     if options.reports:
         options.reports.mkdir(parents=True, exist_ok=True)
     where = machine() if ON_GPU else f"Triton's interpreter, {len(os.sched_getaffinity(0))} cores: no measure of speed"
-    measure("warm-up", options, fresh_environment(scratch, "unused"))
+    if "resume" not in options.only:  # which is compared with nothing, and warms up as much
+        measure("warm-up", options, fresh_environment(scratch, "unused"))
     for name in (name for name in PARTS if name in options.only):
         environment = fresh_environment(scratch, name)
         part = kill_and_resume(task, options, environment) if name == "resume" else measure(name, options, environment)
@@ -231,6 +236,7 @@ def run(task: moe.Task, options: argparse.Namespace, scratch: Path) -> None:
             figures.pop("picks", None)  # those were an earlier run's
         figures[name] = part | {"machine": where}
         options.figures.write_text(json.dumps(figures))
+        print(f"{name} is done, in {part['seconds']:.1f} s", file=sys.stderr)
     report(figures, task)
 
 
@@ -250,6 +256,7 @@ def main() -> None:
     )
     parser.add_argument("--sample", type=int, default=60, help="how many configs the serial loop tries")
     parser.add_argument("--max-trials", type=int, default=100, help="guided's budget for each batch size")
+    parser.add_argument("--resumed", choices=SOONER_TARGETS, default="exhaustive", help="the sweep that is killed")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--tiny", action="store_true")
     children = {"warm-up": warm_up, "serial": serial, "exhaustive": swept, "guided": swept, "picks": picks}

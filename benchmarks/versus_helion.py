@@ -103,13 +103,10 @@ def measure(scratch: Path, side: str, state: str, tiny: bool) -> float:
 
 
 def run(side: str, options: argparse.Namespace, scratch: Path) -> dict[str, float]:
-    def median(state):
-        return statistics.median(measure(scratch, side, state, options.tiny) for _ in range(options.repeats))
-
-    seconds = {"cold": measure(scratch, side, "cold", options.tiny), "warm": median("warm")}
-    if not options.no_faults:
-        measure(scratch, side, "faults", options.tiny)  # compiles the faulting configs
-        seconds["per fault"] = (median("faults") - seconds["warm"]) / FAULTS
+    seconds = {"cold": measure(scratch, side, "cold", options.tiny)}
+    seconds["warm"] = statistics.median(measure(scratch, side, "warm", options.tiny) for _ in range(options.repeats))
+    if not options.no_faults:  # only the faulting configs are yet to be compiled
+        seconds["per fault"] = (measure(scratch, side, "faults", options.tiny) - seconds["warm"]) / FAULTS
     return seconds
 
 

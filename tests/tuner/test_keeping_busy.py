@@ -1,8 +1,10 @@
 """What spares a device its waits: orders sent ahead, trails of kernels, and a second standby."""
 
+from dataclasses import replace
+
 import pytest
 
-from simulation import World, job_of
+from simulation import World, compile_of, job_of
 from tunepool.protocol import messages as m
 from tunepool.store.records import Recollection
 
@@ -54,6 +56,18 @@ def test_only_a_case_of_the_same_sweep_is_sent_the_kernels_that_another_has_met(
     assert kernels_asked_for(owner="owner", sweep="sweep") == 0
     assert kernels_asked_for(owner="owner", sweep="another") == 5
     assert kernels_asked_for(owner="another", sweep="sweep") == 5
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_job_that_is_begun_has_its_next_kernel_compiled_before_the_backlog(seed):
+    backlog = [job_of("good", 2000 + n) for n in range(100)]
+    backlog = [replace(job, compiles=(*job.compiles, compile_of("good", job.id))) for job in backlog]
+    world = World(seed, cores=1)
+    world.search("client", [], Recollection(), finish=False)
+    world.say("client", m.AddJobs("client", (job_of("lazy", 1000), *backlog)))
+    world.say("client", m.FinishSearch("client"))
+    world.run()
+    assert world.builds.index("good for 1000") < 20 < len(world.builds)
 
 
 @pytest.mark.parametrize(("faults", "workers"), [(0, 2), (8, 3)])

@@ -67,8 +67,9 @@ class Campaign:
     @property
     def trials_in_all(self) -> int | None:
         """At most, if that is known."""
-        each = self.policy.max_trials if self.fixed is None else len(self.fixed)
-        return each and each * self.cases
+        if self.fixed is not None:
+            return len(self.fixed) * self.cases
+        return self.policy.max_trials and (self.policy.max_trials + (self.baseline is not None)) * self.cases
 
     def note_hit(self, case: int, trials: dict[int, Trial]) -> None:
         """The strategy hears of them if any other case has to be searched."""

@@ -13,7 +13,7 @@ from tunepool.store.records import PARDONED, Recollection
 def replay(request: OpenSearch, jobs: Iterable[Job], stored: Recollection) -> list[Message] | None:
     """What a coordinator would say, or None if it would have work to do."""
     effects: list[Effect] = []
-    search = Search("", request, stored, effects, lambda search, task: None, Trails())
+    search = Search("", request, stored, effects, lambda search, task, depth: None, Trails())
     for job in jobs:
         search.add(job)
         if search.unfinished:

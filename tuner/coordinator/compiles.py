@@ -3,6 +3,7 @@
 Clients share none, so that one's imports cannot change another's binaries. Triton's own cache spares the work.
 """
 
+import math
 from collections import Counter, deque
 from collections.abc import Container
 from dataclasses import dataclass, field
@@ -22,6 +23,7 @@ class CompileTask:
     order: Build
     timeout: float
     binding: str
+    depth: int  # how many kernels its job had launched before it needed this one
     wanted_by: list[Search] = field(default_factory=list)
     result: Blob | Outcome | None = None
     workers_lost: int = 0
@@ -43,14 +45,14 @@ class Compiles:
     def queued(self) -> int:
         return sum(map(len, self._queues.values()))
 
-    def want(self, search: Search, wanted: Compile) -> None:
+    def want(self, search: Search, wanted: Compile, depth: int) -> None:
         request = search.request
         # Triton's workers are kept apart from those of `build`, which may import anything.
         use = binding(request.environment, wanted.builder.value)
         # Triton's hash, which is in the id, misses some of the constants that the code reads.
         key = wanted.id, wanted.code.name, request.compile_timeout, use
         if key not in self._tasks:
-            self._tasks[key] = CompileTask(Build(request.environment, wanted), request.compile_timeout, use)
+            self._tasks[key] = CompileTask(Build(request.environment, wanted), request.compile_timeout, use, depth)
             self._enqueue(self._tasks[key])
         if search not in self._standings:
             self._standings[search] = Standing(search.client, self._effects)
@@ -181,10 +183,11 @@ class Compiles:
         if task.binding not in self._queues:  # a newcomer is served next
             self._queues = {task.binding: Lanes()} | self._queues
             self._clients[task.binding] = task.order.environment.client
-        self._queues[task.binding].add(task, task.failures, first=first)
+        # Jobs that are begun are finished first, so that the devices have trials to run while the rest compile.
+        self._queues[task.binding].add(task, task.failures, math.inf if first else task.depth)
 
     def _queued_tasks(self) -> list[CompileTask]:
-        return [task for lanes in reversed(self._queues.values()) for queue in lanes.queues.values() for task in queue]
+        return [task for lanes in reversed(self._queues.values()) for task in lanes]
 
     def _fail(self, task: CompileTask) -> None:
         self._finish(task, self._standings[task.wanted_by[0]].verdict(task.failures, names_node=self._roster.shared))

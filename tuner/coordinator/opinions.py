@@ -3,7 +3,8 @@
 Otherwise a node that lacks a package would fail most of a search: it fails faster than the others work.
 """
 
-from collections import deque
+import heapq
+import itertools
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Generic, TypeVar
@@ -19,17 +20,20 @@ _Work = TypeVar("_Work")
 
 
 class Lanes(Generic[_Work]):
-    """A queue whose items may each have nodes to avoid."""
+    """A queue whose items may each have nodes to avoid. The most urgent come first, and then the oldest."""
 
     def __init__(self) -> None:
-        self.queues: dict[frozenset[Node], deque[_Work]] = {}
+        self.queues: dict[frozenset[Node], list[tuple[float, int, _Work]]] = {}  # heaps
+        self._arrivals = itertools.count()
 
     def __len__(self) -> int:
         return sum(map(len, self.queues.values()))
 
-    def add(self, work: _Work, avoiding: Collection[Node], *, first: bool = False) -> None:
-        queue = self.queues.setdefault(frozenset(avoiding), deque())
-        queue.appendleft(work) if first else queue.append(work)
+    def __iter__(self) -> Iterator[_Work]:
+        return (work for queue in self.queues.values() for *_, work in sorted(queue))
+
+    def add(self, work: _Work, avoiding: Collection[Node], urgency: float = 0) -> None:
+        heapq.heappush(self.queues.setdefault(frozenset(avoiding), []), (-urgency, next(self._arrivals), work))
 
     def open_to(self, node: Node) -> list[frozenset[Node]]:
         """Those that fewest nodes can take come first."""
@@ -37,7 +41,7 @@ class Lanes(Generic[_Work]):
 
     def take(self, node: Node) -> _Work:
         avoided = self.open_to(node)[0]
-        work = self.queues[avoided].popleft()
+        *_, work = heapq.heappop(self.queues[avoided])
         if not self.queues[avoided]:
             del self.queues[avoided]
         return work
@@ -45,7 +49,7 @@ class Lanes(Generic[_Work]):
     def closed_to(self, nodes: Collection[Node]) -> Iterator[_Work]:
         """Take out what has failed on all of them."""
         for avoided in [avoided for avoided in self.queues if avoided and avoided.issuperset(nodes)]:
-            yield from self.queues.pop(avoided)
+            yield from (work for *_, work in sorted(self.queues.pop(avoided)))
 
 
 class Standing:

@@ -57,7 +57,7 @@ class Search:
         request: OpenSearch,
         stored: Recollection,
         effects: list[Effect],
-        want_compile: Callable[["Search", Compile], None],
+        want_compile: Callable[["Search", Compile, int], None],
         trails: Trails,
     ) -> None:
         self.client = client
@@ -253,7 +253,7 @@ class Search:
             return
         missing = [task for index in batch.jobs for task in self._missing(index)]
         for task in self._on_the_trail(batch):
-            self._want_compile(self, task)
+            self._want_compile(self, task, 0)  # the case that has met it has given it its place
             missing.append(task)
         if len(jobs := tuple(index for index in batch.jobs if not self._trials[index].failed)) < len(batch.jobs):
             batch = replace(batch, jobs=jobs)
@@ -269,7 +269,7 @@ class Search:
                 self._settle(index, failure, launched=False)
         missing = [] if trial.failed else [t for t in trial.compiles.values() if t.id not in self._compiled]
         for task in missing:
-            self._want_compile(self, task)
+            self._want_compile(self, task, len(trial.launched))
         return missing
 
     def _on_the_trail(self, batch: Batch) -> list[Compile]:
