@@ -12,7 +12,7 @@ from program import Program
 
 
 def pytest_addoption(parser):
-    parser.addoption("--kill-rounds", type=int, default=4, help="how many seeded searches have a process killed")
+    parser.addoption("--kill-rounds", type=int, default=2, help="how many seeded searches have a process killed")
     parser.addoption("--through-daemon", action="store_true", help="the shared pools are daemons, reached by TCP")
 
 

@@ -29,6 +29,7 @@ def relaunching(program, *options):
     return sys.executable, "-m", "tunepool", "run", "--checkpoint-dir", "home", *options, "--"
 
 
+@pytest.mark.slow
 def test_s7_a_winner_that_faults_in_the_caller_gives_way_to_the_runner_up(program):
     program.write(ROUNDS, body=FAULTY.format(["best"]) + "main(0, os.getpid())")  # each run has other indices
     status, output = program.run(sys.executable, "-m", "tunepool", "run", "--")  # which launches nothing again

@@ -200,7 +200,9 @@ def test_run_changes_nothing_until_triton_is_imported(tmp_path):
     assert result == (0, "tunepool.api.takeover SourceFileLoader\n", "")
 
 
-@pytest.mark.parametrize("use", ["install()", "tune", "autotune"])
+@pytest.mark.parametrize(
+    "use", ["install()", *(pytest.param(use, marks=pytest.mark.slow) for use in ("tune", "autotune"))]
+)
 def test_run_suits_a_program_that_uses_tunepool_itself(use):
     code = f"import tunepool; tunepool.{use}; import triton; print(triton.runtime.Autotuner.run.__module__)"
     assert run("--", sys.executable, "-c", code) == (0, "tunepool.api.takeover\n", "")

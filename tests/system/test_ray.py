@@ -13,7 +13,7 @@ import subprocess
 import tempfile
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -76,41 +76,65 @@ def leftovers(folder):
 
 
 def test_a_cluster_of_two_nodes_that_loses_one(isolated):
+    isolated(lose_a_host)
+
+
+@pytest.mark.slow
+def test_a_daemon_on_a_cluster_replaces_nodes_reports_refusals_and_leaves_nothing(isolated):
     isolated(live_on_a_cluster)
 
 
-def live_on_a_cluster(folder):
+@contextmanager
+def ray_cluster(hosts):
     import ray.cluster_utils
 
     # Ray notices a lost host within three seconds, instead of fifteen.
     checks = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 4}
     cluster = ray.cluster_utils.Cluster(shutdown_at_exit=False)
     cluster.add_node(num_cpus=0, include_dashboard=False, _system_config=checks)
-    hosts = [cluster.add_node(num_cpus=2) for _ in range(2)]
-
+    hosts = [cluster.add_node(num_cpus=2) for _ in range(hosts)]
     with ray.init(cluster.address, log_to_driver=False):  # the caller's own use of Ray is no obstacle
+        yield cluster, hosts
 
-        def all_is_given_back():
-            return ray.available_resources().get("CPU") == 2 and not programs("tunepool.*")
 
-        a_search_loses_a_host_and_its_daemon(folder, cluster, hosts)
-        until(all_is_given_back)
+def one_host_is_given_back():
+    import ray
+
+    return ray.available_resources().get("CPU") == 2 and not programs("tunepool.*")
+
+
+def lose_a_host(folder):
+    with ray_cluster(hosts=2) as (cluster, hosts):
+        a_search_loses_a_host(folder, cluster, hosts)
+        until(one_host_is_given_back)
+
+
+def live_on_a_cluster(folder):
+    with ray_cluster(hosts=1) as (cluster, _):
+        a_search_loses_its_daemon(folder, cluster.address)
+        until(one_host_is_given_back)
         of_the_killed = leftovers(folder)
         for step in (serve_replaces_a_node_and_drains, a_refusal_is_reported, all_ends_with_the_caller):
             step(folder, cluster.address)
-            until(all_is_given_back)
+            until(one_host_is_given_back)
             assert leftovers(folder) == of_the_killed
 
 
-def a_search_loses_a_host_and_its_daemon(folder, cluster, hosts):
+def pausing_once(folder):
+    """A function to tune, and the bell that it rings with its pid when it first gets the config "pause"."""
     journal, reached = Journal(folder), Doorbell(folder)
 
     def fn(config):
-        if config in ("host", "daemon") and journal.first_time(config):
+        if config == "pause" and journal.first_time(config):
             reached.ring(os.getpid())
             signal.pause()
         act(1 if config == "fast" else 20)
 
+    return fn, reached
+
+
+def a_search_loses_a_host(folder, cluster, hosts):
+    fn, reached = pausing_once(folder)
     with tunepool.Pool(["cpu", "cpu"], ray_address=cluster.address) as pool, ThreadPoolExecutor(1) as thread:
 
         def status():
@@ -118,14 +142,18 @@ def a_search_loses_a_host_and_its_daemon(folder, cluster, hosts):
 
         until(lambda: len(status().nodes) == 2)
         first = {node.name for node in status().nodes}
-        search = thread.submit(tunepool.tune, fn, ["slow", "host", "fast"], timeout=200)
+        search = thread.submit(tunepool.tune, fn, ["slow", "pause", "fast"], timeout=200)
         ancestors = {each.pid for each in psutil.Process(int(reached.wait())).parents()}
         (host,) = [each for each in hosts if each.all_processes["raylet"][0].process.pid in ancestors]
         cluster.remove_node(host, allow_graceful=False)
         assert (statuses(search.result()), search.result().best.config) == (["ok"] * 3, "fast")
         until(lambda: len(now := {node.name for node in status().nodes}) == 2 and now != first)
 
-        search = thread.submit(tunepool.tune, fn, ["daemon", "fast"], timeout=200)
+
+def a_search_loses_its_daemon(folder, address):
+    fn, reached = pausing_once(folder)
+    with tunepool.Pool(["cpu"], ray_address=address), ThreadPoolExecutor(1) as thread:
+        search = thread.submit(tunepool.tune, fn, ["pause", "fast"], timeout=200)
         reached.wait()
         (daemon,) = programs("tunepool.service.ray_pool")
         daemon.kill()

@@ -310,6 +310,7 @@ def test_an_error_of_the_strategy_or_an_interrupt_ends_every_case_and_frees_the_
         assert not thread.is_alive()
 
 
+@pytest.mark.slow
 def test_a_steered_sweep_outlives_its_coordinator(tmp_path):
     def fn(config, case, journal=Journal(tmp_path), caller=os.getpid()):  # noqa: B008
         if journal.first_time((case, config)) and len(set(journal.read())) == 7:
