@@ -38,7 +38,10 @@ def raise_value_error():
 
 def act(config, *args):
     """A config is a function to call, or the milliseconds that the work takes."""
-    config() if callable(config) else time.sleep(config / 1000)
+    if callable(config):
+        config()
+    elif config:  # even a sleep of 0 gives the core away
+        time.sleep(config / 1000)
 
 
 def statuses(result):

@@ -20,7 +20,7 @@ OK, WRONG = "ok", "wrong_result"
 def take(milliseconds, tensor):
     if tensor.is_cuda:
         torch.cuda._sleep(int(milliseconds * 200_000))
-    else:
+    elif milliseconds:  # even a sleep of 0 gives the core away, on a busy host for longer than 1 ms
         time.sleep(milliseconds / 1000)
 
 
