@@ -83,3 +83,18 @@ launch([1, 2], compiler_time_limit_sec=100, key="another")
     assert output.splitlines() == ["[2] False", "[2] False", "[1, 2] False"], errors
     assert "compilation timeout" in errors
     assert Journal(tmp_path).read() == ["2", "2", "1"]
+
+
+@pytest.mark.slow
+def test_a_callables_folder_has_the_kernels_that_its_winner_shares_with_earlier_configs(tmp_path):
+    body = """
+def fn(config, x):
+    kernel[(1,)](x, config, num_warps=1 if config == 12 else 2)
+    kernel[(1,)](x, 0, num_warps=1)
+
+print(tunepool.tune(fn, range(1, 13), (torch.zeros(2),), key=0, check=None).best.config)
+"""
+    output, errors = run(tmp_path, body)
+    assert output == "12", errors
+    (shown,) = json.loads(tunepool_command(tmp_path / "home", "results", "show", "--json"))
+    assert len(list(Path(shown["best"]["folder"]).glob("*.cubin"))) == 2
