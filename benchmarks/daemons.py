@@ -31,7 +31,7 @@ def running(log: Path, sign: str, *arguments: object) -> Iterator[tuple[subproce
 @contextmanager
 def daemon(node_devices: str | None = None) -> Iterator[subprocess.Popen]:
     """Its coordinator, which has no node of its own. This process's variables lead to it."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that it is not left running
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that it is not left running
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         subprocess.run(
