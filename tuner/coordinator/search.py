@@ -4,12 +4,12 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+from tunepool.coordinator.artifacts import Artifacts, Needs
 from tunepool.coordinator.blame import ATTEMPTS, Death
 from tunepool.coordinator.effects import Effect, Send
 from tunepool.coordinator.jury import AUDIT, Ballots, Hearing, Jury, with_unsteadiness
 from tunepool.coordinator.ledger import Ledger
 from tunepool.coordinator.race import FULL, SCREENING, SINGLE, STORE, Batch, Race, Reading
-from tunepool.coordinator.stragglers import is_straggling
 from tunepool.coordinator.suspects import Suspects
 from tunepool.coordinator.trails import Trails
 from tunepool.protocol.jobs import Blob, Compile, Doing, Findings, Job, Outcome, Status
@@ -26,19 +26,14 @@ from tunepool.protocol.messages import (
 )
 from tunepool.store.records import MOST_STRIKES, Recollection
 
-_MOST_KERNELS = 256
-
 
 @dataclass
-class _Trial:
-    job: Job
-    compiles: dict[str, Compile]
+class _Trial(Needs):
     outcome: Outcome | None = None
     device: str = STORE
     workers_lost: int = 0
     audited: bool = False
     straggles: bool = False
-    launched: tuple[str, ...] = ()  # its kernels' artifacts, also those that a worker had from other jobs
 
     @property
     def failed(self) -> bool:
@@ -72,7 +67,7 @@ class Search:
             (each.strikes for each in stored.suspects.values() if each.strikes < MOST_STRIKES), default=0
         )
         self._effects = effects
-        self._want_compile, self._trails = want_compile, trails
+        self._want_compile, self._artifacts = want_compile, Artifacts(trails)
         self._is_new = not stored.records
         self._ledger = Ledger(request, stored, effects)
         self._suspects = Suspects(request, stored, effects)
@@ -81,8 +76,6 @@ class Search:
         self._trials: list[_Trial] = []
         self._all_added = self._impatient = False
         self._anything_ran = False
-        self._compiled: dict[str, Blob | Outcome] = {}
-        self._compile_seconds: dict[str, float] = {}
         self._blocked: defaultdict[str, list[Batch]] = defaultdict(list)
         self._race = Race(self.request.thorough)
         self._racing: set[int] = set()  # the field for which the race began
@@ -120,7 +113,7 @@ class Search:
 
     def add(self, job: Job) -> None:
         index = len(self._trials)
-        trial = _Trial(job, {task.id: task for task in job.compiles}, self._ledger.recall(job))
+        trial = _Trial(job, {task.id: task for task in job.compiles}, outcome=self._ledger.recall(job))
         self._trials.append(trial)
         if trial.outcome is None:
             batch = Batch((index,), (FULL if self.request.thorough else SCREENING) if self.request.race else SINGLE)
@@ -155,7 +148,7 @@ class Search:
 
     def order(self, batch: Batch) -> Run:
         trials = {index: self._trials[index] for index in batch.jobs}
-        tasks = (Task(n, t.job.entry, self._artifacts(t, self._trails.of(t.job))) for n, t in trials.items())
+        tasks = (Task(index, trial.job.entry, self._artifacts.to_run(trial)) for index, trial in trials.items())
         return Run(self.request.search, tuple(tasks), batch.effort)
 
     def follow_trails(self) -> None:
@@ -175,30 +168,26 @@ class Search:
 
     def on_still_compiling(self, compile_id: str, seconds: float) -> None:
         jobs = (index for batch in self._blocked.get(compile_id, ()) for index in batch.jobs)
-        if self.request.steered and is_straggling(seconds, self._compile_seconds.values()):
+        if self.request.steered and self._artifacts.is_straggling(seconds):
             for index in (index for index in jobs if not self._trials[index].straggles):
                 self._trials[index].straggles = True
                 self._effects.append(Send(self.client, Straggling(self.request.search, index)))
 
     def on_compiled(self, compile_id: str, result: Blob | Outcome, seconds: float) -> None:
-        self._compiled[compile_id], self._compile_seconds[compile_id] = result, seconds
+        self._artifacts.add(compile_id, result, seconds)
         for batch in self._blocked.pop(compile_id, []):
             self._replace(batch)
         self._advance()
 
     def on_compile_wanted(self, batch: Batch, wanted: CompileWanted) -> None:
-        trial, task = self._trials[wanted.job], wanted.compile
-        if task.id in trial.compiles or len(trial.compiles) >= _MOST_KERNELS:
-            self.on_failed(batch, wanted.job, Outcome(Status.ERROR, "it needs another kernel compiled on every call"))
-        else:
-            self._note_launched(trial, wanted.launched)
-            trial.compiles[task.id] = task
-            self._trails.extend(trial.job, wanted.launched, task)
+        if self._artifacts.note_wanted(self._trials[wanted.job], wanted):
             self._end(batch)
+        else:
+            self.on_failed(batch, wanted.job, Outcome(Status.ERROR, "it needs another kernel compiled on every call"))
 
     def on_timed(self, batch: Batch, device: str, timed: Timed) -> None:
         for index, launched in zip(batch.jobs, timed.launched, strict=False):
-            self._note_launched(self._trials[index], launched)
+            self._artifacts.note_launched(self._trials[index], launched)
         found = dict(zip(batch.jobs, timed.findings, strict=True))
         if isinstance(batch, Hearing):
             for index, findings in self._jury.heard(batch, self._ballots(), found).items():
@@ -264,26 +253,17 @@ class Search:
     def _missing(self, index: int) -> list[Compile]:
         """Ask for the artifacts that a job lacks, or fail it if one cannot be had."""
         trial = self._trials[index]
-        for compile_id in trial.compiles:
-            if isinstance(failure := self._compiled.get(compile_id), Outcome) and not trial.failed:
-                self._settle(index, failure, launched=False)
-        missing = [] if trial.failed else [t for t in trial.compiles.values() if t.id not in self._compiled]
+        if not trial.failed and (failure := self._artifacts.failure(trial)) is not None:
+            self._settle(index, failure, launched=False)
+        missing = [] if trial.failed else self._artifacts.missing(trial)
         for task in missing:
             self._want_compile(self, task, len(trial.launched))
         return missing
 
     def _on_the_trail(self, batch: Batch) -> list[Compile]:
         """What untried jobs are likely to need, and this search does not have."""
-        untried = (self._trials[index].job for index in batch.jobs if self._trials[index].outcome is None)
-        return [task for job in untried for task in self._trails.of(job).values() if task.id not in self._compiled]
-
-    def _note_launched(self, trial: _Trial, launched: tuple[str, ...]) -> None:
-        trial.launched = launched or trial.launched
-        trial.compiles |= {name: task for name, task in self._trails.of(trial.job).items() if name in launched}
-
-    def _artifacts(self, trial: _Trial, others: Iterable[str] = ()) -> dict[str, Blob]:
-        found = {name: self._compiled.get(name) for name in (*trial.launched, *trial.compiles, *others)}
-        return {name: artifact for name, artifact in found.items() if isinstance(artifact, Blob)}
+        untried = (self._trials[index] for index in batch.jobs if self._trials[index].outcome is None)
+        return [task for trial in untried for task in self._artifacts.missing_on_the_trail(trial)]
 
     def _settle(self, index: int, outcome: Outcome, launched: bool = True) -> None:
         trial = self._trials[index]
@@ -307,7 +287,7 @@ class Search:
         return {index: timed[index].findings for index in sorted(timed, key=lambda index: timed[index].time_us or 0)}
 
     def _tell(self, index: int, outcome: Outcome, stored: bool = False) -> None:
-        seconds = sum(self._compile_seconds.get(name, 0.0) for name in self._trials[index].compiles)
+        seconds = self._artifacts.compile_seconds(self._trials[index])
         self._effects.append(Send(self.client, TrialDone(self.request.search, index, outcome, seconds, stored)))
 
     def _advance(self) -> None:
@@ -405,7 +385,7 @@ class Search:
             artifacts, doubt = None, "there is none"
         else:
             self._ledger.close((trial.job for trial in field.values()), field[winner].job)
-            artifacts = self._artifacts(field[winner]) if self._needs_artifacts(winner) else None
+            artifacts = self._artifacts.used_by(field[winner]) if self._needs_artifacts(winner) else None
             doubt = self._jury.doubt(ballots, winner)
         hit = not self._anything_ran and (artifacts is None or self.request.known is not None)
         self.result = SearchDone(self.request.search, winner, hit, artifacts, doubt, self.reference_us)
