@@ -40,11 +40,20 @@ def remove_abandoned() -> None:
                     shutil.rmtree(folder)
 
 
+def own_folder(folder: Path) -> Path:
+    """Made again if it has been swept away."""
+    if not os.path.lexists(folder):
+        folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise PermissionError(f"{folder} belongs to another user; set TMPDIR to a folder of your own")
+    return folder
+
+
 def worker_folder() -> str | None:
     """In a worker, a folder that is removed when it ends."""
     if (scratch := settings.worker_scratch()) is None:
         return None
-    scratch.parent.mkdir(mode=0o700, exist_ok=True)  # it may have been swept
+    own_folder(scratch.parent)
     scratch.mkdir(exist_ok=True)
     return str(scratch)
 

@@ -23,6 +23,9 @@ _COMPILER_PREFIXES = (
 )
 _COMPILER_NAMES = ("CC", "USE_IR_LOC", "ALLOW_LHS_TMEM_LAYOUT_CONVERSION")
 _KEPT_FROM_WORKERS = "TRITON_STORE_BINARY_ONLY"  # they read a kernel's PTX, for the formats that it computes in
+# Compilers spend much of their time on page faults, and on small allocations. Other C libraries ignore this.
+_TUNABLES = "GLIBC_TUNABLES"
+_COMPILERS_MALLOC = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=0x1000000:glibc.malloc.tcache_count=1000"
 
 
 def home() -> Path:
@@ -97,6 +100,16 @@ def with_python_path(folder: Path) -> dict[str, str]:
 def for_program(startup: str, path: Iterable[str]) -> dict[str, str]:
     """The variables of one of tunepool's own programs, which imports what this process does."""
     return {**os.environ, "PYTHONPATH": os.pathsep.join(path), _STARTUP: startup}
+
+
+def for_compilers() -> dict[str, str]:
+    """This process's variables, for one that compiles. Of two settings of a tunable the later one holds."""
+    return {**os.environ, _TUNABLES: ":".join(filter(None, [_COMPILERS_MALLOC, os.environ.get(_TUNABLES)]))}
+
+
+def tune_compilers_malloc() -> None:
+    """In a worker that has adopted a client's variables, for the programs that it starts."""
+    os.environ[_TUNABLES] = for_compilers()[_TUNABLES]
 
 
 def take_startup() -> str:

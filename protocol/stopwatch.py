@@ -10,7 +10,7 @@ import torch
 from tunepool.protocol import cuda
 
 _CYCLES_PER_US = 2000  # a slower clock only holds for longer
-_HOLD_SLACK_US, _FIRST_HOLD_US, _LONGEST_HOLD_US = 20, 200, 20_000
+_HOLD_SLACK_US, _FIRST_HOLD_US, _LONGEST_HOLD_US = 20, 300, 20_000
 
 
 class Stopwatch(Protocol):

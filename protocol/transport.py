@@ -93,6 +93,9 @@ class Connection:
             except zmq.Again:
                 raise self._lost() from None
 
+    def has_input(self, within_seconds: float = 0) -> bool:
+        return bool(self._poller.poll(int(within_seconds * 1000)))
+
     def receive(self, timeout: float | None = None) -> Message | None:
         while ready := self._poller.poll(None if timeout is None else int(timeout * 1000)):
             if (parts := receive_parts(self._socket)) is None:

@@ -30,6 +30,11 @@ class Growth:
             self._unrun.discard(order.search)
         return self._before - self._at_start - sum(self._dues.values()) > self._limit
 
+    def excuse(self) -> None:
+        """What it has grown by since the last order is part of its start."""
+        before, self._before = self._before, self._private_bytes()
+        self._at_start += self._before - before
+
     def _private_bytes(self) -> int:
         _, resident, shared, *_ = os.pread(self._statm, 256, 0).split()
         return (int(resident) - int(shared)) * mmap.PAGESIZE

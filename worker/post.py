@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tunepool.protocol import settings
+from tunepool.protocol.folders import own_folder
 from tunepool.protocol.imports import sent_modules
 from tunepool.protocol.jobs import Environment
 from tunepool.protocol.lifetime import INTERNAL_ERROR
@@ -23,7 +24,11 @@ from tunepool.worker.runs import RunCount
 
 _LOCK_POLL_SECONDS = 0.002
 _PROGRESS_SECONDS = 0.02
+_LULL_SECONDS = 0.02  # longer than the wait between two orders of a busy search
 _STDERR = 2  # the code being tuned may replace sys.stderr
+
+# Work for a lull. It is given a test of whether an order waits, and says whether it has finished.
+Chore = Callable[[Callable[[], bool]], bool]
 
 
 class Post:
@@ -39,12 +44,15 @@ class Post:
         self._modules_at_start = set(sys.modules)
         self._phase, self._reported_at = Phase.SETUP, 0.0
 
-    def serve(self, greeting: Ready, handle: Callable[[Message], Message | None]) -> NoReturn:
+    def serve(self, greeting: Ready, handle: Callable[[Message], Message | None], chore: Chore | None) -> NoReturn:
         growth = Growth(self._growth_bytes)
         self._send(greeting)
         while True:
-            order = self._connection.receive()
-            assert order is not None
+            if chore is not None and not self.is_spent and not self._connection.has_input(_LULL_SECONDS):
+                chore = None if chore(self._connection.has_input) else chore
+                growth.excuse()
+            if (order := self._connection.receive(None if chore is None or self.is_spent else 0)) is None:
+                continue
             os.ftruncate(_STDERR, 0)  # so that a death is reported with this order's output alone
             if isinstance(order, Run):
                 self._runs.add_one()
@@ -124,7 +132,7 @@ class Post:
 def _take_one(locks: Sequence[Path]) -> int | None:
     """The descriptor of a lock that was free. Every config takes one, and `filelock` is too slow for that."""
     for path in locks:
-        path.parent.mkdir(mode=0o700, exist_ok=True)  # the temporary folder may be swept under a running pool
+        own_folder(path.parent)
         lock = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

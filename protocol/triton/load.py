@@ -63,16 +63,22 @@ class Unpacker:
         return compiled
 
 
-def _keep_launchers() -> None:
-    """Triton 3.6 loads a launcher from disk for each kernel, though a search's kernels share one."""
-    build, modules = nvidia.compile_module_from_src, {}
+def _keep_launchers(setting_up: Callable[[], AbstractContextManager[None]]) -> None:
+    """Triton 3.6 writes a launcher and loads it from disk for each kernel, though a search's kernels share one."""
+    write, build, sources, modules = nvidia.make_launcher, nvidia.compile_module_from_src, {}, {}
+
+    def write_once(constants: Any, *shape: Any) -> str:
+        if (key := repr((list(constants), shape))) not in sources:
+            sources[key] = write(constants, *shape)
+        return str(sources[key])
 
     def build_once(src: str, name: str, **options: Any) -> Any:
         if (src, name) not in modules:
-            modules[src, name] = build(src, name, **options)
+            with setting_up():  # it may take the C compiler
+                modules[src, name] = build(src, name, **options)
         return modules[src, name]
 
-    nvidia.compile_module_from_src = build_once
+    nvidia.make_launcher, nvidia.compile_module_from_src = write_once, build_once
 
 
 def install(kernel: Any, key: str, specialization: Specialization, binary: Binary) -> None:
@@ -112,9 +118,10 @@ class Interceptor:
         self.artifacts: Mapping[str, Blob] | None = None  # None: compile in this process
         self.formats: set[str] = set()  # collects those of the binaries that are launched
         self.on_use: Callable[[str], None] = lambda artifact: None
-        self._setting_up = setting_up
         self._unpacker = Unpacker()
         self._packed: weakref.WeakKeyDictionary[Any, Blob] = weakref.WeakKeyDictionary()  # each config asks again
+        # Each case of a sweep has its own copy of a kernel, and they launch the same binaries.
+        self._loaded: weakref.WeakValueDictionary[tuple[str, str], CompiledKernel] = weakref.WeakValueDictionary()
         compile_here, bench = JITFunction._do_compile, Autotuner._bench
 
         def do_compile(kernel: Any, *arguments: Any) -> Any:
@@ -138,7 +145,7 @@ class Interceptor:
 
         JITFunction._do_compile, Autotuner._bench = do_compile, bench_in_place
         if hasattr(nvidia, "make_launcher"):
-            _keep_launchers()
+            _keep_launchers(setting_up)
         triton.set_allocator(_allocate_scratch)
 
     @staticmethod
@@ -156,13 +163,17 @@ class Interceptor:
             if kernel not in self._packed:
                 self._packed[kernel] = pack_kernel(kernel)
             raise _NotCompiled(specialization.task(kernel, self._packed[kernel]))
-        binary: Binary = pickle.loads(artifact.data)
-        compiled = self._unpacker.kernel(specialization.source(kernel), binary)
         self.on_use(name)
-        if not warmup:
-            with self._setting_up():  # Triton 3.6 may build a launcher with the C compiler
+        source = specialization.source(kernel)
+        if (compiled := self._loaded.get((name, artifact.name))) is not None:
+            compiled.src = source  # or it would keep the kernel of a search that has ended
+        else:
+            binary: Binary = pickle.loads(artifact.data)
+            compiled = self._unpacker.kernel(source, binary)
+            if not warmup:
                 compiled._init_handles()
-            compiled._run = _GridChecked(compiled._run, functools.partial(self._on_launch, name, binary.formats))
+                compiled._run = _GridChecked(compiled._run, functools.partial(self._on_launch, name, binary.formats))
+                self._loaded[name, artifact.name] = compiled
         kernels[key] = compiled
         return compiled
 

@@ -166,6 +166,19 @@ def test_the_hash_from_another_process_is_tritons_own(monkeypatch):
     assert triton.runtime.cache.triton_key() == own
 
 
+def test_ptxas_runs_with_the_compilers_malloc_and_the_callers_own_tunables(cpu_pool, tmp_path, monkeypatch):
+    ptxas, seen = tmp_path / "ptxas", tmp_path / "seen"
+    ptxas.write_text(f'#!/bin/sh\necho "$GLIBC_TUNABLES" >{seen}\nexec {get_ptxas(H100.arch).path} "$@"\n')
+    ptxas.chmod(0o755)
+    for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"):  # which one serves an H100 depends on the version
+        monkeypatch.setenv(name, str(ptxas))
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=0")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    compile_through(cpu_pool, square, [record_square(16)])
+    tunables = seen.read_text().strip().split(":")
+    assert [each for each in tunables if "hugetlb" in each] == ["glibc.malloc.hugetlb=1", "glibc.malloc.hugetlb=0"]
+
+
 def test_compile_workers_do_not_import_torch(cpu_pool):
     compile_through(cpu_pool, square, [record_square(16)])
     workers = [p for p in psutil.Process().children(recursive=True) if "compile" in p.cmdline()]

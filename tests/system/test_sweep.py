@@ -6,12 +6,15 @@ import os
 import signal
 import sys
 import threading
+import uuid
 
 import psutil
 import pytest
 import torch
 import triton
+import triton.language as tl
 
+import paper_gpu
 import tunepool
 from kernels import SIZE, blocks, grid, tuned
 from support import PATIENCE, Doorbell, Journal, act, run_script, segfault, spin, start_script, statuses, survivors
@@ -110,6 +113,24 @@ def test_a_triton_binary_is_compiled_once_for_all_cases_and_devices(tmp_path):
         """,
     )
     assert output.strip() == "[1, 1, 1, 1] 4"  # a multiple of 16 is another specialization
+
+
+@pytest.mark.seam
+def test_a_binary_is_loaded_once_for_all_cases(tmp_path):
+    def store(x):
+        tl.store(x, 1)
+
+    kernel, loaded = paper_gpu.jit(store), Journal(tmp_path)
+
+    def fn(warps, x):
+        compiled = kernel[(1,)](x, num_warps=warps)
+        loaded.add(vars(compiled).setdefault("token", uuid.uuid4().hex))
+
+    cases = {size: functools.partial(lambda size: (torch.zeros(size),), size) for size in (1, 2, 3)}
+    with tunepool.Pool(["cpu"]):
+        results = tunepool.sweep(fn, [1, 2], cases, check=None)
+    assert [result.best.config for result in results.values()] == [1, 1, 1]
+    assert len(set(loaded.read())) == 2
 
 
 def test_cases_take_turns_in_a_worker_that_has_no_room_for_them_all():

@@ -1,5 +1,8 @@
 """Tolerances: what they forgive, and what cannot inflate them."""
 
+import math
+import random
+
 import pytest
 import torch
 
@@ -70,3 +73,23 @@ def test_noise_beside_exact_ones_is_not_the_scale():
 def test_a_twentieth_missing_is_caught_in_bf16():
     expected = (torch.rand(64) / 10 + 1).bfloat16()
     assert differs(expected * 0.95, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_the_short_cut_gives_the_verdict_of_a_comparison_of_every_cell(dtype):
+    chance, verdicts = random.Random(0), set()
+    oddities = [math.nan, math.inf, -math.inf, 0.0, -0.0, torch.finfo(dtype).max, -torch.finfo(dtype).max]
+    for _ in range(300):
+        rtol, atol = chance.choice([0, 1e-3]), chance.choice([0, 2**-6, 0.1, 1])
+        expected = torch.randn(chance.choice([1, 700]), dtype=dtype)
+        actual, cell = expected.clone(), chance.randrange(len(expected))
+        actual[cell] += atol * chance.choice([-1.01, -1, 0.5, 0.99, 1, 1.001, 1.01, 2])
+        for each in (actual, expected):
+            if chance.random() < 0.3:
+                each[chance.choice([cell, -1])] = chance.choice(oddities)
+        wide = torch.promote_types(dtype, torch.float32)
+        close = bool(torch.isclose(actual.to(wide), expected.to(wide), rtol, atol, equal_nan=True).all())
+        rules = Rules(Check(rtol=rtol, atol=atol), 0)
+        assert (Expected(Output(expected, None)).difference(actual, rules) == "") == close
+        verdicts.add(close)
+    assert verdicts == {True, False}

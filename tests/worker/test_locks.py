@@ -3,16 +3,8 @@
 import fcntl
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 
-import pytest
-
-from tunepool.coordinator.listener import Listener
 from tunepool.protocol.messages import Phase, Progress
-from tunepool.protocol.routes import Route
-from tunepool.worker.assignment import Assignment
-from tunepool.worker.post import Post
-from tunepool.worker.runs import RunCount
 
 
 def is_held(path):
@@ -22,17 +14,6 @@ def is_held(path):
         except BlockingIOError:
             return True
     return False
-
-
-@pytest.fixture
-def linked(tmp_path_factory):
-    """A coordinator's socket, a worker's post, and the worker's lock file."""
-    folder = tmp_path_factory.mktemp("s")
-    address, path = f"ipc://{folder}/socket", tmp_path_factory.mktemp("locks") / "gpu"
-    post = Post(Assignment("worker", Route(address, private=True), None, "", (str(path),), str(folder), 0), RunCount())
-    with closing(Listener()) as coordinator, closing(post._connection):
-        coordinator.bind(address)
-        yield coordinator, post, path
 
 
 def heard(coordinator):

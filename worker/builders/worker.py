@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from tunepool.protocol import settings
 from tunepool.protocol.jobs import Blob, Builder, Outcome, Status
 from tunepool.protocol.lifetime import is_crash
 from tunepool.protocol.messages import Broken, Build, Built, Failed, Message, Ready
@@ -34,12 +35,14 @@ def warm_up() -> None:
 def run(assignment: Assignment, runs: RunCount) -> NoReturn:
     os.nice(_NICENESS)
     post = Post(assignment, runs)
-    post.serve(Ready(), lambda order: _build(order, post) if isinstance(order, Build) else None)
+    post.serve(Ready(), lambda order: _build(order, post) if isinstance(order, Build) else None, chore=None)
 
 
 def _build(order: Build, post: Post) -> Message:
     task = order.compile
     post.adopt(order.environment)
+    if task.builder is Builder.TRITON:
+        settings.tune_compilers_malloc()
     try:
         code, request = pickle.loads(task.code.data), pickle.loads(task.request.data)
     except Exception as error:

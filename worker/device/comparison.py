@@ -10,6 +10,7 @@ import torch
 from tunepool.protocol.payload.check import Check
 
 _AT_ONCE = 8 << 20  # elements, which bounds the memory that a comparison takes
+_ORDINARY_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # Shorter floats are for storage: nothing sums in them.
 _COARSEST_ARITHMETIC = torch.finfo(torch.bfloat16).eps
@@ -33,11 +34,23 @@ def bits(values: torch.Tensor) -> torch.Tensor:
 
 
 def _pieces(*alike: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    return zip(*(_real(values).reshape(-1).split(_AT_ONCE) for values in alike), strict=True)
+    flat = tuple(_real(values).reshape(-1) for values in alike)
+    if flat[0].numel() <= _AT_ONCE:  # splitting costs more than comparing a small output
+        return iter([flat])
+    return zip(*(values.split(_AT_ONCE) for values in flat), strict=True)
 
 
 def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.dtype == second.dtype and all(torch.equal(*pair) for pair in _pieces(bits(first), bits(second)))
+
+
+def _widest_gap(first: torch.Tensor, second: torch.Tensor) -> float:
+    """At least that between any two cells. It is infinite unless both are finite, and of one ordinary float."""
+    if first.dtype != second.dtype or first.dtype not in _ORDINARY_FLOATS:
+        return math.inf
+    queued = [(ours - theirs).abs_().max() for ours, theirs in _pieces(first, second)]
+    widest = max(math.inf if math.isnan(gap) else gap for gap in map(float, queued))
+    return widest * (1 + torch.finfo(first.dtype).eps)  # the subtraction may have rounded down
 
 
 def _is_float(dtype: torch.dtype) -> bool:
@@ -125,9 +138,14 @@ class Expected:
             return _users_verdict(rules.check, actual, expected)
         if actual.shape != expected.shape or actual.is_complex() != expected.is_complex():
             return f"it is {actual.dtype} {tuple(actual.shape)}, not {expected.dtype} {tuple(expected.shape)}"
-        if not expected.numel() or identical(actual, expected):
+        if not expected.numel():
+            return ""
+        gap = _widest_gap(actual, expected)
+        if gap == 0 or (gap == math.inf and identical(actual, expected)):
             return ""
         rtol, atol = self._tolerances(actual.dtype, rules)
+        if gap <= atol < math.inf:  # which settles most comparisons, for a fifth of the work
+            return ""
         wide = _is_wide(actual.dtype, expected.dtype)
         wrong, seen, example = 0, 0, ""
         for found, wanted in _pieces(actual, expected):

@@ -6,14 +6,14 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import numpy
 import torch
 
-from tunepool.protocol.jobs import UNREADABLE, Blob, Effort, Finding, Findings, Place, Region
+from tunepool.protocol.jobs import UNREADABLE, Blob, Effort, Finding, Findings
 from tunepool.protocol.messages import Task, Timed
 from tunepool.protocol.payload.check import Check, argument_names, ignored_names
 from tunepool.protocol.payload.entries import Brief, Entry, Timer, Work
@@ -21,7 +21,7 @@ from tunepool.protocol.payload.memory import unpack
 from tunepool.protocol.stopwatch import Stopwatch, WallClock
 from tunepool.protocol.triton.launch import call_hook
 from tunepool.worker.device.backend import Backend
-from tunepool.worker.device.comparison import Expected, Output, Rules, epsilon
+from tunepool.worker.device.comparison import Rules, epsilon
 from tunepool.worker.device.graphs import Graphs
 from tunepool.worker.device.judges import Grouping, Judge, Produced, Reference, WrongResult
 from tunepool.worker.device.outputs import RETURNED, Outputs, Unreadable, poisoned_allocations
@@ -162,7 +162,7 @@ class LoadedSearch:
 
     def _unsteady_in_a_replay(self, job: int, returned: object) -> Findings:
         assert self._check is not None
-        with self._post.setting_up():
+        with self._checking(job):
             try:
                 found = self._examine(job, returned, self._check)
             except WrongResult as wrong:
@@ -191,16 +191,21 @@ class LoadedSearch:
             with nullcontext() if self._check is None else poisoned_allocations():
                 returned = stack.enter_context(self._work[job]())
             self._backend.synchronize()
-            # The config's deadline is not for checking. Saying so takes two messages, which a quick check can spare.
-            quick = job in self._stopwatches and self._last_check_seconds < _QUICK_CHECK_SECONDS
-            with nullcontext() if quick else self._post.setting_up():
-                began = time.monotonic()
+            with self._checking(job):
                 self.workspace.note_changes()
                 findings = {} if self._check is None else self._examine(job, returned, self._check)
-                self._last_check_seconds = time.monotonic() - began
         if job not in self._stopwatches:
             self._stopwatches[job] = self._backend.stopwatch(lambda: _once(self._work[job]))
         return findings
+
+    @contextmanager
+    def _checking(self, job: int) -> Iterator[None]:
+        """The config's deadline is not for checking. Saying so takes two messages, which a quick check can spare."""
+        quick = job in self._stopwatches and self._last_check_seconds < _QUICK_CHECK_SECONDS
+        with nullcontext() if quick else self._post.setting_up():
+            began = time.monotonic()
+            yield
+            self._last_check_seconds = time.monotonic() - began
 
     def _examine(self, job: int, returned: object, check: Check) -> Findings:
         changed, unreadable = self._outputs.changed(), {}
@@ -232,17 +237,3 @@ class LoadedSearch:
 def _once(work: Work) -> object:
     with work() as returned:
         return returned
-
-
-def rehearse(backend: Backend, place: Place) -> None:
-    """Load the kernels that copying, checking and timing use, so that a standby is ready at once."""
-    workspace = Workspace(backend)
-    size = 1 << 20
-    workspace.fill((Region(place, 0, size),), (Blob(bytes(size)),))
-    workspace.note_changes()
-    backend.stopwatch(workspace.damage).sample(workspace.restore)
-    copy = workspace.copies[0]
-    before, values = copy.pristine.view(torch.float16), copy.working.view(torch.float16)
-    values[:1].fill_(1)
-    values[1:2].fill_(2)
-    Expected(Output(values, before)).difference(before, Rules(Check(), 0))

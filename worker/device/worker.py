@@ -1,5 +1,6 @@
 """The device worker: runs candidates on its copies of the inputs, and says what went wrong."""
 
+import functools
 import gc
 import sys
 from typing import TYPE_CHECKING, NoReturn
@@ -23,7 +24,8 @@ from tunepool.worker.device.backend import Backend
 from tunepool.worker.device.cpu import CpuBackend
 from tunepool.worker.device.graphs import SpoiledCapture
 from tunepool.worker.device.judges import WrongResult
-from tunepool.worker.device.search import LoadedSearch, rehearse
+from tunepool.worker.device.rehearsal import rehearse
+from tunepool.worker.device.search import LoadedSearch
 from tunepool.worker.device.workspace import Workspace
 from tunepool.worker.post import Post
 from tunepool.worker.runs import RunCount
@@ -45,7 +47,8 @@ def run(assignment: Assignment, runs: RunCount) -> NoReturn:
     assert assignment.device is not None
     backend = _open(assignment.device)
     post = Post(assignment, runs)
-    post.serve(Ready(backend.memory_short()), DeviceWorker(backend, post).handle)
+    chore = None if assignment.device.target is None else functools.partial(rehearse, backend, Place.GPU)
+    post.serve(Ready(backend.memory_short()), DeviceWorker(backend, post).handle, chore)
 
 
 def _open(device: Device) -> Backend:
@@ -53,9 +56,7 @@ def _open(device: Device) -> Backend:
         return CpuBackend()
     from tunepool.worker.device.cuda import CudaBackend
 
-    backend = CudaBackend(device)
-    rehearse(backend, Place.GPU)
-    return backend
+    return CudaBackend(device)
 
 
 class DeviceWorker:

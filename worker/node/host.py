@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from tunepool.protocol.folders import own_folder
+
 _BYTES_PER_COMPILER = 1 << 30
 
 
@@ -27,14 +29,6 @@ def usable_cores() -> int:
 
 def lock_folder() -> Path:
     return own_folder(Path(tempfile.gettempdir(), f"tunepool-locks-{os.getuid()}"))
-
-
-def own_folder(folder: Path) -> Path:
-    """Made again if it has been swept away."""
-    folder.mkdir(mode=0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.getuid():
-        raise PermissionError(f"{folder} belongs to another user; set TMPDIR to a folder of your own")
-    return folder
 
 
 def core_names() -> list[str]:

@@ -9,7 +9,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+from tunepool.protocol import settings
 from tunepool.protocol.digest import digest
+from tunepool.protocol.folders import own_folder
 from tunepool.protocol.lifetime import adopt_orphans, describe_exit
 from tunepool.protocol.messages import StartWorker, WorkerExited
 from tunepool.protocol.startup import NodeStartup
@@ -33,6 +35,7 @@ class _TemplateProcess:
             ]
             self.process = subprocess.Popen(
                 command,
+                env=settings.for_compilers() if kind is Kind.COMPILE else None,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self.log,
@@ -63,7 +66,7 @@ class Supervisor:
         return {template.pipe.fileno(): kind for kind, template in self._templates.items()}
 
     def start(self, order: StartWorker) -> None:
-        host.own_folder(Path(self._scratch))
+        own_folder(Path(self._scratch))
         kind, visible_gpu, locks = Kind.of(order.device), "", []
         if order.device is None:
             self._cores.rotate(-1)  # each worker tries another core's lock first

@@ -1,0 +1,58 @@
+"""Loading the kernels that copying, checking and timing use, so that a standby is ready at once.
+
+CUDA loads each of torch's kernels at its first launch. Together that takes twice as long as making the context.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from tunepool.protocol.jobs import Blob, Place, Region
+from tunepool.protocol.payload.check import Check
+from tunepool.worker.device.backend import Backend
+from tunepool.worker.device.comparison import Expected, Output, Rules
+from tunepool.worker.device.workspace import Workspace
+
+_BYTES = 1 << 20
+
+
+class _Needed(Exception):
+    """An order has come."""
+
+
+class _Interruptible(TorchFunctionMode):
+    def __init__(self, is_needed: Callable[[], bool]) -> None:
+        self._is_needed = is_needed
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._is_needed():
+            raise _Needed
+        return function(*args, **kwargs or {})
+
+
+def rehearse(backend: Backend, place: Place, is_needed: Callable[[], bool]) -> bool:
+    """Return False if it has given way to an order. Another try is soon past what is loaded by then."""
+    try:
+        with _Interruptible(is_needed):
+            _go_through_a_trial(backend, place)
+    except _Needed:
+        return False
+    except torch.OutOfMemoryError:
+        pass  # a search has the memory, and loads what it uses
+    finally:
+        backend.synchronize()
+    return True
+
+
+def _go_through_a_trial(backend: Backend, place: Place) -> None:
+    workspace = Workspace(backend)
+    workspace.fill((Region(place, 0, _BYTES),), (Blob(bytes(_BYTES)),))
+    workspace.note_changes()
+    backend.stopwatch(workspace.damage).sample(workspace.restore)
+    copy = workspace.copies[0]
+    before, values = copy.pristine.view(torch.float16), copy.working.view(torch.float16)
+    values[:1].fill_(1)
+    values[1:2].fill_(2)
+    Expected(Output(values, before)).difference(before, Rules(Check(), 0))
