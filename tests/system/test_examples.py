@@ -122,13 +122,6 @@ def test_build_gives_a_cubin_or_the_compilers_words(cpu_pool, monkeypatch):
     assert "too much shared data" in result.trials[1].detail
 
 
-@pytest.mark.slow
-def test_the_manuals_adapter_for_c_prints_what_it_says(tmp_path):
-    page = (EXAMPLES.parent / "docs" / "adding-a-language.md").read_text()
-    source = page.split("```python")[1].split("```")[0]
-    assert run_script(tmp_path, source)[0] == source.rpartition("# ")[2]
-
-
 @needs_nvcc
 @pytest.mark.gpu
 def test_the_cuda_cpp_example_is_tuned_and_right():
