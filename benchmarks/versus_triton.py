@@ -17,15 +17,16 @@ RATIOS = [
     ("cold", "stock cold", "cold", "seconds"),
     ("cold, Triton's threads", "threaded", "cold", "seconds"),
     ("cold, whole script", "stock cold", "script", "process"),
+    ("the same, with the pool opened first", "stock cold", "pool first", "process"),
     ("warm", "stock warm", "warm", "seconds"),
     ("two configs, cold", "stock pair", "pair", "seconds"),
     ("stored, against a plain launch", "plain", "stored", "seconds"),
 ]
-WHOLE_SEARCHES = "cold", "warm", "script", "stock cold", "stock warm", "threaded"
+WHOLE_SEARCHES = "cold", "warm", "script", "pool first", "stock cold", "stock warm", "threaded"
 
 
-def measure(environment: dict[str, str], *arguments: str) -> dict:
-    command = [sys.executable, str(Path(__file__).with_name("measure.py")), *arguments]
+def measure(environment: dict[str, str], *arguments: str, program: str = "measure.py") -> dict:
+    command = [sys.executable, str(Path(__file__).with_name(program)), *arguments]
     began = time.perf_counter()
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
     result = json.loads(output.splitlines()[-1]) | {"process": time.perf_counter() - began}
@@ -43,6 +44,7 @@ def run(name: str, with_stock: bool, scratch: Path) -> dict[str, dict]:
         "pair": measure(cache("pair"), "pooled", name, "pair"),
         "script": measure(with_its_store := cache("script"), "script", name),
         "stored": measure(with_its_store, "stored", name),
+        "pool first": measure(cache("pool-first"), "script", name, program="pool_first.py"),
     }
     runs["plain"] = measure(with_its_store, "plain", name, str(runs["script"]["pick"]))
     if with_stock:
@@ -60,7 +62,7 @@ def run(name: str, with_stock: bool, scratch: Path) -> dict[str, dict]:
 
 def report(figures: dict[str, dict]) -> None:
     def row(title, values, show, mean=statistics.geometric_mean):
-        print(f"{title:34}", *(f"{show(each):>11}" for each in (*values, mean(values))))
+        print(f"{title:36}", *(f"{show(each):>11}" for each in (*values, mean(values))))
 
     def column(run, figure):
         return [runs[run][figure] for runs in figures.values()]
@@ -68,7 +70,7 @@ def report(figures: dict[str, dict]) -> None:
     seconds = "{:.3f} s".format
     ran = set.intersection(*map(set, figures.values()))
     print(machine())
-    print(f"{'':34}", *(f"{name:>11}" for name in (*figures, "mean")))
+    print(f"{'':36}", *(f"{name:>11}" for name in (*figures, "mean")))
     for title, theirs, ours, figure in RATIOS:
         row(title, column(ours, figure), seconds)
         if theirs in ran:
