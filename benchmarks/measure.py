@@ -111,7 +111,8 @@ def seconds_added(workload: Workload, inputs: Inputs, *faulty: list, **options) 
     """The median of three warm searches, and then what each list of faulting configs adds to it."""
 
     def seconds(extra):
-        settle()
+        if log.buffer:  # a worker has been replaced
+            settle()
         log.flush()
         configs = [*workload.configs(), *extra]
         taken = first_call(tunepool.autotune, workload, inputs, configs, force=True, **options)["seconds"]
@@ -120,6 +121,7 @@ def seconds_added(workload: Workload, inputs: Inputs, *faulty: list, **options) 
 
     log = logging.handlers.BufferingHandler(capacity=1000)
     logging.getLogger("tunepool").addHandler(log)
+    settle()
     clean = statistics.median(seconds([]) for _ in range(3))
     return [clean, *(seconds(extra) - clean for extra in faulty)]
 

@@ -61,10 +61,13 @@ def worker_folder() -> str | None:
 @contextlib.contextmanager
 def temporary_files_end_with_the_worker() -> Iterator[None]:
     """For a compiler, which leaves its files behind when it is killed. A user's `build` may want to keep its own."""
-    before = tempfile.tempdir
-    tempfile.tempdir = worker_folder() or before
-    try:
+    if (folder := worker_folder()) is None:
         yield
+        return
+    before, tempfile.tempdir = tempfile.tempdir, folder
+    try:
+        with settings.temporary_folder_of_programs(folder):
+            yield
     finally:
         tempfile.tempdir = before
 

@@ -1,7 +1,8 @@
 """Every environment variable that tunepool reads."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -138,6 +139,19 @@ def in_worker() -> bool:
 def worker_scratch() -> Path | None:
     """In a worker, the name of a folder that is removed when it ends. It may not exist."""
     return Path(os.environ[_IN_WORKER]) if in_worker() else None
+
+
+@contextmanager
+def temporary_folder_of_programs(folder: str) -> Iterator[None]:
+    """Of those that are started within the block."""
+    before, os.environ["TMPDIR"] = os.environ.get("TMPDIR"), folder
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["TMPDIR"]
+        else:
+            os.environ["TMPDIR"] = before
 
 
 def become_worker(visible_gpu: str, scratch: str) -> None:

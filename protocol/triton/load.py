@@ -20,6 +20,7 @@ from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
 
 from tunepool.protocol.cuda import GRID_LIMITS
+from tunepool.protocol.folders import temporary_files_end_with_the_worker, worker_folder
 from tunepool.protocol.jobs import Blob, Compile, Target
 from tunepool.protocol.triton.compile import Binary, Specialization, pack_kernel, short_formats
 
@@ -37,7 +38,7 @@ def warm_up() -> None:
 
 
 def _from_bytes(source: Any, binary: Binary) -> CompiledKernel:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=worker_folder()) as folder:
         for name, data in binary.files.items():
             Path(folder, name).write_bytes(data)
         return CompiledKernel(source, {name: str(Path(folder, name)) for name in binary.files}, binary.hash)
@@ -74,7 +75,7 @@ def _keep_launchers(setting_up: Callable[[], AbstractContextManager[None]]) -> N
 
     def build_once(src: str, name: str, **options: Any) -> Any:
         if (src, name) not in modules:
-            with setting_up():  # it may take the C compiler
+            with setting_up(), temporary_files_end_with_the_worker():  # it may take the C compiler
                 modules[src, name] = build(src, name, **options)
         return modules[src, name]
 

@@ -1,12 +1,15 @@
 import os
 import signal
+import subprocess
+import tempfile
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from support import in_a_fork, kill_self
-from tunepool.protocol.folders import PrivateFolder, remove_abandoned
+from tunepool.protocol import settings
+from tunepool.protocol.folders import PrivateFolder, remove_abandoned, temporary_files_end_with_the_worker
 
 
 @pytest.fixture
@@ -35,3 +38,13 @@ def test_a_fork_leaves_its_parents_folder_in_place_and_locked(temporary):
     with closing(PrivateFolder()) as folder:
         assert in_a_fork(lambda: folder.close() or remove_abandoned()) == 0
         assert os.path.exists(folder.path)
+
+
+@pytest.mark.parametrize("tmpdir", [None, "/var/tmp"])
+def test_a_compilers_own_programs_keep_their_files_in_the_workers_folder(tmp_path, monkeypatch, tmpdir):
+    monkeypatch.setattr(settings, "worker_scratch", lambda: tmp_path / "worker")
+    monkeypatch.delenv("TMPDIR", raising=False) if tmpdir is None else monkeypatch.setenv("TMPDIR", tmpdir)
+    with temporary_files_end_with_the_worker():
+        made = subprocess.check_output("mktemp", text=True), tempfile.mkdtemp()
+    assert {Path(each).parent for each in made} == {tmp_path / "worker"}
+    assert os.environ.get("TMPDIR") == tmpdir

@@ -6,6 +6,7 @@ import torch
 import triton
 
 from tunepool.protocol import cuda
+from tunepool.protocol.folders import temporary_files_end_with_the_worker
 from tunepool.protocol.jobs import Device, Outcome, Place, Region, Status
 from tunepool.protocol.stopwatch import HeldEvents, flush_buffer
 from tunepool.worker.device.cpu import CpuBackend
@@ -19,7 +20,8 @@ class CudaBackend(CpuBackend):
             raise RuntimeError(f"expected to see {device.id} alone, but saw {found}")
         self._device = device
         self._flush = flush_buffer()
-        triton.runtime.driver.active.get_current_target()  # builds Triton's driver module, if need be
+        with temporary_files_end_with_the_worker():
+            triton.runtime.driver.active.get_current_target()  # builds Triton's driver module, if need be
 
     def allocate(self, place: Place, size: int) -> torch.Tensor:
         if place is Place.GPU:
