@@ -113,6 +113,12 @@ def tune_compilers_malloc() -> None:
     os.environ[_TUNABLES] = for_compilers()[_TUNABLES]
 
 
+def untune_compilers_malloc() -> None:
+    """In a process that was started with `for_compilers`, whose own malloc stays as it is."""
+    if own := os.environ.pop(_TUNABLES, "").removeprefix(_COMPILERS_MALLOC).removeprefix(":"):
+        os.environ[_TUNABLES] = own
+
+
 def take_startup() -> str:
     return os.environ.pop(_STARTUP)
 

@@ -2,6 +2,8 @@
 
 import mmap
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from tunepool.protocol.messages import Load, Message, Release, Run
 
@@ -30,10 +32,13 @@ class Growth:
             self._unrun.discard(order.search)
         return self._before - self._at_start - sum(self._dues.values()) > self._limit
 
-    def excuse(self) -> None:
-        """What it has grown by since the last order is part of its start."""
-        before, self._before = self._before, self._private_bytes()
-        self._at_start += self._before - before
+    @contextmanager
+    def excused(self) -> Iterator[None]:
+        """What it grows by in the block is part of its start."""
+        before = self._private_bytes()
+        yield
+        grown = self._private_bytes() - before
+        self._at_start, self._before = self._at_start + grown, self._before + grown
 
     def _private_bytes(self) -> int:
         _, resident, shared, *_ = os.pread(self._statm, 256, 0).split()

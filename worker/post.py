@@ -49,8 +49,8 @@ class Post:
         self._send(greeting)
         while True:
             if chore is not None and not self.is_spent and not self._connection.has_input(_LULL_SECONDS):
-                chore = None if chore(self._connection.has_input) else chore
-                growth.excuse()
+                with growth.excused():
+                    chore = None if chore(self._connection.has_input) else chore
             if (order := self._connection.receive(None if chore is None or self.is_spent else 0)) is None:
                 continue
             os.ftruncate(_STDERR, 0)  # so that a death is reported with this order's output alone

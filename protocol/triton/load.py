@@ -64,7 +64,7 @@ class Unpacker:
         return compiled
 
 
-def _keep_launchers(setting_up: Callable[[], AbstractContextManager[None]]) -> None:
+def _keep_launchers() -> None:
     """Triton 3.6 writes a launcher and loads it from disk for each kernel, though a search's kernels share one."""
     write, build, sources, modules = nvidia.make_launcher, nvidia.compile_module_from_src, {}, {}
 
@@ -75,7 +75,7 @@ def _keep_launchers(setting_up: Callable[[], AbstractContextManager[None]]) -> N
 
     def build_once(src: str, name: str, **options: Any) -> Any:
         if (src, name) not in modules:
-            with setting_up(), temporary_files_end_with_the_worker():  # it may take the C compiler
+            with temporary_files_end_with_the_worker():
                 modules[src, name] = build(src, name, **options)
         return modules[src, name]
 
@@ -119,6 +119,7 @@ class Interceptor:
         self.artifacts: Mapping[str, Blob] | None = None  # None: compile in this process
         self.formats: set[str] = set()  # collects those of the binaries that are launched
         self.on_use: Callable[[str], None] = lambda artifact: None
+        self._setting_up = setting_up
         self._unpacker = Unpacker()
         self._packed: weakref.WeakKeyDictionary[Any, Blob] = weakref.WeakKeyDictionary()  # each config asks again
         # Each case of a sweep has its own copy of a kernel, and they launch the same binaries.
@@ -146,7 +147,7 @@ class Interceptor:
 
         JITFunction._do_compile, Autotuner._bench = do_compile, bench_in_place
         if hasattr(nvidia, "make_launcher"):
-            _keep_launchers(setting_up)
+            _keep_launchers()
         triton.set_allocator(_allocate_scratch)
 
     @staticmethod
@@ -167,12 +168,13 @@ class Interceptor:
         self.on_use(name)
         source = specialization.source(kernel)
         if (compiled := self._loaded.get((name, artifact.name))) is not None:
-            compiled.src = source  # or it would keep the kernel of a search that has ended
+            compiled.src = source  # so that it keeps only the latest search's kernel alive
         else:
             binary: Binary = pickle.loads(artifact.data)
             compiled = self._unpacker.kernel(source, binary)
             if not warmup:
-                compiled._init_handles()
+                with self._setting_up():  # Triton 3.6 may build a launcher with the C compiler
+                    compiled._init_handles()
                 compiled._run = _GridChecked(compiled._run, functools.partial(self._on_launch, name, binary.formats))
                 self._loaded[name, artifact.name] = compiled
         kernels[key] = compiled

@@ -103,3 +103,13 @@ def test_a_file_that_build_leaves_in_the_temporary_folder_is_its_own():
         folder = tunepool.tune(os.listdir, [0], build=lambda config: tempfile.mkdtemp()).built
     assert os.path.dirname(folder) == tempfile.gettempdir()
     os.rmdir(folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tunables", [None, "glibc.malloc.check=0"])
+def test_a_daemons_build_gets_its_nodes_own_tunables(cluster, monkeypatch, tunables):
+    monkeypatch.delenv("GLIBC_TUNABLES", False) if tunables is None else monkeypatch.setenv("GLIBC_TUNABLES", tunables)
+    cluster.serve()
+    cluster.node(devices="cpu", cores=1)
+    build, pool = lambda _: os.environ.get("GLIBC_TUNABLES"), cluster.connect()
+    assert tunepool.tune(lambda built: None, [0], build=build, pool=pool).built == tunables

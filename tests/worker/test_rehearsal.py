@@ -4,10 +4,12 @@ import itertools
 
 import pytest
 
+from tunepool.protocol.cuda import DriverError
 from tunepool.protocol.jobs import Place
-from tunepool.protocol.messages import Ready, Release
+from tunepool.protocol.messages import Load, Ready, Release
 from tunepool.worker.device.cpu import CpuBackend
 from tunepool.worker.device.rehearsal import rehearse
+from tunepool.worker.growth import Growth
 
 
 def test_it_gives_way_before_any_of_its_kernels_and_can_be_begun_again():
@@ -39,3 +41,25 @@ def test_a_worker_greets_first_and_takes_up_its_chore_again_after_an_order(linke
     with pytest.raises(EOFError):
         post.serve(Ready(), done.append, chore)
     assert done == ["chore", Release("search"), "chore"]
+
+
+def test_a_standby_without_the_memory_to_rehearse_lives_on():
+    class Full(CpuBackend):
+        def allocate(self, place, size):
+            raise DriverError("CUDA error 2: out of memory", 2)
+
+    assert rehearse(Full(), Place.HOST, lambda: False)
+
+
+def test_a_chore_is_no_growth_and_hides_none(monkeypatch):
+    held = [100]
+    monkeypatch.setattr(Growth, "_private_bytes", lambda self: sum(held))
+    growth = Growth(limit=50)
+    held.append(200)  # an order's contents, which are gone by the time of the chore
+    assert not growth.is_excessive_after(Load("search", None, None, (), None, False))
+    held.pop()
+    with growth.excused():
+        held.append(80)
+    assert not growth.is_excessive_after(Release("search"))
+    held.append(51)
+    assert growth.is_excessive_after(Release("another"))

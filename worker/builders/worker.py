@@ -34,6 +34,7 @@ def warm_up() -> None:
 
 def run(assignment: Assignment, runs: RunCount) -> NoReturn:
     os.nice(_NICENESS)
+    settings.untune_compilers_malloc()  # a user's `build` gets the variables that the user or the node has
     post = Post(assignment, runs)
     post.serve(Ready(), lambda order: _build(order, post) if isinstance(order, Build) else None, chore=None)
 

@@ -39,8 +39,8 @@ def rehearse(backend: Backend, place: Place, is_needed: Callable[[], bool]) -> b
             _go_through_a_trial(backend, place)
     except _Needed:
         return False
-    except torch.OutOfMemoryError:
-        pass  # a search has the memory, and loads what it uses
+    except RuntimeError:
+        pass  # memory is short, most likely. A search that meets the same error reports it, and a standby could not
     finally:
         backend.synchronize()
     return True
@@ -50,7 +50,8 @@ def _go_through_a_trial(backend: Backend, place: Place) -> None:
     workspace = Workspace(backend)
     workspace.fill((Region(place, 0, _BYTES),), (Blob(bytes(_BYTES)),))
     workspace.note_changes()
-    backend.stopwatch(workspace.damage).sample(workspace.restore)
+    workspace.damage()
+    backend.stopwatch(workspace.restore).sample(workspace.restore)
     copy = workspace.copies[0]
     before, values = copy.pristine.view(torch.float16), copy.working.view(torch.float16)
     values[:1].fill_(1)

@@ -194,6 +194,9 @@ class LoadedSearch:
             with self._checking(job):
                 self.workspace.note_changes()
                 findings = {} if self._check is None else self._examine(job, returned, self._check)
+        if not self._stopwatches:
+            with self._post.setting_up():  # a worker that has not rehearsed loads the stopwatch's own kernels
+                self._backend.stopwatch(lambda: None).sample(lambda: None)
         if job not in self._stopwatches:
             self._stopwatches[job] = self._backend.stopwatch(lambda: _once(self._work[job]))
         return findings
