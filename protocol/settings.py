@@ -103,14 +103,19 @@ def for_program(startup: str, path: Iterable[str]) -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join(path), _STARTUP: startup}
 
 
+def _compilers_tunables() -> str:
+    """Of two settings of a tunable the later one holds."""
+    return ":".join(filter(None, [_COMPILERS_MALLOC, os.environ.get(_TUNABLES)]))
+
+
 def for_compilers() -> dict[str, str]:
-    """This process's variables, for one that compiles. Of two settings of a tunable the later one holds."""
-    return {**os.environ, _TUNABLES: ":".join(filter(None, [_COMPILERS_MALLOC, os.environ.get(_TUNABLES)]))}
+    """This process's variables, for one that compiles."""
+    return {**os.environ, _TUNABLES: _compilers_tunables()}
 
 
 def tune_compilers_malloc() -> None:
     """In a worker that has adopted a client's variables, for the programs that it starts."""
-    os.environ[_TUNABLES] = for_compilers()[_TUNABLES]
+    os.environ[_TUNABLES] = _compilers_tunables()
 
 
 def untune_compilers_malloc() -> None:

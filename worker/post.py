@@ -48,15 +48,17 @@ class Post:
         growth = Growth(self._growth_bytes)
         self._send(greeting)
         while True:
-            if chore is not None and not self.is_spent and not self._connection.has_input(_LULL_SECONDS):
+            if chore is not None and not self._connection.has_input(_LULL_SECONDS):
                 with growth.excused():
                     chore = None if chore(self._connection.has_input) else chore
-            if (order := self._connection.receive(None if chore is None or self.is_spent else 0)) is None:
+            if (order := self._connection.receive(None if chore is None else 0)) is None:
                 continue
             os.ftruncate(_STDERR, 0)  # so that a death is reported with this order's output alone
             if isinstance(order, Run):
                 self._runs.add_one()
             answer = handle(order)
+            if self.is_spent:
+                chore = None
             if growth.is_excessive_after(order) or self.is_spent:
                 self._send(Bloated())
             if answer is not None:

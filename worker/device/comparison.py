@@ -144,7 +144,7 @@ class Expected:
         if gap == 0 or (gap == math.inf and identical(actual, expected)):
             return ""
         rtol, atol = self._tolerances(actual.dtype, rules)
-        if gap <= atol < math.inf:  # which settles most comparisons, for a fifth of the work
+        if gap <= atol < math.inf:  # which settles most comparisons
             return ""
         wide = _is_wide(actual.dtype, expected.dtype)
         wrong, seen, example = 0, 0, ""
