@@ -41,6 +41,7 @@ def run(name: str, with_stock: bool, scratch: Path) -> dict[str, dict]:
     runs = {
         "cold": measure(cache("pooled"), "pooled", name),
         "warm": measure(cache("pooled"), "pooled", name, "faults"),
+        "warm parts": measure(cache("pooled"), name, program="warm_parts.py"),
         "pair": measure(cache("pair"), "pooled", name, "pair"),
         "script": measure(with_its_store := cache("script"), "script", name),
         "stored": measure(with_its_store, "stored", name),
@@ -82,6 +83,11 @@ def report(figures: dict[str, dict]) -> None:
     # A difference of times can be negative, and then has no geometric mean.
     row("one illegal access adds", column("warm", "fault"), seconds, statistics.mean)
     row("each of ten in a row adds", column("warm", "in a row"), seconds, statistics.mean)
+    for title, figure in (("a warm search, profiled", "profile"), ("a bare loop of its launches", "floor")):
+        parts = column("warm parts", figure)
+        row(title, [sum(each.values()) for each in parts], seconds)
+        for phase in parts[0]:
+            row(f"  {phase}", [each[phase] for each in parts], seconds, statistics.mean)
     row("best config, re-timed", column("cold", "best"), "{:.1f} us".format)
     for search in (each for each in WHOLE_SEARCHES if each in ran):
         row(f"pick behind it: {search}", column(search, "behind"), lambda ratio: f"{ratio - 1:+.2%}")
