@@ -1,0 +1,27 @@
+"""What a device worker keeps out of a config's deadline."""
+
+from tunepool.protocol.jobs import Effort
+from tunepool.protocol.messages import Phase, Task
+from tunepool.protocol.payload.entries import Brief, Call, Program
+from tunepool.protocol.payload.memory import Exporter
+from tunepool.worker.device.cpu import CpuBackend
+from tunepool.worker.device.search import LoadedSearch
+from tunepool.worker.device.workspace import Workspace
+
+
+def test_the_first_sample_of_a_search_is_of_no_config_and_has_no_deadline(linked):
+    _, post, _ = linked
+    samples = []
+
+    class Noting(CpuBackend):
+        def stopwatch(self, work):
+            return super().stopwatch(lambda: samples.append((work(), post._phase)))
+
+    inputs, backend = Exporter({}), Noting()
+    brief = inputs.pack(Brief(Program(abs), (), (), None), "the brief")
+    search = LoadedSearch(backend, Workspace(backend), brief, post)
+    for job in 1, 2:
+        search.bind(Task(job, inputs.pack(Call(job), "the config"), {}))
+        with post.turn():
+            search.measure([job], Effort(samples=1, at_least=1, seconds=0))
+    assert samples == [(None, Phase.SETUP), (1, Phase.RUNNING), (2, Phase.RUNNING)]
