@@ -18,6 +18,7 @@ test: install
 
 test-all:
 	$(MAKE) test MARKS=
+	$(MAKE) test MARKS=alone JOBS=0
 	$(MAKE) test-languages
 
 # A process for each, since they are slow to import.

@@ -50,6 +50,7 @@ def test_r5_reinterpreted_bytes_are_compared_as_fp8(pool):
     assert failed(kernel) == blocks(200)
 
 
+@pytest.mark.alone
 def test_r8_with_200_mb_free_the_search_is_in_process_and_marks_nothing_bad(caplog):
     kernel = tuned(None, blocks(512, 1024), force=False)
     x = torch.zeros(SIZE, device="cuda")
