@@ -1,9 +1,47 @@
+import pathlib
+
+import numpy
 import pytest
 import torch
 import triton
+import triton.language as tl
+import triton.testing
 
+import tunepool
 from support import run_script
 from tunepool.protocol.identity import fingerprint
+from tunepool.protocol.payload.entries import Timer
+from tunepool.protocol.payload.modes import TorchModes
+from tunepool.protocol.triton.launch import Hooks, ZeroArguments
+
+# Users' stores are keyed by such hashes. One that changes here loses their results.
+PINNED = {
+    "9fac7f10f421692e98a41fce0481eb1e": (1, 1.5, "a", None, b"b", range(3)),
+    "46353aabd2111f62f3aee03fa8f0cb61": {"B": 64, "A": [1, 2]},
+    "9ffa4e3923f08655d0e05cf97a784378": torch.zeros(4, 8, dtype=torch.float16).T,
+    "92b6890f9d035a95133fa3c869438298": numpy.zeros((2, 3), numpy.float32),
+    "03e96b0e6ca1172ae2b34cf835606a6c": tunepool.Check(rtol=0.01, ignore=["scratch"]),
+    "6a900ebb96aa5c547ce74a55e111a38e": Hooks((ZeroArguments(("out",)),)),
+    "935fc629d18e2131cfa7bc6f46651439": TorchModes(True, torch.float32, False, False, {"cuda": torch.bfloat16}),
+    "8c0555d6f333e31126682ba7f8e9dd40": Timer(triton.testing.do_bench, True),
+    "280a447307dea16d9cef3357b685abfb": (
+        *(torch.nn.functional.softmax, torch.relu, torch.nn.Linear),
+        *(tl.float16, pathlib, numpy.sum),
+    ),
+}
+
+
+@pytest.mark.parametrize("expected", PINNED)
+def test_released_fingerprints_have_not_changed(expected, monkeypatch):
+    for package, version in {torch: "2.13.0", triton: "3.9.0", numpy: "2.0.0"}.items():
+        monkeypatch.setattr(package, "__version__", version)
+    assert fingerprint(PINNED[expected]) == expected
+
+
+def test_released_fingerprints_of_elements_have_not_changed():
+    transposed, expanded = torch.arange(6).view(2, 3).T, torch.ones(3, dtype=torch.bfloat16).expand(2, 3)
+    assert fingerprint(transposed, contents=True) == "f53783c2ace208194c99ebfc73480b15"
+    assert fingerprint(expanded, contents=True) == "bbc1eae4c2939ca4d1b013236f3e7de5"
 
 
 def test_fingerprints_are_the_same_in_every_process(tmp_path):

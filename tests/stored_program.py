@@ -1,0 +1,82 @@
+"""The program that wrote `data/store_5f47eb7.zip`. It prints each search's winner, and whether it has started a pool.
+
+Its functions are part of the stored ids, so they must not be edited. What else an id takes from the host is fixed here.
+"""
+
+import enum
+import functools
+import json
+import sys
+import time
+from dataclasses import dataclass
+
+import psutil
+import torch
+import triton
+import triton.language as tl
+
+import paper_gpu
+import tunepool
+from tunepool.client import devices
+
+NAPS = {"fast": 0, "slow": 0.02}
+
+
+class Speed(enum.Enum):
+    FAST = "fast"
+    SLOW = "slow"
+
+
+@dataclass(frozen=True)
+class Tile:
+    speed: Speed
+    rows: int = 8
+
+
+def add_one(x, size, BLOCK: tl.constexpr, STRAY: tl.constexpr):
+    offsets = tl.arange(0, BLOCK)
+    tl.atomic_add(x + STRAY + offsets, 1.0, mask=offsets < size)
+
+
+def double(tile, x):
+    time.sleep(NAPS[tile.speed.value])
+    return x * 2
+
+
+def ones(size, dtype):
+    return (torch.ones(size, dtype=dtype),)
+
+
+def interpreted():
+    configs = [triton.Config({"BLOCK": block, "STRAY": stray}) for block, stray in [(16, 1 << 40), (16, 0), (32, 0)]]
+    kernel = tunepool.autotune(configs, key=["size"], reset_to_zero=["x"])(triton.jit(add_one))
+    kernel[(1,)](torch.ones(16), 10)
+    return kernel.best_config.kwargs
+
+
+def callables():
+    tiles = [Tile(Speed.SLOW), Tile(Speed.FAST)]
+    tuned = tunepool.tune(double, tiles, (torch.ones(4),), key="tune", check=tunepool.Check(lambda x: x + x))
+    cases = {size: functools.partial(ones, size=size, dtype=torch.float16) for size in (2, 3)}
+    swept = tunepool.sweep(double, tiles, cases, key="sweep", time_budget=600)
+    built = tunepool.tune(lambda files: time.sleep(NAPS[files["name"].decode()]), ["slow", "fast"], build=build, key=1)
+    return [result.best.config.speed.value for result in (tuned, *swept.values())] + [built.built["name"].decode()]
+
+
+def build(name):
+    return tunepool.Files(name=name.encode())
+
+
+def compiled():
+    paper_gpu.plug_in()
+    configs = [triton.Config({"BLOCK": 16, "STRAY": 0}, num_warps=warps) for warps in (4, 1)]
+    kernel = tunepool.autotune(configs, key=["size"])(paper_gpu.jit(add_one))
+    kernel[(1,)](torch.zeros(16), 10)
+    return kernel.best_config.num_warps
+
+
+if __name__ == "__main__":
+    devices._processor = lambda: "any"
+    torch.__version__, triton.__version__ = "2.13.0", "3.9.0"
+    winners = globals()[sys.argv[1]]()
+    print(json.dumps([winners, "pool" if psutil.Process().children() else "no pool"]))

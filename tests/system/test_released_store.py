@@ -1,0 +1,46 @@
+"""What release 5f47eb7 stored is still found: its ids have not changed, and its winners' folders load."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import triton
+
+from support import PATIENCE, tunepool_command
+
+TESTS = Path(__file__).parents[1]
+ONLY_3_11 = pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the ids hash Python 3.11's bytecode")
+ONLY_3_9_0 = pytest.mark.skipif(triton.__version__ != "3.9.0", reason="the binary is of Triton 3.9.0")
+
+
+@pytest.fixture
+def home(tmp_path):
+    shutil.unpack_archive(TESTS / "data" / "store_5f47eb7.zip", tmp_path / "home")
+    return tmp_path / "home"
+
+
+def test_it_opens_whole(home):
+    shown = json.loads(tunepool_command(home, "results", "show", "--json"))
+    assert sorted(each["origin"] for each in shown) == ["autotune", "autotune", "sweep", "sweep", "tune", "tune"]
+    assert [(each["timed"], Path(each["best"]["folder"], "result.json").exists()) for each in shown] == [(2, True)] * 6
+    assert sum(each["failed"] for each in shown) == 1
+
+
+@pytest.mark.seam
+@pytest.mark.parametrize(
+    ("part", "variables", "winners"),
+    [
+        pytest.param("interpreted", {"TRITON_INTERPRET": "1"}, {"BLOCK": 16, "STRAY": 0}, marks=ONLY_3_9_0),
+        pytest.param("compiled", {"TRITON_DISABLE_LINE_INFO": "1"}, 1, marks=ONLY_3_9_0),
+        pytest.param("callables", {}, ["fast"] * 4, marks=ONLY_3_11),
+    ],
+)
+def test_the_program_that_wrote_it_needs_no_pool(home, part, variables, winners):
+    environment = os.environ | variables | {"TUNEPOOL_HOME": str(home), "TUNEPOOL_DEVICES": "cpu"}
+    command = sys.executable, TESTS / "stored_program.py", part
+    process = subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True, timeout=PATIENCE)
+    assert json.loads(process.stdout or "null") == [winners, "no pool"], process.stderr
