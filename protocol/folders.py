@@ -18,6 +18,7 @@ class PrivateFolder:
     """Of mode 0700. It holds a lock, by which `remove_abandoned` knows that it is in use."""
 
     def __init__(self) -> None:
+        os.makedirs(_parent(), exist_ok=True)  # a cleaner may have removed the temporary folder itself
         self._owner, self.path = os.getpid(), tempfile.mkdtemp(prefix=_PREFIX, dir=_parent())
         self._lock = (unready := Path(self.path, "unready")).open("wb")
         fcntl.flock(self._lock, fcntl.LOCK_EX)
@@ -34,7 +35,7 @@ def remove_abandoned() -> None:
     """The private folders of this user's processes that were killed."""
     for folder in Path(_parent()).glob(f"{_PREFIX}*"):
         with contextlib.suppress(OSError):  # in use, gone meanwhile, or no such folder
-            if folder.lstat().st_uid == os.getuid():
+            if folder.lstat().st_uid == os.geteuid():
                 with (folder / _lock_name()).open("r+b") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     shutil.rmtree(folder)
@@ -43,8 +44,8 @@ def remove_abandoned() -> None:
 def own_folder(folder: Path) -> Path:
     """Made again if it has been swept away."""
     if not os.path.lexists(folder):
-        folder.mkdir(mode=0o700, exist_ok=True)
-    if folder.lstat().st_uid != os.getuid():
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.lstat().st_uid != os.geteuid():
         raise PermissionError(f"{folder} belongs to another user; set TMPDIR to a folder of your own")
     return folder
 

@@ -31,7 +31,7 @@ class Source:
 
 def note_imports(code: types.CodeType, package: str | None) -> None:
     """Of a function that travels."""
-    _noted.update(_imports(code, package))
+    _noted.update(imported_names(code, package))
 
 
 def pack_noted() -> Blob:
@@ -40,7 +40,7 @@ def pack_noted() -> Blob:
 
 
 def imported_hashes(code: types.CodeType, package: str | None) -> dict[str, str]:
-    sources = _sources(list(_imports(code, package)))
+    sources = _sources(list(imported_names(code, package)))
     return {name: hashlib.sha256(source.text).hexdigest() for name, source in sources.items() if source.file}
 
 
@@ -105,13 +105,13 @@ def _sources(wanted: list[str]) -> dict[str, Source]:
 @functools.lru_cache(maxsize=4096)
 def _imports_of_text(text: bytes, package: str | None) -> frozenset[str]:
     try:
-        return frozenset(_imports(compile(text, "", "exec", dont_inherit=True), package))
+        return frozenset(imported_names(compile(text, "", "exec", dont_inherit=True), package))
     except (SyntaxError, ValueError):
         return frozenset()  # the worker will say so, if it comes to import it
 
 
-def _imports(code: types.CodeType, package: str | None) -> Iterator[str]:
-    """Absolute names. One that follows `from ... import` may be no module."""
+def imported_names(code: types.CodeType, package: str | None) -> Iterator[str]:
+    """Give the absolute names that the code imports. One that follows `from ... import` may be no module."""
     if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
@@ -120,18 +120,24 @@ def _imports(code: types.CodeType, package: str | None) -> Iterator[str]:
                 yield from (name, *(f"{name}.{member}" for member in members.argval or ()))
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
-            yield from _imports(constant, package)
+            yield from imported_names(constant, package)
+
+
+def specs_along(name: str) -> Iterator[ModuleSpec]:
+    """Find the packages above a module, and then the module, without importing any of them."""
+    folders, parts = None, name.split(".")
+    for count, part in enumerate(parts, 1):
+        # Under its last name alone: the finder would look for a namespace package's parent among those imported.
+        if (spec := PathFinder.find_spec(part, folders)) is None:
+            return
+        folders = list(spec.submodule_search_locations or ())
+        spec.name = ".".join(parts[:count])
+        yield spec
 
 
 def _specs(name: str) -> Iterator[ModuleSpec]:
-    """Of the module and of the packages above it, as far as they are the user's own."""
-    top, *parts = name.split(".")
-    spec = PathFinder.find_spec(top) if is_local_name(top) else None
-    while spec is not None and not is_installed(spec.origin or next(iter(spec.submodule_search_locations or [""]))):
-        yield spec
-        if not parts or not spec.submodule_search_locations:
+    """Find the module and the packages above it, as far as they are the user's own."""
+    for spec in specs_along(name) if is_local_name(name) else ():
+        if is_installed(spec.origin or next(iter(spec.submodule_search_locations or [""]))):
             return
-        # Under its last name alone: the finder would look for a namespace package's parent among those imported.
-        parent, spec = spec.name, PathFinder.find_spec(parts.pop(0), list(spec.submodule_search_locations))
-        if spec is not None:
-            spec.name = f"{parent}.{spec.name}"
+        yield spec

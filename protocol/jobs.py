@@ -90,6 +90,10 @@ class Outcome:
     samples: tuple[float, ...] = ()  # microseconds
     findings: Findings = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        if "\0" in self.detail:  # many tools take a NUL byte for the end of the text, or the text for binary
+            object.__setattr__(self, "detail", self.detail.replace("\0", ""))
+
     @property
     def time_us(self) -> float | None:
         return statistics.median(self.samples) if self.samples else None
@@ -188,6 +192,7 @@ class Problem:
     key: str
     model: str
     origin: str = ""  # the front end that asked, and after slashes whatever it finds its own results by
+    triton: str = ""  # the version that it was tuned with; empty for a result from before store format 5
 
 
 class Doing(str, enum.Enum):

@@ -10,6 +10,8 @@ import zmq
 from zmq.auth.certs import load_certificate
 from zmq.utils import z85
 
+from tunepool.protocol.errors import BadValue
+
 PUBLIC_SUFFIX, SECRET_SUFFIX = ".key", ".key_secret"
 _KEY_BYTES = 32
 
@@ -27,9 +29,9 @@ class KeyPair:
 def read_pair(path: str | os.PathLike[str]) -> KeyPair:
     public, secret = _read(path)
     if secret is None:
-        raise ValueError(f"{path} holds no secret key: give the file that ends in {SECRET_SUFFIX}")
+        raise BadValue(f"{path} holds no secret key: give the file that ends in {SECRET_SUFFIX}")
     if zmq.curve_public(secret) != public:
-        raise ValueError(f"{path} is damaged: its public key does not belong to its secret key")
+        raise BadValue(f"{path} is damaged: its public key does not belong to its secret key")
     return KeyPair(public.decode(), secret.decode())
 
 
@@ -54,11 +56,11 @@ def _read(path: str | os.PathLike[str]) -> tuple[bytes, bytes | None]:
         path.stat()  # for the system's own words
         public, secret = load_certificate(path)
     except OSError as error:
-        raise ValueError(f"cannot read the key {path}: {error.strerror or error}") from error
+        raise BadValue(f"cannot read the key {path}: {error.strerror or error}") from error
     except (ValueError, IndexError) as error:
-        raise ValueError(f"{path} is no key file of `tunepool keygen`") from error
+        raise BadValue(f"{path} is no key file of `tunepool keygen`") from error
     if not all(map(_is_key, (public, public if secret is None else secret))):
-        raise ValueError(f"{path} is damaged: a key is 40 characters of Z85")
+        raise BadValue(f"{path} is damaged: a key is 40 characters of Z85")
     return public, secret
 
 

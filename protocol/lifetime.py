@@ -74,3 +74,13 @@ def describe_exit(returncode: int) -> str:
         return f"exited with status {returncode}"
     name = next((each.name for each in signal.Signals if each == -returncode), f"signal {-returncode}")
     return f"died of {name} ({signal.strsignal(-returncode)})"
+
+
+def watch_for_pauses() -> None:
+    """Keep SIGCONT pending for `was_paused`, before any thread starts. The signal still resumes the process."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])
+
+
+def was_paused() -> bool:
+    """Return whether this process has been stopped and resumed since the last call."""
+    return signal.sigtimedwait([signal.SIGCONT], 0) is not None

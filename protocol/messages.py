@@ -20,7 +20,7 @@ from tunepool.protocol.jobs import (
 from tunepool.protocol.status import PoolStatus
 from tunepool.protocol.versions import Versions
 
-VERSION = 4
+VERSION = 5
 HEARTBEAT_SECONDS = 0.25
 
 

@@ -2,12 +2,15 @@
 
 import functools
 import os
+import re
 import site
 import sys
 import sysconfig
+import types
+from pathlib import Path
 
-# By name even when they are run from a source tree.
-_ALWAYS_INSTALLED = ("tunepool", "torch", "triton", "numpy")
+# By name even when they are run from a source tree. A worker needs cloudpickle in order to receive anything at all.
+_ALWAYS_INSTALLED = ("tunepool", "torch", "triton", "numpy", "cloudpickle")
 
 
 def is_local(module_name: str | None) -> bool:
@@ -22,6 +25,11 @@ def is_local(module_name: str | None) -> bool:
     return any(not is_installed(folder) for folder in attributes.get("__path__", ()))
 
 
+def is_local_function(function: types.FunctionType) -> bool:
+    """Return whether it is the user's own. `functools.wraps` may have given it the module of a library's function."""
+    return is_local(function.__module__) or is_local(function.__globals__.get("__name__"))
+
+
 def is_local_name(module_name: str) -> bool:
     """Whether a module of this name can be the user's own."""
     return module_name.partition(".")[0] not in _ALWAYS_INSTALLED
@@ -31,4 +39,14 @@ def is_local_name(module_name: str) -> bool:
 def is_installed(path: str) -> bool:
     path = os.path.abspath(path)
     roots = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-    return any(path.startswith(root + os.sep) for root in roots) or "site-packages" in path.split(os.sep)
+    if any(path.startswith(root + os.sep) for root in roots) or "site-packages" in path.split(os.sep):
+        return True
+    folders = {os.path.abspath(entry) for entry in sys.path}.intersection(map(str, Path(path).parents))
+    return any(Path(path).relative_to(folder).parts[0] in _installed_in(folder) for folder in folders)
+
+
+@functools.cache
+def _installed_in(folder: str) -> frozenset[str]:
+    """Return the files and folders that `pip install --target` has put there. The user's own may lie beside them."""
+    records = (record.read_text(errors="replace") for record in Path(folder).glob("*.dist-info/RECORD"))
+    return frozenset(re.split("[/,]", line, maxsplit=1)[0] for record in records for line in record.splitlines())

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunepool.protocol import settings
+from tunepool.protocol.errors import BadValue
 from tunepool.protocol.keys import KeyPair, read_pair, read_public
 
 _TCP = re.compile(r"tcp://(\[[0-9a-fA-F:.]+\]|[\w.*-]+):(\d{1,5})", re.ASCII)
@@ -31,10 +32,10 @@ def route_to(address: str | None, key: FilePath | None = None, server_key: FileP
         return Route(address)
     host, port = host_and_port(address)
     if host == "*" or not port:
-        raise ValueError(f"{address} is for listening: to connect, name the coordinator's host and port")
+        raise BadValue(f"{address} is for listening: to connect, name the coordinator's host and port")
     key, server_key = key or settings.key(), server_key or settings.server_key()
     if key is None or server_key is None:
-        raise ValueError(
+        raise BadValue(
             f"{address} needs your secret key and the coordinator's public key, from `tunepool keygen`: give them as "
             "key and server_key, --key and --server-key, or TUNEPOOL_KEY and TUNEPOOL_SERVER_KEY"
         )
@@ -52,9 +53,9 @@ def checked(address: object) -> str:
     if (found := _TCP.fullmatch(address)) and int(found[2]) < 1 << 16:
         return address
     if not address.startswith("ipc:///") or address.endswith("/") or "\0" in address:
-        raise ValueError(f"{address!r} is no address: write tcp://HOST:PORT, or ipc:///ABSOLUTE/PATH")
+        raise BadValue(f"{address!r} is no address: write tcp://HOST:PORT, or ipc:///ABSOLUTE/PATH")
     if len(os.fsencode(socket_path(address))) > _LONGEST_PATH:
-        raise ValueError(f"{address} is too long: the path of a Unix socket holds {_LONGEST_PATH} bytes")
+        raise BadValue(f"{address} is too long: the path of a Unix socket holds {_LONGEST_PATH} bytes")
     return address
 
 

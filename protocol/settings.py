@@ -1,10 +1,15 @@
 """Every environment variable that tunepool reads."""
 
+import functools
+import logging
 import os
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
+
+from tunepool.protocol.errors import BadValue
 
 _IN_WORKER = "_TUNEPOOL_IN_WORKER"
 _STARTUP = "_TUNEPOOL_STARTUP"
@@ -33,7 +38,20 @@ def home() -> Path:
     """The folder of the store."""
     if chosen := os.environ.get("TUNEPOOL_HOME"):
         return Path(chosen).expanduser().absolute()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tunepool").absolute()
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    if caches == "~/.cache":  # as for a container's user, who has neither HOME nor an entry in /etc/passwd
+        return _temporary_home(tempfile.gettempdir())
+    return Path(caches, "tunepool").absolute()
+
+
+@functools.cache
+def _temporary_home(parent: str) -> Path:
+    from tunepool.protocol.folders import own_folder
+
+    folder = own_folder(Path(parent, f"tunepool-store-{os.geteuid()}"))
+    message = "this user has no home folder, so results are kept in %s. Set TUNEPOOL_HOME to keep them for longer"
+    logging.getLogger("tunepool").warning(message, folder)
+    return folder
 
 
 def devices() -> str | None:
@@ -76,7 +94,7 @@ def _switch(name: str) -> bool:
         return True
     if value.strip().lower() in ("", "0", "false", "no", "off"):
         return False
-    raise ValueError(f"{name} must be 1 or 0, not {value!r}")
+    raise BadValue(f"{name} must be 1 or 0, not {value!r}")
 
 
 def interpreting() -> bool:
@@ -126,6 +144,19 @@ def untune_compilers_malloc() -> None:
 
 def take_startup() -> str:
     return os.environ.pop(_STARTUP)
+
+
+def mps_pipe_folder() -> Path:
+    """The folder in which NVIDIA MPS listens for this process, if it runs."""
+    return Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps")
+
+
+def ptxas_options() -> str | None:
+    return os.environ.get("PTXAS_OPTIONS")
+
+
+def tritons_chosen_backend() -> str | None:
+    return os.environ.get("TRITON_DEFAULT_BACKEND") or None
 
 
 def for_attempt(checkpoint: Path, report: Path, first_launched: float | None) -> dict[str, str]:

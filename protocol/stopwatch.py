@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 
 from tunepool.protocol import cuda
+from tunepool.protocol.lifetime import was_paused
 
 _CYCLES_PER_US = 2000  # a slower clock only holds for longer
 _HOLD_SLACK_US, _FIRST_HOLD_US, _LONGEST_HOLD_US = 20, 300, 20_000
@@ -23,6 +24,10 @@ class WallClock:
         self._work = work
 
     def sample(self, reset: Callable[[], None]) -> float:
+        microseconds = self._once(reset)
+        return self._once(reset) if was_paused() else microseconds  # a pause of the job is not the config's time
+
+    def _once(self, reset: Callable[[], None]) -> float:
         reset()
         start = time.perf_counter_ns()
         self._work()

@@ -23,10 +23,17 @@ class Versions:
         )
 
 
+def triton_source(name: str | None = None) -> str:
+    """Read a file of the installed Triton, by default its first, without importing it. Return "" if there is none."""
+    spec = importlib.util.find_spec("triton")
+    if spec is None or spec.origin is None:
+        return ""
+    path = Path(spec.origin) if name is None else Path(spec.origin).parent / name
+    return path.read_text() if path.is_file() else ""
+
+
 @functools.cache
 def own_versions() -> Versions:
-    """Without importing Triton, whose distribution goes by several names."""
-    spec = importlib.util.find_spec("triton")
-    source = Path(spec.origin).read_text() if spec and spec.origin else ""
-    found = re.search(r"""^__version__\s*=\s*["']([^"'+]+)""", source, re.MULTILINE)
+    """Return this process's versions. Triton's is read from its source, as its distribution goes by several names."""
+    found = re.search(r"""^__version__\s*=\s*["']([^"'+]+)""", triton_source(), re.MULTILINE)
     return Versions("{}.{}".format(*sys.version_info), found[1] if found else "none")

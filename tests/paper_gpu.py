@@ -84,8 +84,9 @@ def plug_in(faulty_warps=None):
         for fault in faults:
             raise fault
 
+    event = types.SimpleNamespace(synchronize=synchronize)
     be_the_caller(setattr)
     triton.runtime.driver.set_active(PaperDriver(launch))
     triton.JITFunction._do_compile = None
     cuda.synchronize = torch.cuda.synchronize = synchronize
-    torch.cuda.current_stream = lambda: types.SimpleNamespace(synchronize=synchronize)
+    torch.cuda.current_stream = lambda: types.SimpleNamespace(record_event=lambda: event)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from tunepool.search.space import Space
     from tunepool.search.strategy import Strategy
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Check",
     "Files",

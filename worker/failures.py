@@ -14,7 +14,8 @@ _SHELL_CANNOT_RUN = (126, 127)
 _OWN_CODE = os.path.dirname(__file__) + os.sep
 
 
-def causes(error: BaseException | None) -> Iterator[BaseException]:
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """Give the error and those that Python's traceback would show with it."""
     seen = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))
@@ -22,10 +23,27 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
 
 
+def _causes(error: BaseException) -> Iterator[BaseException]:
+    """Give the error and those that it was raised `from`. One that was merely being handled is no cause of it."""
+    for each in _chain(error):
+        yield each
+        if each.__cause__ is None:
+            return
+
+
+def killed_tool(error: BaseException) -> int | None:
+    """Return the return code of a program, such as `ptxas`, whose death by a signal led to this error."""
+    *_, root = causes = list(_causes(error))
+    if not isinstance(root, subprocess.CalledProcessError) and root.__context__ and not root.__suppress_context__:
+        causes.append(root.__context__)  # Triton raises its PTXASError without `from`
+    codes = (cause.returncode for cause in causes if isinstance(cause, subprocess.CalledProcessError))
+    return next((code for code in codes if code < 0), None)
+
+
 def describe(error: BaseException) -> str:
     """The exception and its causes, and the line outside tunepool that raised it."""
     lines: list[str] = []
-    for cause in causes(error):
+    for cause in _chain(error):
         text = f"{type(cause).__name__}: {cause}".strip()
         if isinstance(cause, subprocess.CalledProcessError) and cause.stderr:
             text += "\n" + os.fsdecode(cause.stderr)
@@ -49,7 +67,7 @@ def outcome_of(error: BaseException, otherwise: Status) -> Outcome:
 
 
 def _status_of(error: BaseException) -> Status | None:
-    for cause in causes(error):
+    for cause in _causes(error):
         if isinstance(cause, TooLarge) or _is(cause, "triton.runtime.errors", "OutOfResources"):
             return Status.TOO_LARGE
         if isinstance(cause, MemoryError) or _is(cause, "torch", "OutOfMemoryError"):

@@ -20,12 +20,13 @@ from tunepool.protocol.ownership import is_local
 from tunepool.protocol.transport import Connection
 from tunepool.worker.assignment import Assignment
 from tunepool.worker.growth import Growth
+from tunepool.worker.health import Health
+from tunepool.worker.node.output import ORDER_MARK
 from tunepool.worker.runs import RunCount
 
 _LOCK_POLL_SECONDS = 0.002
 _PROGRESS_SECONDS = 0.02
 _LULL_SECONDS = 0.02  # longer than the wait between two orders of a busy search
-_STDERR = 2  # the code being tuned may replace sys.stderr
 
 # Work for a lull. It is given a test of whether an order waits, and says whether it has finished.
 Chore = Callable[[Callable[[], bool]], bool]
@@ -37,6 +38,7 @@ class Post:
     def __init__(self, assignment: Assignment, runs: RunCount) -> None:
         self.is_spent = False  # it asks to be replaced after its answer
         self._connection = Connection(assignment.route, assignment.name)
+        self._output = os.dup(sys.stderr.fileno())  # the code being tuned may close or replace the stream
         self._runs = runs
         self._growth_bytes = assignment.growth_bytes
         self._host_variables = {} if assignment.route.private else settings.host_variables()
@@ -44,8 +46,15 @@ class Post:
         self._modules_at_start = set(sys.modules)
         self._phase, self._reported_at = Phase.SETUP, 0.0
 
-    def serve(self, greeting: Ready, handle: Callable[[Message], Message | None], chore: Chore | None) -> NoReturn:
-        growth = Growth(self._growth_bytes)
+    def serve(
+        self,
+        greeting: Ready,
+        handle: Callable[[Message], Message | None],
+        chore: Chore | None,
+        device_state: Callable[[], object] = lambda: None,
+    ) -> NoReturn:
+        """Answer orders until the worker is killed. If one changes `device_state()`, it asks to be replaced."""
+        growth, health = Growth(self._growth_bytes), Health(device_state)
         self._send(greeting)
         while True:
             if chore is not None and not self._connection.has_input(_LULL_SECONDS):
@@ -53,10 +62,11 @@ class Post:
                     chore = None if chore(self._connection.has_input) else chore
             if (order := self._connection.receive(None if chore is None else 0)) is None:
                 continue
-            os.ftruncate(_STDERR, 0)  # so that a death is reported with this order's output alone
+            os.write(self._output, ORDER_MARK)
             if isinstance(order, Run):
                 self._runs.add_one()
             answer = handle(order)
+            self.is_spent |= health.is_spoiled_after(order)
             if self.is_spent:
                 chore = None
             if growth.is_excessive_after(order) or self.is_spent:
@@ -76,7 +86,10 @@ class Post:
         if os.path.isdir(environment.folder) and os.access(environment.folder, os.X_OK):
             os.chdir(environment.folder)
         if (triton := sys.modules.get("triton")) is not None:
+            from tunepool.protocol.triton.compiler_setup import adopt_ptxas_options
+
             triton.knobs.refresh_knobs()
+            adopt_ptxas_options()
 
     def give_up(self, report: Broken) -> NoReturn:
         """Wait to be stopped, still holding any lock: nobody should time while this context lingers."""
@@ -122,7 +135,7 @@ class Post:
         try:
             self._connection.send(message)
         except ConnectionError as error:  # raised amid a launch, it would pass for the config's own
-            os.write(_STDERR, f"{error}\n".encode())
+            os.write(self._output, f"{error}\n".encode())
             os._exit(INTERNAL_ERROR)
 
     def _forget_local_modules(self) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tunepool.protocol.arguments import check_function, make_numbers_plain, plain_number
+
 RETURN = "return"  # names what `fn` returns; no parameter can be called so
 
 
@@ -29,8 +31,9 @@ class Check:
 
     def __post_init__(self) -> None:
         for name in ("reference", "compare"):
-            if (function := getattr(self, name)) is not None and not callable(function):
-                raise TypeError(f"{name} must be callable, not {type(function).__name__}")
+            if (function := getattr(self, name)) is not None:
+                check_function(name, function)
+        make_numbers_plain(self, "rtol", "atol")
         for name in ("rtol", "atol"):
             if (tolerance := getattr(self, name)) is None:
                 continue
@@ -42,6 +45,7 @@ class Check:
                 raise ValueError(f"{name} has no effect beside compare: give one or the other")
         ignore: Any = self.ignore
         ignore = tuple(ignore) if isinstance(ignore, list | tuple | set | frozenset | range) else (ignore,)
+        ignore = tuple(map(plain_number, ignore))
         for each in ignore:
             if isinstance(each, bool) or not isinstance(each, str | int):
                 raise TypeError(f"ignore takes the names or positions of arguments, not {type(each).__name__}")

@@ -4,10 +4,11 @@ A search has one *program*, which is loaded once with the rest of its *brief*. E
 the worker binds to the program to get a function that does the work once.
 """
 
+import types
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tunepool.protocol.jobs import Blob
 from tunepool.protocol.payload.building import result_of_build
@@ -15,6 +16,10 @@ from tunepool.protocol.payload.check import Check
 from tunepool.protocol.payload.modes import TorchModes
 from tunepool.protocol.payload.views import View
 
+if TYPE_CHECKING:  # a cpu worker must not import Triton before it knows whether the client interprets
+    from tunepool.protocol.triton.compiler_setup import StagesHook
+
+_UNFINISHED = (types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType)
 # Entering does the work and gives what it returned. Its outputs stand until leaving, which may clean up.
 Work = Callable[[], AbstractContextManager[object]]
 
@@ -47,6 +52,7 @@ class Brief:
     timer: Timer | None = None
     compiled: bool = False  # all of the work is one Triton binary, which tells how precise it is
     graph: bool = False  # samples are of replays of a CUDA graph
+    stages_hook: "StagesHook | None" = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,14 @@ class Call:
     config: Any
 
     def bind(self, shared: Any, args: tuple[Any, ...], artifacts: Mapping[str, Blob]) -> Work:
-        return lambda: nullcontext(shared(self.config, *args))
+        return lambda: nullcontext(_finished(shared(self.config, *args)))
+
+
+def _finished(returned: object) -> object:
+    """Refuse what a wrapper around a coroutine or generator function returns, since its body has not run."""
+    if isinstance(returned, _UNFINISHED) and getattr(returned, "__name__", "") != "<genexpr>":
+        raise TypeError(f"fn returned a {type(returned).__name__}, whose body has not run")
+    return returned
 
 
 @dataclass(frozen=True)

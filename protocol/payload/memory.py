@@ -1,11 +1,9 @@
 """Tensors and arrays travel as layouts over regions of memory, which keeps strides, offsets and aliasing."""
 
-import ctypes
 import io
 import pickle
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Sequence, Set
+from dataclasses import replace
 from typing import Any, Protocol
 
 import numpy
@@ -14,58 +12,8 @@ import torch
 from tunepool.protocol import cuda
 from tunepool.protocol.jobs import Blob, Place, Region
 from tunepool.protocol.payload.code import CodePickler
-from tunepool.protocol.payload.views import Layout, View, array_layout, is_plain_tensor, reinterpreted, tensor_layout
-
-
-@dataclass(frozen=True, order=True)
-class Span:
-    """The memory behind one torch storage or numpy array."""
-
-    gpu: int  # -1 for host memory
-    address: int
-    size: int
-    place: Place
-
-    def on_host(self) -> "ctypes.Array[ctypes.c_char]":
-        return (ctypes.c_char * self.size).from_address(self.address)
-
-    def read(self) -> bytes:
-        if self.place is not Place.GPU:
-            return bytes(self.on_host())
-        with _settled(self.gpu):
-            return cuda.read(self.address, self.size)
-
-
-@contextmanager
-def _settled(gpu: int) -> Iterator[None]:
-    """Make the GPU's context current, with the work of every stream finished."""
-    with torch.cuda.device(gpu):
-        torch.cuda.synchronize()
-        yield
-
-
-def storage_span(storage: torch.UntypedStorage) -> Span:
-    if storage.device.type == "cuda":
-        return Span(storage.device.index, storage.data_ptr(), storage.nbytes(), Place.GPU)
-    if storage.device.type != "cpu":
-        raise TypeError(f"tensors on {storage.device} are not supported")
-    pinned = torch.cuda.is_initialized() and as_bytes(storage).is_pinned()
-    return Span(-1, storage.data_ptr(), storage.nbytes(), Place.PINNED if pinned else Place.HOST)
-
-
-def array_span(array: "numpy.ndarray[Any, Any]") -> Span:
-    reaches = [(length - 1) * stride for length, stride in zip(array.shape, array.strides, strict=True)]
-    below, above = sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
-    return Span(-1, array.ctypes.data + below, above - below + array.itemsize, Place.HOST)
-
-
-def elements_of(buffer: Any) -> tuple[Span, Layout]:
-    """Where the elements of a plain tensor or array are, and how they lie."""
-    if isinstance(buffer, numpy.ndarray):
-        span = array_span(buffer)
-        return span, array_layout(buffer, span.size)
-    layout = tensor_layout(buffer)
-    return replace(storage_span(buffer.untyped_storage()), address=buffer.data_ptr(), size=layout.size), layout
+from tunepool.protocol.payload.contents import Span, array_span, elements_of, is_all_zeros, storage_span
+from tunepool.protocol.payload.views import View, has_own_storage, is_plain_tensor, reinterpreted
 
 
 def is_plain_array(value: object) -> bool:
@@ -96,9 +44,9 @@ def locate(span: Span, regions: Sequence[Span]) -> tuple[int, int] | None:
 class _LayoutPickler(CodePickler):
     """Leaves the bytes of tensors and arrays out of the pickle, and notes where they are."""
 
-    def __init__(self, regions: Sequence[Span] | None) -> None:
+    def __init__(self, regions: Sequence[Span] | None, attributes: Set[str] | None) -> None:
         super().__init__()
-        self._regions = regions
+        self._regions, self._attributes = regions, attributes
         self.found: list[tuple[Span, object]] = []
         self.buffers: dict[int, Any] = {}  # the tensors and arrays, by id
 
@@ -108,14 +56,28 @@ class _LayoutPickler(CodePickler):
         elif (floats := reinterpreted(value)) is not None:
             self.buffers[id(value.base)] = floats
         if isinstance(value, torch.TypedStorage):
-            return "storage", self._reference(storage_span(value._untyped_storage), value), value.dtype
+            return self._storage_id(value._untyped_storage, value.dtype)
         if isinstance(value, torch.UntypedStorage):
-            return "storage", self._reference(storage_span(value), value), torch.uint8
+            return self._storage_id(value, torch.uint8)
         if is_plain_array(value):
             span = array_span(value)
             layout = value.shape, value.dtype, value.ctypes.data - span.address, value.strides
             return "array", self._reference(span, value), layout
         return None
+
+    def reducer_override(self, value: Any) -> Any:
+        if self._attributes is None or not _can_go_bare(value, self._attributes):
+            return super().reducer_override(value)
+        kind = torch.nn.Parameter if isinstance(value, torch.nn.Parameter) else torch.Tensor
+        layout = value.dtype, value.storage_offset(), tuple(value.shape), value.stride()
+        kept = {name: attribute for name, attribute in vars(value).items() if name in self._attributes}
+        arguments = kind, value.untyped_storage(), *layout, value.requires_grad
+        return _bare_tensor, arguments, kept or None, None, None, _set_attributes
+
+    def _storage_id(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
+        span = storage_span(storage)
+        is_cuda_view = span.place is Place.PINNED and storage.device.type == "cuda"
+        return "cuda view" if is_cuda_view else "storage", self._reference(span, storage), dtype
 
     def _reference(self, span: Span, owner: object) -> Any:
         self.found.append((span, owner))
@@ -126,15 +88,41 @@ class _LayoutPickler(CodePickler):
         return span.place.value, span.read() if span.size else b""
 
 
+def _can_go_bare(value: Any, attributes: Set[str]) -> bool:
+    """Return whether it is a tensor that its storage and layout describe, for code that reads only `attributes`."""
+    if not isinstance(value, torch.Tensor) or not has_own_storage(value) or value.is_conj() or value.is_neg():
+        return False
+    subclasses = [kind for kind in type(value).__mro__ if kind not in torch.nn.Parameter.__mro__]
+    added = {name for kind in subclasses for name in (kind.__name__, *vars(kind)) if not name.startswith("__")}
+    return attributes.isdisjoint(added)
+
+
+def _bare_tensor(kind: type, storage: Any, dtype: torch.dtype, *layout: Any) -> torch.Tensor:
+    offset, shape, strides, requires_grad = layout
+    untyped = storage._untyped_storage
+    tensor = torch.empty(0, dtype=dtype, device=untyped.device).set_(untyped, offset, shape, strides)
+    return torch.Tensor._make_subclass(kind, tensor, requires_grad)
+
+
+def _set_attributes(tensor: torch.Tensor, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
 class Exporter:
     """The client's side: the regions that a search's inputs live in, kept alive while it lasts."""
 
-    def __init__(self, inputs: dict[str, object], describe: Callable[[str], str] = str) -> None:
-        """`inputs` are by name. `describe` turns a name into the subject of an error."""
+    def __init__(
+        self, inputs: dict[str, object], describe: Callable[[str], str] = str, attributes: Set[str] | None = None
+    ) -> None:
+        """`inputs` are by name. `describe` turns a name into the subject of an error.
+
+        With `attributes`, a tensor takes along only its Python attributes of those names.
+        """
+        self._attributes = attributes
         self._found: list[tuple[Span, object]] = []
         self.buffers: list[tuple[str, Any]] = []  # each tensor and array, with the input that is or holds it
         for name, value in inputs.items():
-            survey = _LayoutPickler(None)
+            survey = _LayoutPickler(None, attributes)
             survey.pack(value, describe(name))
             self._found += survey.found
             self.buffers += [(name, buffer) for buffer in survey.buffers.values()]
@@ -142,7 +130,7 @@ class Exporter:
 
     def pack(self, value: object, what: str) -> Blob:
         """Pickle `value`. Any tensor outside the inputs' regions takes its bytes along."""
-        return _LayoutPickler(self._spans).pack(value, what)
+        return _LayoutPickler(self._spans, self._attributes).pack(value, what)
 
     def regions(self) -> tuple[Region, ...]:
         return tuple(_region(span) for span in self._spans)
@@ -171,7 +159,7 @@ def _region(span: Span) -> Region:
     region = Region(span.place, span.address, span.size)
     if span.place is not Place.GPU:
         return region
-    with _settled(span.gpu):
+    with span.settled():
         try:
             return replace(region, share=cuda.share(cuda.visible_gpus()[span.gpu], span.address))
         except cuda.DriverError:
@@ -186,21 +174,11 @@ class Memory(Protocol):
 
     def upload(self, place: Place, data: bytes) -> torch.UntypedStorage: ...
 
+    def cuda_view(self, pinned: torch.UntypedStorage) -> torch.UntypedStorage: ...
+
 
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-
-
-def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The memory from its first element to its last."""
-    start = int(tensor.storage_offset()) * tensor.itemsize
-    return as_bytes(tensor.untyped_storage())[start : start + tensor_layout(tensor).size]
-
-
-def is_all_zeros(buffer: Any) -> bool:
-    if isinstance(buffer, numpy.ndarray):
-        return not numpy.frombuffer(memoryview(array_span(buffer).on_host()), numpy.uint8).any()
-    return not bytes_of(buffer).any()
 
 
 class _LayoutUnpickler(pickle.Unpickler):
@@ -214,7 +192,9 @@ class _LayoutUnpickler(pickle.Unpickler):
             storage = self._memory.view(*reference)
         else:
             storage = self._memory.upload(Place(reference[0]), reference[1])
-        if kind == "storage":
+        if kind == "cuda view":
+            storage = self._memory.cuda_view(storage)
+        if kind != "array":
             return torch.TypedStorage(wrap_storage=storage, dtype=layout, _internal=True)
         shape, dtype, offset, strides = layout
         return numpy.ndarray(shape, dtype, as_bytes(storage).numpy(), offset, strides)

@@ -7,6 +7,10 @@ from typing import Any
 import numpy
 import torch
 
+# The functions that allocate a tensor without filling it.
+UNINITIALIZED = frozenset(
+    [torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty, torch.Tensor.new_empty_strided]
+)
 _TRITON_DTYPES = {
     "fp8e4nv": torch.float8_e4m3fn,
     "fp8e5": torch.float8_e5m2,
@@ -30,8 +34,13 @@ class Layout:
         return (reach + 1) * self.dtype.itemsize
 
     @property
+    def cell_bytes(self) -> int:
+        """The bytes of its elements, without any gaps between them."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
     def is_dense(self) -> bool:
-        return self.size == math.prod(self.shape) * self.dtype.itemsize
+        return self.size == self.cell_bytes
 
     def without_overlap(self) -> "Layout":
         """Sliding windows become the flat run that they cover."""
@@ -55,13 +64,14 @@ class View:
 
 def is_plain_tensor(value: object) -> bool:
     """Whether it has elements, in a storage of its own."""
-    if not isinstance(value, torch.Tensor) or type(value).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    return isinstance(value, torch.Tensor) and has_own_storage(value) and value.numel() > 0
+
+
+def has_own_storage(tensor: torch.Tensor) -> bool:
+    """Return whether it is a strided tensor over real memory, and no wrapper of others."""
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
-    return (
-        value.layout is torch.strided
-        and not (value.is_meta or value.is_quantized or value.is_nested)
-        and value.numel() > 0
-    )
+    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
 
 
 def reinterpreted(value: Any) -> torch.Tensor | None:

@@ -3,6 +3,7 @@
 import dataclasses
 import pickle
 import re
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from tunepool.protocol.digest import digest
 from tunepool.protocol.folders import temporary_files_end_with_the_worker
 from tunepool.protocol.jobs import Blob, Builder, Compile, Target
 from tunepool.protocol.payload.code import CodePickler
+from tunepool.protocol.triton.compiler_setup import StagesHook
 from tunepool.protocol.triton.dependencies import unhashed_constants
 from tunepool.protocol.triton.early_refusal import refusing_early
 from tunepool.protocol.triton.kernels import Parts, is_kernel
@@ -52,10 +54,15 @@ class Specialization:
     constants: dict[tuple[int, ...], Any]
     attributes: dict[tuple[int, ...], Any]
     options: Any
+    stages_hook: StagesHook | None = None
 
     @property
     def identity(self) -> tuple[object, ...]:
-        return self.signature, self.constants, self.attributes, self.options.hash()
+        return self.signature, self.constants, self.attributes, self.options.hash(), *self.hook_ids
+
+    @property
+    def hook_ids(self) -> list[str]:
+        return [] if self.stages_hook is None else [self.stages_hook.id]
 
     def source(self, kernel: Any) -> ASTSource:
         if kernel.is_gluon():
@@ -65,10 +72,10 @@ class Specialization:
         return ASTSource(kernel, self.signature, self.constants, self.attributes)
 
     def compile_id(self, kernel: Any) -> str:
-        return digest(self.source(kernel).hash(), self.options.hash(), repr(self.target))
+        return digest(self.source(kernel).hash(), self.options.hash(), repr(self.target), *self.hook_ids)
 
     def task(self, kernel: Any, packed_kernel: Blob) -> Compile:
-        request = _CompilerPickler().pack(self, f"a constant argument of {kernel.__name__}")
+        request = _CompilerPickler().pack(self, f"a constant argument or compiler hook of {kernel.__name__}")
         return Compile(self.compile_id(kernel), Builder.TRITON, packed_kernel, request)
 
 
@@ -116,11 +123,14 @@ def compile_binary(kernel: Any, specialization: Specialization) -> Blob:
     target = specialization.target
     # `tl.target_info` asks the driver, and without one it quietly answers "not CUDA".
     driver.set_active(NamedGpu(target))
-    if unhashed := unhashed_constants(kernel, *filter(is_kernel, specialization.constants.values())):
+    constants = unhashed_constants(kernel, *filter(is_kernel, specialization.constants.values()))
+    # Triton 3.6 leaves the hook out of its cache's key, and later ones take the hook's word for it.
+    if unhashed := constants + specialization.hook_ids:
         kernel.hash = digest(kernel.cache_key, *unhashed)
     source = specialization.source(kernel)
     names = digest(triton_key(), compiler_identity(target)), specialization.compile_id(kernel)
-    with temporary_files_end_with_the_worker(), refusing_early(*names, target.shared_memory):
+    hooked = nullcontext() if specialization.stages_hook is None else specialization.stages_hook.installed()
+    with temporary_files_end_with_the_worker(), refusing_early(*names, target.shared_memory), hooked:
         compiled = triton.compile(source, target=gpu_target(target), options=vars(specialization.options))
     if compiled.metadata.shared > target.shared_memory:
         raise OutOfResources(compiled.metadata.shared, target.shared_memory, "shared memory")

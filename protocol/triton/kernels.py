@@ -30,6 +30,28 @@ def is_kernel(value: object) -> bool:
     return isinstance(value, JITFunction) or is_interpreted(value)
 
 
+def innermost_kernel(wrapped: Any) -> Any:
+    """The `triton.jit` function under any `triton.heuristics` and similar wrappers."""
+    while not is_kernel(wrapped):
+        if not hasattr(wrapped, "fn"):
+            raise TypeError(f"expected a function under @triton.jit, got {wrapped!r}")
+        wrapped = wrapped.fn
+    return wrapped
+
+
+def is_foreign_function(value: object) -> bool:
+    """Return whether it is a function or kernel that is neither Triton's nor Python's, whatever name it has taken."""
+    function = value.fn if isinstance(value, JITCallable) else value
+    if not isinstance(function, types.FunctionType):
+        return False
+    return not _is_of_triton_or_python(str(function.__globals__.get("__name__")))
+
+
+def _is_of_triton_or_python(module: str) -> bool:
+    package = module.partition(".")[0]
+    return package == "triton" or package in sys.stdlib_module_names
+
+
 @dataclass(frozen=True)
 class Parts:
     code: bytes
@@ -66,7 +88,7 @@ def take_apart(kernel: Any) -> Parts | None:
         names=(fn.__module__, fn.__name__, fn.__qualname__),
         lines=lines,
         source=source,
-        scope=_used_globals(source, fn),
+        scope=_used_globals(source, fn, is_interpreted(kernel)),
         closure={name: cell.cell_contents for name, cell in cells},
         defaults=fn.__defaults__,
         keyword_defaults=fn.__kwdefaults__,
@@ -150,14 +172,14 @@ class _References(ast.NodeVisitor):
             self.visit(root)
 
 
-def _used_globals(source: str, fn: types.FunctionType) -> dict[str, Any]:
+def _used_globals(source: str, fn: types.FunctionType, interpreted: bool) -> dict[str, Any]:
     references = _References()
     references.visit(ast.parse(source))
     local_names = {*fn.__code__.co_varnames, *fn.__code__.co_cellvars, *fn.__code__.co_freevars}
     used = {}
     for name, value in list(fn.__globals__.items()):
         if value is tl or value is tl.core:  # the interpreter looks for these
-            used[name] = value
+            used[name] = value if interpreted else trimmed(value, references.paths.get(name, []))
         # Unlike Python, Triton reads a global until a local of the same name is assigned.
         elif name in references.paths and (name not in local_names or isinstance(value, tl.constexpr | JITCallable)):
             used[name] = trimmed(value, references.paths[name])
@@ -168,13 +190,21 @@ def trimmed(value: Any, paths: list[_Path]) -> Any:
     """Cut a module down to the attributes in use: importing it in a compile worker could import torch."""
     if not isinstance(value, types.ModuleType) or () in paths:
         return value
-    if value.__name__.partition(".")[0] in ("triton", *sys.stdlib_module_names):
+    if _is_of_triton_or_python(value.__name__) and not any(_is_replaced(value, path) for path in paths):
         return value
     module = types.ModuleType(value.__name__)
     for name in sorted({path[0] for path in paths}):
         if hasattr(value, name):
             setattr(module, name, trimmed(getattr(value, name), [p[1:] for p in paths if p[0] == name]))
     return module
+
+
+def _is_replaced(module: types.ModuleType, path: _Path) -> bool:
+    """Return whether the program has put a function of its own there, which a worker's module would lack."""
+    value: object = module
+    for name in path:
+        value = getattr(value, name, None)
+    return is_foreign_function(value)
 
 
 def _imported(module: str, name: str) -> Any:

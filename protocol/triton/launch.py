@@ -14,14 +14,29 @@ Hook = Callable[..., object]
 
 
 class HookFailed(Exception):
-    """A hook or a `do_bench` raised. It may need something that only the caller's process has."""
+    """A hook raised. It may need something that only the caller's process has."""
+
+
+class TimerFailed(Exception):
+    """A `do_bench` raised, or a launch inside it did."""
 
 
 def call_hook(hook: Hook, *args: object, **kwargs: object) -> Any:
     try:
         return hook(*args, **kwargs)
     except Exception as error:
-        raise HookFailed(f"{getattr(hook, '__name__', type(hook).__name__)} failed in the worker") from error
+        raise HookFailed(_failed(hook)) from error
+
+
+def call_timer(do_bench: Hook, launch: Callable[[], None], quantiles: tuple[float, ...]) -> Any:
+    try:
+        return do_bench(launch, quantiles=quantiles)
+    except Exception as error:
+        raise TimerFailed(_failed(do_bench)) from error
+
+
+def _failed(function: Hook) -> str:
+    return f"{getattr(function, '__name__', type(function).__name__)} failed in the worker"
 
 
 @dataclass(frozen=True)

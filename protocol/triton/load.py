@@ -23,6 +23,7 @@ from tunepool.protocol.cuda import GRID_LIMITS
 from tunepool.protocol.folders import temporary_files_end_with_the_worker, worker_folder
 from tunepool.protocol.jobs import Blob, Compile, Target
 from tunepool.protocol.triton.compile import Binary, Specialization, pack_kernel, short_formats
+from tunepool.protocol.triton.compiler_setup import current_stages_hook
 
 
 class _NotCompiled(BaseException):
@@ -159,7 +160,7 @@ class Interceptor:
         key, signature, device, constants, options, attributes, warmup = arguments
         kernels, _, gpu, *_ = kernel.device_caches[device]
         target = Target(gpu.arch, triton.compiler.compiler.max_shared_mem(device))
-        specialization = Specialization(target, signature, constants, attributes, options)
+        specialization = Specialization(target, signature, constants, attributes, options, current_stages_hook())
         artifact = artifacts.get(name := specialization.compile_id(kernel))
         if artifact is None:
             if kernel not in self._packed:

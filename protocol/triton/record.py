@@ -1,23 +1,26 @@
 """Reducing a launch to data, without compiling or launching anything."""
 
 import copy
+import functools
 import inspect
 import operator
 import types
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from tunepool.protocol.invisible import without_traces
 from tunepool.protocol.jobs import Target
-from tunepool.protocol.payload.containers import like, map_leaves
+from tunepool.protocol.payload.containers import like
 from tunepool.protocol.triton.compile import NamedGpu, Specialization, gpu_target
-from tunepool.protocol.triton.kernels import is_interpreted, is_kernel
-from tunepool.protocol.triton.launch import Hooks, Launch
+from tunepool.protocol.triton.compiler_setup import current_stages_hook
+from tunepool.protocol.triton.kernels import innermost_kernel, is_interpreted
+from tunepool.protocol.triton.launch import Hook, Hooks, Launch
+from tunepool.protocol.triton.stand_ins import StandIns
 
 
 @dataclass(frozen=True)
@@ -31,15 +34,6 @@ class NeverLaunched(RuntimeError):
     pass
 
 
-def innermost_kernel(wrapped: Any) -> Any:
-    """The `triton.jit` function under any `triton.heuristics` and similar wrappers."""
-    while not is_kernel(wrapped):
-        if not hasattr(wrapped, "fn"):
-            raise TypeError(f"expected a function under @triton.jit, got {wrapped!r}")
-        wrapped = wrapped.fn
-    return wrapped
-
-
 class Recorder:
     """Records launches of one kernel for one kind of GPU. It changes no object that others can see."""
 
@@ -47,7 +41,7 @@ class Recorder:
         self._kernel = innermost_kernel(wrapped)
         self._wrappers = self._rewrapped(wrapped)
         self._jit = None if target is None else _DryJit(self._kernel, target)
-        self._clones: dict[int, torch.UntypedStorage] = {}  # for hooks to work on in place of the caller's
+        self._stand_ins = StandIns()
 
     def _rewrapped(self, wrapped: Any) -> Any:
         if wrapped is self._kernel:
@@ -58,9 +52,10 @@ class Recorder:
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: Hooks) -> Recording:
         """`kwargs` holds the config's values, `grid` and `warmup`."""
-        args, kwargs = self._shaped_by_hooks(args, kwargs, hooks)
         try:
-            self._wrappers.run(*args, **kwargs)
+            with without_traces():
+                args, kwargs = self._shaped_by_hooks(args, kwargs, hooks)
+                self._wrappers.run(*args, **kwargs)
         except _Launched as launched:
             jit_args, jit_kwargs = launched.call
         else:
@@ -76,11 +71,6 @@ class Recorder:
         for_hooks = {} if hooks == Hooks() else self._named(args, kwargs) | {"grid": grid}
         return Recording(Launch(jit_args, jit_kwargs, grid, hooks, for_hooks), specialization, key)
 
-    def _clone(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
-        if storage.data_ptr() not in self._clones:
-            self._clones[storage.data_ptr()] = storage.clone()
-        return self._clones[storage.data_ptr()]
-
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self._kernel.arg_names, args, strict=False)) | kwargs
 
@@ -91,12 +81,25 @@ class Recorder:
         if not hooks.before or not any(map(_holds_descriptor, (*args, *kwargs.values()))):
             return args, kwargs
         originals = (args, tuple(kwargs.values()))
-        stand_ins = on_other_storages(originals, self._clone)
-        arguments = self._named(stand_ins[0], dict(zip(kwargs, stand_ins[1], strict=True)))
-        for hook in hooks.before:
-            hook(arguments)
-        args, values = _with_real_tensors(stand_ins, originals)
+        args, values = _with_real_tensors(self._run_on_stand_ins(hooks.before, args, kwargs), originals)
         return args, dict(zip(kwargs, values, strict=True))
+
+    def try_hooks(self, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: Hooks) -> None:
+        """Run one config's hooks in this process on copies of the arguments, and raise what they raise."""
+        after = [] if hooks.after is None else [functools.partial(hooks.after, exception=None)]
+        with without_traces():
+            self._run_on_stand_ins([*hooks.before, *after], args, kwargs)
+
+    def _run_on_stand_ins(self, hooks: Sequence[Hook], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Return the stand-ins for the positional arguments and for the values of the others."""
+
+        def run(stand_ins: Any) -> Any:
+            arguments = self._named(stand_ins[0], dict(zip(kwargs, stand_ins[1], strict=True)))
+            for hook in hooks:
+                hook(arguments)
+            return stand_ins
+
+        return self._stand_ins.call(run, (args, tuple(kwargs.values())))
 
 
 class _Launched(BaseException):
@@ -135,7 +138,7 @@ class _DryJit:
         kernel.cache_key  # noqa: B018 - fills in the globals that `run` checks for changes
         backend = make_backend(gpu_target(target))
         binder = create_function_from_signature(kernel.signature, kernel.params, backend)
-        self._target = target
+        self._target, self._stages_hook = target, current_stages_hook()
         self._shadow = copy.copy(kernel)
         self._shadow.pre_run_hooks = []
         self._shadow.device_caches = defaultdict(lambda: ({}, {}, gpu_target(target), backend, binder))
@@ -165,7 +168,9 @@ class _DryJit:
         warmup: bool,
     ) -> Any:
         self._key = key
-        self._specialization = Specialization(self._target, signature, constants, attributes, options)
+        self._specialization = Specialization(
+            self._target, signature, constants, attributes, options, self._stages_hook
+        )
         return _NO_BINARY
 
 
@@ -182,23 +187,6 @@ def _is_descriptor(value: Any) -> bool:
 
 def _holds_descriptor(value: Any) -> bool:
     return any(map(_holds_descriptor, value)) if isinstance(value, tuple) else _is_descriptor(value)
-
-
-def on_other_storages(value: Any, other: Callable[[torch.UntypedStorage], torch.UntypedStorage]) -> Any:
-    """An argument like this one, with each of its tensors over the storage that `other` gives for its own."""
-    return map_leaves(lambda leaf: _on_other_storage(leaf, other), value)
-
-
-def _on_other_storage(value: Any, other: Callable[[torch.UntypedStorage], torch.UntypedStorage]) -> Any:
-    if isinstance(value, torch.Tensor):
-        storage = other(value.untyped_storage())
-        return value.new_empty(0).set_(storage, value.storage_offset(), value.shape, value.stride())
-    if hasattr(value, "base") and hasattr(value, "__dict__"):  # a descriptor or a `triton.reinterpret`
-        wrapper = copy.copy(value)
-        for name, field in vars(value).items():
-            setattr(wrapper, name, on_other_storages(field, other))
-        return wrapper
-    return value
 
 
 def _with_real_tensors(stand_in: Any, original: Any) -> Any:

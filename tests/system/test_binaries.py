@@ -98,3 +98,87 @@ print(tunepool.tune(fn, range(1, 13), (torch.zeros(2),), key=0, check=None).best
     assert output == "12", errors
     (shown,) = json.loads(tunepool_command(tmp_path / "home", "results", "show", "--json"))
     assert len(list(Path(shown["best"]["folder"]).glob("*.cubin"))) == 2
+
+
+NOTING = """
+import os, support
+from paper_gpu import PaperDriver
+
+def note_binaries():
+    '''Has each process that loads a binary write down its ptxas options and whether the user's pass has run.'''
+    def launcher(source, metadata):
+        role = "worker" if "_TUNEPOOL_IN_WORKER" in os.environ else "caller"
+        support.Journal(".", "binaries").add((role, metadata.ptx_options, getattr(metadata, "marked", None)))
+        return lambda *_: None
+
+    triton.runtime.driver.active.launcher_cls = launcher
+
+kernel.add_pre_run_hook(lambda *args, **kwargs: note_binaries())
+
+def hook_of(mark):
+    def hook(backend=None, stages=None, *rest):
+        if stages is None:
+            return "the same key", "1"
+        to_ptx = stages["ptx"]
+        stages["ptx"] = lambda source, metadata: metadata.update(marked=mark) or to_ptx(source, metadata)
+    return hook
+
+def binaries():
+    found = sorted(set(support.Journal(".", "binaries").read()))
+    os.remove("binaries")
+    return found
+
+configs = [triton.Config({"BLOCK": 8}, num_warps=warps) for warps in (1, 2)]
+"""
+
+
+def test_a_compiler_hook_and_ptxas_options_reach_the_timed_and_the_launched_binary(tmp_path):
+    body = """
+paper_gpu.plug_in()
+del os.environ["PTXAS_OPTIONS"]  # Triton has read it by now, and the pool has not
+for mark in (None, 1, 2):
+    triton.knobs.runtime.add_stages_inspection_hook = mark and hook_of(mark)
+    kernel.device_caches.clear()
+    tunepool.autotune(configs, key=[])(kernel)[(1,)](torch.zeros(2))
+    print(binaries())
+"""
+    output, errors = run(tmp_path, NOTING + body, PTXAS_OPTIONS="--opt-level=2", TUNEPOOL_STRICT="1")
+    expected = [[str((role, "--opt-level=2", mark)) for role in ("caller", "worker")] for mark in (None, 1, 2)]
+    assert output.splitlines() == list(map(str, expected)), errors
+
+
+def test_a_compiler_hook_reaches_a_callables_kernels(tmp_path):
+    body = """
+import pytest
+paper_gpu.name_the_gpu(pytest.MonkeyPatch())
+for mark in (1, 2):
+    triton.knobs.runtime.add_stages_inspection_hook = hook_of(mark)
+    tunepool.tune(lambda warps, x: kernel[(1,)](x, 8, num_warps=warps), [1, 2], (torch.zeros(2),), key=1)
+    print(binaries())
+"""
+    output, errors = run(tmp_path, NOTING + body)
+    assert output.splitlines() == [str([str(("worker", None, mark))]) for mark in (1, 2)], errors
+
+
+def test_a_replaced_function_of_tritons_language_is_compiled_in_and_a_replaced_stage_falls_back(tmp_path):
+    body = """
+from triton.backends.nvidia.compiler import CUDABackend
+paper_gpu.plug_in()
+
+@triton.jit
+def five(x):
+    return x * 5.0
+
+@paper_gpu.jit
+def absolute(x, BLOCK: tl.constexpr):
+    tl.store(x, tl.abs(tl.load(x)))
+
+tl.abs = five
+configs = [triton.Config({"BLOCK": 8}, num_warps=warps) for warps in (1, 2)]
+print("0f40A00000" in tunepool.autotune(configs, key=[])(absolute)[(1,)](torch.zeros(2)).asm["ptx"])
+CUDABackend.make_ptx = lambda *arguments: None
+tunepool.autotune(configs, key=[])(kernel)[(1,)](torch.zeros(2))
+"""
+    output, errors = run(tmp_path, body, TUNEPOOL_STRICT="1")
+    assert output == "True", errors
+    assert "TUNEPOOL_STRICT is set: this process has replaced CUDABackend.make_ptx" in errors

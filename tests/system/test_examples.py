@@ -37,12 +37,12 @@ def test_the_moe_layer_equals_its_reference(device, tmp_path):
     source = """
         import json, torch
         import fused_moe_sweep as moe
-        from tunepool.worker.device.outputs import poisoned_allocations
+        from tunepool.worker.device.poison import deterministic_mode
 
         def error(layer, tokens, config, reroute=lambda choices: choices):
             *tensors, choices, shares = moe.make_arguments(layer, tokens, moe.DEVICE)
             arguments = *tensors, reroute(choices), shares
-            with poisoned_allocations():
+            with deterministic_mode():
                 found = moe.fused_moe(dict(zip(moe.AXES, (*config, 4, 3))), *arguments).float()
             expected = moe.reference(*arguments).float()
             return float((found - expected).abs().max() / expected.abs().max())

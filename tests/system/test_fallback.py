@@ -147,16 +147,3 @@ def test_a_hook_or_timer_that_needs_the_callers_process(device, pool, caplog, op
     assert x.tolist() == [1] * SIZE
     assert "hook failed in the worker" in warnings(caplog)[0]
     assert "no process group here" in warnings(caplog)[0]
-
-
-def test_r8_no_memory_is_needed_to_look_at_indices(device, pool):
-    class NoRoom(torch.overrides.TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            if function is torch.Tensor.amin:
-                raise torch.OutOfMemoryError("out of memory")
-            return function(*args, **(kwargs or {}))
-
-    x = torch.zeros(SIZE, device=device, dtype=torch.int32)
-    with NoRoom():
-        tuned(pool, blocks(512, 1024))[grid](x, SIZE)
-    assert x.tolist() == [1] * SIZE

@@ -1,16 +1,20 @@
 """`tunepool results`."""
 
+import datetime
 import json
+import os
 import random
 import shutil
 import sqlite3
 import subprocess
 import sys
+import time
 import zipfile
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+import triton
 
 import tunepool
 from support import act, contents, segfault, statuses, tunepool_command
@@ -102,7 +106,8 @@ def test_clear_forgets_what_is_named_with_its_folder(home):
 
 
 def without_folders(shown):
-    return [each | {"best": each["best"] | {"folder": bool(each["best"]["folder"])}} for each in shown]
+    """Importing a result also counts as a use of it."""
+    return [each | {"last_used": "", "best": each["best"] | {"folder": bool(each["best"]["folder"])}} for each in shown]
 
 
 def test_exported_results_are_hits_elsewhere(home, tmp_path, monkeypatch):
@@ -197,3 +202,57 @@ def test_a_store_of_format_3_opens_whole_with_its_folder_journal_and_archive(tmp
         assert {trial["config"]: trial["status"] for trial in shown["trials"]} == expected
         assert (shown["best"]["time_us"], shown["best"]["reference_us"], shown["origin"]) == (2, 9, "autotune_launch")
         assert Home(tmp_path / name, pytest.fail).recall(shown["id"]).sample() == Sample((0, 2), ("first", "third"))
+
+
+def test_list_gives_the_triton_version_and_a_hit_counts_as_a_use(home, monkeypatch):
+    before = {each["key"]: each for each in results(home, "list")}
+    assert {each["triton"] for each in before.values()} == {triton.__version__}
+    assert search("plain", home, monkeypatch).cache_hit
+    after = {each["key"]: each["last_used"] > before[each["key"]]["last_used"] for each in results(home, "list")}
+    assert [key for key, is_later in after.items() if is_later] == ["'plain'"]
+    heads, row, _ = tunepool_command(home, "results", "list").splitlines()
+    assert row[heads.index("triton") :].startswith(triton.__version__)
+    assert row[heads.index("last used") :].startswith(str(datetime.date.today().year))
+
+
+def test_clear_older_than_keeps_what_is_in_use(home, monkeypatch):
+    with closing(sqlite3.connect(home / "trials.sqlite")) as connection, connection:
+        for table in ("trials", "winners"):
+            connection.execute(f"UPDATE {table} SET saved_at = saved_at - 40 * 86400")
+    for folder in (home / "winners").iterdir():
+        os.utime(folder, (0, time.time() - 40 * 86400))
+    unused = id_of(home, "DROP")
+    search("plain", home, monkeypatch)
+    assert results(home, "clear", "--older-than", 41) == {"cleared": []}
+    assert results(home, "clear", "work", "--older-than", 39.5) == {"cleared": [unused]}
+    assert [path.name for path in (home / "winners").iterdir()] == [id_of(home, "plain")]
+    for flags in (["--older-than", "-1"], ["--older-than", "nan"], ["--older-than", "1", "--trial", "abcd"]):
+        tunepool_command(home, "results", "clear", *flags, status=2)
+
+
+def test_clearing_gives_the_space_back(home):
+    with closing(sqlite3.connect(home / "trials.sqlite")) as connection, connection:
+        connection.execute("UPDATE trials SET detail = ?", ("x" * 100_000,))
+    full = (home / "trials.sqlite").stat().st_size
+    results(home, "clear", id_of(home, "plain"))
+    assert (home / "trials.sqlite").stat().st_size < 0.6 * full
+
+
+@pytest.mark.parametrize("name", ["trials.sqlite", "winners/../trials.sqlite", "journals/1.jsonl", "../link"])
+@pytest.mark.parametrize("is_in_use", [True, False])
+def test_no_export_overwrites_a_store(original, home, monkeypatch, name, is_in_use):
+    (home.parent / "link").symlink_to(home / "trials.sqlite")
+    result, before = search("plain", original, monkeypatch), contents(home)
+    source = home if is_in_use else original
+    assert "part of a store" in tunepool_command(source, "results", "export", home / name, status=1)
+    with pytest.raises(ValueError, match="part of a store"):
+        tunepool.export.to_json(result, home / name)
+    assert contents(home) == before
+    results(source, "export", home / "tuned.zip")
+
+
+def test_a_store_of_format_5_opens_with_its_triton_version(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "trials.sqlite")) as connection:
+        connection.executescript((DATA / "store_format_5.sql").read_text())
+    (shown,) = results(tmp_path, "show")
+    assert (shown["triton"], shown["timed"], shown["best"]["config"]) == ("3.9.0", 2, "1")

@@ -24,7 +24,7 @@ def test_it_gives_way_before_any_of_its_kernels_and_can_be_begun_again():
         assert steps_taken(needed_at) == (False, needed_at + 1)
 
 
-def test_a_worker_greets_first_and_takes_up_its_chore_again_after_an_order(linked, monkeypatch):
+def test_a_worker_greets_first_and_takes_up_its_chore_again_after_an_order(linked):
     coordinator, post, _ = linked
     done = []
 
@@ -37,7 +37,6 @@ def test_a_worker_greets_first_and_takes_up_its_chore_again_after_an_order(linke
         coordinator.send("worker", Release("search"))
         return not is_needed(30)
 
-    monkeypatch.setattr("os.ftruncate", lambda *_: None)  # of a worker's log, which here is pytest's
     with pytest.raises(EOFError):
         post.serve(Ready(), done.append, chore)
     assert done == ["chore", Release("search"), "chore"]

@@ -38,7 +38,10 @@ class TileKernel(Subject):
         """With `kernel_of`, each config has its own, and `kernel` is one that takes the most arguments."""
         self._kernel_of = kernel_of or (lambda config: kernel)
         self.kernel, self.name, self.arg_names = kernel, kernel._pyfunc.__name__, arg_names(kernel)
-        self.identity = _identity(kernel._pyfunc)
+
+    @functools.cached_property
+    def identity(self) -> str:
+        return _identity(self.kernel._pyfunc)
 
     def compiler(self, target: Target) -> str:
         from cuda.tile import _compile, _debug
@@ -48,7 +51,7 @@ class TileKernel(Subject):
 
     def recorder(self, target: Target | None) -> Callable[[Candidate], Recorded]:
         assert target is not None
-        identity_of = functools.cache(lambda function: fingerprint(_identity(function)))
+        identity_of = functools.cache(_identity)
         search = uuid.uuid4().hex  # no other may share its compiles: see `Order.is_source_of`
 
         def record(candidate: Candidate) -> Recorded:
@@ -121,10 +124,12 @@ def _with_its_own_cache(blueprint: Blueprint) -> Any:
     return blueprint.kernel()
 
 
-def _identity(function: Any) -> object:
+def _identity(function: Any) -> str:
     """A fingerprint has neither annotations, nor more of an installed function than its name and version."""
     text = "" if is_local(function.__module__) else "".join(linecache.getlines(function.__code__.co_filename))
-    return function, binary.annotations(function), text
+    return fingerprint(
+        (function, binary.annotations(function), text), known=["cuda.tile"]
+    )  # `compiler` has its version
 
 
 def _as_tensor(value: Any) -> Any:

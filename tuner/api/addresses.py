@@ -1,41 +1,83 @@
-"""Finding raw addresses among a launch's arguments. In a worker they would point at nothing."""
+"""Finding raw addresses, and distances between them, among a launch's arguments. In a worker they lead nowhere."""
 
 import gc
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy
 import torch
 
 from tunepool.protocol import cuda
-from tunepool.protocol.payload.views import is_plain_tensor, tensor_layout
+from tunepool.protocol.payload.contents import pieces, small_integers
+from tunepool.protocol.payload.views import is_plain_tensor
 
 _LOWEST, _HIGHEST = 1 << 32, 1 << 57
-_AT_ONCE = 1 << 20  # elements: memory may be short
 _LOOKED_UP = 64  # of one tensor's values
+_LONGEST_TABLE = 4096  # of distances
+_FAR = 1 << 16  # a smaller index often leads to a neighbouring tensor by chance
 
 
 def holder_of_addresses(leaves: Iterable[tuple[str, Any]], on_gpu: bool) -> str | None:
     """The name of an argument that holds the address of memory in this process."""
     is_allocated = cuda.is_allocated if on_gpu else _in_a_host_tensor()
-    return next((name for name, value in leaves if any(map(is_allocated, _suspects(value)))), None)
+    for name, value in leaves:
+        # Triton takes any object with `data_ptr` for a pointer.
+        is_pointer = not isinstance(value, torch.Tensor) and callable(getattr(value, "data_ptr", None))
+        if (is_pointer and value.data_ptr()) or any(map(is_allocated, _suspects(value))):
+            return name
+    return None
+
+
+def holder_of_distances(leaves: Sequence[tuple[str, Any]], sizes: Container[str]) -> str | None:
+    """Return the name of an argument that leads from one of the tensors exactly to the start of another.
+
+    A size or stride may do so by chance, since allocators put tensors side by side. So this is only an explanation for
+    a search in which every config has failed. The arguments named in `sizes` are not considered.
+    """
+    tensors = [value for _, value in leaves if is_plain_tensor(value)]
+    strides = {stride for tensor in tensors for stride in tensor.stride()}
+    starts = {(tensor.data_ptr(), tensor.untyped_storage().data_ptr()) for tensor in _live_tensors()}
+    distances: set[int] = set()
+    for tensor in tensors:
+        own = tensor.untyped_storage().data_ptr()
+        in_bytes = [start - tensor.data_ptr() for start, storage in starts if storage != own]
+        distances.update(in_bytes, (each // tensor.itemsize for each in in_bytes if each % tensor.itemsize == 0))
+    distances -= {0, *strides}
+    for name, value in leaves:
+        if isinstance(value, int) and name not in sizes and value in distances:
+            return name
+        if entries := _table(value):
+            found = distances.intersection(entries)
+            if found == entries or any(abs(each) >= _FAR for each in found):
+                return name
+    return None
+
+
+def _table(value: Any) -> set[int]:
+    """Return the entries of a short tensor of 64-bit integers, other than 0."""
+    if not (is_plain_tensor(value) and value.dtype is torch.int64 and value.numel() <= _LONGEST_TABLE):
+        return set()
+    entries = small_integers(value)
+    return set() if entries is None else set(entries.flatten().tolist()) - {0}
 
 
 def _suspects(value: Any) -> Iterator[int]:
-    if isinstance(value, torch.Tensor):
-        if value.dtype in (torch.int64, torch.uint64) and is_plain_tensor(value):
-            yield from _large_values(value.as_strided(tensor_layout(value).shape, value.stride()).view(torch.int64))
-    elif callable(getattr(value, "data_ptr", None)):  # Triton takes any such object for a pointer
-        yield from _suspects(value.data_ptr())
-    elif isinstance(value, int) and _LOWEST <= value < _HIGHEST:
+    if isinstance(value, int) and _LOWEST <= value < _HIGHEST:
         yield value
-
-
-def _large_values(tensor: torch.Tensor) -> Iterator[int]:
-    if int(tensor.max()) >= _LOWEST:
-        for piece in tensor.reshape(-1).split(_AT_ONCE):
-            if len(large := piece[(piece >= _LOWEST) & (piece < _HIGHEST)]):
+    elif is_plain_tensor(value) and value.dtype in (torch.int64, torch.uint64):
+        whole = small_integers(value)
+        for part in (numpy.frombuffer(piece, numpy.int64) for piece in pieces(value)) if whole is None else [whole]:
+            if part.max() >= _LOWEST and len(large := part[(part >= _LOWEST) & (part < _HIGHEST)]):
                 yield from large[:_LOOKED_UP].tolist()
                 return
+
+
+def _live_tensors() -> list[torch.Tensor]:
+    return [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor) and _has_address(each)]
+
+
+def _has_address(tensor: torch.Tensor) -> bool:
+    return is_plain_tensor(tensor) and torch._C._has_storage(tensor)  # those of `torch.func` have none
 
 
 def _in_a_host_tensor() -> Callable[[int], bool]:
@@ -44,8 +86,7 @@ def _in_a_host_tensor() -> Callable[[int], bool]:
 
     def is_allocated(address: int) -> bool:
         if not spans:
-            tensors = [each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter)]
-            storages = [tensor.untyped_storage() for tensor in tensors if is_plain_tensor(tensor)]
+            storages = [tensor.untyped_storage() for tensor in _live_tensors()]
             spans.extend(range(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages)
         return any(address in span for span in spans)
 

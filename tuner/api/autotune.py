@@ -14,7 +14,7 @@ from tunepool.client.pool import Pool
 from tunepool.client.results import label
 from tunepool.protocol import settings
 from tunepool.protocol.payload.check import DEFAULT_CHECK, Check, ignored_names
-from tunepool.protocol.triton.record import innermost_kernel
+from tunepool.protocol.triton.kernels import innermost_kernel
 from tunepool.search.parameters import is_same
 from tunepool.search.policy import Policy
 from tunepool.search.strategy import Strategy

@@ -23,7 +23,6 @@ class KernelCall:
     key: tuple[Any, ...]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]  # with `grid` and `warmup`
-    cache_hit: bool = False
 
     @property
     def name(self) -> str:
@@ -89,10 +88,34 @@ def _leaves(value: Any) -> Iterator[Any]:
             yield from _leaves(item)
         return
     inside = list(leaves(value))
-    if any(hasattr(leaf, "data_ptr") for leaf in inside):  # one without tensors is a constant
-        yield from (getattr(leaf, "base", leaf) for leaf in inside)
+    has_tensors = any(hasattr(leaf, "data_ptr") for leaf in inside)  # one without is a constant
+    for leaf in inside if has_tensors else [value]:
+        yield from _unwrapped(leaf)
+
+
+def _unwrapped(value: Any) -> Iterator[Any]:
+    """Give the tensors of a descriptor or of a pointer that follows them, such as a `triton.reinterpret`."""
+    import torch
+
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif not hasattr(value, "data_ptr"):
+        base = getattr(value, "base", value)
+        yield from _unwrapped(base) if hasattr(base, "data_ptr") else [base]
     else:
-        yield getattr(value, "base", value)  # of a descriptor or a `triton.reinterpret`
+        yield from (field for field in getattr(value, "__dict__", {}).values() if isinstance(field, torch.Tensor))
+        if not _follows_its_tensors(value):
+            yield value
+
+
+def _follows_its_tensors(pointer: Any) -> bool:
+    """Return whether its address would move with its tensors. Many keep the address as a number."""
+    from tunepool.protocol.triton.stand_ins import on_meta, on_other_storages
+
+    try:
+        return bool(on_other_storages(pointer, on_meta).data_ptr() != pointer.data_ptr())
+    except Exception:  # what cannot be copied here cannot be rebuilt in a worker either
+        return False
 
 
 def _is_tritons(hook: object) -> bool:

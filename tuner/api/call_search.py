@@ -1,25 +1,41 @@
 """The search for one call of a Triton autotuner: in a pool, or failing that in this process."""
 
+import ast
 import dataclasses
 import math
+import re
+import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from triton import Config
 from triton.runtime import Autotuner
 
-from tunepool.api.call import KernelCall, own_do_bench
+from tunepool.api.addresses import holder_of_distances
+from tunepool.api.call import FAILED, KernelCall, leaves_of, own_do_bench
 from tunepool.api.docket import imprint
+from tunepool.api.fallback import cause_of
 from tunepool.api.in_process import frugal_do_bench, put_back_afterwards, time_in_process
-from tunepool.api.kernel_search import KernelSearch, Obstacle, Ranking
+from tunepool.api.kernel_search import FAILURES_AT_LAUNCH, KernelSearch
+from tunepool.api.ranking import Obstacle, Ranking
 from tunepool.api.site import DECORATOR, Site
 from tunepool.api.subject import Candidate
 from tunepool.api.triton_kernel import TritonKernel
 from tunepool.client.options import Options
+from tunepool.client.results import NoValidConfig, Trial
+from tunepool.protocol.invisible import without_traces
+from tunepool.protocol.jobs import Outcome, Status
 from tunepool.protocol.payload.entries import Timer
+from tunepool.protocol.triton.kernels import is_kernel, take_apart
+from tunepool.protocol.triton.launch import HookFailed, Hooks
+from tunepool.protocol.triton.record import Recorder
+
+_EXCEPTION = re.compile(r"\w+:")  # how a trial's detail begins if it raised, and its worker was not lost
 
 
-def in_a_pool(call: KernelCall, configs: Sequence[Config]) -> Ranking | Obstacle:
+def in_a_pool(call: KernelCall, configs: Sequence[Config], leads: Sequence[Config]) -> Ranking | Obstacle:
+    """Search in a pool. `leads` are the configs that have won for other keys."""
     tuner, options = call.tuner, _options(call.tuner, configs)
     try:
         subject = TritonKernel(tuner.fn)
@@ -35,39 +51,96 @@ def in_a_pool(call: KernelCall, configs: Sequence[Config]) -> Ranking | Obstacle
     inputs = call.without_grid
     before_any_reset = imprint(inputs)
     search = KernelSearch(site, candidates, inputs, options.check, lambda index: before_any_reset)
-    return search.run(_leads(tuner))
+    try:
+        ranking = search.run(leads)
+    except NoValidConfig as error:
+        return _after_all_failed(call, subject, search, error)
+    except Exception as error:
+        return search.obstacle(cause_of(error))
+    if isinstance(ranking, Ranking) and (trial := _failed_only_in_a_worker(call, ranking.trials)) is not None:
+        return search.obstacle(trial.detail)
+    return ranking
+
+
+def _after_all_failed(call: KernelCall, subject: TritonKernel, search: KernelSearch, error: NoValidConfig) -> Obstacle:
+    """Raise the error, unless the launch may work in the caller all the same."""
+    if any(trial.status in FAILURES_AT_LAUNCH for trial in error.trials):
+        holder = holder_of_distances(list(leaves_of(call.without_grid)), _compared_names(subject.kernel))
+        if holder is not None:
+            cause = f"the argument {holder} holds the distance between two tensors, which differs in another process"
+            return search.obstacle(cause, trusts_launches=False)
+    trials = search.trials
+    raised = [index for index, trial in trials.items() if _has_raised(trial)]
+    if not raised:
+        raise error
+    others = {index: Outcome(trial.status, trial.detail) for index, trial in trials.items() if index not in raised}
+    # Without the store's verdicts, which are the workers'.
+    return Obstacle(f"it works here, but in a worker: {trials[raised[0]].detail}", None, others, otherwise=error)
+
+
+def _has_raised(trial: Trial) -> bool:
+    return trial.status in (Status.ERROR, Status.COMPILE_ERROR) and bool(_EXCEPTION.match(trial.detail))
+
+
+def _compared_names(kernel: Any) -> set[str]:
+    """Return the names that the kernel uses in comparisons. Those are sizes, for its masks."""
+    parts = take_apart(kernel)
+    comparisons = (node for node in ast.walk(ast.parse(parts.source if parts else "")) if isinstance(node, ast.Compare))
+    return {node.id for comparison in comparisons for node in ast.walk(comparison) if isinstance(node, ast.Name)}
+
+
+def _failed_only_in_a_worker(call: KernelCall, trials: Sequence[Trial]) -> Trial | None:
+    """Return a trial whose hook has raised in a worker and does not here, such as one that grows a workspace."""
+    for trial in trials:
+        if trial.status is Status.ERROR and f"{HookFailed.__name__}: " in trial.detail:
+            kwargs = call.kwargs | trial.config.all_kwargs()
+            try:
+                Recorder(call.tuner.fn, None).try_hooks(call.args, kwargs, call.hooks(trial.config))
+            except Exception:
+                continue  # the error is the config's own, and its trial has reported it
+            return trial
+    return None
 
 
 def in_this_process(
-    call: KernelCall, configs: Sequence[Config], obstacle: Obstacle, tritons_bench: Callable[..., Any]
+    call: KernelCall,
+    configs: Sequence[Config],
+    leads: Sequence[Config],
+    obstacle: Obstacle,
+    bench: Callable[[Any, Config], Any],
 ) -> Ranking:
-    declared = *call.tuner.restore_value, *call.tuner.reset_to_zero
-    with call.arguments_on_show(), put_back_afterwards(call.name, call.without_grid, declared):
-        tuner = with_a_timer(call.tuner)
+    """Search with Triton's own trials. `bench` takes an autotuner and a config."""
+    tuner = call.tuner
+    runs_users_code = not is_kernel(tuner.fn) or any(call.hooks(config) != Hooks() for config in configs)
+    declared = *tuner.restore_value, *tuner.reset_to_zero
+    with put_back_afterwards(call.name, call.without_grid, declared):
+        timed = WithTimer(tuner)
+        with without_traces() if runs_users_code else nullcontext():  # which slows every launch
+            options = _options(tuner, configs)
+            return time_in_process(call.name, configs, lambda config: bench(timed, config), obstacle, options, leads)
 
-        def bench(config: Config) -> Any:
-            return tritons_bench(tuner, *call.args, config=config, **call.kwargs)
 
-        return time_in_process(call.name, configs, bench, obstacle, _options(tuner, configs), _leads(tuner))
+class WithTimer:
+    """An autotuner as Triton's `_bench` sees it, with our timer unless it has its own. The autotuner is not changed."""
 
+    def __init__(self, tuner: Autotuner) -> None:
+        self._tuner = tuner
+        self._timer = own_do_bench(tuner) or frugal_do_bench()
 
-def with_a_timer(tuner: Autotuner) -> Autotuner:
-    if own_do_bench(tuner) is not None:
-        return tuner
-    timed = object.__new__(type(tuner))
-    vars(timed).update(vars(tuner), do_bench=frugal_do_bench())
-    return timed
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tuner, name)
+
+    def do_bench(self, *args: Any, **kwargs: Any) -> Any:
+        timing = self._timer(*args, **kwargs)
+        # The config has run, and must not pass for one that Triton has skipped.
+        return [sys.float_info.max] * 3 if isinstance(timing, list) and timing == list(FAILED) else timing
 
 
 def _options(tuner: Autotuner, configs: Sequence[Config]) -> Options:
     """For one search. A baseline that has been pruned is not timed."""
-    options: Options = getattr(tuner, "tunepool_options", None) or Options()
+    options: Options = vars(tuner).get("tunepool_options") or Options()
     baseline = options.baseline if options.baseline is not None and options.baseline in configs else None
     return dataclasses.replace(options, policy=options.policy.for_one_search(), baseline=baseline)
-
-
-def _leads(tuner: Autotuner) -> list[Config]:
-    return list({id(config): config for config in reversed(list(tuner.cache.values()))}.values())
 
 
 def _bulk(config: Config) -> int:

@@ -18,6 +18,7 @@ from tunepool.client.pool import venue_for
 from tunepool.client.results import label
 from tunepool.client.shelf import Shelf, problem_on
 from tunepool.client.venue import Venue
+from tunepool.protocol.arguments import check_function
 from tunepool.protocol.digest import digest
 from tunepool.protocol.identity import fingerprint
 from tunepool.protocol.jobs import Blob, Builder, Compile, Device, Job
@@ -26,6 +27,7 @@ from tunepool.protocol.payload.check import argument_names, ignored_names
 from tunepool.protocol.payload.entries import Brief, BuiltCall, Call, Program
 from tunepool.protocol.payload.memory import Exporter
 from tunepool.protocol.triton.compile import compiler_identity
+from tunepool.protocol.triton.compiler_setup import StagesHook, current_stages_hook, ptxas_options
 from tunepool.search.policy import EXHAUSTIVE
 from tunepool.search.space import SpaceLike, space_of
 from tunepool.store.manifest import Files
@@ -59,12 +61,16 @@ class CallableSearch:
         first = options.policy.max_trials if options.policy.strategy == EXHAUSTIVE else None
         # One more, in case the baseline is among them.
         self.campaign = Campaign(space_of(space, first and first + 1), options, stored=key is not None, cases=cases)
-        self._packed_build = None if build is None else pack_for_build(build, "build")
+        self._stages_hook = current_stages_hook()
+        self._packed_build = None if build is None else pack_for_build(self._hooked(build), "build")
         self._labels: defaultdict[str, set[str]] = defaultdict(set)  # by the configs' fingerprints
         self._fingerprints: dict[int, str] = {}
         self._candidates: dict[int, _Candidate] = {}
         for position in self.campaign.fixed or () if key is not None else ():
             self._fingerprint(position)
+
+    def _hooked(self, build: Callable[[Any], object]) -> Callable[[Any], object]:
+        return build if self._stages_hook is None else functools.partial(self._stages_hook.call_with, build)
 
     @functools.cached_property
     def venue(self) -> Venue:
@@ -81,13 +87,15 @@ class CallableSearch:
             named = dict(zip(argument_names(parameters, len(args)), args, strict=False))
         where = "" if case_label is None else f", in {what},"
         inputs = Exporter(named | {f"fn ({self.name})": fn}, lambda name: name + where)
+        inputs.pack(self._stages_hook, "Triton's add_stages_inspection_hook")
         if check is not None:
             inputs.pack(check, "check")
             if not callable(args):
                 ignored_names(check, argument_names(parameters, len(args)))
         made = {position: self._job(position, inputs) for position in campaign.fixed or ()}  # so errors come at once
         program = Program(fn, args)
-        brief = Brief(program, inputs.views(), parameters, check, graph=self._options.timer == GRAPH)
+        graph = self._options.timer == GRAPH
+        brief = Brief(program, inputs.views(), parameters, check, graph=graph, stages_hook=self._stages_hook)
         shelf = self._shelf(program, case_label)
 
         def job_of(position: int) -> Job:
@@ -105,7 +113,7 @@ class CallableSearch:
         device, identity = self.venue.devices[0], None
         if self._key is not None:
             code, key = fingerprint((program, self._build)), fingerprint(self._key, contents=True)
-            identity = digest(code, key, _compiler(device), *self._options.method)
+            identity = digest(code, key, _compiler(device, self._stages_hook), *self._options.method)
         case = "" if case_label is None else f"[{case_label}]"
         problem = problem_on(device, identity, self.name, label(self._key) + case, "sweep" if case else "tune")
         return Shelf(self.venue.home, problem, self._key is not None, self.name + case)
@@ -142,10 +150,9 @@ class CallableSearch:
 def _check(fn: object, build: object, gpu: object) -> None:
     if hasattr(fn, "warmup") and hasattr(fn, "run"):
         raise TypeError("fn is a Triton kernel: pass a function that launches it, or use @tunepool.autotune")
-    if not callable(fn):
-        raise TypeError(f"fn must be callable, not {type(fn).__name__}")
-    if build is not None and not callable(build):
-        raise TypeError(f"build must be callable, not {type(build).__name__}")
+    check_function("fn", fn)
+    if build is not None:
+        check_function("build", build)
     if gpu is not None and not isinstance(gpu, str):
         raise TypeError(f"gpu must be the name of a GPU model, not {gpu!r}; a Pool chooses devices")
 
@@ -159,7 +166,8 @@ def _parameters(fn: Callable[..., object]) -> tuple[str, ...]:
     return tuple(each.name for each in found if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD))[1:]
 
 
-def _compiler(device: Device) -> str:
+def _compiler(device: Device, hook: StagesHook | None) -> str:
     if device.target is None:
         return compiler_settings().get("TRITON_INTERPRET", "")
-    return digest(compiler_identity(device.target), compiler_settings().get("TRITON_DEBUG", ""))
+    changes = filter(None, [ptxas_options(), None if hook is None else hook.id])
+    return digest(compiler_identity(device.target), compiler_settings().get("TRITON_DEBUG", ""), *changes)

@@ -1,8 +1,9 @@
 """Launches in the caller's own process: a config that faults there is marked bad, and the next run avoids it."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
@@ -15,6 +16,7 @@ from tunepool.protocol import cuda, settings
 from tunepool.protocol.digest import digest
 from tunepool.protocol.jobs import Outcome, Status
 from tunepool.protocol.lifetime import FAULT_SIGNALS, describe_exit
+from tunepool.protocol.payload.contents import small_integers
 from tunepool.protocol.payload.views import is_plain_tensor
 from tunepool.store import journal
 from tunepool.store.records import ANY_LAUNCH, IN_CALLER, PARDONED, Change, EraseRecord, Record, SaveRecord
@@ -40,10 +42,8 @@ def imprint(named: Mapping[str, object]) -> str:
             facts.append(leaf)
         elif is_plain_tensor(leaf):
             facts += leaf.shape, leaf.stride()
-            if leaf.dtype in (torch.int32, torch.int64):
-                # Without room for three numbers, a config may get a second try that it does not deserve.
-                with suppress(torch.OutOfMemoryError):
-                    facts += int(leaf.amin()), int(leaf.amax()), int(leaf.sum(dtype=leaf.dtype))
+            if leaf.dtype in (torch.int32, torch.int64) and (values := small_integers(leaf)) is not None:
+                facts += int(values.min()), int(values.max()), int(values.sum(dtype=values.dtype))
     return digest(repr(facts))
 
 
@@ -87,9 +87,11 @@ class Docket:
         self._wait_for_stream()  # so that an earlier kernel's fault is not this one's
         inputs = "" if self.inputs_proven or names.trial in self._pardoned else self.imprint_of(index)
 
-        def verdict_of(cause: str) -> SaveRecord:
-            outcome = Outcome(Status.CRASHED, f"faulted in the caller's own process: {cause}")
-            return SaveRecord(self.shelf.problem, Record(names.trial, IN_CALLER, names.label, outcome, check=inputs))
+        def verdict_of(cause: str, status: Status = Status.CRASHED) -> SaveRecord:
+            outcome = Outcome(status, f"faulted in the caller's own process: {cause}")
+            deadline = sys.float_info.max if status is Status.TIMEOUT else None  # no `timeout` overrules the watchdog
+            record = Record(names.trial, IN_CALLER, names.label, outcome, deadline, inputs)
+            return SaveRecord(self.shelf.problem, record)
 
         lines: dict[int, bytes] = {n: journal.line_of(verdict_of(f"it {describe_exit(-n)}")) for n in FAULT_SIGNALS}
         news = (
@@ -112,7 +114,7 @@ class Docket:
                 self._wait_for_stream()
         except Exception:
             if self.on_gpu and (fault := _kernel_fault()) is not None:
-                self.report(verdict := verdict_of(fault))
+                self.report(verdict := verdict_of(str(fault), fault.status))
                 if self.shelf.save(verdict):
                     logger.error("%s", news)
             raise
@@ -127,14 +129,15 @@ class Docket:
 
     def _wait_for_stream(self) -> None:
         if self.on_gpu:
-            torch.cuda.current_stream().synchronize()
+            # Waiting for the stream itself is an error under `torch.cuda.set_sync_debug_mode`.
+            torch.cuda.current_stream().record_event().synchronize()
 
 
-def _kernel_fault() -> str | None:
-    """The driver's words, if a kernel has killed this context."""
+def _kernel_fault() -> cuda.DriverError | None:
+    """Return the driver's error, if a kernel has killed this context."""
     try:
         cuda.synchronize()
     except cuda.DriverError as error:
-        if error.code in cuda.KERNEL_FAULTS:
-            return str(error)
+        if error.status.condemns:
+            return error
     return None

@@ -16,7 +16,7 @@ from triton import knobs
 
 from tunepool.api.call import FAILED, leaves_of, quantiles_ms
 from tunepool.api.docket import Docket
-from tunepool.api.kernel_search import Obstacle, Ranking
+from tunepool.api.ranking import Obstacle, Ranking
 from tunepool.client.campaign import Campaign
 from tunepool.client.course import Course
 from tunepool.client.options import Options
@@ -25,8 +25,8 @@ from tunepool.client.results import Trial, no_valid_config
 from tunepool.protocol import settings
 from tunepool.protocol.digest import digest
 from tunepool.protocol.jobs import Outcome, Status
-from tunepool.protocol.payload.memory import bytes_of
-from tunepool.protocol.payload.views import is_plain_tensor
+from tunepool.protocol.payload.contents import elements_of, storage_span
+from tunepool.protocol.payload.views import is_plain_tensor, tensor_layout
 from tunepool.protocol.stopwatch import HeldEvents, WallClock, flush_buffer
 from tunepool.search.space import Listed
 from tunepool.store.records import GIVEN_UP, IN_CALLER, EraseRecord, Recollection, Record, SaveRecord
@@ -59,11 +59,12 @@ def time_in_process(
         trials[index] = campaign.trial_at(index, outcome)
         course.hear(index, outcome, trials[index])
     in_order = [trials[index] for index in sorted(trials)]
-    if all(trial.time_us is None for trial in in_order):
+    times = {index: time_us for index in sorted(trials) if (time_us := trials[index].time_us) is not None}
+    if not times:
         if docket is not None:  # the inputs were probably at fault
             docket.shelf.save(*(EraseRecord(docket.shelf.problem, n.trial, IN_CALLER) for n in docket.names.values()))
         raise no_valid_config(name, in_order, stored=False, budgeted=options.policy.has_budget)
-    return Ranking(list(map(timings.get, range(len(configs)))), docket, in_order)
+    return Ranking(min(times, key=times.__getitem__), list(map(timings.get, range(len(configs)))), docket, in_order)
 
 
 def _outcome_of(timing: Any) -> Outcome:
@@ -107,21 +108,16 @@ class _Watched:
         return [sample / 1000 for sample in outcome.samples]
 
 
-def announce_fallback(name: str, cause: str, quietly: bool = False) -> None:
-    if settings.strict():
-        raise RuntimeError(f"cannot tune {name} in isolation, and TUNEPOOL_STRICT is set: {cause}")
-    if not quietly:
-        logger.warning("%s: tuning in this process, as Triton does, unprotected and unchecked: %s", name, cause)
-
-
 @contextmanager
 def put_back_afterwards(name: str, named: Mapping[str, Any], declared: Container[str] = ()) -> Iterator[None]:
     """An in-place kernel's first call must not depend on where it was tuned. The copies are on the host."""
-    memory = [(argument, bytes_of(leaf)) for argument, leaf in leaves_of(named) if is_plain_tensor(leaf)]
+    tensors = [(argument, leaf) for argument, leaf in leaves_of(named) if is_plain_tensor(leaf)]
     kept, room = [], _KEPT_BYTES
-    for argument, span in sorted(memory, key=lambda pair: len(pair[1])):
-        if (room := room - len(span)) >= 0:
-            kept.append((span, span.to("cpu", copy=True)))
+    for argument, tensor in sorted(tensors, key=lambda pair: tensor_layout(pair[1]).size):
+        span, _ = elements_of(tensor)
+        if (room := room - span.size) >= 0:
+            storage = tensor.untyped_storage()
+            kept.append((storage, span.address - storage.data_ptr(), span.read()))
         elif argument not in declared:
             logger.warning(
                 "%s: %s is too large to put back: if it is updated in place, name it in restore_value", name, argument
@@ -129,9 +125,10 @@ def put_back_afterwards(name: str, named: Mapping[str, Any], declared: Container
     try:
         yield
     finally:
-        for span, before in kept:
-            if not torch.equal(span.cpu(), before):  # others may be reading an input
-                span.copy_(before)
+        for storage, offset, before in kept:
+            span = storage_span(storage).part(offset, len(before))  # a hook may have resized it, and so moved it
+            if span.size == len(before) and span.read() != before:  # others may be reading an input
+                span.write(before)
 
 
 def frugal_do_bench() -> Callable[..., list[float]]:

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import inspect
 import math
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ import torch
 from tunepool.api.addresses import holder_of_addresses
 from tunepool.api.call import leaves_of, quantiles_ms
 from tunepool.api.docket import Docket, Names
+from tunepool.api.ranking import Obstacle, Ranking
 from tunepool.api.site import Site
 from tunepool.api.subject import Candidate, Outdated, Recorded
 from tunepool.client.campaign import Campaign
@@ -23,37 +24,22 @@ from tunepool.client.options import GRAPH
 from tunepool.client.plan import Conclusion, Plan
 from tunepool.client.progress import logger
 from tunepool.client.results import NoValidConfig, Trial, label
+from tunepool.protocol.errors import BadType
 from tunepool.protocol.identity import fingerprint
 from tunepool.protocol.jobs import Blob, Job, Outcome, Status
 from tunepool.protocol.payload.check import Check
 from tunepool.protocol.payload.code import CannotSend
 from tunepool.protocol.payload.entries import Brief, Program
 from tunepool.protocol.payload.memory import Exporter
-from tunepool.protocol.triton.launch import HookFailed
+from tunepool.protocol.payload.reach import names_read_by
+from tunepool.protocol.triton.launch import HookFailed, TimerFailed
 from tunepool.protocol.triton.record import NeverLaunched
 from tunepool.search.space import Listed
 from tunepool.store.manifest import Files
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "MemoryError")
 _CANNOT_ISOLATE = (CannotSend, NeverLaunched, torch.OutOfMemoryError)
-
-
-@dataclass(frozen=True)
-class Ranking:
-    timings: list[Any]  # of each config, as in `Autotuner.configs_timings`: the least wins. None if it was not tried.
-    docket: Docket | None
-    trials: list[Trial]  # in the order of the configs
-    cache_hit: bool = False
-    installed: Any = None  # the winner's kernel, in a language where that is a new one
-
-
-@dataclass(frozen=True)
-class Obstacle:
-    """Why the launch cannot be repeated in a worker, through no fault of any config."""
-
-    cause: str
-    docket: Docket | None = None
-    known_bad: dict[int, Outcome] = dataclasses.field(default_factory=dict)
+FAILURES_AT_LAUNCH = (Status.CRASHED, Status.OUT_OF_BOUNDS, Status.WRONG_RESULT)
 
 
 class KernelSearch:
@@ -70,6 +56,7 @@ class KernelSearch:
         self._site, self._subject, self._candidates, self._inputs = site, site.subject, candidates, inputs
         self._options, self._retries = dataclasses.replace(site.options, check=check), retries
         self._recorder = site.subject.recorder(site.target)
+        self._latest: Driver | None = None
         self._recordings: dict[int, Recorded] = {}
         self._docket = Docket(site.shelf, site.target is not None, imprint_of)
         self._docket.review(self._name_all)
@@ -94,35 +81,50 @@ class KernelSearch:
         except Outdated as error:
             return Obstacle(str(error), self._docket)
 
+    def obstacle(self, cause: str, trusts_launches: bool = True) -> Obstacle:
+        """Give up isolating the search. Without `trusts_launches`, a failure at launch in a worker bars no config."""
+        self._name_all()
+        known_bad = {
+            index: Outcome(trial.status, trial.detail)
+            for index, trial in self.trials.items()
+            if trial.status.condemns and (trusts_launches or trial.status not in FAILURES_AT_LAUNCH)
+        }
+        return Obstacle(cause, self._docket, known_bad)
+
+    @property
+    def trials(self) -> dict[int, Trial]:
+        """Those that have run or been recalled in the pool, by the index of their candidate."""
+        return {} if self._latest is None else self._latest.trials
+
     def _run(self, leads: Iterable[Any]) -> Ranking | Obstacle:
         try:
-            conclusion = (driver := self._driver(leads)).run()
+            self._latest = self._driver(leads)
+            conclusion = self._latest.run()
         except _CANNOT_ISOLATE as error:
-            cause, trials = str(error), {}
+            return self.obstacle(str(error))
         except NoWorker as error:
             # The reference runs as the inputs are loaded, and an error of its own is for the user to see.
             has_reference = self._options.check is not None and self._options.check.reference is not None
             if has_reference and not any(words in error.reason for words in _OUT_OF_MEMORY):
                 raise
-            cause, trials = _last_words(error.reason), driver.trials
+            return self.obstacle(_last_words(error.reason))
         except NoValidConfig as error:
             if not (cause := next(filter(None, map(_kept_from_running, error.trials)), "")):
                 raise
-            trials = driver.trials
-        else:
-            return self._loaded(conclusion)
-        self._name_all()
-        known_bad = {n: Outcome(each.status, each.detail) for n, each in trials.items() if each.status.condemns}
-        return Obstacle(cause, self._docket, known_bad)
+            return self.obstacle(cause)
+        return self._loaded(conclusion)
 
     def _driver(self, leads: Iterable[Any]) -> Driver:
         site, subject = self._site, self._subject
         if (holder := holder_of_addresses(leaves_of(self._inputs), self._docket.on_gpu)) is not None:
             raise CannotSend(f"the argument {holder} holds raw addresses, which mean nothing in another process")
-        inputs = Exporter(self._inputs, lambda name: f"the argument {name}")
+        inputs = Exporter(self._inputs, lambda name: f"the argument {name}", self._attributes_read())
         names, graph = tuple(subject.arg_names), self._options.timer == GRAPH
         compiled = site.target is not None and subject.tells_formats
-        brief = Brief(Program(subject.shared), inputs.views(), names, self._check(inputs), site.timer, compiled, graph)
+        hook = None if site.target is None else subject.stages_hook()
+        inputs.pack(hook, "Triton's add_stages_inspection_hook")
+        program, check = Program(subject.shared), self._check(inputs)
+        brief = Brief(program, inputs.views(), names, check, site.timer, compiled, graph, hook)
         packed = inputs.pack(brief, "the kernel" if site.timer is None else "the kernel, or its do_bench,")
 
         def urgency(index: int) -> int:
@@ -139,11 +141,16 @@ class KernelSearch:
         plan = Plan(site.shelf, inputs, packed, course, job_of, files_of, race, self._retries, outline_of=self._outline)
         return Driver(plan, site.venue, self._options)
 
+    def _attributes_read(self) -> frozenset[str]:
+        """A kernel sees only a tensor's address. Its Python attributes matter to the functions that a worker calls."""
+        hooks = [candidate.hooks for candidate in self._candidates]
+        return names_read_by((hooks, self._options.check, getattr(self._subject.shared, "pre_run_hooks", ())))
+
     def _loaded(self, conclusion: Conclusion) -> Ranking:
         installed = self._recordings[conclusion.winner].install(conclusion.files)
         self._docket.inputs_proven = conclusion.winner_ran
         timings, result = list(map(_timings(conclusion).get, range(len(self._candidates)))), conclusion.result
-        return Ranking(timings, self._docket, result.trials, result.cache_hit, installed)
+        return Ranking(conclusion.winner, timings, self._docket, result.trials, result.cache_hit, installed)
 
     def _check(self, inputs: Exporter) -> Check | None:
         """With the reference bound to the arguments, as the caller passed them."""
@@ -152,7 +159,7 @@ class KernelSearch:
         try:
             inputs.pack(check, "check")
         except CannotSend as error:
-            raise TypeError(str(error)) from error  # no reason to tune unchecked
+            raise BadType(str(error)) from error  # no reason to tune unchecked
         if check.reference is None:
             return check
         accepted = inspect.signature(check.reference).parameters
@@ -198,10 +205,11 @@ class KernelSearch:
 
 
 def _kept_from_running(trial: Trial) -> str:
-    """What did, if that was being in a worker."""
+    """Return why a trial failed, if being in a worker may have been the cause."""
     if trial.status is Status.OUT_OF_MEMORY:
         return "a worker ran out of memory"
-    return trial.detail if trial.status is Status.ERROR and trial.detail.startswith(HookFailed.__name__) else ""
+    has_raised = trial.detail.startswith((HookFailed.__name__, TimerFailed.__name__))
+    return trial.detail if trial.status is Status.ERROR and has_raised else ""
 
 
 def _without_grad(reference: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
@@ -218,6 +226,7 @@ def _timings(conclusion: Conclusion) -> dict[int, list[float]]:
     """Libraries take the least for the winner, and a config that left the race early may have read lower."""
     timings = {index: quantiles_ms(trial.samples) for index, trial in conclusion.trials.items()}
     best = timings[conclusion.winner]
+    best[0] = min(best[0], sys.float_info.max)  # a user's timer may give infinity, which is also a failure's timing
     if min(timings.values()) is not best:
         for timing in timings.values():
             if timing is not best:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunepool.client.progress import logger
+from tunepool.protocol.arguments import plain_number
 
 Bucketing = Callable[[Any], Hashable]
 Buckets = Bucketing | Iterable[float]
@@ -34,7 +35,7 @@ def bucketings(buckets: Mapping[str, Buckets] | None, key: Sequence[str]) -> dic
 
 
 def _upper_bounds(name: str, given: object) -> _UpperBounds:
-    bounds = list(given) if isinstance(given, Iterable) else []
+    bounds = list(map(plain_number, given)) if isinstance(given, Iterable) else []
     if not bounds or not all(isinstance(bound, int | float) and not math.isnan(bound) for bound in bounds):
         raise TypeError(f"the buckets of {name!r} must be a list of upper bounds or a function, not {given!r}")
     return _UpperBounds((*sorted(bounds), math.inf))
@@ -48,7 +49,7 @@ def tuning_key(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
         if name in parameters:
             named[name] = value
     dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
-    for name, bucket_of in getattr(tuner, "tunepool_buckets", {}).items():
+    for name, bucket_of in vars(tuner).get("tunepool_buckets", {}).items():
         if name in named:
             named[name] = bucket_of(named[name])
     return (*[named[name] for name in tuner.keys if name in named], *dtypes)
@@ -63,12 +64,19 @@ class KeyWatch:
     def note(self, tuner: Any, named: Mapping[str, Any]) -> None:
         for name in tuner.keys:
             values = self._values[name]
-            if name in named and name not in getattr(tuner, "tunepool_buckets", ()) and len(values) < _MANY_VALUES:
-                # A tensor counts by its identity, and must not be kept alive for that.
-                values.add(hash(named[name]))
+            if name in named and name not in vars(tuner).get("tunepool_buckets", ()) and len(values) < _MANY_VALUES:
+                values.add(_token(named[name]))
                 if len(values) == _MANY_VALUES:
                     logger.warning(
                         "%s: the key argument %s has had %d values, and each takes a search of its own. "
                         "@tunepool.autotune(..., buckets={%r: triton.next_power_of_2}) lets them share.",
                         *(tuner.base_fn.__name__, name, _MANY_VALUES, name),
                     )
+
+
+def _token(value: object) -> object:
+    """Return what tells a key's values apart, without keeping a tensor alive. A subclass's cache may take lists."""
+    try:
+        return hash(value)
+    except TypeError:
+        return repr(value)

@@ -10,6 +10,7 @@ from tunepool.client.results import label
 from tunepool.client.shelf import Shelf, problem_on
 from tunepool.client.venue import Venue
 from tunepool.protocol.digest import digest
+from tunepool.protocol.errors import BadState
 from tunepool.protocol.identity import fingerprint
 from tunepool.protocol.payload.entries import Timer
 
@@ -26,7 +27,7 @@ class Site:
         compiler = "interpreter" if self.target is None else subject.compiler(self.target)
         timing = options.method if timer is None else [fingerprint(timer)]
         front_end = [] if origin == DECORATOR else [origin]
-        identity = digest(fingerprint(subject.identity), fingerprint(key), compiler, *timing, *front_end)
+        identity = digest(subject.identity, fingerprint(key), compiler, *timing, *front_end)
         problem = problem_on(self.venue.devices[0], identity, subject.name, label(key), origin)
         self.shelf = Shelf(self.venue.home, problem)
 
@@ -36,10 +37,10 @@ def _venue(subject: Subject, options: Options) -> Venue:
     if subject.interpreted:
         return venue_for(options.pool, devices.cpu(0).model)
     if (gpu := devices.current_gpu()) is None:
-        raise RuntimeError(
+        raise BadState(
             f"cannot tune {subject.name}: no GPU is visible. To run Triton kernels on the CPU, "
             "set TRITON_INTERPRET=1 before importing triton"
         )
     if torch.cuda.is_current_stream_capturing():
-        raise RuntimeError(f"cannot tune {subject.name} while a CUDA graph is captured: call it once before")
+        raise BadState(f"cannot tune {subject.name} while a CUDA graph is captured: call it once before")
     return venue_for(options.pool, gpu.model)

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from tunepool.protocol.jobs import Blob, Compile, Target
 from tunepool.protocol.payload.entries import Entry
+from tunepool.protocol.triton.compiler_setup import StagesHook
 from tunepool.protocol.triton.launch import Hooks
 from tunepool.store.manifest import Files
 
@@ -47,14 +48,21 @@ class Subject(Protocol):
     name: str
     arg_names: Sequence[str]
     kernel: Any  # what a process keeps its results by
-    identity: Any  # and what the store does
     shared: Any  # travels once, for all launches
     interpreted: bool
     tells_formats: bool  # its binaries say in which precision they compute
     skipped: tuple[type[Exception], ...]  # the errors of a config that cannot be compiled or loaded
 
+    @property
+    def identity(self) -> str:
+        """The hash of the kernel's code, by which the store keeps its results."""
+
     def compiler(self, target: Target) -> str:
         """Its version, and those of its settings that change a binary."""
+
+    def stages_hook(self) -> StagesHook | None:
+        """Return the user's addition to the compiler. Raise `CannotSend` if a change to it cannot reach a worker."""
+        return None
 
     def recorder(self, target: Target | None) -> Callable[[Candidate], Recorded]: ...
 

@@ -3,13 +3,13 @@
 The search is imported when one is first needed: this file may be loaded while torch is still being imported.
 """
 
-import functools
+import dataclasses
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,39 +20,56 @@ from triton.runtime import Autotuner
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from tunepool.api.call import FAILED, KernelCall, Timings
+from tunepool.api.fallback import cause_of
+from tunepool.api.guarded_search import Answer, GuardedSearch
 from tunepool.api.keys import KeyWatch, tuning_key
+from tunepool.api.vendors import is_for_another_vendor
 from tunepool.client.progress import logger
 from tunepool.client.results import NoValidConfig
 from tunepool.protocol import settings
+from tunepool.protocol.triton.kernels import innermost_kernel
 
 displaced: dict[str, Callable[..., Any]] = {}  # Triton's methods, while ours are installed
 _TIMES_A_LONE_CONFIG = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8)
-
-
-@dataclass
-class _State:
-    lock: threading.RLock = field(default_factory=threading.RLock)
-    keys: KeyWatch = field(default_factory=KeyWatch)
-    warned_of_fallback: bool = False
-    benched: object = None  # the call that `timings` is about
-    timings: Timings = field(default_factory=dict)
-    watches: dict[Config, Callable[[], AbstractContextManager[None]]] = field(default_factory=dict)  # of that call
-    asking: bool = False  # our `run` is going through a subclass's `_bench`
-    failure: Exception | None = None  # of the search that this started, which the subclass may have caught
-
-
-# Kept beside the autotuners rather than in them, which must stay fit for pickling and forking.
-_states: "weakref.WeakKeyDictionary[Autotuner, _State]" = weakref.WeakKeyDictionary()
-os.register_at_fork(after_in_child=_states.clear)
 
 
 def _tritons(method: str) -> Callable[..., Any]:
     return displaced.get(method) or getattr(Autotuner, method)
 
 
-def _left_to_triton() -> bool:
+@dataclass
+class _Asking:
+    """Our `run` is going through a subclass's `_bench`, which may call ours."""
+
+    configs: list[Config]
+    failure: Exception | None = None  # of the search, which the subclass may have caught
+
+
+@dataclass
+class _State:
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    keys: KeyWatch = field(default_factory=KeyWatch)
+    search: GuardedSearch = field(default_factory=lambda: GuardedSearch(lambda: _tritons("_bench")))
+    benched: str | None = None  # the launch that `answer` is about
+    answer: Answer | None = None  # the latest for `_bench`
+    asking: _Asking | None = None
+
+
+# Kept beside the autotuners rather than in them, which must stay fit for pickling and forking. They go by their ids,
+# since a subclass may define equality.
+_states: dict[int, _State] = {}
+os.register_at_fork(after_in_child=_states.clear)
+
+
+def _state_of(tuner: Autotuner) -> _State:
+    if id(tuner) not in _states:
+        weakref.finalize(tuner, _states.pop, id(tuner), None)
+    return _states.setdefault(id(tuner), _State())
+
+
+def _left_to_triton(tuner: Autotuner) -> bool:
     # A worker never opens a pool, and is isolated already.
-    return settings.in_worker() or settings.disabled()
+    return settings.in_worker() or settings.disabled() or is_for_another_vendor(tuner)
 
 
 def run(tuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +77,7 @@ def run(tuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
         key = tuning_key(tuner, args, kwargs)
         if key not in tuner.cache:
             call = KernelCall(tuner, key, args, kwargs)
-            if _left_to_triton():
+            if _left_to_triton(tuner):
                 return _tritons("run")(tuner, *args, **kwargs)
             if kwargs.get("warmup"):
                 return _compile_all(call)
@@ -82,36 +99,63 @@ def _launch(tuner: Autotuner, config: Config, args: tuple[Any, ...], kwargs: dic
 
 def bench(tuner: Autotuner, /, *args: Any, config: Config, **kwargs: Any) -> Any:
     """For subclasses that ask about one config at a time. The first question starts the search for them all."""
-    from tunepool.api.call_search import with_a_timer
+    if settings.in_worker():
+        from tunepool.api.call_search import WithTimer
+
+        return _tritons("_bench")(WithTimer(tuner), *args, config=config, **kwargs)
+    if _left_to_triton(tuner) or kwargs.get("warmup"):
+        return _tritons("_bench")(tuner, *args, config=config, **kwargs)
+    state = _state_of(tuner)
+    with state.lock, _outside_torch_modes():
+        if state.asking is not None and state.asking.failure is not None:
+            raise state.asking.failure
+        try:
+            call = _call_with_its_own_key(tuner, args, kwargs)
+        except Exception as error:
+            state.search.announce(tuner.base_fn.__name__, cause_of(error))
+        else:
+            return _timing_of(config, call, state)
+        return _tritons("_bench")(tuner, *args, config=config, **kwargs)
+
+
+def _call_with_its_own_key(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelCall:
+    """Add the launch to the key, since a subclass may have a finer one than Triton's."""
     from tunepool.protocol.identity import fingerprint
 
-    if _left_to_triton() or kwargs.get("warmup"):
-        asked = with_a_timer(tuner) if settings.in_worker() else tuner
-        return _tritons("_bench")(asked, *args, config=config, **kwargs)
-    # Such a subclass may have a finer key than Triton's.
     launch = fingerprint((args, {name: value for name, value in kwargs.items() if name != "grid"}))
-    call = KernelCall(tuner, (*tuning_key(tuner, args, kwargs), launch), args, kwargs)
-    state = _states.setdefault(tuner, _State())
-    with state.lock:
-        if state.failure is not None:
-            raise state.failure
-        if state.benched != launch or config not in state.timings:
-            listed = config in (configs := call.pruned_configs())
-            try:
-                state.benched, state.timings = launch, _search(call, configs if listed else [config], state)
-            except Exception as error:
-                if listed or not isinstance(error, NoValidConfig):
-                    state.failure = error if state.asking else None
-                    raise
+    return KernelCall(tuner, (*tuning_key(tuner, args, kwargs), launch), args, kwargs)
+
+
+def _timing_of(config: Config, call: KernelCall, state: _State) -> Any:
+    launch = call.key[-1]
+    if state.answer is None or state.benched != launch or config not in state.answer.configs:
+        configs = _listed_configs(call) if state.asking is None else state.asking.configs
+        is_listed = config in configs
+        try:
+            state.answer = state.search.run(call, configs if is_listed else [config])
+        except Exception as error:
+            if not is_listed and isinstance(error, NoValidConfig):
                 logger.warning("%s", error)
-                state.benched, state.timings = launch, {config: list(FAILED)}
-        return state.timings[config]
+                return list(FAILED)
+            if state.asking is not None:
+                state.asking.failure = error
+            raise
+        state.benched = launch
+    return state.answer.timings.get(config, list(FAILED))  # a budget may have left it untried
 
 
-def _choose_once(call: KernelCall) -> AbstractContextManager[None]:
+def _listed_configs(call: KernelCall) -> list[Config]:
+    """Return the configs that a subclass with a loop of its own is likely to ask about."""
+    try:
+        return call.pruned_configs()
+    except Exception as error:  # that loop need not prune as Triton does
+        logger.info("%s: each config is searched by itself, since pruning raises %r", call.name, error)
+        return []
+
+
+def _choose_once(call: KernelCall) -> AbstractContextManager[object]:
     """Return the watch to keep over the winner's first launch."""
-    tuner = call.tuner
-    state = _states.setdefault(tuner, _State())
+    tuner, state = call.tuner, _state_of(call.tuner)
     with state.lock:
         if call.key in tuner.cache:
             return nullcontext()  # another thread was first
@@ -121,51 +165,50 @@ def _choose_once(call: KernelCall) -> AbstractContextManager[None]:
             return nullcontext()
         state.keys.note(tuner, call.named)
         began = time.monotonic()
-        with call.arguments_on_show():
-            timings = (_search if type(tuner)._bench is bench else _ask_subclass)(call, configs, state)
-        winner = min(timings, key=timings.__getitem__)
-        tuner.bench_time, tuner.configs_timings = time.monotonic() - began, timings
-        call.reset(winner)
-        tuner.cache[call.key] = winner
-        watches, state.watches = state.watches, {}
-    _announce(call, winner)
-    return watches.get(winner, nullcontext)()
+        with call.arguments_on_show(), _outside_torch_modes():
+            is_ours = getattr(tuner._bench, "__func__", None) is bench
+            answer = state.search.run(call, configs) if is_ours else _ask_subclass(call, configs, state)
+            tuner.bench_time, tuner.configs_timings = time.monotonic() - began, answer.timings
+            call.reset(answer.winner)
+        tuner.cache[call.key] = answer.winner
+    _announce(call, answer)
+    return _watch(call, answer)
 
 
-def _ask_subclass(call: KernelCall, configs: list[Config], state: _State) -> Timings:
-    state.benched, state.watches, state.asking = None, {}, True
+def _ask_subclass(call: KernelCall, configs: list[Config], state: _State) -> Answer:
+    """Let the subclass's timings decide, among the configs that the search has not ruled out."""
+    outer, asking = state.asking, _Asking(configs)
+    state.answer, state.asking = None, asking
     try:
-        timings = {config: call.tuner._bench(*call.args, config=config, **call.kwargs) for config in configs}
-        if state.failure is not None:
-            raise state.failure
+        timings: Timings = {config: call.tuner._bench(*call.args, config=config, **call.kwargs) for config in configs}
     finally:
-        state.failure, state.asking = None, False
-    if state.benched is None:
-        _not_isolated(call, state, f"{type(call.tuner).__name__}._bench times configs in its own way")
-    return timings
+        state.asking = outer
+    if asking.failure is not None:
+        raise asking.failure
+    searched: Answer | None = state.answer
+    if searched is None:
+        state.search.announce(call.name, f"{type(call.tuner).__name__}._bench times configs in its own way")
+        return Answer(configs, min(timings, key=timings.__getitem__), timings)
+    allowed = [config for config in timings if not searched.has_ruled_out(config)]
+    allowed.sort(key=lambda config: config is not searched.winner)  # so that it wins a tie
+    return dataclasses.replace(searched, winner=min(allowed or timings, key=timings.__getitem__), timings=timings)
 
 
-def _search(call: KernelCall, configs: list[Config], state: _State) -> Timings:
-    from tunepool.api.call_search import in_a_pool, in_this_process
-    from tunepool.api.kernel_search import Obstacle
-
-    if isinstance(ranking := in_a_pool(call, configs), Obstacle):
-        _not_isolated(call, state, ranking.cause)
-        ranking = in_this_process(call, configs, ranking, _tritons("_bench"))
-    call.cache_hit, docket = ranking.cache_hit, ranking.docket
-    state.watches = {config: functools.partial(docket.watching, n) for n, config in enumerate(configs) if docket}
-    timings: Timings = {}
-    for config, timing in zip(configs, ranking.timings, strict=True):
-        if timing is not None:
-            timings[config] = min(timing, timings.get(config, timing))  # a config may be listed twice
-    return timings
+@contextmanager
+def _watch(call: KernelCall, answer: Answer) -> Iterator[None]:
+    with ExitStack() as stack:
+        try:
+            if answer.docket is not None and answer.winner in answer.configs:
+                stack.enter_context(answer.docket.watching(answer.configs.index(answer.winner)))
+        except Exception as error:
+            logger.warning("%s: a fault in its first launch would not be remembered: %s", call.name, cause_of(error))
+        yield
 
 
-def _not_isolated(call: KernelCall, state: _State, cause: str) -> None:
-    from tunepool.api.in_process import announce_fallback
+def _outside_torch_modes() -> AbstractContextManager[None]:
+    from tunepool.protocol.invisible import outside_torch_modes
 
-    announce_fallback(call.name, cause, quietly=state.warned_of_fallback)
-    state.warned_of_fallback = True
+    return outside_torch_modes()
 
 
 def _compile_all(call: KernelCall) -> Any:
@@ -181,20 +224,18 @@ def _compile_all(call: KernelCall) -> Any:
     return compiled[0]
 
 
-def _announce(call: KernelCall, winner: Config) -> None:
-    tuner = call.tuner
+def _announce(call: KernelCall, answer: Answer) -> None:
+    tuner, winner = call.tuner, answer.winner
     if (listener := getattr(knobs.autotuning, "listener", None)) is not None:
-        from tunepool.protocol.triton.record import innermost_kernel
-
         listener(
             fn=innermost_kernel(tuner.fn),
             key=call.key,
             best_config=winner,
             configs_timings=tuner.configs_timings,
-            duration=None if call.cache_hit else tuner.bench_time,
-            cache_hit=call.cache_hit,
+            duration=None if answer.cache_hit else tuner.bench_time,
+            cache_hit=answer.cache_hit,
         )
-    if knobs.autotuning.print and not call.cache_hit:
+    if knobs.autotuning.print and not answer.cache_hit:
         print(
             f"Triton autotuning for function {call.name},\nwith key as {call.key},\n"
             f"finished after {tuner.bench_time:.2f}s,\nbest config selected: {winner};"

@@ -10,11 +10,14 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from tunepool.api import winner_files
 from tunepool.api.subject import Candidate, Recorded, Subject
+from tunepool.protocol.identity import fingerprint
 from tunepool.protocol.jobs import Blob, Compile, Target
+from tunepool.protocol.payload.code import CannotSend
 from tunepool.protocol.triton import load
 from tunepool.protocol.triton.compile import compiler_identity, pack_kernel
-from tunepool.protocol.triton.kernels import is_interpreted
-from tunepool.protocol.triton.record import Recorder, Recording, innermost_kernel
+from tunepool.protocol.triton.compiler_setup import StagesHook, current_stages_hook, replaced_stage
+from tunepool.protocol.triton.kernels import innermost_kernel, is_interpreted
+from tunepool.protocol.triton.record import Recorder, Recording
 from tunepool.store.manifest import Files
 
 
@@ -24,7 +27,7 @@ class TritonKernel(Subject):
 
     def __init__(self, wrapped: Any) -> None:
         self._wrapped = wrapped
-        self.kernel = self.identity = self.shared = innermost_kernel(wrapped)
+        self.kernel = self.shared = innermost_kernel(wrapped)
         self.name, self.arg_names = self.kernel.fn.__name__, self.kernel.arg_names
         self.interpreted = is_interpreted(self.kernel)
 
@@ -32,8 +35,17 @@ class TritonKernel(Subject):
     def packed(self) -> Blob:
         return pack_kernel(self.kernel)
 
+    @functools.cached_property
+    def identity(self) -> str:
+        return fingerprint(self.kernel)
+
     def compiler(self, target: Target) -> str:
         return compiler_identity(target)
+
+    def stages_hook(self) -> StagesHook | None:
+        if (stage := replaced_stage()) is not None:
+            raise CannotSend(f"this process has replaced {stage}, and a compile worker would use Triton's own")
+        return current_stages_hook()
 
     def recorder(self, target: Target | None) -> Callable[[Candidate], Recorded]:
         recorder = Recorder(self._wrapped, target)

@@ -13,6 +13,7 @@ from tunepool.client.plan import Plan
 from tunepool.client.pool import Pool
 from tunepool.client.progress import Progress, log_failures, logger
 from tunepool.client.results import Result, label
+from tunepool.protocol.invisible import outside_torch_modes
 from tunepool.protocol.payload.check import DEFAULT_CHECK, Check
 from tunepool.search.policy import Policy
 from tunepool.search.space import SpaceLike
@@ -21,6 +22,7 @@ from tunepool.search.strategy import Strategy
 _Label = TypeVar("_Label", bound=Hashable)
 
 
+@outside_torch_modes()
 def tune(
     fn: Callable[..., object],
     space: SpaceLike,
@@ -73,6 +75,7 @@ def tune(
     return Driver(search.plan(args), search.venue, options).run().result
 
 
+@outside_torch_modes()
 def sweep(
     fn: Callable[..., object],
     space: SpaceLike,

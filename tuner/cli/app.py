@@ -1,7 +1,10 @@
 """The commands."""
 
+from typing import Annotated
+
 import typer
 
+from tunepool import __version__
 from tunepool.cli.demo import demo
 from tunepool.cli.keygen import keygen
 from tunepool.cli.report import report
@@ -19,6 +22,16 @@ for command in (serve, worker, status, keygen, report):
 app.add_typer(results, name="results")
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        typer.echo(f"tunepool {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def tunepool() -> None:
+def tunepool(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
     """A fast GPU kernel autotuner that survives configs that crash."""

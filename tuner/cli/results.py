@@ -2,7 +2,9 @@
 
 import json
 import math
+import time
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,6 +30,7 @@ Chosen = Annotated[
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _SHORT_ID, _SHORTEST_ID = 8, 4
+_SECONDS_A_DAY = 86_400
 
 
 @results.command("list")
@@ -40,12 +43,18 @@ def list_results(chosen: Chosen = None, as_json: AsJson = False) -> None:
     elif not summaries:
         _print_nothing()
     else:
-        rows = [
-            [each["id"][:_SHORT_ID], *(each[name] for name in ("name", "key", "model", "timed", "failed"))]
-            + ([_time(best["time_us"]), best["config"]] if (best := each["best"]) else ["", "none"])
-            for each in summaries
-        ]
-        print_table(["id", "name", "key", "model", "timed", "failed", "us", "best"], rows)
+        heads = ["id", "name", "key", "model", "triton", "last used", "timed", "failed", "us", "best"]
+        print_table(heads, [_row(each) for each in summaries])
+
+
+def _row(summary: dict[str, Any]) -> list[object]:
+    last_used = datetime.fromisoformat(summary["last_used"]).astimezone()
+    best = summary["best"] or {"time_us": None, "config": "none"}
+    return [
+        *(summary["id"][:_SHORT_ID], summary["name"], summary["key"], summary["model"]),
+        *(summary["triton"] or "unknown", f"{last_used:%Y-%m-%d %H:%M}"),
+        *(summary["timed"], summary["failed"], _time(best["time_us"]), best["config"]),
+    ]
 
 
 @results.command()
@@ -79,22 +88,43 @@ def clear(
     chosen: Chosen = None,
     trial: Annotated[str | None, typer.Option(metavar="ID", help="Forget only this trial's verdict.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Forget every result.")] = False,
+    older_than: Annotated[
+        float | None, typer.Option(metavar="DAYS", min=0, help="Forget only results that have not been used for DAYS.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Forget results, or a single verdict. With TUNEPOOL_ADDRESS, that daemon forgets them too."""
-    if everything == bool(chosen or trial is not None):
-        fail("say what to forget: either results by name or id, or a --trial, or --all", status=2)
+    """Forget results, or a single verdict. With TUNEPOOL_ADDRESS and no --older-than, that daemon forgets them too."""
+    is_named = bool(chosen) or trial is not None
+    if (everything and is_named) or not (everything or is_named or older_than is not None):
+        fail("say what to forget: either results by name or id, or a --trial, or --older-than, or --all", status=2)
     if trial is None:
-        problems = _problems(chosen)
-        with also_in_daemon(problems):
-            forget_problems(_home(), (problem.id for problem in problems))
-        _print_done("cleared", problems, as_json)
-        return
+        _clear_results(chosen, older_than, as_json)
+    elif older_than is None:
+        _clear_trial(chosen, trial, as_json)
+    else:
+        fail("--older-than is for whole results, and cannot be given with --trial", status=2)
+
+
+def _clear_results(chosen: list[str] | None, older_than: float | None, as_json: bool) -> None:
+    listed = set(_problems(chosen))
+    problems = _problems(chosen, with_empty=not chosen)
+    if older_than is not None:
+        if math.isnan(older_than):
+            fail("--older-than must be a number of days", status=2)
+        cutoff = time.time() - older_than * _SECONDS_A_DAY
+        problems = [problem for problem, used_at in overview.last_used(_home(), problems).items() if used_at < cutoff]
+    # What is old in this store may be in daily use by the daemon's other clients.
+    with also_in_daemon(problems if older_than is None else []):
+        forget_problems(_home(), (problem.id for problem in problems))
+    _print_done("cleared", [problem for problem in problems if problem in listed], as_json)
+
+
+def _clear_trial(chosen: list[str] | None, trial: str, as_json: bool) -> None:
     if len(trial) < _SHORTEST_ID:
         fail(f"give at least {_SHORTEST_ID} characters of the trial's id", status=2)
     matches = [
         (problem, stored, each)
-        for problem, stored in _recalled(chosen)
+        for problem, stored, _ in _recalled(chosen)
         for each in overview.trials(stored)
         if _begins(each["id"], trial)
     ]
@@ -137,9 +167,9 @@ def _begins(identifier: str, start: str) -> bool:
     return len(start) >= _SHORTEST_ID and identifier.startswith(start)
 
 
-def _problems(chosen: list[str] | None) -> list[Problem]:
+def _problems(chosen: list[str] | None, with_empty: bool = False) -> list[Problem]:
     with _home().up_to_date("read") as database:
-        problems = database.problems()
+        problems = database.problems(with_empty=with_empty)
     picked = set()
     for name in chosen or ():
         if not (matches := [problem for problem in problems if problem.name == name]):
@@ -150,11 +180,12 @@ def _problems(chosen: list[str] | None) -> list[Problem]:
     return [problem for problem in problems if problem in picked or not chosen]
 
 
-def _recalled(chosen: list[str] | None) -> Iterable[tuple[Problem, Recollection]]:
-    problems = _problems(chosen)
+def _recalled(chosen: list[str] | None) -> Iterable[tuple[Problem, Recollection, float]]:
+    """Give each chosen result, with all that is stored of it and the time of its last use."""
+    last_used = overview.last_used(_home(), _problems(chosen))
     with _home().up_to_date("read") as database:
-        for problem in problems:
-            yield problem, database.recall(problem.id)
+        for problem, used_at in last_used.items():
+            yield problem, database.recall(problem.id), used_at
 
 
 def _time(microseconds: float | None) -> str:

@@ -6,10 +6,11 @@ import time
 from collections.abc import Sequence
 
 from tunepool.client.campaign import Campaign
-from tunepool.client.conversation import NoWorker, PoolKeepsDying
+from tunepool.client.conversation import NoWorker
 from tunepool.client.driver import Driver
 from tunepool.client.progress import logger
 from tunepool.client.results import NoValidConfig, Result
+from tunepool.protocol.errors import PoolKeepsDying
 from tunepool.search.steering import CASES_AT_ONCE
 
 _PARTING_SECONDS = 2.0

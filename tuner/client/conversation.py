@@ -13,6 +13,7 @@ from tunepool.client.transcript import Transcript
 from tunepool.client.venue import Reachable, Venue
 from tunepool.protocol import limits
 from tunepool.protocol import messages as m
+from tunepool.protocol.errors import BadState, PoolKeepsDying
 from tunepool.protocol.jobs import Activity, Job, Outcome
 from tunepool.protocol.lifetime import POLL_SECONDS
 from tunepool.protocol.transport import Connection, Disconnected
@@ -24,7 +25,7 @@ _STEERING_SECONDS = 0.02  # another case's news, or the time, may change what th
 Jobs = Callable[[Iterable[int]], Iterable[tuple[int, Job | Outcome]]]
 
 
-class NoWorker(RuntimeError):
+class NoWorker(BadState):
     """No worker could start, or take the inputs. It is no config's doing."""
 
     def __init__(self, name: str, reason: str) -> None:
@@ -33,10 +34,6 @@ class NoWorker(RuntimeError):
 
     def __str__(self) -> str:
         return f"cannot tune {self.args[0]}: {self.reason}"
-
-
-class PoolKeepsDying(RuntimeError):
-    pass
 
 
 class Cancelled(Exception):
@@ -63,7 +60,7 @@ class Conversation:
             fruitless = fruitless + 1 if self.transcript.trials.keys() <= settled else 0
             settled |= self.transcript.trials.keys()
             if daemon.closed:
-                raise RuntimeError(f"cannot tune {self._name}: {ending}")
+                raise BadState(f"cannot tune {self._name}: {ending}")
             # Each other case may have to give up on a config first.
             if fruitless == _FRUITLESS_DEATHS + MOST_STRIKES * (self._course.campaign.cases - 1):
                 raise PoolKeepsDying(f"cannot tune {self._name}: {fruitless} times without a new trial, {ending}")

@@ -4,18 +4,40 @@ import atexit
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
+import time
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
+
+import psutil
 
 from tunepool.protocol.folders import PrivateFolder
 from tunepool.protocol.jobs import Device
 from tunepool.protocol.lifetime import describe_exit
-from tunepool.protocol.routes import Route
+from tunepool.protocol.routes import Route, socket_path
 from tunepool.protocol.startup import CoordinatorStartup, NodeStartup, Startup
 from tunepool.protocol.transport import Connection
 
 _STOP_SECONDS = 30
+_FROZEN_SECONDS = 8  # longer than it takes to pause or resume all of a job's processes
+_SILENT_SECONDS = 60  # longer than a coordinator waits for a locked store
+_LONGEST_GAP = 1.0
+
+
+class _Watch:
+    """Measures for how long a condition has held. A gap between two looks counts little: this process may have been
+    paused together with its pool."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+        self._looked_at = time.monotonic()
+
+    def seconds(self, holds: bool) -> float:
+        before, self._looked_at = self._looked_at, time.monotonic()
+        self._seconds = self._seconds + min(self._looked_at - before, _LONGEST_GAP) if holds else 0
+        return self._seconds
 
 
 class Children:
@@ -28,6 +50,7 @@ class Children:
         self.address = f"ipc://{self.folder}/socket"
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._death: str | None = None
+        self._frozen: defaultdict[str, _Watch] = defaultdict(_Watch)  # by role
         atexit.register(self.close)
 
     def start(self, programs: Mapping[str, Startup]) -> None:
@@ -58,10 +81,18 @@ class Children:
         """How the pool died, or None while it runs."""
         if self.closed:
             return "the pool was closed"
-        for role, process in self._processes.items():
-            if (returncode := process.poll()) is not None and self._death is None:
-                self._death = f"the pool's {role} {describe_exit(returncode)}\n{self.last_words(role)}".strip()
+        self._death = self._death or self._diagnose()
         return self._death
+
+    def _diagnose(self) -> str | None:
+        if not os.path.isdir(self.folder):
+            return f"the pool's temporary folder {self.folder} has been removed"
+        for role, process in self._processes.items():
+            if (returncode := process.poll()) is not None:
+                return f"the pool's {role} {describe_exit(returncode)}\n{self.last_words(role)}".strip()
+            if self._frozen[role].seconds(_is_stopped(process)) > _FROZEN_SECONDS:
+                return f"the pool's {role} has been frozen for {_FROZEN_SECONDS} s"
+        return None
 
     def last_words(self, role: str) -> str:
         with contextlib.suppress(FileNotFoundError):  # the temporary folder may have been swept
@@ -77,6 +108,7 @@ class Children:
         processes = self._processes.values() if self.is_ours else ()
         for process in processes:
             process.terminate()
+            process.send_signal(signal.SIGCONT)  # a frozen one would not act on the first
         for process in processes:
             try:
                 process.wait(_STOP_SECONDS)
@@ -95,6 +127,8 @@ class Daemon(Children):
     def __init__(self, devices: tuple[Device, ...], home: Path, predecessor: "Daemon | None" = None) -> None:
         super().__init__()
         self._route, self._handover = Route(self.address, private=True), f"{self.folder}/handover"
+        self._touched_at: int | None = None
+        self._silence = _Watch()
         if predecessor is not None:
             predecessor._hand_over(self._handover)
         coordinator = CoordinatorStartup(self.owner, self.address, str(home), self._handover)
@@ -105,6 +139,14 @@ class Daemon(Children):
     def connect(self, name: str) -> Connection:
         return Connection(self._route, name)
 
+    def _diagnose(self) -> str | None:
+        before = self._touched_at
+        with contextlib.suppress(FileNotFoundError):  # the coordinator is starting, or will end for that reason
+            self._touched_at = socket_path(self.address).stat().st_mtime_ns
+        if before is not None and self._silence.seconds(self._touched_at == before) > _SILENT_SECONDS:
+            return f"the pool's coordinator has not run for {_SILENT_SECONDS} s"
+        return super()._diagnose()
+
     def _hand_over(self, destination: str) -> None:
         if self.is_ours:
             self._processes["coordinator"].kill()  # at an orderly end it would forget what is in flight
@@ -112,3 +154,9 @@ class Daemon(Children):
             with contextlib.suppress(FileNotFoundError):  # it had nothing to leave
                 shutil.move(self._handover, destination)
         self._clean_up()
+
+
+def _is_stopped(process: "subprocess.Popen[bytes]") -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):  # another thread has just reaped it
+        return psutil.Process(process.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from tunepool.protocol import cuda
+from tunepool.protocol.errors import BadValue
 from tunepool.protocol.jobs import Device
 
 
@@ -40,7 +41,7 @@ def cpu(number: int) -> Device:
 def resolve(names: str | Iterable[object]) -> tuple[Device, ...]:
     if names == "all":
         if not gpus():
-            raise ValueError('devices="all" found no GPU; use ["cpu"] to run without one')
+            raise BadValue('devices="all" found no GPU; use ["cpu"] to run without one')
         return gpus()
     if not isinstance(names, Iterable):
         raise TypeError(f'devices must be "all" or a list such as ["cuda:0"], not {names!r}')
@@ -49,10 +50,10 @@ def resolve(names: str | Iterable[object]) -> tuple[Device, ...]:
         name = str(name).strip()
         device = cpu(sum(each.target is None for each in devices)) if name == "cpu" else _gpu(name)
         if device in devices:
-            raise ValueError(f"the device {name!r} is listed twice")
+            raise BadValue(f"the device {name!r} is listed twice")
         devices.append(device)
     if not devices:
-        raise ValueError("the list of devices is empty")
+        raise BadValue("the list of devices is empty")
     return tuple(devices)
 
 
@@ -63,7 +64,7 @@ def _gpu(name: str) -> Device:
         if name in (f"cuda:{index}", device.id):
             return device
     known = ", ".join(f'"cuda:{index}" ({device.id})' for index, device in enumerate(gpus()))
-    raise ValueError(f'unknown device {name!r}: this process has "cpu" and {known or "no GPU"}')
+    raise BadValue(f'unknown device {name!r}: this process has "cpu" and {known or "no GPU"}')
 
 
 def of_one_model(devices: Sequence[Device], model: str | None) -> tuple[Device, ...]:
@@ -76,5 +77,5 @@ def of_one_model(devices: Sequence[Device], model: str | None) -> tuple[Device, 
         matches = [model] if model in models else [each for each in models if model.lower() in each.lower()]
     if len(matches) != 1:
         trouble = "several models" if matches else "no device"
-        raise ValueError(f"the GPU model {model!r} matches {trouble} in this pool, which has {models}")
+        raise BadValue(f"the GPU model {model!r} matches {trouble} in this pool, which has {models}")
     return tuple(device for device in devices if device.model == matches[0])

@@ -5,11 +5,12 @@ import json
 import math
 import os
 import socket
-import sys
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import replace
+
+from triton import knobs
 
 from tunepool.client import built
 from tunepool.client.conversation import Cancelled, Conversation
@@ -24,10 +25,12 @@ from tunepool.client.venue import Venue
 from tunepool.protocol import limits, settings
 from tunepool.protocol import messages as m
 from tunepool.protocol.digest import digest
+from tunepool.protocol.errors import BadValue
 from tunepool.protocol.identity import fingerprint
 from tunepool.protocol.imports import pack_noted
 from tunepool.protocol.jobs import Checking, Environment, Job, Outcome
 from tunepool.protocol.startup import import_path
+from tunepool.protocol.triton.compiler_setup import ptxas_options
 from tunepool.protocol.versions import own_versions
 from tunepool.store.records import Recollection
 from tunepool.store.winners import RESULT, Winner
@@ -45,14 +48,15 @@ class Driver:
         self._progress = progress or Progress(plan.shelf.title, self._campaign.trials_in_all, options.quiet)
         self._conversation = Conversation(plan, self._jobs, self._progress)
         self._made: dict[int, Job | Outcome] = {}
+        self._concluded: dict[int, Trial] = {}
         self._published: dict[str, Winner] = {}
         self._concluded_at: float | None = None  # at the first look
         self._checking = self._how_checked()
 
     @property
     def trials(self) -> dict[int, Trial]:
-        """Those of a search that has failed, as far as it came."""
-        return self._conversation.transcript.trials
+        """Those of the search, as far as it came. They are the stored ones if it needed no pool."""
+        return self._conversation.transcript.trials or self._concluded
 
     def run(self) -> Conclusion:
         return self.recall(self._options.since) or self.search()
@@ -123,7 +127,7 @@ class Driver:
 
     def _check_size(self) -> None:
         if (count := len(self._course.positions)) > limits.CONFIGS_PER_SEARCH:
-            raise ValueError(f"{limits.TOO_MANY_CONFIGS}, and this one has {count:,}")
+            raise BadValue(f"{limits.TOO_MANY_CONFIGS}, and this one has {count:,}")
 
     def _for_a_daemon(self, request: m.OpenSearch) -> m.OpenSearch:
         # Pickling the jobs shows which modules they import.
@@ -163,7 +167,7 @@ class Driver:
         )
 
     def _conclude(self, transcript: Transcript, done: m.SearchDone) -> Conclusion:
-        trials = dict(sorted(transcript.trials.items()))
+        trials = self._concluded = dict(sorted(transcript.trials.items()))
         if done.winner is None:
             stored = done.cache_hit and bool(transcript.jobs)
             raise no_valid_config(self._shelf.title, list(trials.values()), stored, self._options.policy.has_budget)
@@ -182,6 +186,7 @@ class Driver:
             files = {}
         elif done.artifacts is None:
             files = self._published[job.id].files
+            self._shelf.note_use()
         else:
             files = self._plan.files_of(winner, done.artifacts) | {RESULT: self._account(result, done.reference_us)}
             self._shelf.publish(job.id, files)
@@ -217,7 +222,8 @@ class Driver:
 
 def compiler_settings() -> dict[str, str]:
     found = settings.compiler_settings()
-    if (triton := sys.modules.get("triton")) is not None:
-        # Triton reads this variable once, on import, and a program may set the knob afterwards.
-        found["TRITON_DEBUG"] = str(int(triton.knobs.runtime.debug))
-    return {name: value for name, value in found.items() if (name, value) != ("TRITON_DEBUG", "0")}
+    # Triton reads these two once, on import. A program may set the knob, or change the variables, afterwards.
+    found["TRITON_DEBUG"] = str(int(knobs.runtime.debug))
+    found["PTXAS_OPTIONS"] = ptxas_options() or ""
+    unset = ("TRITON_DEBUG", "0"), ("PTXAS_OPTIONS", "")
+    return {name: value for name, value in found.items() if (name, value) not in unset}

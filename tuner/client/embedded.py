@@ -7,7 +7,8 @@ from tunepool.client import devices as inventory
 from tunepool.client.daemon import Daemon
 from tunepool.client.forks import ForkSafeLock
 from tunepool.client.venue import Venue
-from tunepool.protocol import settings
+from tunepool.protocol import cuda, settings
+from tunepool.protocol.errors import BadState
 
 
 class Embedded:
@@ -26,8 +27,10 @@ class Embedded:
         """Unless it is running."""
         with self._lock:
             if self._closed:
-                raise RuntimeError("this pool is closed")
+                raise BadState("this pool is closed")
             if self._daemon is None or not self._daemon.is_ours or self._daemon.trouble() is not None:
+                if any(device.target is not None for device in self._devices):
+                    cuda.warn_if_under_mps()
                 self._daemon = Daemon(self._devices, self._home, self._daemon)
             return self._daemon
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from tunepool.client.pool import Pool
 from tunepool.protocol import settings
+from tunepool.protocol.arguments import make_numbers_plain
+from tunepool.protocol.errors import BadValue
 from tunepool.protocol.jobs import Device
 from tunepool.protocol.payload.check import DEFAULT_CHECK, Check
 from tunepool.search.policy import Policy, check_seconds
@@ -27,6 +29,7 @@ class Options:
     quiet: bool = False  # no progress and no summary
 
     def __post_init__(self) -> None:
+        make_numbers_plain(self, "timeout", "compile_timeout")
         for name in ("timeout", "compile_timeout"):
             check_seconds(name, getattr(self, name))
         if self.pool is not None and not isinstance(self.pool, Pool):
@@ -34,7 +37,7 @@ class Options:
         if self.check is not None and not isinstance(self.check, Check):
             raise TypeError(f"check must be a tunepool.Check, or None for no checks, not {self.check!r}")
         if self.timer not in (EVENTS, GRAPH):
-            raise ValueError(f"timer must be {EVENTS!r} or {GRAPH!r}, not {self.timer!r}")
+            raise BadValue(f"timer must be {EVENTS!r} or {GRAPH!r}, not {self.timer!r}")
         if not isinstance(self.race, bool):
             raise TypeError(f"race must be True or False, not {self.race!r}")
 
@@ -54,5 +57,5 @@ class Options:
         if device.target is not None:
             return self.timer
         if self.timer == GRAPH:
-            raise ValueError(f'timer="graph" needs a GPU, and this search runs on {device.model}')
+            raise BadValue(f'timer="graph" needs a GPU, and this search runs on {device.model}')
         return device.timing_method

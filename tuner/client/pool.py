@@ -11,6 +11,7 @@ from tunepool.client.ray_request import ray_request
 from tunepool.client.remote import PATIENCE, Remote
 from tunepool.client.venue import Venue
 from tunepool.protocol import settings
+from tunepool.protocol.errors import BadState
 from tunepool.protocol.jobs import Problem
 from tunepool.protocol.routes import FilePath, Route, route_to
 from tunepool.search.policy import check_seconds
@@ -61,7 +62,7 @@ class Pool:
 
     def _begin(self) -> None:
         if settings.in_worker():
-            raise RuntimeError("code that is being tuned cannot start a search or a pool of its own")
+            raise BadState("code that is being tuned cannot start a search or a pool of its own")
         self._home = settings.home()
         self._closed = False
 
@@ -95,7 +96,7 @@ def connect(
         ConnectionError: nothing answers there, the key is not allowed, or the versions differ.
     """
     check_seconds("patience", patience)
-    pool = _LazyPool(route_to(address, key, server_key), patience)
+    pool = _LazyPool(route_to(address, key, server_key), float(patience))
     pool._workers.start()
     return pool
 
@@ -124,7 +125,7 @@ def venue_for(pool: Pool | None, model: str | None) -> Venue:
     """Choose the pool and its devices."""
     pool = _default() if pool is None else pool
     if pool._closed:
-        raise RuntimeError("this pool is closed")
+        raise BadState("this pool is closed")
     return pool._workers.venue(model)
 
 

@@ -7,6 +7,7 @@ from tunepool.client.daemon import Children
 from tunepool.client.forks import ForkSafeLock
 from tunepool.client.ray_request import RayPoolStartup, RayRequest
 from tunepool.client.remote import Remote
+from tunepool.protocol.errors import BadState
 from tunepool.protocol.jobs import Device
 from tunepool.protocol.lifetime import POLL_SECONDS
 from tunepool.protocol.routes import Route
@@ -53,7 +54,7 @@ class RayPool(Remote):
     def _revive(self) -> None:
         """A daemon that was killed is replaced at once. One that failed is reported, and replaced when next needed."""
         if self.closed:
-            raise RuntimeError("this pool is closed")
+            raise BadState("this pool is closed")
         if self._child.closed:
             self._child = Children()
             self._launch()

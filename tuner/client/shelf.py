@@ -9,6 +9,7 @@ from pathlib import Path
 from tunepool.client.progress import logger
 from tunepool.protocol.digest import digest
 from tunepool.protocol.jobs import Device, Problem
+from tunepool.protocol.versions import own_versions
 from tunepool.store import winners
 from tunepool.store.errors import StoreError, UnknownFormat
 from tunepool.store.home import Home
@@ -20,7 +21,8 @@ from tunepool.store.records import Change, Recollection
 def problem_on(device: Device, identity: str | None, name: str, key: str, origin: str) -> Problem:
     """`identity` is that of all but the config and the device. Without one the problem is like no other."""
     identity = uuid.uuid4().hex if identity is None else identity
-    return Problem(digest(identity, device.model, device.timing_method), name, key, device.model, origin)
+    problem_id = digest(identity, device.model, device.timing_method)
+    return Problem(problem_id, name, key, device.model, origin, own_versions().triton)
 
 
 class Shelf:
@@ -57,6 +59,10 @@ class Shelf:
             if self.in_use:
                 return self._winners.intact(self.complain)
         return {}
+
+    def note_use(self) -> None:
+        if self.in_use:
+            self._winners.note_use()
 
     def publish(self, trial: str, files: Files) -> None:
         """Only during this process's turn."""

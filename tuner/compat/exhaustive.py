@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
-from tunepool.api.in_process import announce_fallback
-from tunepool.api.kernel_search import Obstacle, Ranking
+from tunepool.api.fallback import announce_fallback
+from tunepool.api.ranking import Obstacle, Ranking
 from tunepool.api.site import Site
 from tunepool.client.options import EVENTS, GRAPH, Options
 from tunepool.client.results import Trial, no_valid_config
@@ -17,6 +17,7 @@ from tunepool.compat.launch import default_key
 from tunepool.compat.recipe import Recipe
 from tunepool.compat.streams import on_stream
 from tunepool.protocol import settings
+from tunepool.protocol.invisible import outside_torch_modes
 from tunepool.protocol.jobs import Status
 from tunepool.protocol.payload.check import DEFAULT_CHECK, Check
 from tunepool.search.policy import check_seconds
@@ -66,7 +67,7 @@ def exhaustive_search(
     recipe = Recipe(cutile.subject_of(kernel, configs), grid_fn, args_fn, None, hints_fn)
     deadlines = single_run_timeout_sec or Options.timeout, cutile.compiler_timeout() or Options.compile_timeout
     options = Options(*deadlines, check=check, timer=EVENTS if flush_l2 else GRAPH, quiet=quiet)
-    with on_stream(stream):
+    with on_stream(stream), outside_torch_modes():
         configs, failures = _with_arguments(recipe, configs)
         ranking = _rank(recipe, configs, options)
     successes = []
@@ -78,8 +79,7 @@ def exhaustive_search(
             successes.append(tune.Measurement(config=trial.config, **measured))
         else:
             failures.append((trial.config, _error_type(trial), f"{trial.status}: {trial.detail}"))
-    timings = [timing for timing in ranking.timings if timing[0] < math.inf]
-    best = successes[timings.index(min(timings))]
+    best = successes[sum(trial.status is Status.OK for trial in ranking.trials[: ranking.winner])]
     result = tune.TuningResult(best=best, successes=tuple(successes), failures=tuple(failures))
     if not quiet:
         print(result)

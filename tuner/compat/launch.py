@@ -13,7 +13,7 @@ from triton.runtime import Autotuner
 
 from tunepool.api.call import leaves_of
 from tunepool.api.docket import imprint
-from tunepool.api.kernel_search import Obstacle
+from tunepool.api.ranking import Obstacle
 from tunepool.api.site import Site
 from tunepool.api.subject import Subject
 from tunepool.api.triton_kernel import TritonKernel
@@ -24,7 +24,9 @@ from tunepool.compat.recipe import Recipe
 from tunepool.compat.sample_search import search_sample
 from tunepool.compat.streams import on_stream
 from tunepool.protocol import settings
+from tunepool.protocol.arguments import plain_number
 from tunepool.protocol.identity import fingerprint
+from tunepool.protocol.invisible import outside_torch_modes
 from tunepool.protocol.payload.check import DEFAULT_CHECK, Check
 from tunepool.search.policy import check_seconds
 from tunepool.search.population import Population
@@ -95,6 +97,7 @@ def autotune_launch(
         NoValidConfig: every config failed.
     """
     subject = _subject_of(kernel)
+    max_iter, seed = plain_number(max_iter), plain_number(seed)
     _check_options(max_iter, seed)
     check_seconds("compiler_time_limit_sec", compiler_time_limit_sec)
     options = Options(compile_timeout=compiler_time_limit_sec, force=force_retune, check=check)
@@ -109,14 +112,14 @@ def autotune_launch(
         hit, docket = True, None
         if force_retune or (choice := known.get(place)) is None:
             origin = _origin(subject, key)
-            if settings.in_worker():  # it is isolated already, and never opens a pool
-                configs = population.at(population.samples(max_iter, seed or 0)[0])
-                ranking = recipe.in_this_process(configs, Obstacle(""), Options())
-            else:
-                configs, ranking = search_sample(
-                    Site(subject, key, origin, options), recipe, population, max_iter, seed
-                )
-            winner = ranking.timings.index(min(ranking.timings))
+            with outside_torch_modes():
+                if settings.in_worker():  # it is isolated already, and never opens a pool
+                    configs = population.at(population.samples(max_iter, seed or 0)[0])
+                    ranking = recipe.in_this_process(configs, Obstacle(""), Options())
+                else:
+                    site = Site(subject, key, origin, options)
+                    configs, ranking = search_sample(site, recipe, population, max_iter, seed)
+            winner = ranking.winner
             medians = zip(configs, (timing[0] for timing in ranking.timings), strict=True)
             record = tuple(pair for pair in medians if pair[1] < math.inf)
             choice = known[place] = _Choice(
@@ -154,7 +157,7 @@ def clear_autotune_cache(kernel: Any = None, key: Hashable | None = None) -> Non
 
 def _origin(subject: Subject, key: object) -> str:
     """Without a key, how those of all the kernel's keys begin."""
-    return f"{_ORIGIN}{fingerprint(subject.identity)}/" + ("" if key is None else f"{fingerprint((key,))}/")
+    return f"{_ORIGIN}{subject.identity}/" + ("" if key is None else f"{fingerprint((key,))}/")
 
 
 def _subject_of(kernel: Any) -> Subject:

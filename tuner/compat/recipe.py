@@ -10,7 +10,8 @@ from triton.runtime.errors import OutOfResources
 from tunepool.api.call import FAILED
 from tunepool.api.docket import imprint
 from tunepool.api.in_process import frugal_do_bench, put_back_afterwards, time_in_process
-from tunepool.api.kernel_search import KernelSearch, Obstacle, Ranking
+from tunepool.api.kernel_search import KernelSearch
+from tunepool.api.ranking import Obstacle, Ranking
 from tunepool.api.site import Site
 from tunepool.api.subject import Candidate, Subject
 from tunepool.client.options import Options

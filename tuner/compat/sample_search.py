@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from tunepool.api.in_process import announce_fallback
-from tunepool.api.kernel_search import Obstacle, Ranking
+from tunepool.api.fallback import announce_fallback
+from tunepool.api.ranking import Obstacle, Ranking
 from tunepool.api.site import Site
 from tunepool.client.progress import log_failures, logger
 from tunepool.client.results import NoValidConfig, Trial, no_valid_config

@@ -11,19 +11,15 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from tunepool.api.call import leaves_of
-from tunepool.protocol.payload.memory import as_bytes
-from tunepool.protocol.payload.views import is_plain_tensor
-from tunepool.protocol.triton.record import on_other_storages
-
-_UNINITIALIZED = frozenset(
-    [torch.empty, torch.empty_like, torch.empty_strided, torch.Tensor.new_empty, torch.Tensor.new_empty_strided]
-)
+from tunepool.protocol.payload.contents import storage_span
+from tunepool.protocol.payload.views import UNINITIALIZED, is_plain_tensor
+from tunepool.protocol.triton.stand_ins import on_other_storages
 
 
 class _Zeroed(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func in _UNINITIALIZED:
+        if func in UNINITIALIZED:
             result.detach().zero_()
         return result
 
@@ -76,4 +72,4 @@ class TrialArguments:
 def _same(one: torch.UntypedStorage, other: torch.UntypedStorage) -> bool:
     if (one.device, one.nbytes()) != (other.device, other.nbytes()):
         return False
-    return one.data_ptr() == other.data_ptr() or torch.equal(as_bytes(one), as_bytes(other))
+    return one.data_ptr() == other.data_ptr() or storage_span(one).has_the_bytes_of(storage_span(other))

@@ -51,6 +51,11 @@ class Node:
         """Those that it is working for."""
         return {worker.client for worker in self.workers if worker.client is not None and worker.work is not None}
 
+    def postpone_deadlines(self, seconds: float) -> None:
+        for worker in self.workers:
+            if worker.deadline is not None:
+                worker.deadline += seconds
+
 
 @dataclass(eq=False)
 class Crew:
@@ -138,9 +143,14 @@ class Roster:
     def hear(self, node: Node) -> None:
         """Its workers' clocks have stood still for as long as it has been missed."""
         if (lapse := self.now - node.heard_at - 2 * HEARTBEAT_SECONDS) > 0:
-            for worker in node.workers:
-                worker.deadline = worker.deadline and worker.deadline + lapse
+            node.postpone_deadlines(lapse)
         node.heard_at = self.now
+
+    def note_pause(self, seconds: float, now: float) -> None:
+        """Count against nobody the time for which the coordinator stood still, since the whole job may have."""
+        for node in self.nodes.values():
+            node.postpone_deadlines(seconds)
+            node.heard_at = min(node.heard_at + seconds, now)
 
     def silent_nodes(self, read_up_to: float) -> list[Node]:
         timeout = self._heartbeat_timeout

@@ -40,19 +40,20 @@ class Server:
         self._listener, self._store, self._terms, self._addresses = listener, store, terms, tuple(addresses)
         self._coordinator = Coordinator(terms)
         self._lobby = Lobby(terms)
-        self._started_at = time.monotonic()
+        self._started_at = self._woke_at = time.monotonic()
         self._drained_by: float | None = None
 
     def serve(self, lifetime: Lifetime, chores: Sequence[Callable[[], None]] = ()) -> None:
-        """A daemon does its chores twice a second."""
+        """Serve until the lifetime is over, and do the chores twice a second."""
         gc.set_threshold(_YOUNG_OBJECTS)
         round_at, busy = 0.0, False
         try:
             while not self._is_over(lifetime):
                 busy = self.turn(0 if busy else POLL_SECONDS)
-                if self._terms is not None and time.monotonic() - round_at > _ROUND_SECONDS:
+                if time.monotonic() - round_at > _ROUND_SECONDS:
                     round_at = time.monotonic()
-                    self._drop_the_departed()
+                    if self._terms is not None:
+                        self._drop_the_departed()
                     for chore in chores:
                         chore()
             self._perform(self._coordinator.shut_down())
@@ -64,8 +65,11 @@ class Server:
         """Read, decide and act, once. Return whether there is more to do at once."""
         deadline = self._coordinator.next_deadline
         self._listener.wait(timeout if deadline is None else min(timeout, max(0, deadline - time.monotonic())))
+        before, self._woke_at = self._woke_at, time.monotonic()
+        if (pause := self._woke_at - before - timeout - POLL_SECONDS) > 0:
+            self._coordinator.roster.note_pause(pause, self._woke_at)
         # Nobody is judged on a time of which anything is unread: that delay is this loop's own.
-        read_up_to: float | None = time.monotonic()
+        read_up_to: float | None = self._woke_at
         for _ in range(_READ_AT_ONCE):
             if (arrival := self._listener.receive()) is None:
                 break

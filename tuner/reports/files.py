@@ -6,6 +6,7 @@ import uuid
 from pathlib import Path
 
 from tunepool.store.files import write_synced
+from tunepool.store.home import is_part_of_a_store
 
 AnyPath = str | os.PathLike[str]
 
@@ -14,6 +15,8 @@ def publish(path: AnyPath, data: bytes) -> Path:
     path = Path(path).expanduser()
     if path.exists() and not path.is_file():
         raise ValueError(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'no regular file'}")
+    if is_part_of_a_store(path):
+        raise ValueError(f"cannot write {path}: it is part of a store. Give the export another name")
     target = Path(os.path.realpath(path))  # a link stays a link
     draft = target.with_name(f".tunepool-{uuid.uuid4().hex}")
     try:

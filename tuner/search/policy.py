@@ -6,6 +6,7 @@ import itertools
 import math
 from dataclasses import dataclass, replace
 
+from tunepool.protocol.arguments import make_numbers_plain, plain_number
 from tunepool.search.blind import Exhaustive, Random
 from tunepool.search.space import Space
 from tunepool.search.strategy import Strategy
@@ -27,6 +28,7 @@ class Policy:
             raise TypeError(f"{wanted}, not {self.strategy!r}")
         if isinstance(self.strategy, str) and self.strategy not in _NAMES:
             raise ValueError(f"{wanted}, not {self.strategy!r}")
+        make_numbers_plain(self, "max_trials", "time_budget", "seed")
         for name in ("max_trials", "seed"):
             if (value := getattr(self, name)) is not None and (isinstance(value, bool) or not isinstance(value, int)):
                 raise TypeError(f"{name} must be a whole number, not {value!r}")
@@ -71,7 +73,8 @@ class Policy:
         return Random() if self.strategy == RANDOM else Exhaustive()
 
 
-def check_seconds(name: str, seconds: object) -> None:
+def check_seconds(name: str, given: object) -> None:
+    seconds = plain_number(given)
     if isinstance(seconds, bool) or not isinstance(seconds, int | float):
         raise TypeError(f"{name} must be a number of seconds, not {seconds!r}")
     if not 0 < seconds < math.inf:

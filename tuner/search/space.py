@@ -4,10 +4,12 @@ import functools
 import itertools
 import math
 import random
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from tunepool.search.parameters import Axis, RangeAxis, is_same, parameters_of
+from tunepool.protocol.arguments import plain_number
+from tunepool.search.parameters import WHOLE, Axis, RangeAxis, is_same, parameters_of
 
 SpaceLike = Iterable[Any] | Mapping[str, Iterable[Any]] | Callable[[], Iterable[Any]]
 Where = Callable[[dict[str, Any]], object]
@@ -42,7 +44,7 @@ class Space:
 
     def shuffled(self, seed: int | str) -> Iterator[Any]:
         """Every config once, in a random order."""
-        return map(self.at, self.shuffled_positions(seed))
+        return map(self.at, self.shuffled_positions(plain_number(seed)))
 
     def neighbours(self, config: object) -> list[Any]:
         """Those that differ in one parameter: the nearest in each direction, or all if its values are not numbers."""
@@ -173,10 +175,25 @@ class Listed(Space):
         return self._by_ranks.get(tuple(ranks))
 
 
+class LongRange(Space):
+    """A range of configs that is too long to list. Each config is a number."""
+
+    def __init__(self, numbers: range) -> None:
+        super().__init__({WHOLE: numbers})
+
+    def at(self, position: int) -> Any:
+        return self._values[WHOLE][position]
+
+    def position(self, config: object) -> int | None:
+        return super().position({WHOLE: config})
+
+
 def space_of(space: SpaceLike, first: int | None = None) -> Space:
     """With `first`, no more than that many configs are wanted of an iterator."""
     if isinstance(given := unlisted(space), Space):
         return given
+    if isinstance(given, range) and len(_items(given, _SPACE)) > MOST_LISTED:
+        return LongRange(given)
     configs = list(given if isinstance(given, Sequence) else itertools.islice(given, first or MOST_LISTED + 1))
     if len(configs) > MOST_LISTED and not isinstance(given, Sequence):
         raise ValueError(f"{_SPACE} gives over {MOST_LISTED:,} configs: a tunepool.Space need not list them")
@@ -212,4 +229,6 @@ def _iterable(values: object, what: str) -> Iterable[Any]:
 def _items(values: object, what: str) -> Sequence[Any]:
     if not (items := values if isinstance(values, range) else list(_iterable(values, what))):
         raise ValueError(f"{what} is empty")
+    if isinstance(items, range) and items[sys.maxsize :]:
+        raise ValueError(f"{what} has over {sys.maxsize:,} values")
     return items

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from tunepool.protocol.errors import BadValue
 from tunepool.search.policy import Policy
 from tunepool.search.space import Space
 from tunepool.search.strategy import Scope, Strategy
@@ -171,5 +172,5 @@ class Steering:
 
     def _located(self, config: object) -> int:
         if (position := self._space.position(config)) is None:
-            raise ValueError(f"{type(self._strategy).__name__}.ask gave {config!r}, which is not in the space")
+            raise BadValue(f"{type(self._strategy).__name__}.ask gave {config!r}, which is not in the space")
         return position

@@ -17,7 +17,7 @@ from tunepool.protocol.jobs import Problem
 from tunepool.store import manifest, winners
 from tunepool.store.database import FILE_NAME, Database
 from tunepool.store.errors import StoreError, UnknownFormat
-from tunepool.store.home import Home
+from tunepool.store.home import Home, is_part_of_a_store
 from tunepool.store.manifest import Files
 
 _ID = "[0-9a-f]{32}"
@@ -28,6 +28,8 @@ _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImpl
 
 def write(home: Home, problems: Sequence[Problem], path: Path, complain: Callable[[str], None]) -> None:
     """The file appears whole or not at all."""
+    if is_part_of_a_store(path):
+        raise StoreError(f"cannot write {path}: it is part of a store. Give the export another name")
     files: Files = {}
     for problem in problems:
         for trial, winner in winners.Winners(home.folder, problem.id).intact(complain).items():

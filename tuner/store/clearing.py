@@ -10,11 +10,13 @@ from tunepool.store.records import Change, EraseRecord, Recollection, SaveSuspec
 
 
 def forget_problems(home: Home, problems: Iterable[str]) -> None:
-    """It waits for any search of them that is under way."""
+    """Delete the results and give their space back. This waits for any search of them that is under way."""
     for problem in problems:
         with during_turn(home.folder, problem), home.up_to_date("write") as database:
             database.forget(problem)
             winners.Winners(home.folder, problem).prune()
+    with home.up_to_date("shrink") as database:
+        database.shrink()
 
 
 def forget_trial(home: Home, problem: Problem, stored: Recollection, trial: str) -> None:

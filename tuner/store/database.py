@@ -64,16 +64,21 @@ class Database:
         with self._connection:
             yield
 
-    def problems(self) -> list[Problem]:
-        """Those of which anything is known."""
+    def problems(self, *, with_empty: bool = False) -> list[Problem]:
+        """List the problems that have a trial or a suspect, and with `with_empty` those of searches that left none."""
         rows = self._connection.execute(
-            """SELECT id, name, key, model, origin FROM problems
-            WHERE EXISTS (SELECT 1 FROM trials WHERE problem = id)
+            """SELECT id, name, key, model, origin, triton FROM problems
+            WHERE ? OR EXISTS (SELECT 1 FROM trials WHERE problem = id)
                 OR EXISTS (SELECT 1 FROM suspects WHERE problem = id AND trial != ?)
             ORDER BY name, key, model, id""",
-            (r.WHOLE_SEARCH,),
+            (with_empty, r.WHOLE_SEARCH),
         )
         return [Problem(*row) for row in rows]
+
+    def saved_at(self, problem: str) -> float:
+        """Return when anything about the problem was last written, in seconds since 1970."""
+        queries = (f"SELECT max(saved_at) FROM {table} WHERE problem = ?" for table in TABLES.keys() - {"problems"})
+        return float(max(self._connection.execute(query, (problem,)).fetchone()[0] or 0 for query in queries))
 
     def recall(self, problem: str, since: float = 0) -> r.Recollection:
         """What was saved from that time on."""
@@ -110,6 +115,10 @@ class Database:
         with self._transaction():
             for table, column in TABLES.items():
                 self._connection.execute(f"DELETE FROM {table} WHERE {column} = ?", (problem,))
+
+    def shrink(self) -> None:
+        """Give the space of deleted rows back to the file system."""
+        self._connection.execute("VACUUM")
 
     def copy_from(self, source: "Database", problems: Iterable[str]) -> None:
         """Rows of the source replace those about the same thing. Suspicion stays with the host that had it."""

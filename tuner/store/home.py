@@ -8,11 +8,24 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+from tunepool.protocol import settings
 from tunepool.store import journal
 from tunepool.store.database import FILE_NAME, Database
 from tunepool.store.errors import StoreError
 from tunepool.store.locks import during_turn
 from tunepool.store.records import Change, Recollection
+
+_ENTRIES = (FILE_NAME, f"{FILE_NAME}-journal", "journals", "locks", "winners")
+
+
+def is_part_of_a_store(path: Path) -> bool:
+    """Return whether writing there would damage a store: the one in use, or any other, such as a checkpoint's."""
+    path = Path(os.path.realpath(path))
+    in_use = Path(os.path.realpath(settings.home()))
+    if path == Path(os.path.realpath(in_use / FILE_NAME)):
+        return True
+    stores = (folder for folder in path.parents if folder == in_use or os.path.exists(folder / FILE_NAME))
+    return any(path.relative_to(store).parts[0] in _ENTRIES for store in stores)
 
 
 class Home:

@@ -34,6 +34,7 @@ def changes_from(text: bytes, origin: object, complain: Callable[[str], None]) -
     for number, line in enumerate(lines, 1):
         try:
             kind, fields = json.loads(line)
+            fields["problem"] = {"triton": ""} | fields["problem"]  # a line of store format 3 or 4 has none
             changes.append(codec.rebuild(_KINDS[kind], fields))
         except (ValueError, TypeError, KeyError, OverflowError, RecursionError, codec.ProtocolError) as error:
             complain(f"line {number} of {origin} is damaged, and is skipped: {error}")

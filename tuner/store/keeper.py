@@ -72,6 +72,9 @@ class Keeper:
                 continue
             with self._home.up_to_date("write") as database:
                 database.forget(problem.id)
+        if trial is None:
+            with self._home.up_to_date("shrink") as database:
+                database.shrink()
 
     def flush(self) -> list[str]:
         """Wait until all is in the database. Return what has gone wrong since the last flush."""

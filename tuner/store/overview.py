@@ -1,16 +1,27 @@
 """What is stored about a problem, as plain data for people and their scripts."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
 from tunepool.protocol.jobs import Outcome, Problem, Status
 from tunepool.store import winners
+from tunepool.store.home import Home
 from tunepool.store.records import GIVEN_UP, IN_CALLER, WHOLE_SEARCH, Recollection
 
 
-def summary(problem: Problem, stored: Recollection) -> dict[str, Any]:
+def last_used(home: Home, problems: Iterable[Problem]) -> dict[Problem, float]:
+    """Return when each result was last searched or read by a program, in seconds since 1970."""
+    with home.up_to_date("read") as database:
+        return {
+            problem: max(database.saved_at(problem.id), winners.Winners(home.folder, problem.id).used_at())
+            for problem in problems
+        }
+
+
+def summary(problem: Problem, stored: Recollection, used_at: float) -> dict[str, Any]:
     found, winner = trials(stored), next(reversed(stored.winners.values()), None)
     # A winner that has since faulted in its caller is none.
     best = next((each for each in found if each["id"] == winner and each["status"] == Status.OK), None)
@@ -20,14 +31,18 @@ def summary(problem: Problem, stored: Recollection) -> dict[str, Any]:
         "key": problem.key,
         "model": problem.model,
         "origin": problem.origin.partition("/")[0] or None,
+        "triton": problem.triton or None,
+        "last_used": datetime.fromtimestamp(used_at, timezone.utc).isoformat(timespec="milliseconds"),
         "timed": sum(each["status"] == Status.OK for each in found),
         "failed": sum(each["status"] != Status.OK for each in found),
         "best": best and {name: best[name] for name in ("id", "config", "time_us")},
     }
 
 
-def details(home: Path, problem: Problem, stored: Recollection, complain: Callable[[str], None]) -> dict[str, Any]:
-    shown = summary(problem, stored)
+def details(
+    home: Path, problem: Problem, stored: Recollection, used_at: float, complain: Callable[[str], None]
+) -> dict[str, Any]:
+    shown = summary(problem, stored, used_at)
     if best := shown["best"]:
         winner = winners.Winners(home, problem.id).intact(complain).get(best["id"])
         account = json.loads(winner.files.get(winners.RESULT, "{}")) if winner else {}

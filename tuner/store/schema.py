@@ -35,8 +35,9 @@ _FORMAT_4 = (
     "INSERT INTO samples SELECT problem, configs, saved_at, '', '' FROM old_samples",
     "DROP TABLE old_samples",
 )
+_FORMAT_5 = ("ALTER TABLE problems ADD COLUMN triton TEXT NOT NULL DEFAULT ''",)
 # Each from the format before it. An empty file has format 0.
-UPGRADES = (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4)
+UPGRADES = (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4, _FORMAT_5)
 FORMAT = len(UPGRADES)
 # Each table, with the column that names the problem of a row.
 TABLES = {"problems": "id", "trials": "problem", "winners": "problem", "suspects": "problem", "samples": "problem"}

@@ -46,6 +46,17 @@ class Winners:
                     complain(str(error))
         return found
 
+    def note_use(self) -> None:
+        """Record a cache hit as the time of the problem's folder. A write to the database would wait for the disk."""
+        with contextlib.suppress(OSError):  # a read-only store serves hits all the same
+            os.utime(self._folder)
+
+    def used_at(self) -> float:
+        """Return when a winner was last saved, imported or used, or 0 if there is none."""
+        with errors_named("read", self._folder), contextlib.suppress(FileNotFoundError):
+            return self._folder.stat().st_mtime
+        return 0
+
     def publish(self, trial: str, files: Mapping[str, bytes]) -> None:
         with self.staged(trial, files) as commit:
             commit()

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import subprocess
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -54,18 +53,10 @@ def _build(order: Build, post: Post) -> Message:
         except CannotSend as error:
             return Failed(Outcome(Status.ERROR, str(error)))
         except (Exception, SystemExit) as error:
-            returncode = _killed_tool(error)
+            returncode = failures.killed_tool(error)
             if returncode is None:
                 return Failed(failures.outcome_of(error, Status.COMPILE_ERROR))
             if is_crash(returncode):
                 return Failed(Outcome(Status.COMPILE_CRASH, failures.describe(error)))
             lost = Broken(Outcome(Status.ERROR, failures.describe(error)))
     post.give_up(lost)
-
-
-def _killed_tool(error: BaseException) -> int | None:
-    """The return code of a program, such as `ptxas`, whose death by a signal led to this error."""
-    for cause in failures.causes(error):
-        if isinstance(cause, subprocess.CalledProcessError) and cause.returncode < 0:
-            return cause.returncode
-    return None

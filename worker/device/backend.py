@@ -1,10 +1,11 @@
 """What differs between kinds of device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
 
+from tunepool.protocol.cuda import Piece
 from tunepool.protocol.jobs import Outcome, Place, Region
 from tunepool.protocol.stopwatch import Stopwatch
 
@@ -13,10 +14,13 @@ class Backend(Protocol):
     def allocate(self, place: Place, size: int) -> torch.Tensor:
         """Uninitialized bytes, as near to the caller's `place` as this device has."""
 
-    def copy_shared(self, region: Region, destination: torch.Tensor) -> bool:
-        """Copy the region straight out of the caller's memory, if that is possible."""
+    def copy_shared(self, region: Region, destination: torch.Tensor, pieces: Sequence[Piece]) -> bool:
+        """Copy pieces of the region straight out of the caller's memory, if that is possible."""
 
     def write(self, destination: torch.Tensor, data: bytes) -> None: ...
+
+    def cuda_view(self, pinned: torch.Tensor) -> torch.Tensor:
+        """Return the same bytes as a CUDA tensor, if this device has those."""
 
     def synchronize(self) -> None: ...
 
@@ -24,6 +28,9 @@ class Backend(Protocol):
 
     def probe(self) -> Outcome | None:
         """What killed the context, or None if it is healthy."""
+
+    def state(self) -> object:
+        """Return the process-wide settings that would change how the next config runs."""
 
     def memory_short(self) -> bool: ...
 

@@ -2,7 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -22,6 +23,8 @@ _LEAST_MASK, _MASK_GAP = 1000, 32
 class Output:
     values: torch.Tensor
     before: torch.Tensor | None  # what its memory held before the launch; None if the launch allocated it
+    # Where it is only the written blocks of a large storage, of which later launches may add more: `before` by then.
+    latest_before: Callable[[], torch.Tensor] | None = None
 
 
 def _real(values: torch.Tensor) -> torch.Tensor:
@@ -33,11 +36,21 @@ def bits(values: torch.Tensor) -> torch.Tensor:
     return values.view(_INTEGERS[values.itemsize])
 
 
+def copy_of(values: torch.Tensor) -> torch.Tensor:
+    """Return a contiguous copy. torch cannot copy every packed dtype, but it can copy their bits."""
+    copyable = values if values.is_complex() else bits(values)
+    return copyable.clone(memory_format=torch.contiguous_format).view(values.dtype)
+
+
 def _pieces(*alike: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
-    flat = tuple(_real(values).reshape(-1) for values in alike)
+    flat = tuple(_flat(values) for values in alike)
     if flat[0].numel() <= _AT_ONCE:  # splitting costs more than comparing a small output
         return iter([flat])
     return zip(*(values.split(_AT_ONCE) for values in flat), strict=True)
+
+
+def _flat(values: torch.Tensor) -> torch.Tensor:
+    return (bits(values) if _is_packed(values.dtype) else _real(values)).reshape(-1)
 
 
 def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -53,13 +66,18 @@ def _widest_gap(first: torch.Tensor, second: torch.Tensor) -> float:
     return widest * (1 + torch.finfo(first.dtype).eps)  # the subtraction may have rounded down
 
 
+@functools.cache
+def _is_packed(dtype: torch.dtype) -> bool:
+    """Return whether it holds pairs of FP4, raw bits or integers of under a byte. Those are compared as bytes."""
+    return bool(re.search(r"_x2|bits|int[1-7]$", str(dtype)))
+
+
 def _is_float(dtype: torch.dtype) -> bool:
-    return (dtype.is_floating_point or dtype.is_complex) and "_x2" not in str(dtype)  # packed pairs count as bytes
+    return (dtype.is_floating_point or dtype.is_complex) and not _is_packed(dtype)
 
 
 def _numbers(values: torch.Tensor, wide: bool) -> torch.Tensor:
-    usable = bits(values) if values.is_floating_point() and not _is_float(values.dtype) else values
-    return usable.to(torch.float64 if wide else torch.float32)
+    return values.to(torch.float64 if wide else torch.float32)
 
 
 def _is_wide(*dtypes: torch.dtype) -> bool:
@@ -81,8 +99,8 @@ class Expected:
     """An output that others are held to."""
 
     def __init__(self, output: Output) -> None:
-        self.values = output.values.clone(memory_format=torch.contiguous_format)
-        self._before = output.before
+        self.values = copy_of(output.values)
+        self._before, self._latest_before = output.before, output.latest_before
 
     def is_blank(self) -> bool:
         """Whether all that was written is zeros and NaNs, as almost any code makes of them, or a flag."""
@@ -132,6 +150,14 @@ class Expected:
 
     def difference(self, actual: torch.Tensor, rules: Rules) -> str:
         """How `actual` differs. Empty if it agrees."""
+        if self._latest_before is None:
+            return self._difference(actual, rules)
+        self._before = before = self._latest_before()
+        self.values, actual = _extended(self.values, before), _extended(actual, before)
+        difference = self._difference(actual, rules)
+        return difference and f"in the parts of its storage that are written, {difference}"
+
+    def _difference(self, actual: torch.Tensor, rules: Rules) -> str:
         expected = self.values
         actual = actual.to(expected.device)
         if rules.check.compare is not None:
@@ -162,10 +188,17 @@ class Expected:
         return f"{wrong} of {seen} elements differ (rtol {rtol:.2g}, atol {atol:.2g}): {example}" if wrong else ""
 
 
+def _extended(values: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
+    """Add the blocks that only later launches have written to, as they were before."""
+    if len(values) == len(before):
+        return values
+    return torch.cat([values.view(torch.uint8), before[len(values) :].view(torch.uint8)]).view(values.dtype)
+
+
 def _users_verdict(check: Check, actual: torch.Tensor, expected: torch.Tensor) -> str:
     assert check.compare is not None
     try:
-        verdict = check.compare(actual.clone(), expected.clone())
+        verdict = check.compare(copy_of(actual), copy_of(expected))
     except AssertionError as error:
         return f"compare raised AssertionError: {error}"
     return "" if verdict is None or torch.as_tensor(verdict).all() else "compare rejected it"

@@ -1,10 +1,11 @@
 """A `cpu` device: host memory and the wall clock."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
+from tunepool.protocol.cuda import Piece
 from tunepool.protocol.jobs import Outcome, Place, Region
 from tunepool.protocol.stopwatch import WallClock
 
@@ -13,11 +14,14 @@ class CpuBackend:
     def allocate(self, place: Place, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu")
 
-    def copy_shared(self, region: Region, destination: torch.Tensor) -> bool:
+    def copy_shared(self, region: Region, destination: torch.Tensor, pieces: Sequence[Piece]) -> bool:
         return False
 
     def write(self, destination: torch.Tensor, data: bytes) -> None:
         ctypes.memmove(destination.data_ptr(), data, len(data))
+
+    def cuda_view(self, pinned: torch.Tensor) -> torch.Tensor:
+        return pinned
 
     def synchronize(self) -> None:
         """Work on the host is done when it returns."""
@@ -27,6 +31,9 @@ class CpuBackend:
 
     def probe(self) -> Outcome | None:
         return None
+
+    def state(self) -> object:
+        return torch.get_num_threads()
 
     def memory_short(self) -> bool:
         return False

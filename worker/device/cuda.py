@@ -1,13 +1,15 @@
 """A GPU: its memory, CUDA IPC, and the health of its context."""
 
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Sequence
 
 import torch
 import triton
 
 from tunepool.protocol import cuda
+from tunepool.protocol.cuda import Piece
 from tunepool.protocol.folders import temporary_files_end_with_the_worker
-from tunepool.protocol.jobs import Device, Outcome, Place, Region, Status
+from tunepool.protocol.jobs import Device, Outcome, Place, Region
 from tunepool.protocol.stopwatch import HeldEvents, flush_buffer
 from tunepool.worker.device.cpu import CpuBackend
 
@@ -28,11 +30,12 @@ class CudaBackend(CpuBackend):
             return torch.empty(size, dtype=torch.uint8, device="cuda")
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=place is Place.PINNED)
 
-    def copy_shared(self, region: Region, destination: torch.Tensor) -> bool:
+    def copy_shared(self, region: Region, destination: torch.Tensor, pieces: Sequence[Piece]) -> bool:
         if region.share is None or region.share.device != self._device.id:
             return False
+        cuda.synchronize()  # torch may have just freed the destination, with work on it still queued
         try:
-            cuda.copy_shared(region.share, destination.data_ptr(), region.size)
+            cuda.copy_shared(region.share, destination.data_ptr(), pieces)
         except cuda.DriverError:
             return False  # another container, say: the bytes will come through the coordinator
         return True
@@ -40,8 +43,13 @@ class CudaBackend(CpuBackend):
     def write(self, destination: torch.Tensor, data: bytes) -> None:
         if destination.is_cuda:
             cuda.write(destination.data_ptr(), data)
+            cuda.synchronize()  # the copy may return before it is done
         else:
             super().write(destination, data)
+
+    def cuda_view(self, pinned: torch.Tensor) -> torch.Tensor:
+        interface = {"shape": (len(pinned),), "typestr": "|u1", "version": 2, "data": (pinned.data_ptr(), False)}
+        return torch.as_tensor(types.SimpleNamespace(owner=pinned, __cuda_array_interface__=interface), device="cuda")
 
     def synchronize(self) -> None:
         cuda.synchronize()
@@ -53,8 +61,11 @@ class CudaBackend(CpuBackend):
         try:
             cuda.synchronize()
         except cuda.DriverError as error:
-            return Outcome(Status.CRASHED if error.code in cuda.KERNEL_FAULTS else Status.ERROR, str(error))
+            return Outcome(error.status, str(error))
         return None
+
+    def state(self) -> object:
+        return super().state(), torch.cuda.current_stream().cuda_stream
 
     def memory_short(self) -> bool:
         free, total = torch.cuda.mem_get_info()

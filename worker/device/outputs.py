@@ -1,25 +1,27 @@
 """Finding a launch's outputs: what it returned, and the arguments that it changed."""
 
 import dataclasses
+import functools
+import itertools
 import numbers
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import islice
 from typing import Any
 
 import numpy
 import torch
 
 from tunepool.protocol.payload.check import RETURN
-from tunepool.protocol.payload.memory import elements_of, is_all_zeros, is_plain_array
-from tunepool.protocol.payload.views import Layout, View, is_plain_tensor
+from tunepool.protocol.payload.contents import elements_of
+from tunepool.protocol.payload.memory import is_plain_array
+from tunepool.protocol.payload.views import View, is_plain_tensor
 from tunepool.worker.device.comparison import Output, bits, identical
-from tunepool.worker.device.workspace import Copy, Workspace
+from tunepool.worker.device.copies import BlockCopy, WholeCopy
+from tunepool.worker.device.workspace import Workspace
 
 RETURNED = "the return value"
 _MOST_LEAVES = 256
+_SMALL_SHARE = 1 / 32
 _MOST_UNFOLDED_BYTES = 64 << 20  # of a sparse or expanded tensor
 
 
@@ -27,63 +29,118 @@ class Unreadable(Exception):
     """A return value that cannot be compared. That is no fault of the config's."""
 
 
-@contextmanager
-def poisoned_allocations() -> Iterator[None]:
-    """Have torch fill what it allocates with NaNs, lest recycled memory hold an earlier config's answer."""
-    # The public setter imports the compiler stack, which takes seconds.
-    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
-    torch._C._set_deterministic_algorithms(True, warn_only=before[1] or not before[0])
-    try:
-        yield
-    finally:
-        torch._C._set_deterministic_algorithms(before[0], warn_only=before[1])
-
-
-@dataclass(frozen=True)
 class _Storage:
-    copy: Copy
-    compared: dict[str, Output]
-    views: list[View]
-    surroundings: str | None  # a name for what no view covers, which a kernel can reach all the same
+    """The outputs in one region: each view that is not ignored, and the rest, which a kernel can reach all the same."""
+
+    def __init__(self, workspace: Workspace, region: int, compared: dict[str, View], needs_shapes: bool) -> None:
+        self._workspace, self._region, self.compared = workspace, region, compared
+        self._views = [view for view in workspace.views if view.region == region]
+        self._surroundings = f"the storage around {next(iter(compared), '')}"
+        self._befores: dict[View, torch.Tensor] = {}
+        self._cached: dict[str, Output] = {}
+        self._small, self._large = _split_by_size(self._views, len(self.copy.working))
+        if isinstance(self.copy, BlockCopy) and self._large:
+            # The written blocks can stand for large views only if those are all to be compared alike, cell by cell.
+            kinds = {(view.layout.dtype, view.offset % view.layout.dtype.itemsize) for view in self._large}
+            are_compared = {self._is_compared(view) for view in self._large}
+            is_aligned = all(misalignment == 0 for _, misalignment in kinds)
+            is_simple = len(kinds) == 1 and is_aligned and False not in are_compared and not needs_shapes
+            self.copy.must_be_whole = True in are_compared and not is_simple
+
+    @property
+    def copy(self) -> WholeCopy | BlockCopy:
+        return self._workspace.copies[self._region]
+
+    def outputs(self) -> dict[str, Output]:
+        if not self.compared:
+            return {}
+        return self._in_blocks(self.copy) if isinstance(self.copy, BlockCopy) else self._in_whole(self.copy)
+
+    def _is_compared(self, view: View) -> bool:
+        return any((each.offset, each.layout) == (view.offset, view.layout) for each in self.compared.values())
+
+    def _before(self, view: View) -> torch.Tensor:
+        if view not in self._befores:
+            self._befores[view] = self.copy.before(view.layout, view.offset)
+        return self._befores[view]
+
+    def _output(self, name: str) -> Output:
+        if name not in self._cached:
+            view = self.compared[name]
+            self._cached[name] = Output(view.layout.over(self.copy.working, view.offset), self._before(view))
+        return self._cached[name]
+
+    def _in_whole(self, copy: WholeCopy) -> dict[str, Output]:
+        found = {name: self._output(name) for name in self.compared}
+        if not any(view.layout.size == len(copy.working) and view.layout.is_dense for view in self._views):
+            found[self._surroundings] = Output(self._without_views(copy.working), self._without_views(copy.pristine))
+        return found
+
+    def _without_views(self, memory: torch.Tensor) -> torch.Tensor:
+        memory = memory.clone()
+        for view in self._views:
+            bits(view.layout.over(memory, view.offset)).zero_()
+        return memory.view(self._dtype_around(self._views[0]))
+
+    def _in_blocks(self, copy: BlockCopy) -> dict[str, Output]:
+        found = {name: self._output(name) for name, view in self.compared.items() if view in self._small}
+        large = [name for name, view in self.compared.items() if view in self._large]
+        if self._large and not large:  # an ignored view cannot be told from its surroundings
+            return found
+        dtype = self._large[0].layout.dtype if large else self._dtype_around(self._views[0])
+        values = copy.written_blocks(dtype, hidden=[(view, self._before(view)) for view in self._small])
+        before = functools.partial(copy.pristine_blocks, dtype)
+        return found | {large[0] if large else self._surroundings: Output(values, before(), before)}
+
+    def _dtype_around(self, view: View) -> torch.dtype:
+        dtype = view.layout.dtype
+        return torch.uint8 if len(self.copy.working) % dtype.itemsize or view.offset % dtype.itemsize else dtype
+
+
+def _split_by_size(views: list[View], region_bytes: int) -> tuple[list[View], list[View]]:
+    """Return the views of which several copies are still little beside their region, and the others."""
+    ascending = sorted(views, key=lambda view: view.layout.cell_bytes)
+    totals = itertools.accumulate(view.layout.cell_bytes for view in ascending)
+    count = sum(total <= region_bytes * _SMALL_SHARE for total in totals)
+    return ascending[:count], ascending[count:]
 
 
 class Outputs:
-    def __init__(self, workspace: Workspace, ignored: set[str]) -> None:
+    def __init__(self, workspace: Workspace, ignored: set[str], needs_shapes: bool = False) -> None:
+        """With `needs_shapes` each argument is compared in its own shape, however large it is."""
         self._ignored = ignored
-        self._storages: list[_Storage] = []
         self._names: Counter[str] = Counter()
-        for region, copy in enumerate(workspace.copies):
-            self._add(copy, [view for view in workspace.views if view.region == region])
+        self._storages = [
+            _Storage(workspace, region, self._compared(workspace, region), needs_shapes)
+            for region in range(len(workspace.copies))
+        ]
         self._float_zeros = {
-            name: is_all_zeros(output.before)
+            name: not storage.copy.working[view.offset : view.offset + view.layout.size].any()
             for storage in self._storages
-            for name, output in storage.compared.items()
-            if output.values.is_floating_point() or output.values.is_complex()
+            for name, view in storage.compared.items()
+            if view.layout.dtype.is_floating_point or view.layout.dtype.is_complex
         }
 
-    def _add(self, copy: Copy, views: list[View]) -> None:
+    def _compared(self, workspace: Workspace, region: int) -> dict[str, View]:
+        views = [view for view in workspace.views if view.region == region]
         seen = {(view.offset, view.layout) for view in views if view.argument in self._ignored}
         compared = {}
         for view in views:
             if (view.offset, view.layout) not in seen:
                 seen.add((view.offset, view.layout))
-                compared[self._unique(view.argument)] = _output(copy, view.offset, view.layout)
-        covered = any(view.layout.size == len(copy.working) and view.layout.is_dense for view in views)
-        surroundings = None if covered or not compared else f"the storage around {next(iter(compared))}"
-        self._storages.append(_Storage(copy, compared, views, surroundings))
+                compared[self._unique(view.argument)] = view
+        return compared
 
     def _unique(self, name: str) -> str:
         self._names[name] += 1
         return name if self._names[name] == 1 else f"tensor {self._names[name]} of {name}"
 
     def changed(self) -> dict[str, Output]:
-        """They are views of the workspace, which hold until it is restored."""
+        """Return the arguments that differ from before the launch. They hold until the workspace is restored."""
         found: dict[str, Output] = {}
         for storage in self._storages:
             if storage.copy.changed:
-                found |= storage.compared
-                if storage.surroundings is not None:
-                    found[storage.surroundings] = _surroundings(storage)
+                found |= storage.outputs()
         return {
             name: each for name, each in found.items() if each.before is None or not identical(each.values, each.before)
         }
@@ -95,7 +152,9 @@ class Outputs:
 
     def returned(self, value: object) -> dict[str, Output]:
         try:
-            leaves = [] if RETURN in self._ignored else list(islice(_leaves(value, RETURNED), _MOST_LEAVES + 1))
+            leaves = (
+                [] if RETURN in self._ignored else list(itertools.islice(_leaves(value, RETURNED), _MOST_LEAVES + 1))
+            )
         except (RecursionError, AttributeError, TypeError, ValueError, NotImplementedError) as error:
             raise Unreadable(f"{type(error).__name__}: {error}") from error
         if len(leaves) > _MOST_LEAVES:
@@ -110,24 +169,8 @@ class Outputs:
                 working = storage.copy.working
                 offset = span.address - working.data_ptr()
                 if working.device == values.device and 0 <= offset <= len(working) - span.size:
-                    return Output(values, layout.over(storage.copy.pristine, offset).expand(values.shape))
+                    return Output(values, storage.copy.before(layout, offset).expand(values.shape))
         return Output(values, None)
-
-
-def _output(copy: Copy, offset: int, layout: Layout) -> Output:
-    return Output(layout.over(copy.working, offset), layout.over(copy.pristine, offset))
-
-
-def _surroundings(storage: _Storage) -> Output:
-    """The whole storage, in the dtype of its first view, with every view zeroed."""
-    copy = Copy(storage.copy.working.clone(), storage.copy.pristine.clone())
-    for view in storage.views:
-        for memory in (copy.working, copy.pristine):
-            bits(view.layout.over(memory, view.offset)).zero_()
-    dtype = storage.views[0].layout.dtype
-    if len(copy.working) % dtype.itemsize or storage.views[0].offset % dtype.itemsize:
-        dtype = torch.uint8
-    return _output(copy, 0, Layout(dtype, (len(copy.working) // dtype.itemsize,), (1,)))
 
 
 def _leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:

@@ -11,6 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from tunepool.protocol.jobs import Blob, Place, Region
 from tunepool.protocol.payload.check import Check
+from tunepool.protocol.payload.views import Layout
 from tunepool.worker.device.backend import Backend
 from tunepool.worker.device.comparison import Expected, Output, Rules
 from tunepool.worker.device.workspace import Workspace
@@ -53,7 +54,8 @@ def _go_through_a_trial(backend: Backend, place: Place) -> None:
     workspace.damage()
     backend.stopwatch(workspace.restore).sample(workspace.restore)
     copy = workspace.copies[0]
-    before, values = copy.pristine.view(torch.float16), copy.working.view(torch.float16)
+    layout = Layout(torch.float16, (_BYTES // 2,), (1,))
+    before, values = copy.before(layout, 0), layout.over(copy.working, 0)
     values[:1].fill_(1)
     values[1:2].fill_(2)
     Expected(Output(values, before)).difference(before, Rules(Check(), 0))

@@ -19,12 +19,13 @@ from tunepool.protocol.payload.check import Check, argument_names, ignored_names
 from tunepool.protocol.payload.entries import Brief, Entry, Timer, Work
 from tunepool.protocol.payload.memory import unpack
 from tunepool.protocol.stopwatch import Stopwatch, WallClock
-from tunepool.protocol.triton.launch import call_hook
+from tunepool.protocol.triton.launch import call_timer
 from tunepool.worker.device.backend import Backend
 from tunepool.worker.device.comparison import Rules, epsilon
 from tunepool.worker.device.graphs import Graphs
 from tunepool.worker.device.judges import Grouping, Judge, Produced, Reference, WrongResult
-from tunepool.worker.device.outputs import RETURNED, Outputs, Unreadable, poisoned_allocations
+from tunepool.worker.device.outputs import RETURNED, Outputs, Unreadable
+from tunepool.worker.device.poison import Poison
 from tunepool.worker.device.workspace import Workspace
 from tunepool.worker.post import Post
 
@@ -48,6 +49,7 @@ class LoadedSearch:
         brief: Brief = unpack(packed_brief, workspace)
         program = brief.program
         self._shared, self._modes, self._timer = program.shared, program.modes, brief.timer
+        self._stages_hook, self._poison = brief.stages_hook, Poison(workspace)
         workspace.views += brief.views
         self._args = self._make_args(program.args, brief.parameters) if callable(program.args) else program.args
         self._work: dict[int, Work] = {}
@@ -56,14 +58,19 @@ class LoadedSearch:
         self._check, self._compiled = brief.check, brief.compiled
         if self._check is not None:
             names = argument_names(brief.parameters, len(self._args))
-            self._outputs = Outputs(workspace, ignored_names(self._check, names))
+            self._outputs = Outputs(workspace, ignored_names(self._check, names), self._check.compare is not None)
             self._judge = self._appoint_judge(self._check)
+
+    @contextmanager
+    def _as_in_the_caller(self) -> Iterator[None]:
+        with self._modes.applied(), nullcontext() if self._stages_hook is None else self._stages_hook.installed():
+            yield
 
     def _make_args(self, make: Callable[[], tuple[Any, ...]], parameters: tuple[str, ...]) -> tuple[Any, ...]:
         random.seed(0)
         numpy.random.seed(0)
         torch.manual_seed(0)
-        with self._modes.applied():
+        with self._as_in_the_caller():
             args = make()
         if not isinstance(args, tuple | list):
             raise TypeError(f"the args function must return a tuple, not {type(args).__name__}")
@@ -74,8 +81,8 @@ class LoadedSearch:
         if check.reference is None:
             return Grouping()
         try:
-            with self._modes.applied(), poisoned_allocations():
-                returned = check.reference(*self._args)
+            with self._as_in_the_caller():
+                returned = self._poison.run(functools.partial(check.reference, *self._args))
             self._backend.synchronize()
             if damage := self.workspace.damage():
                 raise RuntimeError(damage)
@@ -97,7 +104,7 @@ class LoadedSearch:
             reference(*self._args)
             self._backend.synchronize()
 
-        with self._modes.applied(), self._post.setting_up():
+        with self._as_in_the_caller(), self._post.setting_up():
             try:
                 # A GPU's stopwatch repeats work that waits for the GPU, as a slow reference is likely to.
                 if (once_us := WallClock(run_to_its_end).sample(restore)) > _SLOW_REFERENCE_US:
@@ -137,7 +144,7 @@ class LoadedSearch:
 
         findings: dict[int, Findings] = {job: {} for job in jobs}
         samples: dict[int, list[float]] = {job: [] for job in jobs}
-        with self._modes.applied():
+        with self._as_in_the_caller():
             checks = effort.checks if self._check is not None else 0
             for job in self._turns(jobs, checks, effort) if checks else self._unvetted(jobs):
                 reset()
@@ -188,8 +195,11 @@ class LoadedSearch:
     def _vet(self, job: int) -> Findings:
         """One untimed launch, alone, and checked."""
         with ExitStack() as stack:
-            with nullcontext() if self._check is None else poisoned_allocations():
-                returned = stack.enter_context(self._work[job]())
+
+            def launch() -> object:
+                return stack.enter_context(self._work[job]())
+
+            returned = launch() if self._check is None else self._poison.run(launch)
             self._backend.synchronize()
             with self._checking(job):
                 self.workspace.note_changes()
@@ -226,7 +236,7 @@ class LoadedSearch:
             before_each()
             _once(self._work[job])
 
-        milliseconds = call_hook(timer.do_bench, launch, quantiles=_QUANTILES)
+        milliseconds = call_timer(timer.do_bench, launch, _QUANTILES)
         self._backend.synchronize()
         try:
             times = [float(each) * 1000 for each in (milliseconds if numpy.iterable(milliseconds) else [milliseconds])]

@@ -5,6 +5,8 @@ import gc
 import sys
 from typing import TYPE_CHECKING, NoReturn
 
+import torch
+
 from tunepool.protocol.jobs import Device, Outcome, Place, Status
 from tunepool.protocol.messages import (
     Broken,
@@ -48,7 +50,7 @@ def run(assignment: Assignment, runs: RunCount) -> NoReturn:
     backend = _open(assignment.device)
     post = Post(assignment, runs)
     chore = None if assignment.device.target is None else functools.partial(rehearse, backend, Place.GPU)
-    post.serve(Ready(backend.memory_short()), DeviceWorker(backend, post).handle, chore)
+    post.serve(Ready(backend.memory_short()), DeviceWorker(backend, post).handle, chore, backend.state)
 
 
 def _open(device: Device) -> Backend:
@@ -113,7 +115,10 @@ class DeviceWorker:
             self._post.report(Phase.SETUP)
             if damage := search.workspace.damage():
                 self._post.give_up(Broken(Outcome(Status.OUT_OF_BOUNDS, damage)))
-            search.workspace.note_changes()
+            try:
+                search.workspace.note_changes()
+            except (torch.OutOfMemoryError, MemoryError):
+                self._post.is_spent = True  # without room for a large input's pristine bytes, it cannot restore them
         return answer
 
     def _measure(self, search: LoadedSearch, order: Run) -> Message:

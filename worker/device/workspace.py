@@ -1,65 +1,68 @@
 """A worker's copies of one search's inputs."""
 
+import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy
 import torch
 
+from tunepool.protocol.cuda import Piece
 from tunepool.protocol.jobs import Blob, Place, Region
 from tunepool.protocol.payload import memory
+from tunepool.protocol.payload.contents import array_span, storage_span
 from tunepool.protocol.payload.views import View, is_plain_tensor
 from tunepool.worker.device.backend import Backend
+from tunepool.worker.device.copies import BlockCopy, Fetch, MostlyWritten, WholeCopy
 from tunepool.worker.device.guards import GUARD_BYTES, Guards
 
 _ALIGNMENT = 1024
-_COMPARED_AT_ONCE = 16 << 20  # elements; a comparison allocates a byte for each
+_LARGE_BYTES = 1 << 30  # from this size, a second copy costs more in memory than hashing its blocks does in time
 
 
-class Copy:
-    """One region twice: the working copy that candidates see, and the pristine one that restores it."""
-
-    def __init__(self, working: torch.Tensor, pristine: torch.Tensor) -> None:
-        self.working, self.pristine = working, pristine
-        self.changed = False
-        kind = torch.uint8 if len(working) % 8 or working.storage_offset() % 8 else torch.int64
-        self._pieces = [each.view(kind).split(_COMPARED_AT_ONCE) for each in (working, pristine)]
-
-    def restore(self) -> None:
-        self.working.copy_(self.pristine)
-
-    def differs(self) -> bool:
-        return not all(map(torch.equal, *self._pieces))
+class _NotShared(RuntimeError):
+    """The caller's memory cannot be reached by CUDA IPC."""
 
 
 class Workspace:
     def __init__(self, backend: Backend) -> None:
-        self.copies: list[Copy] = []
+        self.copies: list[WholeCopy | BlockCopy] = []
         self.views: list[View] = []
         self._backend = backend
         self._guards = Guards(backend)
-        self._pristine_words: list[torch.Tensor] = []
-        self._checksums: list[int] = []
         self._borrowed: list[object] = []  # arrays whose own memory is a working copy
 
     def fill(self, regions: tuple[Region, ...], contents: tuple[Blob, ...] | None) -> bool:
         """Copy the caller's regions. Return False if that takes contents that were not given."""
         for index, region in enumerate(regions):
-            copy = self._add(region.place, self._guarded(region))
-            if not self._backend.copy_shared(region, copy.pristine):
-                if contents is None:
-                    return False
-                self._backend.write(copy.pristine, contents[index].data)
-            copy.restore()
-        self._checksums = self._measure()
+            fetch = functools.partial(_fetch, self._backend, region, None if contents is None else contents[index])
+            try:
+                self.copies.append(self._copy_of(region, fetch))
+            except _NotShared:
+                return False
         return True
+
+    def _copy_of(self, region: Region, fetch: Fetch) -> WholeCopy | BlockCopy:
+        working = self._guarded(region)
+        if region.place is Place.GPU and region.size >= _LARGE_BYTES and region.address % 16 == 0:
+            fetch(working, [(0, 0, region.size)])
+            return BlockCopy(working, fetch)
+        copy = self._fetched_whole(region.place, working, fetch)
+        copy.restore()
+        return copy
+
+    def _fetched_whole(self, place: Place, working: torch.Tensor, fetch: Fetch) -> WholeCopy:
+        copy = self._whole(place, working)
+        fetch(copy.pristine, [(0, 0, len(working))])
+        copy.expected_checksum = int(copy.checksum())
+        return copy
 
     def take_over(self, made_here: dict[str, object]) -> None:
         """Give copies to arguments that were made in this worker. Tensors move between guards; arrays cannot."""
         buffers = [(name, buffer) for name, value in made_here.items() for buffer in _buffers_in(value, set())]
-        arrays = [(memory.array_span(a), a) for _, a in buffers if isinstance(a, numpy.ndarray)]
-        tensors = [(memory.storage_span(t.untyped_storage()), t) for _, t in buffers if isinstance(t, torch.Tensor)]
+        arrays = [(array_span(a), a) for _, a in buffers if isinstance(a, numpy.ndarray)]
+        tensors = [(storage_span(t.untyped_storage()), t) for _, t in buffers if isinstance(t, torch.Tensor)]
         regions = memory.merged([span for span, _ in arrays + tensors])
         self._borrowed += [array for _, array in arrays]
         first = len(self.copies)
@@ -67,20 +70,26 @@ class Workspace:
             self.views.append(View(view.argument, first + view.region, view.offset, view.layout))
         for region in regions:
             if any(memory.locate(span, [region]) for span, _ in arrays):
-                copy = self._add(region.place, torch.frombuffer(region.on_host(), dtype=torch.uint8))
+                copy = self._whole(region.place, torch.frombuffer(region.on_host(), dtype=torch.uint8))
+                self.copies.append(copy)
                 copy.pristine.copy_(copy.working)
-                continue
-            copy = self._add(region.place, self._guarded(Region(region.place, region.address, region.size)))
-            for span, tensor in tensors:
-                if position := memory.locate(span, [region]):
-                    offset = position[1]
-                    copy.pristine[offset : offset + span.size] = memory.as_bytes(tensor.untyped_storage())
-                    storage = self.view(len(self.copies) - 1, offset, span.size)
-                    tensor.data = tensor.new_empty(0).set_(
-                        storage, tensor.storage_offset(), tensor.shape, tensor.stride()
-                    )
-            copy.restore()
-        self._checksums = self._measure()
+            else:
+                copy = self._whole(region.place, self._guarded(Region(region.place, region.address, region.size)))
+                self.copies.append(copy)
+                for span, tensor in tensors:
+                    if position := memory.locate(span, [region]):
+                        self._move(tensor, copy, position[1])
+                copy.restore()
+            copy.expected_checksum = int(copy.checksum())
+
+    def _move(self, tensor: torch.Tensor, copy: WholeCopy, offset: int) -> None:
+        """Put a tensor's storage into the latest copy."""
+        original = memory.as_bytes(tensor.untyped_storage())
+        copy.pristine[offset : offset + len(original)] = original
+        storage = self.view(len(self.copies) - 1, offset, len(original))
+        if tensor.is_cuda and not copy.working.is_cuda:
+            storage = self.cuda_view(storage)
+        tensor.data = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def _guarded(self, region: Region) -> torch.Tensor:
         """Room for a working copy, aligned as the region is."""
@@ -90,11 +99,8 @@ class Workspace:
         self._guards.post(len(self.copies), arena[start - GUARD_BYTES : start], arena[end : end + GUARD_BYTES])
         return arena[start:end]
 
-    def _add(self, place: Place, working: torch.Tensor) -> Copy:
-        padded = self._backend.allocate(place, -(-len(working) // 8) * 8)
-        self._pristine_words.append(padded.view(torch.int64))
-        self.copies.append(Copy(working, padded[: len(working)]))
-        return self.copies[-1]
+    def _whole(self, place: Place, working: torch.Tensor) -> WholeCopy:
+        return WholeCopy(working, self._backend.allocate(place, -(-len(working) // 8) * 8))
 
     def view(self, region: int, offset: int, size: int) -> torch.UntypedStorage:
         working = self.copies[region].working
@@ -108,10 +114,18 @@ class Workspace:
             self._backend.write(buffer, data)
         return buffer.untyped_storage()
 
+    def cuda_view(self, pinned: torch.UntypedStorage) -> torch.UntypedStorage:
+        return self._backend.cuda_view(memory.as_bytes(pinned)).untyped_storage()
+
     def note_changes(self) -> None:
         """Find the copies that candidates write to. From now on `restore` covers them."""
-        for copy in self.copies:
-            copy.changed = copy.changed or copy.differs()
+        for region, copy in enumerate(self.copies):
+            try:
+                copy.note_changes()
+            except MostlyWritten:
+                assert isinstance(copy, BlockCopy)
+                self.copies[region] = self._fetched_whole(Place.GPU, copy.working, copy.fetch)
+                self.copies[region].changed = True
 
     def restore(self) -> None:
         for copy in self.copies:
@@ -124,13 +138,21 @@ class Workspace:
             region, where = breach
             names = dict.fromkeys(view.argument for view in self.views if view.region == region)
             return f"wrote out of bounds, {where} of the storage of {' and '.join(names) or 'an input'}"
-        if self._measure() != self._checksums:
+        queued = [copy.checksum() for copy in self.copies]
+        if list(map(int, queued)) != [copy.expected_checksum for copy in self.copies]:
             return "a store out of bounds changed the worker's pristine copy of the inputs"
         return None
 
-    def _measure(self) -> list[int]:
-        queued = [words.sum() for words in self._pristine_words]
-        return [int(checksum) for checksum in queued]
+
+def _fetch(
+    backend: Backend, region: Region, contents: Blob | None, destination: torch.Tensor, pieces: Sequence[Piece]
+) -> None:
+    if backend.copy_shared(region, destination, pieces):
+        return
+    if contents is None:
+        raise _NotShared("the caller's memory cannot be read by CUDA IPC")
+    for source, offset, size in pieces:
+        backend.write(destination[offset : offset + size], contents.data[source : source + size])
 
 
 def _buffers_in(value: Any, seen: set[int]) -> Iterator[object]:

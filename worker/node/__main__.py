@@ -5,6 +5,7 @@ import shutil
 import sys
 from contextlib import ExitStack, closing
 
+from tunepool.protocol.cuda import warn_if_under_mps
 from tunepool.protocol.folders import PrivateFolder, remove_abandoned
 from tunepool.protocol.lifetime import LOG_FORMAT, Lifetime
 from tunepool.protocol.startup import REFUSED, NodeStartup
@@ -16,6 +17,8 @@ from tunepool.worker.node.supervisor import Supervisor
 def main() -> int:
     startup = NodeStartup.take()
     logging.basicConfig(format=LOG_FORMAT, level=logging.WARNING if startup.route.private else logging.INFO)
+    if not startup.route.private and any(device.target is not None for device in startup.devices):
+        warn_if_under_mps()  # a private pool's owner has said so already
     lifetime = Lifetime(startup.owner)
     try:
         with ExitStack() as stack:

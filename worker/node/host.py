@@ -3,6 +3,7 @@
 import math
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -15,20 +16,36 @@ _BYTES_PER_COMPILER = 1 << 30
 def usable_cores() -> int:
     """The cores that this process may run on, within its container's quotas and the free memory."""
     limits = [len(os.sched_getaffinity(0)), psutil.virtual_memory().available // _BYTES_PER_COMPILER]
-    cgroup = Path("/sys/fs/cgroup")
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        if all((cgroup / name).is_file() for name in files):
-            quota, period = " ".join((cgroup / name).read_text() for name in files).split()
-            if quota.isdigit():
-                limits.append(math.ceil(int(quota) / int(period)))
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):
-        if (cgroup / name).is_file() and (most := (cgroup / name).read_text().strip()).isdigit():
-            limits.append(int(most) // _BYTES_PER_COMPILER)
+    limits += cgroup_limits(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup"))
     return max(1, int(min(limits)))
 
 
+def cgroup_limits(mount: Path, membership: Path) -> Iterator[int]:
+    """Give the number of compilers that each CPU quota and memory limit allows, under cgroups v1 or v2."""
+    for folder in _own_cgroups(mount, membership):
+        quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        if quota and quota[0].isdigit():
+            yield math.ceil(int(quota[0]) / int(quota[1]))
+        memory = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        if memory and memory[0].isdigit():
+            yield int(memory[0]) // _BYTES_PER_COMPILER
+
+
+def _own_cgroups(mount: Path, membership: Path) -> Iterator[Path]:
+    """Give this process's groups and all above them. Slurm and systemd set their limits on a group in between."""
+    for line in membership.read_text().splitlines() if membership.is_file() else ():
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for controller in {"", "cpu", "memory"}.intersection(controllers.split(",")):  # v2 names no controller
+            yield from (mount / controller / each for each in (group, *group.parents))
+
+
+def _words(file: Path) -> list[str]:
+    return file.read_text().split() if file.is_file() else []
+
+
 def lock_folder() -> Path:
-    return own_folder(Path(tempfile.gettempdir(), f"tunepool-locks-{os.getuid()}"))
+    return own_folder(Path(tempfile.gettempdir(), f"tunepool-locks-{os.geteuid()}"))
 
 
 def core_names() -> list[str]:

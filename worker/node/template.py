@@ -14,12 +14,12 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
-from typing import IO, NoReturn
+from typing import NoReturn
 
 import psutil
 
 from tunepool.protocol import settings
-from tunepool.protocol.lifetime import INTERNAL_ERROR, adopt_orphans, die_with_parent
+from tunepool.protocol.lifetime import INTERNAL_ERROR, adopt_orphans, die_with_parent, watch_for_pauses
 from tunepool.protocol.messages import WorkerExited
 from tunepool.protocol.triton.source_hash import hashed_meanwhile
 from tunepool.worker.assignment import Assignment, Kind
@@ -30,7 +30,7 @@ from tunepool.worker.runs import RunCount
 @dataclass
 class _Child:
     name: str
-    log: IO[bytes]
+    printed: output.WorkerOutput
     runs: RunCount
     frozen: bool = False
 
@@ -63,7 +63,11 @@ class Template:
     def serve(self) -> None:
         """Fork a worker for each Assignment and kill one for each name, until the node is gone."""
         while True:
-            ready = wait([self._node, self._wakeup])
+            pipes = {child.printed.reader: child.printed for child in self._children.values() if child.printed.is_open}
+            ready = wait([self._node, self._wakeup, *pipes])
+            for descriptor, printed in pipes.items():
+                if descriptor in ready:
+                    printed.read()
             if self._wakeup in ready:
                 os.read(self._wakeup, 4096)
                 self._reap()
@@ -75,12 +79,13 @@ class Template:
                     self._kill(request)
 
     def _fork(self, assignment: Assignment) -> None:
-        log, runs, template = output.new_log(os.path.dirname(assignment.scratch)), RunCount(), os.getpid()
+        printed, runs, template = output.WorkerOutput(), RunCount(), os.getpid()
         if pid := os.fork():
-            self._children[pid] = _Child(assignment.name, log, runs)
+            os.close(printed.writer)
+            self._children[pid] = _Child(assignment.name, printed, runs)
             return
         try:
-            self._leave_template(template, log)
+            self._leave_template(template, printed)
             settings.become_worker(assignment.visible_gpu, assignment.scratch)
             self._run_worker(assignment, runs)
         except ConnectionError as error:
@@ -90,19 +95,19 @@ class Template:
         finally:
             os._exit(INTERNAL_ERROR)
 
-    def _leave_template(self, template: int, log: IO[bytes]) -> None:
+    def _leave_template(self, template: int, printed: output.WorkerOutput) -> None:
         os.setpgid(0, 0)
         die_with_parent(template)
+        watch_for_pauses()
         signal.set_wakeup_fd(-1)
         for number in (signal.SIGCHLD, signal.SIGINT):
             signal.signal(number, signal.SIG_DFL)
         for stream in (sys.stdout, sys.stderr):
-            os.dup2(log.fileno(), stream.fileno())
+            os.dup2(printed.writer, stream.fileno())
         self._node.close()
-        os.close(self._wakeup)
-        os.close(self._wakeup_writer)
-        for child in self._children.values():
-            child.log.close()
+        siblings = (child.printed.reader for child in self._children.values())
+        for descriptor in (self._wakeup, self._wakeup_writer, printed.reader, printed.writer, *siblings):
+            os.close(descriptor)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a core file per bad config is slow and large
         faulthandler.enable(all_threads=False)
 
@@ -113,20 +118,18 @@ class Template:
                 reaping.kill_group(pid)
 
     def _reap(self) -> None:
-        reports = []
+        ended = []
         for pid in list(self._children):
             reaped, status = os.waitpid(pid, os.WNOHANG)
             if reaped:
                 child = self._children.pop(pid)
                 # A worker that someone had frozen did not miss its deadline by itself.
                 returncode = -signal.SIGSTOP if child.frozen else os.waitstatus_to_exitcode(status)
-                with child.log:
-                    last_words = output.last_words(child.log)
-                reports.append(WorkerExited(child.name, int(returncode), last_words, int(child.runs)))
-        if reports:
+                ended.append((child, int(returncode)))
+        if ended:
             reaping.end_children(keep=self._children)
-        for report in reports:
-            self._node.send(report)
+        for child, returncode in ended:
+            self._node.send(WorkerExited(child.name, returncode, child.printed.finish(), int(child.runs)))
 
 
 def main() -> None:

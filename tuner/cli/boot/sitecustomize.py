@@ -38,10 +38,12 @@ class _Loader:
 def _install() -> None:
     try:
         from tunepool import install
-    except ImportError as error:
-        print("tunepool: Triton's own autotuner is used, since", sys.executable, "fails with:", error, file=sys.stderr)
-    else:
+
         install()
+    except Exception as error:  # this Python may lack tunepool, or have a Triton that it does not know
+        if type(error).__module__ == "tunepool.protocol.errors":  # a variable of the user's is wrong
+            raise
+        print("tunepool: Triton's own autotuner is used, since", sys.executable, "fails with:", error, file=sys.stderr)
 
 
 def _make_way() -> None:

@@ -1,0 +1,158 @@
+"""Any change to what a function runs changes its fingerprint, and moving code about does not."""
+
+import importlib
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import textwrap
+
+import pytest
+
+from support import run_script
+from tunepool.protocol.identity import fingerprint
+
+PRELUDE = "import ctypes, dataclasses, enum, functools, types, numpy, torch\ndef use(*values): return values\n"
+EDITED = {
+    "named partial": "fn = functools.update_wrapper(functools.partial(use, N), use)",
+    "class decorator": """
+        class Decorator:
+            def __init__(self, function, value):
+                self.value = value
+                functools.update_wrapper(self, function)
+            def __call__(self): return self.value
+        fn = Decorator(use, N)""",
+    "class decorator over a library's function": """
+        class Decorator:
+            def __init__(self, function): functools.update_wrapper(self, function)
+            def __call__(self): return N
+        fn = Decorator(torch.nn.functional.softmax)""",
+    "wraps of a library's function": """
+        @functools.wraps(torch.nn.functional.softmax)
+        def fn(): return N""",
+    "a library's decorator over a library's function": "fn = torch.set_grad_enabled(N == 1)(torch.nn.functional.relu)",
+    "cached function": "@functools.cache\ndef fn(): return N",
+    "enum method": "class Mode(enum.Enum):\n A = 1\n def size(self): return N\nMODE = Mode.A\nfn = lambda: MODE",
+    "enum property of a mixin": """
+        class Sized:
+            @property
+            def size(self): return N
+        class Mode(Sized, enum.Enum): A = 1
+        fn = functools.partial(use, Mode.A)""",
+    "metaclass": "class Meta(type):\n def size(cls): return N\nclass Tile(metaclass=Meta): pass\nfn = lambda: Tile",
+    "cached_property": "class Tile:\n @functools.cached_property\n def size(self): return N\nfn = lambda: Tile",
+    "singledispatch": "fn = functools.singledispatch(use)\nfn.register(int, lambda value: N)",
+    "global array": "TILES = numpy.array([N])\nfn = lambda: TILES",
+    "global tensor": "SCALES = torch.full((2, 3), N / 2).T\nfn = lambda: SCALES",
+    "table of integers": "TABLE = torch.arange(4096) * N\nfn = lambda: TABLE",
+    "array in containers": "TILES = {'a': [types.SimpleNamespace(rows=numpy.array([N]))]}\nfn = lambda: TILES",
+    "array as a default": "def fn(tiles=numpy.array([N])): pass",
+    "array as a keyword's default": "def fn(*, tiles=numpy.array([N])): pass",
+    "array in a closure": "fn = (lambda tiles: lambda: tiles)(numpy.array([N]))",
+    "array in a class": "class Tile:\n ROWS = numpy.array([N])\nfn = lambda: Tile",
+    "array in a partial": "fn = functools.partial(use, tiles=numpy.array([N]))",
+    "array of a method's object": "class T:\n def go(self): pass\nt = T()\nt.rows = numpy.array([N])\nfn = t.go",
+    "order of a dict": "STAGES = {N: 0, 3 - N: 0}\nfn = lambda: STAGES",
+}
+UNCHANGED = {
+    "moved class": "LINES\n@dataclasses.dataclass\nclass Tile:\n rows: int = 3\n cols: int = 4\nfn = lambda: Tile",
+    "moved class in a function": "LINES\ndef fn():\n class Tile:\n  rows: int = 3\n  def f(self): return 300",
+    "moved enum": "LINES\nclass Mode(enum.Enum):\n A = 1\n def size(self) -> int: return 1\nfn = lambda: Mode.A",
+    "captured input": "X = torch.full((257,), float(N))\nfn = lambda: X",
+    "captured parameter": "W = torch.nn.Parameter(torch.full((2,), float(N)))\nfn = lambda: W",
+    "order of keywords": "fn = functools.partial(use, **dict([('a', 1), ('b', 2)][:: 3 - 2 * N]))",
+}
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """Import a module's source anew, as the next run of a program would."""
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def load(source):
+        (tmp_path / "edited.py").write_text(source)
+        importlib.invalidate_caches()
+        for name in [name for name in sys.modules if name.partition(".")[0] in ("edited", "tiles", "vendor")]:
+            del sys.modules[name]
+        return fingerprint(importlib.import_module("edited").fn)
+
+    return load
+
+
+def versions(source):
+    source = PRELUDE + textwrap.dedent(source)
+    return [re.sub(r"\bN\b", str(n), source.replace("LINES", "\n" * 300 * (n - 1))) for n in (1, 2)]
+
+
+@pytest.mark.parametrize("name", EDITED)
+def test_an_edit_counts(load, name):
+    first, second = versions(EDITED[name])
+    assert load(first) == load(first) != load(second)
+
+
+@pytest.mark.parametrize("name", UNCHANGED)
+def test_what_does_not_change_the_work_does_not_count(load, name):
+    first, second = versions(UNCHANGED[name])
+    assert load(first) == load(second)
+
+
+@pytest.mark.parametrize("has_record", [False, True])
+@pytest.mark.parametrize("package", ["tiles", "vendor.tiles"])
+@pytest.mark.parametrize(
+    "source",
+    ["import {0} as tiles\nfn = lambda: tiles", "from {0} import size\nfn = lambda: size", "def fn():\n import {0}"],
+)
+def test_an_upgrade_of_a_package_without_a_version_counts(load, tmp_path, monkeypatch, source, package, has_record):
+    def installed(site, release):
+        site, folder = tmp_path / site / "site-packages", package.replace(".", "/")
+        (site / folder).mkdir(parents=True)
+        (site / folder / "__init__.py").write_text("from .inner import size")
+        (site / folder / "inner.py").write_text(f"def size(): return {release}")
+        if has_record:
+            (info := site / f"{package.replace('.', '_')}-{release}.dist-info").mkdir()
+            (info / "METADATA").write_text(f"Name: {package}\nVersion: {release}\n")
+            (info / "RECORD").write_text(f"{folder}/inner.py,sha256={release},1\n../bin/tool,sha256={site},1\n")
+        with monkeypatch.context() as patch:
+            patch.syspath_prepend(site)
+            return load(source.format(package))
+
+    assert installed("here", 1) == installed("elsewhere", 1) != installed("upgraded", 2)
+
+
+EXTENSION = """
+#include <Python.h>
+static PyObject *size(PyObject *self, PyObject *unused) { return PyLong_FromLong(SIZE); }
+static PyMethodDef methods[] = {{"size", size, METH_NOARGS}, {NULL}};
+static PyModuleDef module = {PyModuleDef_HEAD_INIT, "native", NULL, -1, methods};
+PyMODINIT_FUNC PyInit_native(void) { return PyModule_Create(&module); }
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_rebuilt_extension_counts_however_it_is_reached(tmp_path):
+    source = """
+    import ctypes, pathlib
+    from tunepool.protocol.identity import fingerprint
+
+    def in_its_body():
+        import native
+
+    before_the_import = fingerprint(in_its_body)
+    import native as module
+    from native import size
+    assert fingerprint(in_its_body) == before_the_import
+    PATH = pathlib.Path("native.so")
+    for fn in in_its_body, lambda: module, lambda: size, lambda: ctypes.CDLL("./native.so"), lambda: PATH:
+        print(fingerprint(fn))
+    """
+
+    def built(size):
+        flags = "-shared", "-fPIC", f"-DSIZE={size}", f"-I{sysconfig.get_path('include')}"
+        subprocess.run(["cc", *flags, "-xc", "-", "-o", tmp_path / "native.so"], input=EXTENSION.encode(), check=True)
+        return run_script(tmp_path, source)[0].split()
+
+    first, second = built(1), built(2)
+    assert len({*first, *second}) == 10
+    assert built(1) == first

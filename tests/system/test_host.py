@@ -1,0 +1,258 @@
+"""Pauses, cleaned folders, frozen programs, and workers that a config has spoiled."""
+
+import io
+import os
+import pwd
+import resource
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+
+import tunepool
+from support import Doorbell, Journal, act, segfault, statuses, tunepool_command
+from tunepool.protocol import cuda, settings
+from tunepool.protocol.jobs import Status
+from tunepool.worker.node.host import cgroup_limits
+
+
+def processes_of(pool):
+    programs = [psutil.Process(each.pid) for each in pool._workers._daemon._processes.values()]
+    return [*programs, *(child for program in programs for child in program.children(recursive=True))]
+
+
+@pytest.mark.parametrize(("launch", "order"), [(1, 1), (2, -1)], ids=["checked launch", "sample"])
+def test_pausing_the_whole_pool_costs_a_config_nothing(tmp_path, launch, order):
+    journal, running, resumed = Journal(tmp_path), Doorbell(tmp_path, "running"), Doorbell(tmp_path, "resumed")
+
+    def fn(milliseconds):
+        if milliseconds == 0:
+            journal.add("launch")
+            if len(journal.read()) == launch:
+                running.ring()
+                resumed.wait()
+        act(milliseconds)
+
+    def pause():
+        running.wait()
+        for process in (processes := processes_of(pool)):
+            process.suspend()
+        time.sleep(2.5)  # the pause itself, which is longer than the timeout
+        for process in processes[::order]:
+            process.resume()
+        resumed.ring()
+
+    with tunepool.Pool(["cpu"]) as pool:
+        threading.Thread(target=pause, daemon=True).start()
+        result = tunepool.tune(fn, [20, 0], timeout=2)
+    assert (statuses(result), result.best.config) == (["ok", "ok"], 0)
+
+
+@pytest.mark.parametrize("removed", ["", "tunepool-*/socket"], ids=["the temporary folder", "the socket"])
+def test_a_cleaned_temporary_folder_leads_to_a_new_pool(tmp_path_factory, monkeypatch, removed):
+    folder = tmp_path_factory.mktemp("t")
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", str(folder))
+    with tunepool.Pool(["cpu"]):
+        tunepool.tune(act, [0, 1])
+        next(folder.glob(removed)).unlink() if removed else shutil.rmtree(folder)
+        assert statuses(tunepool.tune(act, [0, 1])) == ["ok", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("role", "limit", "words"),
+    [
+        (0, "_FROZEN_SECONDS", "coordinator has been frozen"),
+        pytest.param(1, "_FROZEN_SECONDS", "node has been frozen", marks=pytest.mark.slow),
+        pytest.param(0, "_SILENT_SECONDS", "coordinator has not run", marks=pytest.mark.slow),
+    ],
+)
+def test_a_frozen_program_leads_to_a_new_pool(monkeypatch, caplog, role, limit, words):
+    monkeypatch.setattr(f"tunepool.client.daemon.{limit}", 3)
+    with tunepool.Pool(["cpu"]) as pool:
+        tunepool.tune(act, [0, 1])
+        old = processes_of(pool)
+        old[role].suspend()
+        assert statuses(tunepool.tune(act, [segfault, 1])) == ["crashed", "ok"]
+    assert words in caplog.text
+    assert not any(process.is_running() for process in old[:2])
+
+
+def test_a_workers_output_takes_no_disk_and_its_end_is_kept_without_nul_bytes(cpu_pool):
+    def fn(config):
+        if config == "chatty":
+            for _ in range(50):
+                print("x" * (1 << 20))
+            print(f"\0\0on disk: {os.fstat(1).st_blocks}", flush=True)
+            os.abort()
+        if config == "raises":
+            raise ValueError("a\0b")
+        print("an earlier order's output")
+
+    _, chatty, raises = tunepool.tune(fn, ["quiet", "chatty", "raises"], pool=cpu_pool).trials
+    assert "\non disk: 0\n" in chatty.detail
+    assert raises.detail.startswith("ValueError: ab")
+    assert "\0" not in chatty.detail
+
+
+def test_a_death_is_reported_with_the_output_of_its_own_order(cpu_pool):
+    def fn(config):
+        print("printed by", config)
+        if config == "second":
+            os.abort()
+
+    detail = tunepool.tune(fn, ["first", "second"], pool=cpu_pool).trials[1].detail
+    assert ("printed by second" in detail, "printed by first" in detail) == (True, False)
+
+
+def leak_descriptors():
+    for _ in range(300):
+        os.open(os.devnull, os.O_RDONLY)
+
+
+def leak_threads():
+    for _ in range(100):
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
+
+
+SPOILERS = {
+    "descriptors": leak_descriptors,
+    "their limit": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200)),
+    "a closed stream": lambda: sys.stdout.close(),
+    "a replaced stream": lambda: setattr(sys, "stderr", io.StringIO()),
+    "a redirected stream": lambda: os.dup2(os.open(os.devnull, os.O_WRONLY), 2),
+    "torch's threads": lambda: torch.set_num_threads(torch.get_num_threads() + 1),
+    "threads": leak_threads,
+    "the CUDA stream": lambda: torch.cuda.set_stream(torch.cuda.Stream()),
+}
+
+
+@pytest.mark.parametrize("name", SPOILERS)
+def test_a_spoiled_worker_is_replaced(device, pool, tmp_path, name):
+    if name == "the CUDA stream" and device == "cpu":
+        pytest.skip("needs a GPU")
+    journal, spoil = Journal(tmp_path), SPOILERS[name]
+
+    def fn(config):
+        if config == "spoils" and not journal.read():
+            journal.add(os.getpid())
+            spoil()
+        elif config == "next":
+            assert journal.read() != [str(os.getpid())]
+
+    assert statuses(tunepool.tune(fn, ["spoils", "next"], pool=pool)) == ["ok", "ok"]
+
+
+def test_what_an_args_function_sets_stands_for_its_search_alone(cpu_pool, tmp_path):
+    journal = Journal(tmp_path)
+
+    def make():
+        torch.set_num_threads(7)
+        journal.add(os.getpid())
+        return ()
+
+    def fn(threads):
+        assert (torch.get_num_threads() == 7) == (threads == 7)
+
+    assert statuses(tunepool.tune(fn, [7, 7.0], make, pool=cpu_pool)) == ["ok", "ok"]
+    assert len(journal.read()) == 1
+    assert statuses(tunepool.tune(fn, [0, 1], pool=cpu_pool))[-1] == "ok"
+
+
+@pytest.mark.parametrize("handled", [FileNotFoundError, ImportError, MemoryError, tunepool.TooLarge])
+def test_a_compile_error_inside_an_except_block_is_the_configs(cpu_pool, handled):
+    def build(config):
+        try:
+            raise handled("no cached binary")
+        except handled as error:
+            if config == "own":
+                subprocess.run(["false"], check=True)
+            if config == "from the host":
+                raise RuntimeError("cannot compile") from error
+
+    result = tunepool.tune(bool, ["sound", "own", "from the host"], build=build, pool=cpu_pool)
+    expected = {MemoryError: "out_of_memory", tunepool.TooLarge: "too_large"}.get(handled, "error")
+    assert statuses(result) == ["ok", "compile_error", expected]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to take a user id that has no entry")
+def test_a_user_without_a_home_searches_and_keeps_results(tmp_path_factory):
+    uid = max(entry.pw_uid for entry in pwd.getpwall() if entry.pw_uid < 60_000) + 1
+    code = f"""if True:
+    import os, tunepool
+    os.setresuid({uid}, 0, 0)  # only the real one, so that this Python stays readable
+    with tunepool.Pool(["cpu"]):
+        print([tunepool.tune(abs, [1, 2], key=1).cache_hit for _ in range(2)])
+    """
+    unset = "HOME", "TUNEPOOL_HOME", "XDG_CACHE_HOME"
+    environment = {name: value for name, value in os.environ.items() if name not in unset}
+    environment["TMPDIR"] = str(tmp_path_factory.mktemp("t"))
+    process = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert process.stdout == "[False, True]\n", process.stderr
+    assert process.stderr.count("Set TUNEPOOL_HOME") == 1
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limits"),
+    [
+        ("0::/slurm/job/step", {"slurm/job/cpu.max": "250000 100000", "slurm/job/step/cpu.max": "max 100000"}, [3]),
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": 5 << 30, "other/memory.max": 1}, [5]),
+        ("0::/not/mounted/here", {"cpu.max": "200000 100000"}, [2]),
+        (
+            "5:memory:/job\n4:cpu,cpuacct:/job/task\n1:name=systemd:/",
+            {
+                "memory/job/memory.limit_in_bytes": 6 << 30,
+                "cpu/job/cpu.cfs_quota_us": 400_000,
+                "cpu/job/cpu.cfs_period_us": 100_000,
+                "cpu/cpu.cfs_quota_us": -1,
+                "cpu/cpu.cfs_period_us": 100_000,
+            },
+            [4, 6],
+        ),
+    ],
+)
+def test_the_limits_of_every_cgroup_above_the_process_count(tmp_path, membership, files, limits):
+    for name, text in {**files, "membership": membership}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert sorted(cgroup_limits(tmp_path, tmp_path / "membership")) == limits
+
+
+def test_the_watchdogs_error_is_a_timeout():
+    found = [cuda.DriverError("", code).status for code in (702, 700, 999)]
+    assert found == [Status.TIMEOUT, Status.CRASHED, Status.ERROR]
+
+
+@pytest.mark.seam
+def test_the_limit_on_shared_memory_comes_from_tritons_attribute():
+    import triton
+
+    has_oversized = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
+    assert cuda._shared_memory_attribute(10, 7) == (150 if has_oversized else 97)
+    assert cuda._shared_memory_attribute(9, 0) == 97
+
+
+@pytest.mark.parametrize(("has_pipe", "attribute"), [(False, 0), (True, 0), (False, 1)])
+def test_mps_is_warned_of_once(tmp_path, monkeypatch, caplog, has_pipe, attribute):
+    monkeypatch.setattr(settings, "mps_pipe_folder", lambda: tmp_path)
+    monkeypatch.setattr(cuda, "visible_gpus", lambda: ["a GPU"])
+    monkeypatch.setattr(cuda, "_integer", lambda function, *arguments: attribute * (arguments[0] == 133))
+    if has_pipe:
+        (tmp_path / "control").touch()
+    cuda.warn_if_under_mps.cache_clear()
+    for _ in range(2):
+        cuda.warn_if_under_mps()
+    assert caplog.text.count("NVIDIA MPS") == (has_pipe or attribute)
+
+
+def test_the_version(tmp_path):
+    from importlib.metadata import version
+
+    assert tunepool.__version__ == version("tunepool")
+    assert tunepool_command(tmp_path, "--version") == f"tunepool {tunepool.__version__}\n"
