@@ -14,15 +14,30 @@ _ALWAYS_INSTALLED = ("tunepool", "torch", "triton", "numpy", "cloudpickle")
 
 
 def is_local(module_name: str | None) -> bool:
-    """Whether a module is the user's own, rather than part of Python or of an installed package."""
+    """Return whether a module has to travel: it is the user's own, or a worker could not import it by its name."""
     if module_name == "__main__":
         return True
     if module_name is None or not is_local_name(module_name):
         return False
     attributes = getattr(sys.modules.get(module_name), "__dict__", {})
     if file := attributes.get("__file__"):
-        return file.endswith(".py") and not is_installed(file)
+        return file.endswith(".py") and not (is_installed(file) and _is_found_by_name(module_name))
     return any(not is_installed(folder) for folder in attributes.get("__path__", ()))
+
+
+def _is_found_by_name(module_name: str) -> bool:
+    """FlagGems, for one, imports a part of itself as `hopper`, from a folder that it then takes off `sys.path`."""
+    top = module_name.partition(".")[0]
+    file = getattr(sys.modules.get(top), "__dict__", {}).get("__file__")
+    return file is None or top in sys.stdlib_module_names or _is_found_at(top, file, tuple(sys.path))
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_found_at(name: str, file: str, search_path: tuple[str, ...]) -> bool:
+    for finder in sys.meta_path:
+        if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, None)) is not None:
+            return spec.origin is None or os.path.realpath(spec.origin) == os.path.realpath(file)
+    return False
 
 
 def is_local_function(function: types.FunctionType) -> bool:

@@ -201,3 +201,12 @@ def test_cloudpickle_may_be_anywhere_on_the_path(tmp_path):
     print(len(tunepool.tune(lambda config: 1, [1, 2], pool=tunepool.Pool(["cpu"])).trials))
     """
     assert run_script(tmp_path, source)[0] == "2\n"
+
+
+def test_an_installed_module_that_cannot_be_imported_by_its_name_travels(cpu_pool, tmp_path, monkeypatch):
+    (folder := tmp_path / "site-packages" / "library" / "backends").mkdir(parents=True)
+    (folder / "hopper_only.py").write_text("def size(config): return 2")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(folder)
+        module = importlib.import_module("hopper_only")
+    assert tunepool.tune(module.size, [1, 2], pool=cpu_pool).verified == "majority"
