@@ -337,7 +337,7 @@ def test_bad_arguments_are_refused_at_once():
         autotuner(pool=["cpu"])
 
 
-@pytest.mark.parametrize("version", ["1.4.0", "1.6.1", None])
+@pytest.mark.parametrize("version", ["1.4.0", "1.6.2", None])
 def test_a_missing_or_unsupported_helion_is_named(monkeypatch, version):
     def installed(name):
         if version is None:

@@ -1,5 +1,6 @@
 """The manual's snippets, as they are written. Each test supplies the names that its snippet takes for granted."""
 
+import importlib.metadata
 import re
 import textwrap
 from pathlib import Path
@@ -86,3 +87,9 @@ def test_autotune_launch(tmp_path):
 def test_the_adapter_for_c_prints_what_it_says(tmp_path):
     source = snippet("docs/adding-a-language.md", "def tune_c")
     assert run_script(tmp_path, source)[0] == source.rpartition("# ")[2]
+
+
+def test_the_command_for_other_vendors_installs_all_but_torch_and_triton():
+    required = [each for each in importlib.metadata.requires("tunepool") if "extra ==" not in each]
+    names = sorted({re.match(r"[\w-]+", each)[0] for each in required} - {"torch", "triton"})
+    assert f"pip install --no-deps .\npip install {' '.join(names)}\n" in (ROOT / "docs" / "moving.md").read_text()

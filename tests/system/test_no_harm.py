@@ -164,9 +164,15 @@ def test_after_an_error_in_tunepool_a_config_that_has_crashed_stays_out(device, 
     assert "bug report" in caplog.text
 
 
-def test_a_daemon_that_is_out_of_reach_falls_back(device, monkeypatch, tmp_path_factory, caplog):
+def test_a_daemon_that_is_out_of_reach_falls_back_only_under_install(device, monkeypatch, tmp_path_factory, caplog):
     monkeypatch.setenv("TUNEPOOL_ADDRESS", f"ipc://{tmp_path_factory.mktemp('s')}/nobody")
-    assert launched(tuned(None, blocks(512, 1024)), device) == [1]
+    with pytest.raises(ConnectionError):
+        launched(tuned(None, blocks(512, 1024)), device)
+    tunepool.install()
+    try:
+        assert launched(made(Autotuner, blocks(128, 1024)), device) == [1]
+    finally:
+        tunepool.uninstall()
     assert "the pool cannot be used: no coordinator answers" in caplog.text
     assert "bug report" not in caplog.text
 

@@ -12,7 +12,7 @@ import psutil
 from tunepool.client.options import Options
 from tunepool.client.pool import Pool
 
-_VERSIONS = "1.5.0", "1.5.1", "1.5.2", "1.6.0"  # it leans on internals, which change even in a patch release
+_VERSIONS = "1.5.0", "1.5.1", "1.5.2", "1.6.0", "1.6.1"  # it leans on internals, which change even in a patch release
 
 try:
     if (_installed := metadata.version("helion")) not in _VERSIONS:

@@ -56,7 +56,7 @@ def in_a_pool(call: KernelCall, configs: Sequence[Config], leads: Sequence[Confi
     except NoValidConfig as error:
         return _after_all_failed(call, subject, search, error)
     except Exception as error:
-        return search.obstacle(cause_of(error))
+        return search.obstacle(cause_of(error, tuner))
     if isinstance(ranking, Ranking) and (trial := _failed_only_in_a_worker(call, ranking.trials)) is not None:
         return search.obstacle(trial.detail)
     return ranking

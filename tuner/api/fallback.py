@@ -26,9 +26,11 @@ def refuse_if_strict(name: str, cause: str) -> None:
         raise BadState(f"cannot tune {name} in isolation, and TUNEPOOL_STRICT is set: {cause}")
 
 
-def cause_of(error: Exception) -> str:
+def cause_of(error: Exception, tuner: object) -> str:
     """Return why this error leads to the fallback. Raise it if it is the program's own, or under TUNEPOOL_STRICT."""
-    if _is_the_programs(error) or settings.strict():
+    # A program that uses the decorator knows of its daemon. One that runs under `install` knows only Triton.
+    expects_it = isinstance(error, ConnectionError) and "tunepool_options" in vars(tuner)
+    if expects_it or _is_the_programs(error) or settings.strict():
         raise error
     if isinstance(error, OSError | PoolKeepsDying):
         return f"the pool cannot be used: {error}"

@@ -79,7 +79,7 @@ class GuardedSearch:
 
             return in_a_pool(call, configs, self._leads)
         except Exception as error:
-            return Obstacle(cause_of(error))
+            return Obstacle(cause_of(error, call.tuner))
 
     def _fall_back(self, call: KernelCall, configs: list[Config], obstacle: Obstacle) -> Ranking:
         if obstacle.otherwise is None:
@@ -112,7 +112,7 @@ class GuardedSearch:
         except Exception as error:
             if launch_errors:  # Triton would have raised it too
                 raise
-            cause = cause_of(error)
+            cause = cause_of(error, call.tuner)
             if cause.splitlines()[-1] not in obstacle.cause:
                 announce_fallback(call.name, cause)
         # Nothing of tunepool's is left in this loop.

@@ -112,7 +112,7 @@ def bench(tuner: Autotuner, /, *args: Any, config: Config, **kwargs: Any) -> Any
         try:
             call = _call_with_its_own_key(tuner, args, kwargs)
         except Exception as error:
-            state.search.announce(tuner.base_fn.__name__, cause_of(error))
+            state.search.announce(tuner.base_fn.__name__, cause_of(error, tuner))
         else:
             return _timing_of(config, call, state)
         return _tritons("_bench")(tuner, *args, config=config, **kwargs)
@@ -201,7 +201,8 @@ def _watch(call: KernelCall, answer: Answer) -> Iterator[None]:
             if answer.docket is not None and answer.winner in answer.configs:
                 stack.enter_context(answer.docket.watching(answer.configs.index(answer.winner)))
         except Exception as error:
-            logger.warning("%s: a fault in its first launch would not be remembered: %s", call.name, cause_of(error))
+            cause = cause_of(error, call.tuner)
+            logger.warning("%s: a fault in its first launch would not be remembered: %s", call.name, cause)
         yield
 
 
