@@ -22,7 +22,9 @@ def blocks(*sizes, **options):
 
 
 def tuned(pool, configs, fn=add_one, **options):
-    return tunepool.autotune(configs, key=["size"], **{"pool": pool, "force": True} | options)(triton.jit(fn))
+    kernel = triton.jit(fn)
+    key = ["size"] if "size" in kernel.arg_names else []
+    return tunepool.autotune(configs, key, **{"pool": pool, "force": True} | options)(kernel)
 
 
 def failed(kernel):
