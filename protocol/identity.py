@@ -11,7 +11,6 @@ import functools
 import hashlib
 import inspect
 import os
-import pathlib
 import sys
 import types
 import weakref
@@ -25,13 +24,14 @@ from triton import Config
 
 from tunepool.protocol.digest import digest
 from tunepool.protocol.imports import imported_hashes, imported_names
+from tunepool.protocol.lookups import is_only_looked_up
 from tunepool.protocol.ownership import is_local, is_local_function
 from tunepool.protocol.payload.code import module_contents
 from tunepool.protocol.payload.contents import element_bytes
 from tunepool.protocol.payload.operators import is_users_operator, operator_identity, operators_named
 from tunepool.protocol.payload.reach import names_used
 from tunepool.protocol.payload.views import is_plain_tensor
-from tunepool.protocol.releases import extension_hash, file_hash, release_of, releases_of_imports
+from tunepool.protocol.releases import extension_hash, library_hash, release_of, releases_of_imports
 from tunepool.protocol.triton.kernels import autotuner_identity, take_apart
 
 _PRIMITIVES = (type(None), bool, int, float, complex, str, bytes, type(...), range)
@@ -39,6 +39,7 @@ _LRU_CACHE = type(functools.cache(int))
 _SINGLEDISPATCH = functools.singledispatch(int).__code__  # type: ignore[attr-defined]
 # An array that code reads counts by its elements up to these sizes. Integers are mostly tables, and floats mostly data.
 _MOST_FLOATS, _MOST_INTEGERS = 256, 4096
+_MODULES_STATE = "_parameters", "_buffers", "_modules"  # of a `torch.nn.Module`, whose weights are data
 # Bookkeeping that Python keeps in a class, or that differs between runs.
 _CLASS_NOISE = frozenset(
     [
@@ -71,6 +72,7 @@ class _Constant:
     """Marks a value that code reads. There the order of a dict counts too, and the elements of a small array."""
 
     value: object
+    has_order: bool = True
 
 
 class _Walk:
@@ -79,20 +81,22 @@ class _Walk:
         # Holding each object keeps its id from being reused.
         self._seen: dict[int, tuple[object, str]] = {}
 
-    def visit(self, value: Any, is_constant: bool = False) -> str:
+    def visit(self, value: Any, is_constant: bool = False, has_order: bool = True) -> str:
         if type(value) is _Constant:
-            return self.visit(value.value, is_constant=True)
+            return self.visit(value.value, is_constant=True, has_order=value.has_order)
         if type(value) in _PRIMITIVES:
-            return repr(value) + (_library_hash(value) if is_constant else "")
+            return repr(value) + (library_hash(value) if is_constant else "")
         if id(value) not in self._seen or (is_constant and _is_small_array(value)):
             self._seen[id(value)] = value, "cycle"
             self._seen[id(value)] = value, digest(type(value).__qualname__, *self._describe(value, is_constant))
-        return self._seen[id(value)][1]
+        found = self._seen[id(value)][1]
+        if is_constant and has_order and _is_unsorted_dict(value):
+            return digest(found, "in this order", *map(self.visit, value))
+        return found
 
     def _describe(self, value: Any, is_constant: bool) -> list[str]:
         if type(value) is dict:
-            items = [self.visit(item, is_constant) for item in value.items()]
-            return ["in this order", *items] if is_constant and not _is_sorted(list(value)) else sorted(items)
+            return sorted(self.visit(item, is_constant) for item in value.items())
         if isinstance(value, set | frozenset):
             return sorted(map(self.visit, value))
         if type(value) in (list, tuple):
@@ -106,8 +110,7 @@ class _Walk:
         if isinstance(value, numpy.ndarray):
             return str(value.dtype), value.shape, value.strides, value.tolist() if contents else None
         if isinstance(value, enum.Enum):
-            needs_class = id(type(value)) not in self._seen and _has_users_methods(type(value))
-            return value.name, value.value, *([type(value)] if needs_class else [])
+            return self._member(value)
         if isinstance(value, types.CodeType):
             return *_without_first_line(value), value.co_names, value.co_varnames
         if (operator := operator_identity(value)) is not None:
@@ -127,17 +130,26 @@ class _Walk:
     def _installed(self, module_name: str | None) -> tuple[str, str]:
         return str(module_name), release_of(str(module_name), self._known)
 
+    def _member(self, member: enum.Enum) -> Iterator[object]:
+        yield from (member.name, _Constant(member.value))
+        if attributes := {name: value for name, value in vars(member).items() if not _is_pythons_own(name)}:
+            yield _constants(attributes)
+        if id(type(member)) not in self._seen and _has_users_attributes(type(member)):
+            yield type(member)
+
     def _function(self, function: types.FunctionType) -> Iterator[object]:
         if _is_librarys(function):
             yield self._installed(function.__module__), function.__qualname__
             return
-        if function.__code__ is _SINGLEDISPATCH:  # all else in it is a cache
-            yield dict(vars(function)["registry"])
+        if function.__code__ is _SINGLEDISPATCH:  # its closure is a cache
+            yield dict(vars(function)["registry"]), *_added_attributes(function, vars(functools.singledispatch(int)))
             return
         code, names = function.__code__, names_used(function.__code__)
         keyword_defaults = function.__kwdefaults__ and _constants(function.__kwdefaults__)
         yield code, _Constant(function.__defaults__), keyword_defaults, _constants(vars(function))
-        yield _constants({name: function.__globals__[name] for name in sorted(names) if name in function.__globals__})
+        read = {name: function.__globals__[name] for name in sorted(names) if name in function.__globals__}
+        tables = {name for name, value in read.items() if _is_unsorted_dict(value) and is_only_looked_up(name, code)}
+        yield {name: _Constant(value, has_order=name not in tables) for name, value in read.items()}
         package = function.__globals__.get("__package__")
         if imported := imported_hashes(code, package):
             yield imported
@@ -148,17 +160,22 @@ class _Walk:
                 yield "unassigned"
         if is_local_function(function):
             yield from releases_of_imports(imported_names(code, package)).items()
-            yield from filter(None, map(_library_hash, code.co_consts))
+            folder = os.path.dirname(code.co_filename)
+            for text in (constant for constant in code.co_consts if isinstance(constant, str)):
+                if library := library_hash(text) or library_hash(f"{folder}/{text}"):
+                    yield library
             yield from filter(is_users_operator, operators_named(names))
 
     def _class(self, kind: type) -> tuple[object, ...]:
-        if _is_importable(kind):
+        if _is_librarys(kind):
             return self._installed(kind.__module__), kind.__qualname__
         attributes = {
             name: value if _is_pythons_own(name) else _Constant(value)
             for name, value in vars(kind).items()
             if name not in _CLASS_NOISE
         }
+        if issubclass(kind, enum.Flag):  # it notes there each combination that has been made
+            attributes["_value2member_map_"] = {member.value: member for member in kind.__members__.values()}
         metaclass = [type(kind)] if is_local(type(kind).__module__) else []
         return kind.__qualname__, kind.__bases__, attributes, *metaclass
 
@@ -172,11 +189,11 @@ def _is_pythons_own(attribute: str) -> bool:
     return (attribute.startswith("_") and attribute.endswith("_")) or attribute == "_field_defaults"
 
 
-def _is_sorted(keys: list[Any]) -> bool:
+def _is_unsorted_dict(value: object) -> bool:
     try:
-        return keys == sorted(keys)
+        return type(value) is dict and list(value) != sorted(value)
     except TypeError:
-        return False
+        return True
 
 
 def _is_small_array(value: object) -> bool:
@@ -193,13 +210,6 @@ def _tensor(tensor: torch.Tensor, contents: bool) -> Iterator[object]:
         yield tensor.stride(), tensor.storage_offset() * tensor.element_size() % 16
     if contents:
         yield hashlib.sha256(element_bytes(tensor)).hexdigest()
-
-
-def _library_hash(value: object) -> str:
-    """Return the hash of the shared library that a path names, which code may load with ctypes. Else return ""."""
-    if isinstance(value, str | pathlib.PurePath) and str(value).endswith(".so") and os.path.isfile(value):
-        return file_hash(str(value))
-    return ""
 
 
 def _without_first_line(code: types.CodeType) -> tuple[object, tuple[object, ...]]:
@@ -230,13 +240,21 @@ def _is_librarys(function: Any) -> bool:
     return inspect.unwrap(getattr(named, "__func__", named), stop=lambda each: each is function) is function
 
 
-def _has_users_methods(kind: type) -> bool:
-    attributes = (value for base in kind.__mro__ if is_local(base.__module__) for value in vars(base).values())
-    for value in attributes:
-        functions = (getattr(value, name, None) for name in ("__func__", "fget", "func", "__wrapped__"))
-        if any(isinstance(each, types.FunctionType) and is_local_function(each) for each in (value, *functions)):
-            return True
+def _has_users_attributes(kind: type[enum.Enum]) -> bool:
+    """Return whether the user has given an enum more than its members, such as a method."""
+    for base in filter(lambda base: is_local(base.__module__), kind.__mro__):
+        for name, value in vars(base).items():
+            if _is_users_callable(getattr(value, "__func__", value)):
+                return True
+            if not _is_pythons_own(name) and name not in kind.__members__:
+                return True
     return False
+
+
+def _added_attributes(wrapper: Any, usual: Container[str]) -> list[object]:
+    """Return the attributes that the user has set on one of functools' wrappers, if there are any."""
+    added = {name: value for name, value in vars(wrapper).items() if name not in usual and not _is_pythons_own(name)}
+    return [_constants(added)] if added else []
 
 
 def _any_object(value: Any, is_constant: bool) -> tuple[object, ...]:
@@ -244,17 +262,18 @@ def _any_object(value: Any, is_constant: bool) -> tuple[object, ...]:
     if isinstance(value, staticmethod | classmethod):
         return (value.__func__,)
     if isinstance(value, property):
-        return value.fget, value.fset
+        is_plain = type(value) is property and value.fdel is None
+        return (value.fget, value.fset) if is_plain else (value.fget, value.fset, value.fdel, type(value))
     if isinstance(value, types.MethodType):
-        is_users = isinstance(value.__func__, types.FunctionType) and is_local_function(value.__func__)
-        return value.__func__, _Constant(value.__self__) if is_users else value.__self__
+        return value.__func__, _Constant(value.__self__) if _is_users_callable(value) else value.__self__
     if isinstance(value, types.MappingProxyType):
         return (_Constant(dict(value)) if is_constant else dict(value),)
     if isinstance(value, weakref.WeakKeyDictionary | weakref.WeakValueDictionary):  # a cache
         return (type(value),)
     attributes = getattr(value, "__dict__", {})
     if "__wrapped__" in attributes and (isinstance(value, _LRU_CACHE) or _is_librarys_wrapper(value)):
-        return type(value), value.__wrapped__
+        added = _added_attributes(value, vars(functools.cache(int))) if isinstance(value, _LRU_CACHE) else []
+        return type(value), value.__wrapped__, *added
     if isinstance(value, types.BuiltinFunctionType) and (built := extension_hash(value.__module__)):
         return value.__name__, built
     try:
@@ -267,7 +286,7 @@ def _any_object(value: Any, is_constant: bool) -> tuple[object, ...]:
     parts = [list(part) if isinstance(part, Iterator) else part for part in reduced]
     if (is_constant or _is_users_callable(value)) and not isinstance(value, Config):
         parts[1:] = map(_state_as_constants, parts[1:])
-        parts += filter(None, [_library_hash(value)])
+        parts += filter(None, [library_hash(value)])
     return tuple(parts)
 
 
@@ -277,14 +296,18 @@ def _is_librarys_wrapper(value: Any) -> bool:
 
 def _is_users_callable(value: Any) -> bool:
     if isinstance(value, functools.partial):
-        return isinstance(value.func, types.FunctionType) and is_local_function(value.func)
+        return _is_users_callable(value.func)
+    if isinstance(value, types.MethodType | _LRU_CACHE):
+        return _is_users_callable(value.__func__ if isinstance(value, types.MethodType) else value.__wrapped__)
+    if isinstance(value, types.FunctionType):
+        return is_local_function(value)
     return callable(value) and is_local(type(value).__module__)
 
 
 def _state_as_constants(state: Any) -> object:
     """Mark a part of what `__reduce__` returns. Its dicts are of attributes or keywords, whose order means nothing."""
     if type(state) is dict:
-        return _constants(state)
+        return {name: value if name in _MODULES_STATE else _Constant(value) for name, value in state.items()}
     if type(state) is tuple:
         return tuple(_constants(each) if type(each) is dict else _Constant(each) for each in state)
     return _Constant(state)

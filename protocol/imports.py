@@ -44,6 +44,11 @@ def imported_hashes(code: types.CodeType, package: str | None) -> dict[str, str]
     return {name: hashlib.sha256(source.text).hexdigest() for name, source in sources.items() if source.file}
 
 
+def imported_code(names: list[str]) -> Iterator[types.CodeType]:
+    """Give the code of those of the user's own modules with these names, and of those that they import in turn."""
+    return filter(None, (_compiled(source.text) for source in _sources(names).values()))
+
+
 def remember_lines(file: str, text: str) -> None:
     """For `triton.jit` and tracebacks. Without a time, the entry is never checked against this host's files."""
     linecache.cache[file] = len(text), None, text.splitlines(keepends=True), file
@@ -104,10 +109,15 @@ def _sources(wanted: list[str]) -> dict[str, Source]:
 
 @functools.lru_cache(maxsize=4096)
 def _imports_of_text(text: bytes, package: str | None) -> frozenset[str]:
+    code = _compiled(text)
+    return frozenset(imported_names(code, package) if code else ())
+
+
+def _compiled(text: bytes) -> types.CodeType | None:
     try:
-        return frozenset(imported_names(compile(text, "", "exec", dont_inherit=True), package))
+        return compile(text, "", "exec", dont_inherit=True)
     except (SyntaxError, ValueError):
-        return frozenset()  # the worker will say so, if it comes to import it
+        return None  # the worker will say so, if it comes to import it
 
 
 def imported_names(code: types.CodeType, package: str | None) -> Iterator[str]:

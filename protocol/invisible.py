@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch.autograd.graph import saved_tensors_hooks
 from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
@@ -36,8 +37,14 @@ def outside_torch_modes() -> Iterator[None]:
 
 @contextmanager
 def without_traces() -> Iterator[None]:
-    """Run the user's hooks or heuristics for a trial, leaving nothing in autograd or in the random generators."""
-    with ExitStack() as undoing, torch.no_grad(), _UndoDraws(undoing):
+    """Run the user's hooks or heuristics for a trial, unseen by a checkpoint and by the random generators.
+
+    The grad mode stays the caller's, since a heuristic may choose the kernel's variant by it.
+    """
+    with ExitStack() as undoing, _UndoDraws(undoing):
+        # A checkpoint counts the tensors that its hooks save. `torch.func` refuses hooks, so none is added otherwise.
+        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+            undoing.enter_context(saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
         yield
 
 

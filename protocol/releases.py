@@ -2,20 +2,23 @@
 
 import functools
 import hashlib
-import importlib.metadata
+import itertools
 import os
+import re
 import sys
 import types
 import weakref
 from collections.abc import Container, Iterable
 from importlib.machinery import EXTENSION_SUFFIXES
-from pathlib import Path
+from importlib.metadata import distributions
+from pathlib import Path, PurePath
 
 from tunepool.protocol.digest import digest
 from tunepool.protocol.imports import specs_along
 from tunepool.protocol.ownership import is_installed, is_local_name
 
 _LARGEST_READ = 64 << 20  # a larger file counts by its size and time, since every process would have to hash it
+_LIBRARY = re.compile(r"\.so(\.\d+)*$")
 _CODE_SUFFIXES = (".py", ".so")
 _hashes: "weakref.WeakKeyDictionary[types.ModuleType, str]" = weakref.WeakKeyDictionary()
 
@@ -31,7 +34,9 @@ def release_of(module_name: str, known: Container[str] = ()) -> str:
     version = str(getattr(sys.modules.get(top), "__version__", ""))
     if not _is_third_party(top):
         return version
-    return (version or _unversioned_release(module_name, known)) + extension_hash(module_name)
+    if not version:
+        return _unversioned_release(module_name, known) + extension_hash(module_name)
+    return version + ("" if top in known else _local_build(sys.modules[top])) + extension_hash(module_name)
 
 
 def extension_hash(module_name: str | None) -> str:
@@ -58,6 +63,13 @@ def releases_of_imports(names: Iterable[str]) -> dict[str, str]:
     return found
 
 
+def library_hash(value: object) -> str:
+    """Return the hash of the shared library that a path names, which code may load with ctypes. Else return ""."""
+    if isinstance(value, str | PurePath) and _LIBRARY.search(str(value)) and os.path.isfile(value):
+        return file_hash(str(value))
+    return ""
+
+
 def file_hash(path: str | Path) -> str:
     try:
         status = os.stat(path)
@@ -75,6 +87,27 @@ def _content_hash(path: str, size: int, changed_at: int) -> str:
 
 def _is_third_party(top: str) -> bool:
     return is_local_name(top) and top not in sys.stdlib_module_names
+
+
+@functools.cache
+def _local_build(package: types.ModuleType) -> str:
+    """Hash the package's extensions unless it has come from an index, since a rebuild keeps its version."""
+    file = Path(getattr(package, "__file__", None) or "")
+    if not file.name.startswith("__init__."):
+        return ""
+    site, folder = file.parents[1], file.parent.name
+    # Mostly the distribution is named like its package, which spares reading all the others.
+    for distribution in itertools.chain(distributions(name=folder, path=[str(site)]), distributions(path=[str(site)])):
+        if f"\n{folder}/" in "\n" + (distribution.read_text("RECORD") or ""):
+            is_condas = (distribution.read_text("INSTALLER") or "").strip() == "conda"
+            if is_condas or distribution.read_text("direct_url.json") is None:
+                return ""
+            files = [site / each for each in distribution.files or ()]
+            break
+    else:
+        files = list(file.parent.rglob("*"))
+    hashes = [file_hash(each) for each in sorted(files) if _LIBRARY.search(each.name)]
+    return digest(*hashes) if hashes else ""
 
 
 def _unversioned_release(module_name: str, known: Container[str]) -> str:
@@ -96,7 +129,7 @@ def _package_hash(name: str, file: str) -> str:
     location = Path(file).parent if Path(file).name.startswith("__init__.") else Path(file)
     if location.is_file():
         return file_hash(location)
-    for distribution in importlib.metadata.distributions(name=name, path=[str(location.parents[name.count(".")])]):
+    for distribution in distributions(name=name, path=[str(location.parents[name.count(".")])]):
         lines = (distribution.read_text("RECORD") or "").splitlines()
         # Bytecode and scripts are recorded too, and differ between hosts.
         if own := [line for line in lines if line.startswith(name.replace(".", "/") + "/") and ".pyc," not in line]:

@@ -47,7 +47,8 @@ class Health:
 
     def _state(self) -> object:
         # By their files, since a library may harmlessly wrap a stream when it is imported.
-        streams = [os.fstat(stream.fileno()).st_ino for stream in (sys.stdout, sys.stderr)]
+        descriptors = [stream.fileno() for stream in (sys.stdin, sys.stdout, sys.stderr)]
+        streams = [(os.fstat(each).st_ino, os.get_blocking(each)) for each in descriptors]
         return streams, self._device_state()
 
 

@@ -62,13 +62,13 @@ class Call:
     config: Any
 
     def bind(self, shared: Any, args: tuple[Any, ...], artifacts: Mapping[str, Blob]) -> Work:
-        return lambda: nullcontext(_finished(shared(self.config, *args)))
+        return lambda: nullcontext(finished(shared(self.config, *args)))
 
 
-def _finished(returned: object) -> object:
+def finished(returned: object, name: str = "fn") -> object:
     """Refuse what a wrapper around a coroutine or generator function returns, since its body has not run."""
     if isinstance(returned, _UNFINISHED) and getattr(returned, "__name__", "") != "<genexpr>":
-        raise TypeError(f"fn returned a {type(returned).__name__}, whose body has not run")
+        raise TypeError(f"{name} returned a {type(returned).__name__}, whose body has not run")
     return returned
 
 

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
+from tunepool.protocol.imports import imported_code, imported_names
 from tunepool.protocol.ownership import is_local, is_local_function, is_local_name
 
 _MOST_OBJECTS = 50_000
@@ -75,14 +76,23 @@ def _parts(value: Any) -> Iterator[tuple[str, object]]:
         yield "", value.__func__
     elif isinstance(value, dict):
         yield from ((f"[{key!r:.40}]", item) for key, item in list(value.items()))
-    elif isinstance(value, list | tuple | set | frozenset):
+    elif isinstance(value, list | tuple | set | frozenset | deque):
         yield from ((f"[{index}]", item) for index, item in enumerate(value))
     elif isinstance(value, type):
         for kind in filter(lambda kind: is_local(kind.__module__) or _is_library(kind.__module__), value.__mro__):
             yield from ((f".{name}", item) for name, item in vars(kind).items())
     elif not isinstance(value, types.ModuleType):
         yield from ((f".{name}", item) for name, item in list(getattr(value, "__dict__", {}).items()))
+        yield from _slots(value)
         yield "", type(value)
+
+
+def _slots(value: object) -> Iterator[tuple[str, object]]:
+    for kind in filter(lambda kind: "__slots__" in vars(kind), type(value).__mro__):
+        for name, slot in vars(kind).items():
+            if isinstance(slot, types.MemberDescriptorType):
+                with contextlib.suppress(AttributeError):  # it is not assigned yet
+                    yield f".{name}", slot.__get__(value)
 
 
 def _body(function: types.FunctionType) -> Iterator[tuple[str, object]]:
@@ -96,10 +106,22 @@ def _surroundings(function: types.FunctionType) -> Iterator[tuple[str, object]]:
     yield from ((".__defaults__", function.__defaults__), (".__kwdefaults__", function.__kwdefaults__))
     yield from ((f".{name}", item) for name, item in vars(function).items())
     names = sorted(names_used(function.__code__))
-    for name in filter(function.__globals__.__contains__, names):
-        yield f" -> {name}", (value := function.__globals__[name])
-        if isinstance(value, types.ModuleType):
-            yield from ((f" -> {name}.{each}", vars(value)[each]) for each in names if each in vars(value))
+    imported = list(imported_names(function.__code__, function.__globals__.get("__package__")))
+    named = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    named |= {name: sys.modules[name] for name in imported if name in sys.modules}
+    yield from _with_members(named, names)
+    yield from (("", code) for code in imported_code(imported))  # this process may never import it
+
+
+def _with_members(named: dict[str, object], names: list[str]) -> Iterator[tuple[str, object]]:
+    """Give these values, and all that the names lead to through modules, as in `package.module.function`."""
+    queue, modules = deque(named.items()), set()
+    while queue:
+        path, value = queue.popleft()
+        yield f" -> {path}", value
+        if isinstance(value, types.ModuleType) and value not in modules:
+            modules.add(value)
+            queue.extend((f"{path}.{name}", vars(value)[name]) for name in names if name in vars(value))
 
 
 def _is_library(module: str) -> bool:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from triton.compiler import make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
@@ -99,7 +100,8 @@ class Recorder:
                 hook(arguments)
             return stand_ins
 
-        return self._stand_ins.call(run, (args, tuple(kwargs.values())))
+        with torch.no_grad():  # autograd would forbid writing to a copy
+            return self._stand_ins.call(run, (args, tuple(kwargs.values())))
 
 
 class _Launched(BaseException):

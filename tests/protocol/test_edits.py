@@ -53,7 +53,21 @@ EDITED = {
     "array in a class": "class Tile:\n ROWS = numpy.array([N])\nfn = lambda: Tile",
     "array in a partial": "fn = functools.partial(use, tiles=numpy.array([N]))",
     "array of a method's object": "class T:\n def go(self): pass\nt = T()\nt.rows = numpy.array([N])\nfn = t.go",
+    "array in an object's partial": "class T:\n __call__ = use\nfn = functools.partial(T(), numpy.array([N]))",
+    "array in a cache's partial": "fn = functools.partial(functools.cache(use), torch.tensor([N]))",
+    "array in a module": "class M(torch.nn.Module):\n forward = use\nfn = M()\nfn.tiles = numpy.array([N])",
+    "array in an enum": "class Mode(enum.Enum):\n A = (torch.tensor([N]),)\nMODE = Mode.A\nfn = lambda: MODE",
+    "attribute of an enum's member": "class Mode(enum.Enum):\n A = 1\nM = Mode.A\nM.size = N\nfn = lambda: M",
+    "attribute of an enum": "class Mode(enum.Enum):\n A = 1\nMode.size = N\nM = Mode.A\nfn = lambda: M",
+    "attribute of a cached function": "fn = functools.cache(use)\nfn.size = N",
+    "attribute of a singledispatch": "fn = functools.singledispatch(use)\nfn.size = N",
+    "deleter": "class Tile:\n size = property(use, None, lambda self: N)\nfn = lambda: Tile",
+    "wraps of a library's class": "@functools.wraps(torch.nn.ReLU, updated=())\nclass R:\n n = N\nfn = lambda: R",
     "order of a dict": "STAGES = {N: 0, 3 - N: 0}\nfn = lambda: STAGES",
+    "order of a dict that is listed too": "T = {N: 0, 3 - N: 0}\nfn = lambda: (T[1], [each for each in T])",
+    "order of a dict that is passed on": "T = {N: 0, 3 - N: 0}\nfn = lambda: use(T, 0)[0]",
+    "order of a dict that a helper lists": "T = {N: 0, 3 - N: 0}\nb = lambda: T.items()\nfn = lambda: (T[1], b())",
+    "value in a table": "T = {'b': N, 'a': 0}\nfn = lambda: T['b']",
 }
 UNCHANGED = {
     "moved class": "LINES\n@dataclasses.dataclass\nclass Tile:\n rows: int = 3\n cols: int = 4\nfn = lambda: Tile",
@@ -61,6 +75,13 @@ UNCHANGED = {
     "moved enum": "LINES\nclass Mode(enum.Enum):\n A = 1\n def size(self) -> int: return 1\nfn = lambda: Mode.A",
     "captured input": "X = torch.full((257,), float(N))\nfn = lambda: X",
     "captured parameter": "W = torch.nn.Parameter(torch.full((2,), float(N)))\nfn = lambda: W",
+    "order of a table": "T = {N: 0, 3 - N: 0}\nfn = lambda key: (T[use(key)[0] + 1], T.get(key), key in T)",
+    "state of a module": "NORM = torch.nn.BatchNorm1d(2)\nNORM.running_mean += N\nfn = lambda: NORM",
+    "combined flags": """
+        class Flags(enum.Flag):
+            A, B = 1, 1 << 1
+        if N > 1: Flags.A | Flags.B
+        fn = lambda: Flags""",
     "order of keywords": "fn = functools.partial(use, **dict([('a', 1), ('b', 2)][:: 3 - 2 * N]))",
 }
 
@@ -121,6 +142,24 @@ def test_an_upgrade_of_a_package_without_a_version_counts(load, tmp_path, monkey
     assert installed("here", 1) == installed("elsewhere", 1) != installed("upgraded", 2)
 
 
+@pytest.mark.parametrize("is_from_an_index", [False, True])
+def test_only_a_package_that_was_built_here_counts_by_its_extensions(load, tmp_path, monkeypatch, is_from_an_index):
+    def installed(build):
+        site = tmp_path / build / "site-packages"
+        (site / "tiles").mkdir(parents=True)
+        (site / "tiles" / "__init__.py").write_text("__version__ = '1'")
+        (site / "tiles_cuda.so").write_text(build)
+        (info := site / "named_otherwise-1.dist-info").mkdir()
+        (info / "RECORD").write_text("tiles/__init__.py,,\ntiles_cuda.so,,\n")
+        if not is_from_an_index:
+            (info / "direct_url.json").write_text("{}")
+        with monkeypatch.context() as patch:
+            patch.syspath_prepend(site)
+            return load("import tiles\nfn = lambda: tiles")
+
+    assert (installed("first") == installed("second")) == is_from_an_index
+
+
 EXTENSION = """
 #include <Python.h>
 static PyObject *size(PyObject *self, PyObject *unused) { return PyLong_FromLong(SIZE); }
@@ -133,7 +172,7 @@ PyMODINIT_FUNC PyInit_native(void) { return PyModule_Create(&module); }
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_a_rebuilt_extension_counts_however_it_is_reached(tmp_path):
     source = """
-    import ctypes, pathlib
+    import ctypes, pathlib, sys
     from tunepool.protocol.identity import fingerprint
 
     def in_its_body():
@@ -144,15 +183,25 @@ def test_a_rebuilt_extension_counts_however_it_is_reached(tmp_path):
     from native import size
     assert fingerprint(in_its_body) == before_the_import
     PATH = pathlib.Path("native.so")
-    for fn in in_its_body, lambda: module, lambda: size, lambda: ctypes.CDLL("./native.so"), lambda: PATH:
+    FOLDER = "."
+    sys.path.append("site-packages")
+    from tiles import wrapper
+    by_import = in_its_body, lambda: module, lambda: size, lambda: wrapper
+    by_path = lambda: ctypes.CDLL("./native.so"), lambda: PATH, lambda: ctypes.CDLL(f"{FOLDER}/native.so.1")
+    for fn in by_import + by_path:
         print(fingerprint(fn))
     """
+
+    (package := tmp_path / "site-packages" / "tiles").mkdir(parents=True)
+    (package / "__init__.py").write_text("__version__ = '1'\ndef wrapper():\n from . import native")
 
     def built(size):
         flags = "-shared", "-fPIC", f"-DSIZE={size}", f"-I{sysconfig.get_path('include')}"
         subprocess.run(["cc", *flags, "-xc", "-", "-o", tmp_path / "native.so"], input=EXTENSION.encode(), check=True)
+        shutil.copy(tmp_path / "native.so", tmp_path / "native.so.1")
+        shutil.copy(tmp_path / "native.so", package)
         return run_script(tmp_path, source)[0].split()
 
     first, second = built(1), built(2)
-    assert len({*first, *second}) == 10
+    assert len({*first, *second}) == 14
     assert built(1) == first

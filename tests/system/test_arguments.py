@@ -1,5 +1,7 @@
 """Arguments that are more than plain tensors reach a worker as they should, or lead to the announced fallback."""
 
+import importlib
+import sys
 import threading
 import types
 
@@ -15,6 +17,7 @@ from kernels import SIZE, blocks, failed, grid, tuned
 from support import FAR, statuses
 from tunepool.api.addresses import holder_of_addresses, holder_of_distances
 from tunepool.api.call import leaves_of
+from tunepool.protocol.payload.reach import names_read_by
 from tunepool.protocol.triton.stand_ins import StandIns
 
 pytestmark = pytest.mark.seam
@@ -59,6 +62,20 @@ def test_an_attribute_that_a_hook_reads_travels(device, pool, strict, read):
     kernel = tuned(pool, blocks(512, 1024, pre_hook=check))
     kernel[grid](x, SIZE)
     assert not failed(kernel)
+
+
+def test_an_attribute_is_found_through_packages_and_imports_in_a_body(tmp_path, monkeypatch):
+    def in_its_body(x):
+        from project.quant import dequantize
+
+        return dequantize(x)
+
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project" / "quant.py").write_text("def dequantize(x): return x * x.scale")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "scale" in names_read_by(in_its_body)
+    project = importlib.import_module("project.quant") and sys.modules.pop("project")
+    assert "scale" in names_read_by(eval("lambda x: project.quant.dequantize(x)", {"project": project}))
 
 
 def test_an_attribute_that_a_hook_reads_and_that_cannot_travel_is_named(device, pool, caplog):
@@ -124,7 +141,8 @@ def test_a_hook_that_refuses_its_config_everywhere_is_no_reason_to_fall_back(dev
 
 def by_number(first, distance, out, size, BLOCK: tl.constexpr):
     offsets = tl.arange(0, BLOCK)
-    tl.store(out + offsets, tl.load(first + distance + offsets, offsets < size), offsets < size)
+    if distance != 0:
+        tl.store(out + offsets, tl.load(first + distance + offsets, offsets < size), offsets < size)
 
 
 def by_table(first, distance, out, size, BLOCK: tl.constexpr):
@@ -144,11 +162,29 @@ def test_a_tensor_may_be_reached_by_its_distance_from_another(device, pool, capl
     assert "the argument distance holds the distance between two tensors" in caplog.text
 
 
+def test_a_heuristic_may_compute_the_distance(device, pool, caplog):
+    first, second = torch.zeros(16, device=device), torch.arange(1 << 24, dtype=torch.float32, device=device)
+    out = torch.zeros(16, device=device)
+    heuristics = triton.heuristics({"distance": lambda named: (second.data_ptr() - named["first"].data_ptr()) // 4})
+    check = tunepool.Check(lambda first, out, size: out.copy_(torch.arange(16)))
+    kernel = tunepool.autotune(blocks(16, 32), [], check=check, pool=pool)(heuristics(triton.jit(by_number)))
+    kernel[(1,)](first, out=out, size=16)
+    assert out.tolist() == list(range(16))
+    assert "the argument distance holds the distance between two tensors" in caplog.text
+
+
+def test_a_lazy_module_elsewhere_in_the_program_does_not_disturb_the_look_for_addresses():
+    _lazy = torch.nn.LazyBatchNorm1d()
+    leaves = [("x", torch.zeros(4)), ("seed", 1 << 56)]
+    assert (holder_of_addresses(leaves, on_gpu=False), holder_of_distances(leaves, sizes=())) == (None, None)
+
+
 def test_sizes_strides_and_small_indices_are_no_distances():
     memory = numpy.zeros(1024, numpy.float32)
     first, _neighbour = (torch.from_numpy(half) for half in numpy.split(memory, 2))
     leaves = [("x", first), ("n", 512)]
     assert holder_of_distances(leaves, sizes=()) == "n"
+    assert holder_of_distances([("x", first), ("table", torch.tensor([0, 512]).int())], sizes=()) == "table"
     assert holder_of_distances(leaves, sizes={"n"}) is None
     assert holder_of_distances([*leaves, ("rows", torch.zeros(2, 512))], sizes=()) is None
     assert holder_of_distances([("x", first), ("index", torch.tensor([3, 512, FAR]))], sizes=()) is None

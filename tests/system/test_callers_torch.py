@@ -138,6 +138,19 @@ def test_autograd_saves_only_what_the_real_launch_computes(device, pool, configs
     assert len(saved) == 2
 
 
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad])
+def test_a_heuristic_sees_the_callers_grad_mode(device, pool, configs, mode):
+    def seed(arguments):
+        seen.add(torch.is_grad_enabled())
+        return 0
+
+    seen = set()
+    kernel = tunepool.autotune(configs, [], pool=pool)(triton.heuristics({"SEED": seed})(triton.jit(take)))
+    with mode():
+        kernel[(1,)](*take_inputs(device))
+    assert seen == {mode is torch.enable_grad}
+
+
 def test_a_kernel_that_is_launched_during_its_own_search_does_not_search_again(device, pool, caplog):
     def launch_again(arguments):
         if not nested:

@@ -127,6 +127,8 @@ SPOILERS = {
     "a closed stream": lambda: sys.stdout.close(),
     "a replaced stream": lambda: setattr(sys, "stderr", io.StringIO()),
     "a redirected stream": lambda: os.dup2(os.open(os.devnull, os.O_WRONLY), 2),
+    "a closed input": lambda: sys.stdin.close(),
+    "a stream that does not block": lambda: os.set_blocking(1, False),
     "torch's threads": lambda: torch.set_num_threads(torch.get_num_threads() + 1),
     "threads": leak_threads,
     "the CUDA stream": lambda: torch.cuda.set_stream(torch.cuda.Stream()),

@@ -6,6 +6,7 @@ import os
 import signal
 import threading
 import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -80,6 +81,12 @@ class StrictWithBench(Strict):
         return super()._bench(*args, **kwargs)
 
 
+class OnAnotherThread(Strict):
+    def _bench(self, *args, **kwargs):
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(super()._bench, *args, **kwargs).result()
+
+
 class OwnLoop(Strict):
     def run(self, *args, **kwargs):
         self.nargs = dict(zip(self.arg_names, args, strict=False))
@@ -93,7 +100,7 @@ class Unpruned(OwnLoop):
         raise NotImplementedError
 
 
-@pytest.mark.parametrize("kind", [Strict, StrictWithBench, OwnLoop, Unpruned])
+@pytest.mark.parametrize("kind", [Strict, StrictWithBench, OnAnotherThread, OwnLoop, Unpruned])
 def test_a_subclass_gets_only_the_calls_that_triton_makes(installed, device, kind, monkeypatch):
     monkeypatch.setenv("TUNEPOOL_STRICT", "1")
     kernel = made(kind, [WILD, *blocks(512, 1024)])
@@ -121,6 +128,19 @@ def test_a_subclass_that_levels_the_timings_does_not_get_a_crasher_launched(inst
             return min(super()._bench(*args, **kwargs)[0], 0)
 
     assert launched(made(Level, [WILD, *blocks(512, 1024)]), device) == [1]
+
+
+def test_a_config_may_be_of_any_class_that_triton_takes(installed, device):
+    class Tile:
+        pre_hook = None
+
+        def __init__(self, size):
+            self.kwargs = {"BLOCK": size}
+
+        def all_kwargs(self):
+            return self.kwargs
+
+    assert launched(made(Autotuner, [Tile(512), Tile(1024)]), device) == [1]
 
 
 def test_bench_answers_for_a_config_that_a_budget_left_untried(device, pool, caplog):
@@ -162,6 +182,12 @@ def test_after_an_error_in_tunepool_a_config_that_has_crashed_stays_out(device, 
     monkeypatch.setattr("tunepool.api.kernel_search._timings", broken)
     assert launched(tuned(pool, [WILD, *blocks(512, 1024)]), device) == [1]
     assert "bug report" in caplog.text
+
+
+def test_an_error_in_tunepool_after_every_config_has_crashed_runs_none_of_them_here(device, pool, monkeypatch):
+    monkeypatch.setattr("tunepool.api.call_search.holder_of_distances", broken)
+    with pytest.raises(tunepool.NoValidConfig):
+        launched(tuned(pool, [WILD, triton.Config({"BLOCK": 512, "STRAY": FAR})]), device)
 
 
 def test_a_daemon_that_is_out_of_reach_falls_back_only_under_install(device, monkeypatch, tmp_path_factory, caplog):

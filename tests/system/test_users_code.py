@@ -1,5 +1,6 @@
 """Ordinary code and options work wherever things are installed, and what cannot travel is named."""
 
+import collections
 import functools
 import importlib.util
 import shutil
@@ -124,6 +125,16 @@ def test_what_cannot_travel_is_named_by_its_path(cpu_pool):
         tunepool.tune(lambda config: helper(), [1, 2], pool=cpu_pool)
 
 
+def test_the_path_leads_through_slots_and_deques(cpu_pool):
+    class Queue:
+        __slots__ = "unassigned", "waiting"
+
+    queue = Queue()
+    queue.waiting = collections.deque([threading.Lock()])
+    with pytest.raises(TypeError, match=r"it refers to queue.waiting\[0\]"):
+        tunepool.tune(lambda config: queue, [1, 2], pool=cpu_pool)
+
+
 def test_numpy_scalars_are_numbers(cpu_pool):
     check = tunepool.Check(rtol=numpy.float32(0.5), atol=numpy.int8(1), ignore=[numpy.int64(0)])
     assert check == tunepool.Check(rtol=0.5, atol=1, ignore=[0])
@@ -183,6 +194,8 @@ def test_a_coroutine_or_generator_function_is_refused(cpu_pool, function):
             call()
     with pytest.raises(tunepool.NoValidConfig, match="whose body has not run"):
         tunepool.tune(lambda config: function(config), [1], pool=cpu_pool)
+    with pytest.raises(RuntimeError, match="whose body has not run"):
+        tunepool.tune(abs, [1], check=tunepool.Check(lambda: function(1)), pool=cpu_pool)
 
 
 def test_a_package_from_pip_target_is_installed_and_a_file_beside_it_is_not(tmp_path, monkeypatch):

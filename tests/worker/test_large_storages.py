@@ -84,6 +84,26 @@ def test_a_reference_judges_blocks_that_it_has_not_written(monkeypatch):
     assert judge.judge(0, loaded.launch((50, 1)), RULES)["pool"].telling
 
 
+def test_a_large_argument_that_is_handed_back_is_not_copied(monkeypatch):
+    loaded = Loaded(monkeypatch, WHOLE)
+
+    def handed_back(*changes):
+        return Produced(loaded.launch(*changes).changed, loaded.outputs.returned(loaded.cells))
+
+    (output,) = handed_back((50, 1)).returned.values()
+    assert output.before is None
+    assert list(Grouping().judge(0, handed_back((50, 1)), RULES)) == ["pool"]
+    updated = loaded.original.clone()
+    updated[50] += 1
+    for judge in (
+        Reference(handed_back((50, 1)), RULES),
+        Reference(Produced({}, loaded.outputs.returned(updated)), RULES),
+    ):
+        assert judge.judge(0, handed_back((50, 1)), RULES)
+        with pytest.raises(WrongResult):
+            judge.judge(0, handed_back((50, 2)), RULES)
+
+
 def test_a_small_view_keeps_its_shape_and_its_surroundings_are_an_output_too(monkeypatch):
     loaded = Loaded(monkeypatch, COLUMN)
     ((name, output),) = loaded.launch(((3, 1), 1)).changed.items()

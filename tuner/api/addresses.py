@@ -36,11 +36,11 @@ def holder_of_distances(leaves: Sequence[tuple[str, Any]], sizes: Container[str]
     """
     tensors = [value for _, value in leaves if is_plain_tensor(value)]
     strides = {stride for tensor in tensors for stride in tensor.stride()}
-    starts = {(tensor.data_ptr(), tensor.untyped_storage().data_ptr()) for tensor in _live_tensors()}
+    live = _live_tensors()
     distances: set[int] = set()
     for tensor in tensors:
         own = tensor.untyped_storage().data_ptr()
-        in_bytes = [start - tensor.data_ptr() for start, storage in starts if storage != own]
+        in_bytes = [start - tensor.data_ptr() for start, storage in live if storage.start != own]
         distances.update(in_bytes, (each // tensor.itemsize for each in in_bytes if each % tensor.itemsize == 0))
     distances -= {0, *strides}
     for name, value in leaves:
@@ -54,8 +54,8 @@ def holder_of_distances(leaves: Sequence[tuple[str, Any]], sizes: Container[str]
 
 
 def _table(value: Any) -> set[int]:
-    """Return the entries of a short tensor of 64-bit integers, other than 0."""
-    if not (is_plain_tensor(value) and value.dtype is torch.int64 and value.numel() <= _LONGEST_TABLE):
+    """Return the entries of a short tensor of integers, other than 0."""
+    if not (is_plain_tensor(value) and value.dtype in (torch.int32, torch.int64) and value.numel() <= _LONGEST_TABLE):
         return set()
     entries = small_integers(value)
     return set() if entries is None else set(entries.flatten().tolist()) - {0}
@@ -72,8 +72,15 @@ def _suspects(value: Any) -> Iterator[int]:
                 return
 
 
-def _live_tensors() -> list[torch.Tensor]:
-    return [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor) and _has_address(each)]
+def _live_tensors() -> list[tuple[int, range]]:
+    """Return the address of each tensor in this process, with the addresses of its storage."""
+    found = []
+    with torch._C.DisableTorchFunctionSubclass():  # a lazy module's parameters, for one, refuse every method
+        for each in gc.get_objects():
+            if issubclass(type(each), torch.Tensor) and _has_address(each):
+                storage = each.untyped_storage()
+                found.append((each.data_ptr(), range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())))
+    return found
 
 
 def _has_address(tensor: torch.Tensor) -> bool:
@@ -86,8 +93,7 @@ def _in_a_host_tensor() -> Callable[[int], bool]:
 
     def is_allocated(address: int) -> bool:
         if not spans:
-            storages = [tensor.untyped_storage() for tensor in _live_tensors()]
-            spans.extend(range(each.data_ptr(), each.data_ptr() + each.nbytes()) for each in storages)
+            spans.extend(storage for _, storage in _live_tensors())
         return any(address in span for span in spans)
 
     return is_allocated

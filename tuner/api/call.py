@@ -53,7 +53,7 @@ class KernelCall:
         if not configs:
             raise ValueError("the search space is empty: pruning left no config")
         for config in configs:
-            if not isinstance(config, Config):
+            if not hasattr(config, "all_kwargs"):  # Triton takes any object with the same members
                 raise TypeError(f"configs must be triton.Config objects, not {type(config).__name__}")
             if conflicts := self.kwargs.keys() & config.kwargs.keys():
                 raise ValueError(

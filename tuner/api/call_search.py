@@ -12,7 +12,7 @@ from typing import Any
 from triton import Config
 from triton.runtime import Autotuner
 
-from tunepool.api.addresses import holder_of_distances
+from tunepool.api.addresses import holder_of_addresses, holder_of_distances
 from tunepool.api.call import FAILED, KernelCall, leaves_of, own_do_bench
 from tunepool.api.docket import imprint
 from tunepool.api.fallback import cause_of
@@ -27,7 +27,7 @@ from tunepool.client.results import NoValidConfig, Trial
 from tunepool.protocol.invisible import without_traces
 from tunepool.protocol.jobs import Outcome, Status
 from tunepool.protocol.payload.entries import Timer
-from tunepool.protocol.triton.kernels import is_kernel, take_apart
+from tunepool.protocol.triton.kernels import is_interpreted, is_kernel, take_apart
 from tunepool.protocol.triton.launch import HookFailed, Hooks
 from tunepool.protocol.triton.record import Recorder
 
@@ -52,11 +52,16 @@ def in_a_pool(call: KernelCall, configs: Sequence[Config], leads: Sequence[Confi
     before_any_reset = imprint(inputs)
     search = KernelSearch(site, candidates, inputs, options.check, lambda index: before_any_reset)
     try:
+        return _run(call, subject, search, leads)
+    except Exception as error:
+        return search.obstacle(cause_of(error, tuner))
+
+
+def _run(call: KernelCall, subject: TritonKernel, search: KernelSearch, leads: Sequence[Config]) -> Ranking | Obstacle:
+    try:
         ranking = search.run(leads)
     except NoValidConfig as error:
         return _after_all_failed(call, subject, search, error)
-    except Exception as error:
-        return search.obstacle(cause_of(error, tuner))
     if isinstance(ranking, Ranking) and (trial := _failed_only_in_a_worker(call, ranking.trials)) is not None:
         return search.obstacle(trial.detail)
     return ranking
@@ -64,11 +69,9 @@ def in_a_pool(call: KernelCall, configs: Sequence[Config], leads: Sequence[Confi
 
 def _after_all_failed(call: KernelCall, subject: TritonKernel, search: KernelSearch, error: NoValidConfig) -> Obstacle:
     """Raise the error, unless the launch may work in the caller all the same."""
-    if any(trial.status in FAILURES_AT_LAUNCH for trial in error.trials):
-        holder = holder_of_distances(list(leaves_of(call.without_grid)), _compared_names(subject.kernel))
-        if holder is not None:
-            cause = f"the argument {holder} holds the distance between two tensors, which differs in another process"
-            return search.obstacle(cause, trusts_launches=False)
+    launched = next((trial.config for trial in error.trials if trial.status in FAILURES_AT_LAUNCH), None)
+    if launched is not None and (cause := _addresses_in_launch(call, subject, launched)):
+        return search.obstacle(cause, trusts_launches=False)
     trials = search.trials
     raised = [index for index, trial in trials.items() if _has_raised(trial)]
     if not raised:
@@ -78,15 +81,30 @@ def _after_all_failed(call: KernelCall, subject: TritonKernel, search: KernelSea
     return Obstacle(f"it works here, but in a worker: {trials[raised[0]].detail}", None, others, otherwise=error)
 
 
+def _addresses_in_launch(call: KernelCall, subject: TritonKernel, config: Config) -> str:
+    """Return which argument depends on where this process has its tensors, counting those that heuristics add."""
+    values = config.all_kwargs()
+    launch = Recorder(call.tuner.fn, None).record(call.args, call.kwargs | values, Hooks()).launch
+    named = dict(zip(subject.arg_names, launch.args, strict=False)) | launch.kwargs
+    leaves = [(name, leaf) for name, leaf in leaves_of(named) if name not in values]
+    if holder := holder_of_addresses(leaves, on_gpu=not is_interpreted(subject.kernel)):
+        return f"the argument {holder} holds raw addresses, which mean nothing in another process"
+    if holder := holder_of_distances(leaves, _names_of_sizes(subject.kernel)):
+        return f"the argument {holder} holds the distance between two tensors, which differs in another process"
+    return ""
+
+
 def _has_raised(trial: Trial) -> bool:
     return trial.status in (Status.ERROR, Status.COMPILE_ERROR) and bool(_EXCEPTION.match(trial.detail))
 
 
-def _compared_names(kernel: Any) -> set[str]:
-    """Return the names that the kernel uses in comparisons. Those are sizes, for its masks."""
-    parts = take_apart(kernel)
-    comparisons = (node for node in ast.walk(ast.parse(parts.source if parts else "")) if isinstance(node, ast.Compare))
-    return {node.id for comparison in comparisons for node in ast.walk(comparison) if isinstance(node, ast.Name)}
+def _names_of_sizes(kernel: Any) -> set[str]:
+    """Return the names that the kernel uses as bounds, as its masks do."""
+    parts, names = take_apart(kernel), set()
+    for node in ast.walk(ast.parse(parts.source if parts else "")):
+        if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE):
+            names |= {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+    return names
 
 
 def _failed_only_in_a_worker(call: KernelCall, trials: Sequence[Trial]) -> Trial | None:
@@ -146,4 +164,4 @@ def _options(tuner: Autotuner, configs: Sequence[Config]) -> Options:
 def _bulk(config: Config) -> int:
     """Roughly a thread's share of a tile."""
     sizes = [value for value in config.kwargs.values() if type(value) is int and value > 0]
-    return math.prod(sizes) // int(config.num_warps or 1)
+    return math.prod(sizes) // int(getattr(config, "num_warps", None) or 1)

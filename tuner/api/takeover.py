@@ -47,7 +47,9 @@ class _Asking:
 
 @dataclass
 class _State:
-    lock: threading.RLock = field(default_factory=threading.RLock)
+    # Two locks, since a subclass that `run` waits for may call `_bench` on another thread.
+    choosing: threading.RLock = field(default_factory=threading.RLock)
+    benching: threading.RLock = field(default_factory=threading.RLock)
     keys: KeyWatch = field(default_factory=KeyWatch)
     search: GuardedSearch = field(default_factory=lambda: GuardedSearch(lambda: _tritons("_bench")))
     benched: str | None = None  # the launch that `answer` is about
@@ -106,7 +108,7 @@ def bench(tuner: Autotuner, /, *args: Any, config: Config, **kwargs: Any) -> Any
     if _left_to_triton(tuner) or kwargs.get("warmup"):
         return _tritons("_bench")(tuner, *args, config=config, **kwargs)
     state = _state_of(tuner)
-    with state.lock, _outside_torch_modes():
+    with state.benching, _outside_torch_modes():
         if state.asking is not None and state.asking.failure is not None:
             raise state.asking.failure
         try:
@@ -156,7 +158,7 @@ def _listed_configs(call: KernelCall) -> list[Config]:
 def _choose_once(call: KernelCall) -> AbstractContextManager[object]:
     """Return the watch to keep over the winner's first launch."""
     tuner, state = call.tuner, _state_of(call.tuner)
-    with state.lock:
+    with state.choosing:
         if call.key in tuner.cache:
             return nullcontext()  # another thread was first
         configs = call.pruned_configs()

@@ -25,6 +25,11 @@ class Output:
     before: torch.Tensor | None  # what its memory held before the launch; None if the launch allocated it
     # Where it is only the written blocks of a large storage, of which later launches may add more: `before` by then.
     latest_before: Callable[[], torch.Tensor] | None = None
+    large_view_at: int | None = None  # the address of the large argument that it is, or whose written blocks it is
+
+    @property
+    def address(self) -> int:
+        return self.large_view_at or self.values.data_ptr()
 
 
 def _real(values: torch.Tensor) -> torch.Tensor:

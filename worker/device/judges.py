@@ -24,6 +24,10 @@ class Produced:
     changed: dict[str, Output]
     returned: dict[str, Output]
 
+    def worth_keeping(self) -> dict[str, Output]:
+        """Return the return value's parts but for large arguments, whose written blocks are among the changed."""
+        return {name: output for name, output in self.returned.items() if output.large_view_at is None}
+
 
 class Judge(Protocol):
     def judge(self, job: int, produced: Produced, rules: Rules) -> Findings: ...
@@ -51,7 +55,7 @@ class Grouping:
         self._first_groups: dict[int, dict[str, str]] = {}
 
     def judge(self, job: int, produced: Produced, rules: Rules) -> Findings:
-        outputs = produced.changed | produced.returned
+        outputs = produced.changed | produced.worth_keeping()
         earlier = self._first_groups.get(job)
         kept = {name: {each.finding.group: each for each in self._exemplars[name]} for name in earlier or ()}
         findings = {name: self._place(job, name, output, rules) for name, output in outputs.items()}
@@ -91,9 +95,10 @@ class Grouping:
 class Reference:
     def __init__(self, produced: Produced, rules: Rules) -> None:
         self._changed = {name: _exemplar(output, _REFERENCE, rules) for name, output in produced.changed.items()}
-        self._returned = {name: _exemplar(output, _REFERENCE, rules) for name, output in produced.returned.items()}
+        returned = produced.worth_keeping()
+        self._returned = {name: _exemplar(output, _REFERENCE, rules) for name, output in returned.items()}
         self._unchanged = {name: output.before for name, output in produced.changed.items()}
-        self._returns_its_own = any(output.before is None for output in produced.returned.values())
+        self._returns_its_own = any(output.before is None for output in returned.values())
 
     def judge(self, job: int, produced: Produced, rules: Rules) -> Findings:
         exemplars, differences = dict(self._changed), {}
@@ -105,8 +110,9 @@ class Reference:
         # Either side may return an argument that it has filled, or leave that out.
         if self._returned and produced.returned:
             exemplars |= self._returned
-            handed_back = {output.values.data_ptr() for output in produced.returned.values()}
-            differences |= dict.fromkeys(self._returned.keys() ^ produced.returned.keys(), "only one of the two has it")
+            handed_back = {output.address for output in produced.returned.values()}
+            lone = (self._returned.keys() - produced.returned) | (produced.worth_keeping().keys() - self._returned)
+            differences |= dict.fromkeys(lone, "only one of the two has it")
             for name in self._returned.keys() & produced.returned.keys():
                 differences[name] = self._returned[name].expected.difference(produced.returned[name].values, rules)
         elif self._returns_its_own and not self._changed:
@@ -114,7 +120,7 @@ class Reference:
                 "the reference returns a value and the config does not: have it write into the same arguments"
             )
         for name, output in produced.changed.items():
-            unexpected = name not in self._changed and output.values.data_ptr() not in handed_back
+            unexpected = name not in self._changed and output.address not in handed_back
             if unexpected and _exemplar(output, _REFERENCE, rules).finding.group != UNCHANGED:
                 differences[name] = "the reference leaves it unchanged; if it is scratch, name it in ignore"
         if wrong := [f"{name}: {difference}" for name, difference in differences.items() if difference]:

@@ -14,7 +14,7 @@ import torch
 from tunepool.protocol.payload.check import RETURN
 from tunepool.protocol.payload.contents import elements_of
 from tunepool.protocol.payload.memory import is_plain_array
-from tunepool.protocol.payload.views import View, is_plain_tensor
+from tunepool.protocol.payload.views import Layout, View, is_plain_tensor
 from tunepool.worker.device.comparison import Output, bits, identical
 from tunepool.worker.device.copies import BlockCopy, WholeCopy
 from tunepool.worker.device.workspace import Workspace
@@ -90,7 +90,15 @@ class _Storage:
         dtype = self._large[0].layout.dtype if large else self._dtype_around(self._views[0])
         values = copy.written_blocks(dtype, hidden=[(view, self._before(view)) for view in self._small])
         before = functools.partial(copy.pristine_blocks, dtype)
-        return found | {large[0] if large else self._surroundings: Output(values, before(), before)}
+        if not large:
+            return found | {self._surroundings: Output(values, before(), before)}
+        address = copy.working.data_ptr() + self.compared[large[0]].offset
+        return found | {large[0]: Output(values, before(), before, address)}
+
+    def is_judged_by_blocks(self, layout: Layout, offset: int) -> bool:
+        """Return whether these cells are a large argument, for which the written blocks stand."""
+        views = (view for view in self._large if (view.layout, view.offset) == (layout, offset))
+        return isinstance(self.copy, BlockCopy) and any(map(self._is_compared, views))
 
     def _dtype_around(self, view: View) -> torch.dtype:
         dtype = view.layout.dtype
@@ -169,6 +177,8 @@ class Outputs:
                 working = storage.copy.working
                 offset = span.address - working.data_ptr()
                 if working.device == values.device and 0 <= offset <= len(working) - span.size:
+                    if storage.is_judged_by_blocks(layout, offset):
+                        return Output(values, None, large_view_at=span.address)
                     return Output(values, storage.copy.before(layout, offset).expand(values.shape))
         return Output(values, None)
 

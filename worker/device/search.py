@@ -16,7 +16,7 @@ import torch
 from tunepool.protocol.jobs import UNREADABLE, Blob, Effort, Finding, Findings
 from tunepool.protocol.messages import Task, Timed
 from tunepool.protocol.payload.check import Check, argument_names, ignored_names
-from tunepool.protocol.payload.entries import Brief, Entry, Timer, Work
+from tunepool.protocol.payload.entries import Brief, Entry, Timer, Work, finished
 from tunepool.protocol.payload.memory import unpack
 from tunepool.protocol.stopwatch import Stopwatch, WallClock
 from tunepool.protocol.triton.launch import call_timer
@@ -82,7 +82,7 @@ class LoadedSearch:
             return Grouping()
         try:
             with self._as_in_the_caller():
-                returned = self._poison.run(functools.partial(check.reference, *self._args))
+                returned = finished(self._poison.run(functools.partial(check.reference, *self._args)), "it")
             self._backend.synchronize()
             if damage := self.workspace.damage():
                 raise RuntimeError(damage)
