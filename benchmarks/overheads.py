@@ -9,9 +9,11 @@ import statistics
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 
 import torch
 import triton
+import triton.language as tl
 from measure import first_call, seconds_added
 
 import tunepool
@@ -47,32 +49,55 @@ def launch_cost() -> None:
     print(f"host time of a tuned launch: Triton {theirs:.2f} us, tunepool {ours:.2f} us ({ours / theirs - 1:+.1%})")
 
 
-def memory() -> None:
-    """By the driver's count of free memory, so nothing else may be using the GPU."""
+def _free_bytes() -> int:
+    """Return the driver's count, so nothing else may be using the GPU."""
+    return torch.cuda.mem_get_info()[0]
 
-    def used_mib():
-        return (before - torch.cuda.mem_get_info()[0]) >> 20
 
+def _least_free_during(launch: Callable[[], object]) -> int:
     def watch():
         while not done.wait(0.005):
-            seen.append(used_mib())
+            seen.append(_free_bytes())
 
+    seen, done = [], threading.Event()
+    (watcher := threading.Thread(target=watch, daemon=True)).start()
+    launch()
+    done.set()
+    watcher.join()
+    return min(seen)
+
+
+def memory() -> None:
     workload = WORKLOADS["gemm_4096"]
     inputs = workload.make_inputs()
     kernel = tunepool.autotune(workload.configs()[:16], key=[])(triton.jit(workload.kernel.fn))
-    before, seen, done = torch.cuda.mem_get_info()[0], [], threading.Event()
+    before = _free_bytes()
     with tunepool.Pool():
-        (watcher := threading.Thread(target=watch)).start()
-        kernel[inputs.grid](*inputs.args)
-        done.set()
-        watcher.join()
+        peak = (before - _least_free_during(lambda: kernel[inputs.grid](*inputs.args))) >> 20
         time.sleep(1)
-        waiting = used_mib()
+        waiting = (before - _free_bytes()) >> 20
         time.sleep(10)
-        idle = used_mib()
+        idle = (before - _free_bytes()) >> 20
     arguments = sum(each.nbytes for each in inputs.args if isinstance(each, torch.Tensor)) >> 20
     print(f"GPU memory for {arguments} MiB of arguments, {inputs.output.nbytes >> 20} of them output:", end=" ")
-    print(f"{max(seen)} MiB at the peak, {waiting} MiB after the search, {idle} MiB once idle")
+    print(f"{peak} MiB at the peak, {waiting} MiB after the search, {idle} MiB once idle")
+
+
+def _halve_rows(state, rows, stride, BLOCK: tl.constexpr):
+    cells = state + tl.load(rows + tl.program_id(0)) * stride + tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(cells, tl.load(cells) / 2)
+
+
+def large_storage() -> None:
+    """Measure a search whose kernel updates three rows of one layer of a cache."""
+    cache = torch.ones(1536, 128, 16384, device="cuda")
+    state, rows = cache[:, 1], torch.tensor([3, 9, 5], device="cuda")
+    configs = [triton.Config({"BLOCK": block}) for block in (256, 512, 1024, 2048)]
+    launch = tunepool.autotune(configs, key=[])(triton.jit(_halve_rows))[lambda meta: (3, 16384 // meta["BLOCK"])]
+    before = _free_bytes()
+    with tunepool.Pool():
+        peak = before - _least_free_during(lambda: launch(state, rows, state.stride(0)))
+    print(f"GPU memory for a view of a cache of {cache.nbytes >> 30} GiB: {peak / 2**30:.1f} GiB at the peak")
 
 
 def checks() -> None:
@@ -128,7 +153,7 @@ def small_searches() -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (launch_cost, memory, checks, other_faults, small_searches)}
+    parts = {part.__name__: part for part in (launch_cost, memory, large_storage, checks, other_faults, small_searches)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=list(parts), default=list(parts))
     chosen = parser.parse_args().only
