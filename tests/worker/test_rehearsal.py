@@ -1,6 +1,7 @@
 """A standby's rehearsal, which must keep no order waiting."""
 
 import itertools
+import sys
 
 import pytest
 
@@ -24,7 +25,8 @@ def test_it_gives_way_before_any_of_its_kernels_and_can_be_begun_again():
         assert steps_taken(needed_at) == (False, needed_at + 1)
 
 
-def test_a_worker_greets_first_and_takes_up_its_chore_again_after_an_order(linked):
+def test_a_worker_greets_first_and_takes_up_its_chore_again_after_an_order(linked, monkeypatch):
+    monkeypatch.setattr("sys.stdin", sys.__stdin__)  # pytest's has no descriptor, as a worker's does
     coordinator, post, _ = linked
     done = []
 
