@@ -5,6 +5,8 @@ import hashlib
 import statistics
 from dataclasses import dataclass, field
 
+from tunepool.protocol.cell_runs import Runs
+
 
 class Blob:
     """Bulk bytes, named by their hash so that a link carries them once."""
@@ -57,7 +59,7 @@ class Status(str, enum.Enum):
 
 
 UNCHANGED = ""  # the group of an output that doing nothing would have produced too
-UNREADABLE = "unreadable"  # the group of a return value that cannot be compared
+UNREADABLE = "unreadable"  # the group of an output that was not compared
 GROUP_SEPARATOR = "/"  # groups whose names are the same up to it are of one worker
 
 
@@ -68,7 +70,11 @@ class Finding:
     group: str = UNCHANGED  # a worker gives the same name to all that agree; other workers have other names
     telling: bool = False  # it is more than what was there before, and more than zeros and NaNs
     steady: bool = True  # the job's launches agree with each other
-    difference: str = ""  # from the largest group, or if it is not steady, from its own first launch
+    difference: str = ""  # from the largest group, or if its launches vary, from the first one
+    varies: Runs = ()  # the few cells in which its launches differ; the rest is what `group` and `steady` are about
+    is_nan: bool = False  # all of it is NaN, though the inputs are finite
+    fills: bool = False  # it is telling, and its memory was new or held only zeros and NaNs
+    is_tentative: bool = False  # it may be partial sums, so its group depends on which jobs the worker has seen
 
 
 Findings = dict[str, Finding]  # by output
@@ -170,6 +176,9 @@ class Compile:
     request: Blob  # the specialization, or the config and the target
 
 
+CUT_SHORT = "..."  # ends a label that does not tell all of its config
+
+
 @dataclass(frozen=True)
 class Job:
     """One config, ready to be compiled and run."""
@@ -224,3 +233,4 @@ class Effort:
     at_least: int
     seconds: float
     checks: int = 0
+    probes: bool = False  # each job is also launched on other values, to see that it computes its result anew

@@ -183,6 +183,7 @@ class ContentsWanted(Message):
 class Notice(Message):
     text: str
     is_error: bool = False
+    output: str = ""  # the one that the user may want to have ignored
 
 
 @dataclass(frozen=True)
@@ -351,6 +352,7 @@ class Failed(Message):
 
     outcome: Outcome
     job: int | None = None
+    ends_search: bool = False  # the fault is the check's own
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from tunepool.protocol.errors import BadValue
 
+SETTINGS_FILE = "TUNEPOOL_SETTINGS"
 _IN_WORKER = "_TUNEPOOL_IN_WORKER"
 _STARTUP = "_TUNEPOOL_STARTUP"
 _FAULT_REPORT = "_TUNEPOOL_FAULT_REPORT"
@@ -72,6 +73,11 @@ def key() -> str | None:
 def server_key() -> str | None:
     """The file of the coordinator's public key."""
     return os.environ.get("TUNEPOOL_SERVER_KEY") or None
+
+
+def settings_file() -> str | None:
+    """The file that gives options to kernels by their names."""
+    return os.environ.get(SETTINGS_FILE) or None
 
 
 def force() -> bool:

@@ -2,7 +2,7 @@
 
 import io
 import pickle
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -200,6 +200,11 @@ class _LayoutUnpickler(pickle.Unpickler):
         return numpy.ndarray(shape, dtype, as_bytes(storage).numpy(), offset, strides)
 
 
-def unpack(blob: Blob, memory: Memory) -> Any:
-    """Rebuild what an Exporter packed, over the worker's copies."""
-    return _LayoutUnpickler(blob, memory).load()
+def unpack(blob: Blob, memory: Memory, tensors: list[torch.Tensor] | None = None) -> Any:
+    """Rebuild what an Exporter packed, over the worker's copies, and add each tensor in it to `tensors`."""
+    unpickler = _LayoutUnpickler(blob, memory)
+    value = unpickler.load()
+    if tensors is not None:
+        rebuilt: Iterable[Any] = unpickler.memo.copy().values()
+        tensors += [each for each in rebuilt if issubclass(type(each), torch.Tensor)]
+    return value

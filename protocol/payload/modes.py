@@ -27,12 +27,17 @@ class TorchModes:
             },
         )
 
-    @contextmanager
-    def applied(self) -> Iterator[None]:
+    def set_again(self) -> None:
+        """Set those switches that a program turns with a plain call, and may leave turned."""
         torch.set_default_dtype(self.dtype)
         torch.set_float32_matmul_precision("high" if self.tf32 else "highest")
+        torch.set_grad_enabled(self.grad)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(self.grad))
+            self.set_again()
             if self.allocate_on_gpu and torch.cuda.is_available():
                 stack.enter_context(torch.device("cuda"))
             for kind, dtype in self.autocast.items():

@@ -368,7 +368,8 @@ def test_what_is_remembered_of_a_check(cpu_pool, tmp_path):
     assert search(space, Check()) == (1, "majority", {"0", "1", "20"})
     assert search(space[1:], Check()) == (1, "majority", set())
     assert search([1, 20, 30], Check()) == (1, "majority", {"1", "30"})
-    assert search([0], Check()) == (0, None, {"0"})  # a majority's verdict is not kept
+    with pytest.raises(tunepool.NoValidConfig, match="disagrees with a majority"):
+        search([0], Check())
     assert search(space, Check(doubled)) == (1, "reference", {"0", "1", "20"})
     assert search(space, Check(doubled)) == (1, "reference", set())
     assert search(space, Check(lambda x, out: double(0, x, out))) == (0, "reference", {"0", "1", "20"})
@@ -382,20 +383,6 @@ def test_a_result_that_was_stored_on_zeros_is_checked_again_on_real_values(cpu_p
 
     assert [search(torch.zeros(4)) for _ in range(2)] == [(0, False, False), (0, False, True)]
     assert search(torch.ones(4)) == (3, True, False)
-
-
-def test_a_config_that_was_outvoted_at_one_shape_is_not_cleared_by_another(device, pool):
-    def fill(x, BLOCK: tl.constexpr):
-        tl.store(x + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), 1.0)
-
-    def tie(launch, quantiles):
-        return 1.0
-
-    for size, best in ((96, 32), (128, 64), (96, 32)):
-        kernel = tunepool.autotune(blocks(64, 32, 16), [], do_bench=tie, pool=pool)(triton.jit(fill))
-        x = torch.zeros(size, device=device)
-        kernel[lambda meta, size=size: (size // meta["BLOCK"],)](x)
-        assert (kernel.best_config.kwargs["BLOCK"], x.sum()) == (best, size)
 
 
 def test_a_narrow_majority_rejects_nobody_and_supplies_the_winner(cpu_pool):

@@ -39,8 +39,16 @@ def test_it_opens_whole(home):
         pytest.param("callables", {}, ["fast"] * 4, marks=ONLY_3_11),
     ],
 )
-def test_the_program_that_wrote_it_needs_no_pool(home, part, variables, winners):
+def test_the_program_that_wrote_it_keeps_its_timings_and_is_checked_once_more(home, part, variables, winners):
     environment = os.environ | variables | {"TUNEPOOL_HOME": str(home), "TUNEPOOL_DEVICES": "cpu"}
     command = sys.executable, TESTS / "stored_program.py", part
-    process = subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True, timeout=PATIENCE)
-    assert json.loads(process.stdout or "null") == [winners, "no pool"], process.stderr
+    before = trials_in(home)
+    for pool in ("pool", "no pool"):
+        process = subprocess.run(command, env=environment, cwd=home, capture_output=True, text=True, timeout=PATIENCE)
+        assert json.loads(process.stdout or "null") == [winners, pool], process.stderr
+    assert trials_in(home) == before
+
+
+def trials_in(home):
+    shown = json.loads(tunepool_command(home, "results", "show", "--json"))
+    return {(each["id"], trial["id"]): trial for each in shown for trial in each["trials"]}

@@ -118,8 +118,8 @@ def test_a_config_from_outside_the_space_is_refused_by_name():
         Run(Policy(Wild())).go(lambda position: 1)
 
 
-def standings(findings):
-    dissent, told = Dissent(), {}
+def standings(findings, voters=range(24)):
+    dissent, told = Dissent(voters.__contains__), {}
     for position, finding in enumerate(findings):
         outcome = Outcome(Status.OK, samples=(1.0,), findings={} if finding is None else {"out": finding})
         told |= dissent.verdicts(position, outcome, Trial(position, Status.OK, 1.0))

@@ -11,8 +11,10 @@ from tunepool.protocol.payload.views import View, tensor_layout
 from tunepool.worker.device.comparison import Rules
 from tunepool.worker.device.copies import BLOCK_BYTES, BlockCopy, WholeCopy
 from tunepool.worker.device.cpu import CpuBackend
-from tunepool.worker.device.judges import Grouping, Produced, Reference, WrongResult
+from tunepool.worker.device.grouping import Grouping
 from tunepool.worker.device.outputs import Outputs
+from tunepool.worker.device.produced import Produced, WrongResult
+from tunepool.worker.device.reference import Reference
 from tunepool.worker.device.workspace import Workspace
 
 ROWS, WIDTH = 201, BLOCK_BYTES // 8 + 6  # its size is no multiple of a block's

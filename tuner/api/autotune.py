@@ -7,7 +7,7 @@ from typing import Any
 from triton import Config
 from triton.runtime import Autotuner
 
-from tunepool.api import takeover
+from tunepool.api import kernel_settings, takeover
 from tunepool.api.keys import Bucketing, Buckets, bucketings
 from tunepool.client.options import Options
 from tunepool.client.pool import Pool
@@ -61,6 +61,7 @@ def autotune(
     if baseline is not None and not any(is_same(baseline, config) for config in configs):
         raise ValueError(f"baseline must be one of the configs, and {label(baseline)} is not")
     coarsening = bucketings(buckets, key)
+    kernel_settings.tables()  # so that a mistake in the file shows before any work is done
 
     def decorator(fn: Any) -> Autotuner:
         innermost_kernel(fn)

@@ -18,11 +18,12 @@ from tunepool.api.docket import imprint
 from tunepool.api.fallback import cause_of
 from tunepool.api.in_process import frugal_do_bench, put_back_afterwards, time_in_process
 from tunepool.api.kernel_search import FAILURES_AT_LAUNCH, KernelSearch
+from tunepool.api.kernel_settings import settings_of
 from tunepool.api.ranking import Obstacle, Ranking
 from tunepool.api.site import DECORATOR, Site
 from tunepool.api.subject import Candidate
 from tunepool.api.triton_kernel import TritonKernel
-from tunepool.client.options import Options
+from tunepool.client.options import EVENTS, Options
 from tunepool.client.results import NoValidConfig, Trial
 from tunepool.protocol.invisible import without_traces
 from tunepool.protocol.jobs import Outcome, Status
@@ -156,9 +157,12 @@ class WithTimer:
 
 def _options(tuner: Autotuner, configs: Sequence[Config]) -> Options:
     """For one search. A baseline that has been pruned is not timed."""
-    options: Options = vars(tuner).get("tunepool_options") or Options()
+    options = settings_of(tuner).options or Options()
+    if own_do_bench(tuner) is not None:  # `install` and the settings file may have set these for many kernels
+        options = dataclasses.replace(options, timer=EVENTS, race=True)
     baseline = options.baseline if options.baseline is not None and options.baseline in configs else None
-    return dataclasses.replace(options, policy=options.policy.for_one_search(), baseline=baseline)
+    policy = options.policy.for_one_search()
+    return dataclasses.replace(options, policy=policy, baseline=baseline, kernel=tuner.base_fn.__name__)
 
 
 def _bulk(config: Config) -> int:

@@ -103,9 +103,10 @@ class KernelSearch:
         except _CANNOT_ISOLATE as error:
             return self.obstacle(str(error))
         except NoWorker as error:
-            # The reference runs as the inputs are loaded, and an error of its own is for the user to see.
-            has_reference = self._options.check is not None and self._options.check.reference is not None
-            if has_reference and not any(words in error.reason for words in _OUT_OF_MEMORY):
+            # An error in the user's reference or `compare` is for the user to see.
+            check = self._options.check
+            runs_users_code = check is not None and (check.reference is not None or check.compare is not None)
+            if runs_users_code and not any(words in error.reason for words in _OUT_OF_MEMORY):
                 raise
             return self.obstacle(_last_words(error.reason))
         except NoValidConfig as error:

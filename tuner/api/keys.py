@@ -3,10 +3,11 @@
 import bisect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from tunepool.client import advice
 from tunepool.client.progress import logger
 from tunepool.protocol.arguments import plain_number
 
@@ -23,7 +24,7 @@ class _UpperBounds:
         return None if value is None else self.bounds[bisect.bisect_left(self.bounds, value)]
 
 
-def bucketings(buckets: Mapping[str, Buckets] | None, key: Sequence[str]) -> dict[str, Bucketing]:
+def bucketings(buckets: Mapping[str, Buckets] | None, key: Collection[str]) -> dict[str, Bucketing]:
     if buckets is not None and not isinstance(buckets, Mapping):
         raise TypeError(f"buckets must be a dict by argument name, not {type(buckets).__name__}")
     found = {}
@@ -41,7 +42,9 @@ def _upper_bounds(name: str, given: object) -> _UpperBounds:
     return _UpperBounds((*sorted(bounds), math.inf))
 
 
-def tuning_key(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+def tuning_key(
+    tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any], buckets: Mapping[str, Bucketing]
+) -> tuple[Any, ...]:
     """The same as Triton's, since programs look into `.cache`. Every launch pays for this."""
     parameters = tuner.arg_names
     named = dict(zip(parameters, args, strict=False))
@@ -49,7 +52,7 @@ def tuning_key(tuner: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tup
         if name in parameters:
             named[name] = value
     dtypes = [str(value.dtype) for value in named.values() if hasattr(value, "dtype")]
-    for name, bucket_of in vars(tuner).get("tunepool_buckets", {}).items():
+    for name, bucket_of in buckets.items():
         if name in named:
             named[name] = bucket_of(named[name])
     return (*[named[name] for name in tuner.keys if name in named], *dtypes)
@@ -61,16 +64,16 @@ class KeyWatch:
     def __init__(self) -> None:
         self._values: defaultdict[str, set[object]] = defaultdict(set)
 
-    def note(self, tuner: Any, named: Mapping[str, Any]) -> None:
+    def note(self, tuner: Any, named: Mapping[str, Any], bucketed: Container[str]) -> None:
         for name in tuner.keys:
             values = self._values[name]
-            if name in named and name not in vars(tuner).get("tunepool_buckets", ()) and len(values) < _MANY_VALUES:
+            if name in named and name not in bucketed and len(values) < _MANY_VALUES:
                 values.add(_token(named[name]))
                 if len(values) == _MANY_VALUES:
+                    kernel = tuner.base_fn.__name__
                     logger.warning(
-                        "%s: the key argument %s has had %d values, and each takes a search of its own. "
-                        "@tunepool.autotune(..., buckets={%r: triton.next_power_of_2}) lets them share.",
-                        *(tuner.base_fn.__name__, name, _MANY_VALUES, name),
+                        "%s: the key argument %s has had %d values, and each takes a search of its own.\n%s",
+                        *(kernel, name, _MANY_VALUES, advice.to_share_searches(name, kernel)),
                     )
 
 

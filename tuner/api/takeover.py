@@ -22,6 +22,7 @@ from triton.runtime.errors import OutOfResources, PTXASError
 from tunepool.api.call import FAILED, KernelCall, Timings
 from tunepool.api.fallback import cause_of
 from tunepool.api.guarded_search import Answer, GuardedSearch
+from tunepool.api.kernel_settings import settings_of
 from tunepool.api.keys import KeyWatch, tuning_key
 from tunepool.api.vendors import is_for_another_vendor
 from tunepool.client.progress import logger
@@ -71,12 +72,13 @@ def _state_of(tuner: Autotuner) -> _State:
 
 def _left_to_triton(tuner: Autotuner) -> bool:
     # A worker never opens a pool, and is isolated already.
-    return settings.in_worker() or settings.disabled() or is_for_another_vendor(tuner)
+    return settings.in_worker() or settings.disabled() or settings_of(tuner).skip or is_for_another_vendor(tuner)
 
 
 def run(tuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
+    buckets = settings_of(tuner).buckets
     if len(tuner.configs) > 1:
-        key = tuning_key(tuner, args, kwargs)
+        key = tuning_key(tuner, args, kwargs, buckets)
         if key not in tuner.cache:
             call = KernelCall(tuner, key, args, kwargs)
             if _left_to_triton(tuner):
@@ -125,7 +127,7 @@ def _call_with_its_own_key(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict
     from tunepool.protocol.identity import fingerprint
 
     launch = fingerprint((args, {name: value for name, value in kwargs.items() if name != "grid"}))
-    return KernelCall(tuner, (*tuning_key(tuner, args, kwargs), launch), args, kwargs)
+    return KernelCall(tuner, (*tuning_key(tuner, args, kwargs, settings_of(tuner).buckets), launch), args, kwargs)
 
 
 def _timing_of(config: Config, call: KernelCall, state: _State) -> Any:
@@ -165,7 +167,7 @@ def _choose_once(call: KernelCall) -> AbstractContextManager[object]:
         if len(configs) == 1 and not _TIMES_A_LONE_CONFIG:
             tuner.cache[call.key] = configs[0]
             return nullcontext()
-        state.keys.note(tuner, call.named)
+        state.keys.note(tuner, call.named, settings_of(tuner).buckets)
         began = time.monotonic()
         with call.arguments_on_show(), _outside_torch_modes():
             is_ours = getattr(tuner._bench, "__func__", None) is bench

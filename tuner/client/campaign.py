@@ -31,6 +31,7 @@ class Campaign:
     ) -> None:
         """Of the configs that are known beforehand, those with the greatest `urgency` are sent first."""
         self.id, self.space, self.policy, self.cases = uuid.uuid4().hex, space, options.policy, cases
+        self.kernel, self.check = options.kernel, options.check
         self.cancelled = threading.Event()
         self._leads, self._baseline_config = tuple(leads), options.baseline
         # A stored search must come back to the same configs.
@@ -47,8 +48,8 @@ class Campaign:
         self.fixed = (
             self.with_baseline(sorted(self._drawn(), key=urgency, reverse=True)) if self.policy.is_fixed else None
         )
-        by_majority = options.check is not None and options.check.reference is None
-        self._voters = self.policy.voters(space, self._seed) if by_majority else []
+        self.by_majority = options.check is not None and options.check.reference is None
+        self._voters = self.policy.voters(space, self._seed) if self.by_majority else []
         self.chosen_by = self._choosers_name() if stored and self.fixed is None else ""
 
     def config_at(self, position: int) -> Any:

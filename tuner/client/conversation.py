@@ -26,7 +26,7 @@ Jobs = Callable[[Iterable[int]], Iterable[tuple[int, Job | Outcome]]]
 
 
 class NoWorker(BadState):
-    """No worker could start, or take the inputs. It is no config's doing."""
+    """No worker could start, take the inputs or run the check. It is no config's doing."""
 
     def __init__(self, name: str, reason: str) -> None:
         super().__init__(name, reason)

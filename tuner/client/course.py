@@ -18,7 +18,8 @@ class Course:
         self.is_settled = campaign.fixed is not None  # no more will be
         self._shelf = shelf if shelf is not None and shelf.in_use and not self.is_settled else None
         self._fingerprints: dict[int, str] = {}
-        self._dissent = Dissent()
+        self._dissent = Dissent(campaign.votes)
+        self._hears_votes = campaign.policy.learns and campaign.by_majority
         self._begun = self._open = self._ended = False
         policy = campaign.policy
         self._budget = f"{policy.max_trials} {policy.time_budget and float(policy.time_budget)}"
@@ -78,9 +79,7 @@ class Course:
 
     def hear(self, position: int, outcome: Outcome, trial: Trial, stored: bool = False) -> None:
         if self._begun and not self._ended:
-            verdicts = (
-                self._dissent.verdicts(position, outcome, trial) if self.campaign.policy.learns else {position: trial}
-            )
+            verdicts = self._dissent.verdicts(position, outcome, trial) if self._hears_votes else {position: trial}
             with self.campaign.steering() as steering:
                 for each, verdict in verdicts.items():
                     steering.tell(self.case, each, verdict, stored)

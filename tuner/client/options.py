@@ -27,6 +27,7 @@ class Options:
     timer: str = EVENTS
     race: bool = True
     quiet: bool = False  # no progress and no summary
+    kernel: str = ""  # the name by which a settings file reaches this search, if one does
 
     def __post_init__(self) -> None:
         make_numbers_plain(self, "timeout", "compile_timeout")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tunepool.client import built
-from tunepool.protocol.jobs import Activity, Status
+from tunepool.protocol.jobs import CUT_SHORT, Activity, Status
 
 _LABEL_CHARACTERS = 200
 _MOST_CAUSES = 8
@@ -64,7 +64,7 @@ class NoValidConfig(ValueError):
 def label(config: object) -> str:
     text = repr(config) if type(config).__str__ is object.__str__ or isinstance(config, str) else str(config)
     text = re.sub(r", \w+: None", "", text)  # the unset options of a triton.Config
-    return text if len(text) <= _LABEL_CHARACTERS else text[: _LABEL_CHARACTERS - 3] + "..."
+    return text if len(text) <= _LABEL_CHARACTERS else text[: _LABEL_CHARACTERS - len(CUT_SHORT)] + CUT_SHORT
 
 
 def failures_by_cause(trials: Sequence[Trial]) -> list[list[Trial]]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 
+from tunepool.client import advice
 from tunepool.client.plan import Plan
 from tunepool.client.progress import logger
 from tunepool.client.results import Trial
 from tunepool.protocol import messages as m
 from tunepool.protocol.jobs import Job, Outcome, Status
+from tunepool.protocol.output_names import path_of
 
 
 class Transcript:
@@ -15,6 +17,7 @@ class Transcript:
         self.jobs: list[tuple[int, Job]] = []  # with their configs' positions, as the coordinator numbers them
         self.trials: dict[int, Trial] = {}  # by position
         self.failed: set[int] = set()
+        self._disputed: list[str] = []  # the outputs on which configs disagree
 
     def enter(self, jobs: Iterable[tuple[int, Job | Outcome]]) -> Iterator[Job]:
         """Give those that are for the coordinator."""
@@ -33,7 +36,15 @@ class Transcript:
         elif isinstance(message, m.Notice) and message.is_error:
             self._plan.shelf.complain(message.text)
         elif isinstance(message, m.Notice):
-            logger.warning("%s: %s", self._plan.shelf.title, message.text)
+            logger.warning("%s: %s", self._plan.shelf.title, message.text + self._advice(message.output))
+
+    def _advice(self, disputed: str) -> str:
+        """Return the lines that leave an output unchecked. They cover those of earlier warnings, and replace them."""
+        campaign = self._plan.course.campaign
+        if not disputed or campaign.check is None:
+            return ""
+        self._disputed.append(path_of(disputed))
+        return "\n" + advice.to_ignore([*campaign.check.ignore, *self._disputed], campaign.kernel)
 
     def _note(self, position: int, outcome: Outcome, compile_seconds: float = 0, stored: bool = False) -> None:
         course = self._plan.course

@@ -49,6 +49,7 @@ class _Placement:
     awaiting_contents: set[str] = field(default_factory=set)
     loads_lost: dict[str, int] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)  # why a device cannot take part
+    broken_check: str = ""  # what it has raised
     staffing: int | None = None  # as last reported
     quick: bool = False  # its last batch was
 
@@ -119,6 +120,8 @@ class Devices:
             search.on_timed(work.batch, work.device, answer)
         elif isinstance(answer, CompileWanted):
             search.on_compile_wanted(work.batch, answer)
+        elif isinstance(answer, Failed) and answer.ends_search:
+            placement.broken_check = answer.outcome.detail
         elif isinstance(answer, Failed) and answer.job is not None:
             retry = _Retry(work.batch, answer.job, work.failures | {node: answer.outcome})
             if answer.outcome.status.condemns:
@@ -230,7 +233,9 @@ class Devices:
         for search, placement in self._placements.items():
             for crew in filter(placement.can_use, broken):
                 self._refuse(placement, crew.name, f"its worker cannot start: {crew.complaint}")
-            if len(placement.nodes_lost) > ATTEMPTS:  # by then, a compile that was the cause has been given up
+            if placement.broken_check:
+                reasons[search] = placement.broken_check
+            elif len(placement.nodes_lost) > ATTEMPTS:  # by then, a compile that was the cause has been given up
                 last = next(reversed(placement.nodes_lost.values()))
                 reasons[search] = f"every node that loads the inputs goes down; the last time, {last}"
             elif search.unfinished and self._is_refused_by_all(placement):

@@ -7,15 +7,15 @@ from dataclasses import dataclass, replace
 from tunepool.coordinator.artifacts import Artifacts, Needs
 from tunepool.coordinator.blame import ATTEMPTS, Death
 from tunepool.coordinator.effects import Effect, Send
-from tunepool.coordinator.jury import AUDIT, Ballots, Hearing, Jury, with_unsteadiness
+from tunepool.coordinator.jury import AUDIT, HEARING, Hearing, Jury, with_unsteadiness
 from tunepool.coordinator.ledger import Ledger
 from tunepool.coordinator.race import FULL, SCREENING, SINGLE, STORE, Batch, Race, Reading
 from tunepool.coordinator.suspects import Suspects
 from tunepool.coordinator.trails import Trails
-from tunepool.protocol.jobs import Blob, Compile, Doing, Findings, Job, Outcome, Status
+from tunepool.coordinator.vote import Ballots
+from tunepool.protocol.jobs import Blob, Compile, Doing, Effort, Findings, Job, Outcome, Status
 from tunepool.protocol.messages import (
     CompileWanted,
-    Notice,
     OpenSearch,
     Run,
     SearchDone,
@@ -34,6 +34,7 @@ class _Trial(Needs):
     workers_lost: int = 0
     audited: bool = False
     straggles: bool = False
+    kept_samples: tuple[float, ...] = ()  # stored under an earlier release's rules, so that it is only checked
 
     @property
     def failed(self) -> bool:
@@ -116,7 +117,8 @@ class Search:
         trial = _Trial(job, {task.id: task for task in job.compiles}, outcome=self._ledger.recall(job))
         self._trials.append(trial)
         if trial.outcome is None:
-            batch = Batch((index,), (FULL if self.request.thorough else SCREENING) if self.request.race else SINGLE)
+            trial.kept_samples = self._ledger.samples_under_old_rules(job)
+            batch = Batch((index,), self._first_effort(trial))
             if self._suspects.strikes(job):
                 self._solitary.append(batch)
                 self._advance()
@@ -126,6 +128,13 @@ class Search:
                 self._submit(batch)
         else:
             self._tell(index, trial.outcome, stored=True)
+
+    def _first_effort(self, trial: _Trial) -> Effort:
+        if trial.kept_samples:
+            return HEARING
+        if not self.request.race:
+            return SINGLE
+        return FULL if self.request.thorough else SCREENING
 
     def finish(self, impatient: bool = False) -> None:
         self._all_added, self._impatient = True, impatient and Status.OK in self.statuses
@@ -203,6 +212,8 @@ class Search:
                 if samples:
                     trial.device = device
                     self._settle(index, Outcome(Status.OK, samples=samples, findings=findings))
+                elif trial.outcome is None:
+                    self._settle(index, Outcome(Status.OK, samples=trial.kept_samples, findings=findings))
                 else:
                     self._revise(index, findings)
         self._end()
@@ -325,7 +336,9 @@ class Search:
 
     def _needs_artifacts(self, winner: int) -> bool:
         trial = self._trials[winner]
-        return self.request.wants_artifacts and not (trial.device == STORE and trial.job.id in self.request.published)
+        # A folder that was published under the old rules says that they have verified it.
+        is_published = trial.device == STORE and trial.job.id in self.request.published and not trial.kept_samples
+        return self.request.wants_artifacts and not is_published
 
     def _review_round(self) -> None:
         deaths, self._batch_deaths = self._batch_deaths, []
@@ -355,13 +368,23 @@ class Search:
             # Those that a bad job had beaten get their chance back.
             self._race, self._racing = Race(self.request.thorough), set(field)
         readings = {i: Reading(trial.outcome.samples, trial.device) for i, trial in field.items() if trial.outcome}
-        if self.request.race:
+        step: list[Batch] | int | None
+        if (earlier_winner := self._winner_under_old_rules(field)) is not None:
+            step = earlier_winner
+        elif self.request.race:
             step = self._race.next_round(readings, next((i for i in field if field[i].job.is_baseline), None))
         else:
             step = min(readings, key=lambda index: readings[index].median)
         if isinstance(step, int) and not field[step].audited and self._jury.wants_audit(ballots, step):
             return [Batch((step,), AUDIT)]
         return step
+
+    def _winner_under_old_rules(self, field: dict[int, _Trial]) -> int | None:
+        """Return the winner of the stored race, if the new checks have left the same configs in it."""
+        if not all(trial.kept_samples and trial.device == STORE for trial in field.values()):
+            return None
+        winner = self._ledger.winner_under_old_rules(trial.job for trial in field.values())
+        return next((index for index, trial in field.items() if trial.job.id == winner), None)
 
     def _start_round(self, batch: Batch) -> None:
         if not isinstance(batch, Hearing):  # a last strike is earned alone
@@ -377,7 +400,7 @@ class Search:
     def _conclude(self, field: dict[int, _Trial], ballots: Ballots, winner: int | None) -> None:
         for index, reason in self._jury.outvoted(ballots).items():
             self._settle(index, Outcome(Status.WRONG_RESULT, reason))
-        self._effects += [Send(self.client, Notice(text)) for text in self._jury.warnings(ballots)]
+        self._effects += [Send(self.client, notice) for notice in self._jury.warnings(ballots)]
         jobs = [trial.job for trial in self._trials]
         self._suspects.acquit(jobs)
         if winner is None:

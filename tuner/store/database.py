@@ -176,4 +176,5 @@ def _sample(configs: str, chosen_by: str, spent: str) -> r.Sample:
 
 @functools.lru_cache  # trials that agree have the same ones
 def _findings(text: str) -> Findings:
-    return {name: Finding(**fields) for name, fields in json.loads(text).items()}
+    stored = json.loads(text).items()
+    return {name: Finding(**fields | {"varies": tuple(map(int, fields.get("varies", ())))}) for name, fields in stored}

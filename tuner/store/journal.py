@@ -10,13 +10,16 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 from tunepool.protocol import codec
+from tunepool.protocol.jobs import Finding
 from tunepool.store.files import sync_folder
 from tunepool.store.locks import Lock
 from tunepool.store.records import Change, to_json
 
 _FOLDER, _SUFFIX = "journals", ".jsonl"
+_DEFAULT_FINDING = json.loads(to_json(Finding()))
 _KINDS = {kind.__name__: kind for kind in Change.__subclasses__()}
 
 
@@ -34,11 +37,19 @@ def changes_from(text: bytes, origin: object, complain: Callable[[str], None]) -
     for number, line in enumerate(lines, 1):
         try:
             kind, fields = json.loads(line)
-            fields["problem"] = {"triton": ""} | fields["problem"]  # a line of store format 3 or 4 has none
-            changes.append(codec.rebuild(_KINDS[kind], fields))
-        except (ValueError, TypeError, KeyError, OverflowError, RecursionError, codec.ProtocolError) as error:
+            changes.append(codec.rebuild(_KINDS[kind], _upgraded(fields)))
+        except (ValueError, TypeError, LookupError, OverflowError, RecursionError, codec.ProtocolError) as error:
             complain(f"line {number} of {origin} is damaged, and is skipped: {error}")
     return changes
+
+
+def _upgraded(fields: Any) -> Any:
+    """Add what a line of store format 3 or 4 lacks."""
+    fields["problem"] = {"triton": ""} | fields["problem"]
+    findings = fields["record"]["outcome"]["findings"] if "record" in fields else {}
+    for output in findings:
+        findings[output] = _DEFAULT_FINDING | findings[output]
+    return fields
 
 
 def new_path(home: Path) -> Path:

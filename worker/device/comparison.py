@@ -4,19 +4,23 @@ import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
-from tunepool.protocol.payload.check import Check
+from tunepool.protocol.payload.check import Check, tolerance_of
+from tunepool.worker.device import scales
+from tunepool.worker.device.scales import Scales
+from tunepool.worker.device.tolerance import Comparison, Rows, Tolerance
 
 _AT_ONCE = 8 << 20  # elements, which bounds the memory that a comparison takes
-_ORDINARY_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+ORDINARY_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-# Shorter floats are for storage: nothing sums in them.
-_COARSEST_ARITHMETIC = torch.finfo(torch.bfloat16).eps
-_LARGEST_SHARE = 1 / 64
 _LEAST_MASK, _MASK_GAP = 1000, 32
+
+
+class BrokenCompare(Exception):
+    """The user's `compare` has raised. That is no config's fault."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,10 @@ class Output:
     @property
     def address(self) -> int:
         return self.large_view_at or self.values.data_ptr()
+
+    def kept(self) -> "Output":
+        """Return a copy that outlasts the next launch."""
+        return replace(self, values=copy_of(self.values))
 
 
 def _real(values: torch.Tensor) -> torch.Tensor:
@@ -47,11 +55,11 @@ def copy_of(values: torch.Tensor) -> torch.Tensor:
     return copyable.clone(memory_format=torch.contiguous_format).view(values.dtype)
 
 
-def _pieces(*alike: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+def _pieces(*alike: torch.Tensor, size: int | None = None) -> Iterator[tuple[torch.Tensor, ...]]:
     flat = tuple(_flat(values) for values in alike)
-    if flat[0].numel() <= _AT_ONCE:  # splitting costs more than comparing a small output
+    if flat[0].numel() <= (size or _AT_ONCE):  # splitting costs more than comparing a small output
         return iter([flat])
-    return zip(*(values.split(_AT_ONCE) for values in flat), strict=True)
+    return zip(*(values.split(size or _AT_ONCE) for values in flat), strict=True)
 
 
 def _flat(values: torch.Tensor) -> torch.Tensor:
@@ -59,12 +67,14 @@ def _flat(values: torch.Tensor) -> torch.Tensor:
 
 
 def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return first.dtype == second.dtype and all(torch.equal(*pair) for pair in _pieces(bits(first), bits(second)))
+    if first.dtype != second.dtype or first.numel() != second.numel():
+        return False
+    return all(torch.equal(*pair) for pair in _pieces(bits(first), bits(second)))
 
 
 def _widest_gap(first: torch.Tensor, second: torch.Tensor) -> float:
-    """At least that between any two cells. It is infinite unless both are finite, and of one ordinary float."""
-    if first.dtype != second.dtype or first.dtype not in _ORDINARY_FLOATS:
+    """Return at least the widest gap between two cells. It is infinite unless all are finite, and of one dtype."""
+    if first.dtype != second.dtype or first.dtype not in ORDINARY_FLOATS:
         return math.inf
     queued = [(ours - theirs).abs_().max() for ours, theirs in _pieces(first, second)]
     widest = max(math.inf if math.isnan(gap) else gap for gap in map(float, queued))
@@ -77,27 +87,44 @@ def _is_packed(dtype: torch.dtype) -> bool:
     return bool(re.search(r"_x2|bits|int[1-7]$", str(dtype)))
 
 
-def _is_float(dtype: torch.dtype) -> bool:
+def is_float(dtype: torch.dtype) -> bool:
     return (dtype.is_floating_point or dtype.is_complex) and not _is_packed(dtype)
 
 
-def _numbers(values: torch.Tensor, wide: bool) -> torch.Tensor:
-    return values.to(torch.float64 if wide else torch.float32)
-
-
-def _is_wide(*dtypes: torch.dtype) -> bool:
-    return any(dtype in (torch.float64, torch.complex128) or not _is_float(dtype) for dtype in dtypes)
+def _wide_enough(*dtypes: torch.dtype) -> torch.dtype:
+    """Return the dtype in which to compute with values of these."""
+    is_wide = any(dtype in (torch.float64, torch.complex128) or not is_float(dtype) for dtype in dtypes)
+    return torch.float64 if is_wide else torch.float32
 
 
 def epsilon(dtypes: Iterable[torch.dtype]) -> float:
-    """Of the coarsest float among them."""
-    return max((torch.finfo(dtype).eps for dtype in dtypes if _is_float(dtype)), default=0.0)
+    """Return the relative step of the coarsest float among them, or 0 if there is none."""
+    return max((torch.finfo(dtype).eps for dtype in dtypes if is_float(dtype)), default=0.0)
+
+
+def is_all(test: Callable[[torch.Tensor], torch.Tensor], values: torch.Tensor) -> bool:
+    """Return whether a test such as `torch.isnan` holds for every cell."""
+    return all(bool(test(piece.to(_wide_enough(values.dtype))).all()) for (piece,) in _pieces(values))
 
 
 @dataclass(frozen=True)
 class Rules:
     check: Check
     epsilon: float  # of the coarsest float that the work is known to touch
+    output: str = ""  # the one that is being compared
+    dtype: torch.dtype | None = None  # whose precision is asked for; by default the finer one of the two sides'
+
+    def of(self, output: str, dtype: torch.dtype | None = None) -> "Rules":
+        return replace(self, output=output, dtype=dtype)
+
+    def tolerance(self, *dtypes: torch.dtype) -> Tolerance:
+        """Return the tolerance between outputs of these dtypes."""
+        rtol, atol = (tolerance_of(self.output, given) for given in (self.check.rtol, self.check.atol))
+        dtype = self.dtype or min(dtypes, key=lambda each: epsilon([each]))
+        if is_float(dtype):
+            return Tolerance.of_floats(dtype, self.epsilon, rtol, atol)
+        is_number = dtype is not torch.bool and not _is_packed(dtype)
+        return Tolerance(0, (atol or 0) if is_number else 0)
 
 
 class Expected:
@@ -105,16 +132,48 @@ class Expected:
 
     def __init__(self, output: Output) -> None:
         self.values = copy_of(output.values)
-        self._before, self._latest_before = output.before, output.latest_before
+        self.before, self._latest_before = output.before, output.latest_before
+        self._measured: Scales | None = None
 
     def is_blank(self) -> bool:
-        """Whether all that was written is zeros and NaNs, as almost any code makes of them, or a flag."""
+        """Return whether all that was written is zeros and NaNs, as almost any code makes of them, or a flag."""
         return self._peak == 0 or (self.values.dtype is torch.bool and self.values.ndim == 0)
 
+    def is_nan(self) -> bool:
+        """Return whether it has NaNs, and nothing else was written but zeros."""
+        return is_float(self.values.dtype) and self._peak == 0 and not is_all(lambda x: ~x.isnan(), self.values)
+
+    def was_blank(self) -> bool:
+        """Return whether its memory was new, or held only zeros or only NaNs."""
+        if self.before is None or not bits(self.before).any():
+            return True
+        first = self.before[(0,) * self.before.ndim]
+        return self.before.dtype in ORDINARY_FLOATS and math.isnan(first) and is_all(torch.isnan, self.before)
+
+    @property
+    def row_length(self) -> int | None:
+        """The cells in each of its rows, if it has long rows and columns."""
+        shape = list(self.values.shape)
+        if self.values.is_complex() and shape:
+            shape[-1] *= 2
+        return scales.row_length(shape, _AT_ONCE)
+
+    @property
+    def is_in_blocks(self) -> bool:
+        """Whether it is only the written blocks of a large storage."""
+        return self._latest_before is not None
+
+    @property
+    def _before_if_any(self) -> list[torch.Tensor]:
+        return [] if self.before is None else [self.before]
+
+    def _in_rows(self, *alike: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+        return _pieces(*alike, size=scales.whole_rows(_AT_ONCE, self.row_length))
+
     def _magnitudes(self) -> Iterator[torch.Tensor]:
-        """Of the finite cells that were written; 0 for the others, which may hold anything."""
-        for piece, *before in _pieces(self.values, *([] if self._before is None else [self._before])):
-            sizes = _numbers(piece, _is_wide(piece.dtype)).abs().nan_to_num(0, 0)
+        """Give those of the finite cells that were written, and 0 for the others, which may hold anything."""
+        for piece, *before in self._in_rows(self.values, *self._before_if_any):
+            sizes = piece.to(_wide_enough(piece.dtype)).abs().nan_to_num(0, 0)
             yield sizes.masked_fill(bits(piece) == bits(before[0]), 0) if before else sizes
 
     def _largest_below(self, ceiling: float) -> float:
@@ -124,47 +183,74 @@ class Expected:
     def _peak(self) -> float:
         return self._largest_below(math.inf) if self.values.numel() else 0.0
 
-    @functools.cached_property
-    def _scale(self) -> tuple[float, float]:
-        """The RMS and the largest of the cells that are not 0. Masks, such as -1e4, stand far above and stay out."""
-        top = self._peak
-        while top >= _LEAST_MASK and 0 < (rest := self._largest_below(top / 4)) < top / _MASK_GAP:
-            top = rest
-        count, squares = 0, 0.0
-        for sizes in self._magnitudes() if top else ():
-            sizes = sizes.masked_fill(sizes > top, 0)
-            count += int((sizes != 0).sum())
-            squares += float((sizes.double() / top).square().sum())
-        return top * math.sqrt(squares / max(count, 1)), top
+    @property
+    def _scales(self) -> Scales:
+        """The scales of its parts. Masks, such as -1e4, stand far above the other cells and are left out."""
+        if self._measured is None:
+            top = self._peak
+            while top >= _LEAST_MASK and 0 < (rest := self._largest_below(top / 4)) < top / _MASK_GAP:
+                top = rest
+            pieces = (sizes.masked_fill(sizes > top, 0) for sizes in self._magnitudes())
+            in_rows = (scales.as_rows(sizes, self.row_length) for sizes in pieces)
+            self._measured = Scales(in_rows, has_columns=self.row_length is not None)
+        return self._measured
 
-    def _tolerances(self, actual: torch.dtype, rules: Rules) -> tuple[float, float]:
-        rtol, atol = rules.check.rtol, rules.check.atol
-        own = epsilon((actual, self.values.dtype))
-        arithmetic = min(max(own, rules.epsilon), _COARSEST_ARITHMETIC) if own else 0
-        if atol is None and rtol is not None:
-            atol = rtol * self._scale[0]
-        # Half the digits, since rounding errors add up over a long sum; and at least one step of the dtype.
-        share = min(math.sqrt(arithmetic) / 2, _LARGEST_SHARE)
-        if atol is None:
-            least = max(
-                (torch.finfo(d).tiny * torch.finfo(d).eps for d in (actual, self.values.dtype) if _is_float(d)),
-                default=0,
-            )
-            atol = max(share * self._scale[0], arithmetic * self._scale[1], least)
-        return max(share, own) if rtol is None else rtol, atol
+    def agrees(self, actual: torch.Tensor, rules: Rules) -> bool:
+        """Return whether there is no difference. It is quicker than `difference` where there is a gross one."""
+        if rules.check.compare is None and actual.shape == self.values.shape and actual.numel():
+            tolerance = rules.tolerance(actual.dtype, self.values.dtype)
+            gap = _widest_gap(actual.to(self.values.device), self.values)
+            if max(self._peak / 2, tolerance.at_most(self._peak)) < gap < math.inf:
+                return False
+        return not self.difference(actual, rules)
 
-    def difference(self, actual: torch.Tensor, rules: Rules) -> str:
-        """How `actual` differs. Empty if it agrees."""
-        if self._latest_before is None:
-            return self._difference(actual, rules)
-        self._before = before = self._latest_before()
-        self.values, actual = _extended(self.values, before), _extended(actual, before)
+    def difference(self, actual: torch.Tensor, rules: Rules, skipped: torch.Tensor | None = None) -> str:
+        """Return how `actual` differs, but for the cells with the `skipped` flat indices. It is empty if it agrees."""
+        actual = self._aligned(actual)
+        if skipped is not None and self._has_the_cells_of(actual):
+            actual, skipped = copy_of(actual), skipped.to(actual.device)
+            expected = self.values if self.values.dtype == actual.dtype else self.values.to(actual.dtype)
+            bits(actual).view(-1)[skipped] = bits(expected).view(-1)[skipped]
         difference = self._difference(actual, rules)
+        if not self.is_in_blocks:
+            return difference
         return difference and f"in the parts of its storage that are written, {difference}"
+
+    def differing_cells(self, actual: torch.Tensor, rules: Rules, most: int) -> torch.Tensor | None:
+        """Return the flat indices of the cells that differ, on the host. It is None if there are more than `most`."""
+        actual = self._aligned(actual)
+        if not self._has_the_cells_of(actual):
+            return None
+        tolerance = rules.tolerance(actual.dtype, self.values.dtype) if rules.check.compare is None else Tolerance(0, 0)
+        comparison = None if tolerance.atol is not None else Comparison(tolerance, self._scales)
+        found, seen = [], 0
+        for mask in self._masks(actual, tolerance, comparison):
+            if (most := most - int(mask.sum())) < 0:
+                return None
+            found.append(mask.nonzero().flatten().cpu() + seen)
+            seen += len(mask)
+        return torch.cat(found)
+
+    def written_cells(self) -> int:
+        """Return how many of its cells the launch has written a value other than zero to."""
+        return int(self._scales.cells_in_rows.sum()) if self.values.numel() else 0
+
+    def _has_the_cells_of(self, actual: torch.Tensor) -> bool:
+        dtypes = {actual.dtype, self.values.dtype}
+        are_alike = len(dtypes) == 1 or dtypes <= set(ORDINARY_FLOATS)
+        return are_alike and actual.shape == self.values.shape and actual.numel() > 0
+
+    def _aligned(self, actual: torch.Tensor) -> torch.Tensor:
+        """Bring both sides to one device, and to the same blocks of a large storage."""
+        if self._latest_before is not None:
+            self.before = before = self._latest_before()
+            if len(self.values) != len(before):
+                self.values, self._measured = _extended(self.values, before), None
+            actual = _extended(actual, before)
+        return actual.to(self.values.device)
 
     def _difference(self, actual: torch.Tensor, rules: Rules) -> str:
         expected = self.values
-        actual = actual.to(expected.device)
         if rules.check.compare is not None:
             return _users_verdict(rules.check, actual, expected)
         if actual.shape != expected.shape or actual.is_complex() != expected.is_complex():
@@ -174,23 +260,41 @@ class Expected:
         gap = _widest_gap(actual, expected)
         if gap == 0 or (gap == math.inf and identical(actual, expected)):
             return ""
-        rtol, atol = self._tolerances(actual.dtype, rules)
-        if gap <= atol < math.inf:  # which settles most comparisons
+        tolerance = rules.tolerance(actual.dtype, expected.dtype)
+        atol = tolerance.share * self._scales.smallest if tolerance.atol is None else tolerance.atol
+        if gap <= atol:  # which settles most comparisons
             return ""
-        wide = _is_wide(actual.dtype, expected.dtype)
-        wrong, seen, example = 0, 0, ""
-        for found, wanted in _pieces(actual, expected):
-            if not (rtol or atol) and found.dtype == wanted.dtype and not found.is_floating_point():
-                bad = bits(found) != bits(wanted)  # a float64 cannot hold every integer
+        comparison = None if tolerance.atol is not None else Comparison(tolerance, self._scales)
+        wrong, seen, first = 0, 0, 0
+        for mask in self._masks(actual, tolerance, comparison):
+            count = int(mask.sum())
+            if count and not wrong:
+                first = seen + int(mask.view(torch.uint8).argmax())
+            wrong, seen = wrong + count, seen + len(mask)
+        cause = f"atol {atol:.2g}" if comparison is None else comparison.verdict()
+        if not (wrong and cause):
+            return ""
+        found, wanted = (f"{float(_flat(each)[first].to(torch.float64)):.9g}" for each in (actual, expected))
+        dtypes = "" if actual.dtype == expected.dtype else f"it is {actual.dtype}, not {expected.dtype}, and "
+        cells = f"{wrong} of {_flat(expected).numel()} elements differ (rtol {tolerance.rtol:.2g}, {cause})"
+        return f"{dtypes}{cells}: element {first} is {found}, not {wanted}"
+
+    def _masks(
+        self, actual: torch.Tensor, tolerance: Tolerance, comparison: Comparison | None
+    ) -> Iterator[torch.Tensor]:
+        """Give the flat masks of the cells that are off, piece by piece. A `comparison` judges them by their scales."""
+        wide, first_row = _wide_enough(actual.dtype, self.values.dtype), 0
+        for found, wanted, *before in self._in_rows(actual, self.values, *self._before_if_any):
+            if comparison is not None:
+                matrices = [scales.as_rows(each.to(wide), self.row_length) for each in (found, wanted, *before)]
+                positions = slice(first_row, first_row + len(matrices[0]))
+                first_row = positions.stop
+                yield comparison.add(Rows(positions, *matrices)).view(-1)
+            elif found.dtype == wanted.dtype and not found.is_floating_point() and (tolerance.atol or 0) < 1:
+                yield bits(found) != bits(wanted)  # a float64 cannot hold every integer
             else:
-                bad = ~torch.isclose(_numbers(found, wide), _numbers(wanted, wide), rtol, atol, equal_nan=True)
-            if bad.any():
-                wrong += int(bad.sum())
-                first = int(bad.view(torch.uint8).argmax())
-                values = (f"{float(_numbers(each[first], True)):.9g}" for each in (found, wanted))
-                example = example or f"element {seen + first} is {', not '.join(values)}"
-            seen += len(found)
-        return f"{wrong} of {seen} elements differ (rtol {rtol:.2g}, atol {atol:.2g}): {example}" if wrong else ""
+                rtol, atol = tolerance.rtol, tolerance.atol or 0
+                yield ~torch.isclose(found.to(wide), wanted.to(wide), rtol, atol, equal_nan=True)
 
 
 def _extended(values: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
@@ -204,6 +308,10 @@ def _users_verdict(check: Check, actual: torch.Tensor, expected: torch.Tensor) -
     assert check.compare is not None
     try:
         verdict = check.compare(copy_of(actual), copy_of(expected))
+        return "" if verdict is None or torch.as_tensor(verdict).all() else "compare rejected it"
     except AssertionError as error:
         return f"compare raised AssertionError: {error}"
-    return "" if verdict is None or torch.as_tensor(verdict).all() else "compare rejected it"
+    except (torch.OutOfMemoryError, MemoryError):
+        raise
+    except Exception as error:
+        raise BrokenCompare("the check's compare failed") from error

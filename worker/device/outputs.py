@@ -1,32 +1,21 @@
 """Finding a launch's outputs: what it returned, and the arguments that it changed."""
 
-import dataclasses
 import functools
 import itertools
-import numbers
 from collections import Counter
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
-import numpy
 import torch
 
-from tunepool.protocol.payload.check import RETURN
+from tunepool.protocol.output_names import RETURNED, numbered, surroundings_of
 from tunepool.protocol.payload.contents import elements_of
-from tunepool.protocol.payload.memory import is_plain_array
 from tunepool.protocol.payload.views import Layout, View, is_plain_tensor
-from tunepool.worker.device.comparison import Output, bits, identical
+from tunepool.worker.device.comparison import Output, bits, identical, is_all, is_float
 from tunepool.worker.device.copies import BlockCopy, WholeCopy
+from tunepool.worker.device.leaves import Leaves
 from tunepool.worker.device.workspace import Workspace
 
-RETURNED = "the return value"
-_MOST_LEAVES = 256
 _SMALL_SHARE = 1 / 32
-_MOST_UNFOLDED_BYTES = 64 << 20  # of a sparse or expanded tensor
-
-
-class Unreadable(Exception):
-    """A return value that cannot be compared. That is no fault of the config's."""
 
 
 class _Storage:
@@ -35,7 +24,7 @@ class _Storage:
     def __init__(self, workspace: Workspace, region: int, compared: dict[str, View], needs_shapes: bool) -> None:
         self._workspace, self._region, self.compared = workspace, region, compared
         self._views = [view for view in workspace.views if view.region == region]
-        self._surroundings = f"the storage around {next(iter(compared), '')}"
+        self._surroundings = surroundings_of(next(iter(compared), ""))
         self._befores: dict[View, torch.Tensor] = {}
         self._cached: dict[str, Output] = {}
         self._small, self._large = _split_by_size(self._views, len(self.copy.working))
@@ -64,10 +53,13 @@ class _Storage:
             self._befores[view] = self.copy.before(view.layout, view.offset)
         return self._befores[view]
 
+    def values(self, name: str) -> torch.Tensor:
+        view = self.compared[name]
+        return view.layout.over(self.copy.working, view.offset)
+
     def _output(self, name: str) -> Output:
         if name not in self._cached:
-            view = self.compared[name]
-            self._cached[name] = Output(view.layout.over(self.copy.working, view.offset), self._before(view))
+            self._cached[name] = Output(self.values(name), self._before(self.compared[name]))
         return self._cached[name]
 
     def _in_whole(self, copy: WholeCopy) -> dict[str, Output]:
@@ -141,7 +133,7 @@ class Outputs:
 
     def _unique(self, name: str) -> str:
         self._names[name] += 1
-        return name if self._names[name] == 1 else f"tensor {self._names[name]} of {name}"
+        return numbered(name, self._names[name])
 
     def changed(self) -> dict[str, Output]:
         """Return the arguments that differ from before the launch. They hold until the workspace is restored."""
@@ -158,16 +150,24 @@ class Outputs:
         others = [zeros for name, zeros in self._float_zeros.items() if name not in changed]
         return bool(others) and all(others)
 
-    def returned(self, value: object) -> dict[str, Output]:
-        try:
-            leaves = (
-                [] if RETURN in self._ignored else list(itertools.islice(_leaves(value, RETURNED), _MOST_LEAVES + 1))
-            )
-        except (RecursionError, AttributeError, TypeError, ValueError, NotImplementedError) as error:
-            raise Unreadable(f"{type(error).__name__}: {error}") from error
-        if len(leaves) > _MOST_LEAVES:
-            raise Unreadable(f"it has more than {_MOST_LEAVES} parts")
-        return {name: self._with_its_past(leaf) for name, leaf in leaves}
+    def others_are_finite(self, changed: Mapping[str, Output]) -> bool:
+        """Return whether the float arguments besides these, or failing those these before the launch, are finite."""
+        others = [storage.values(name) for storage in self._storages for name in storage.compared.keys() - changed]
+        inputs = [each for each in others if is_float(each.dtype)]
+        inputs = inputs or [each.before for each in changed.values() if each.before is not None]
+        return all(is_all(torch.isfinite, each) for each in inputs)
+
+    def place_of(self, name: str) -> tuple[WholeCopy | BlockCopy, torch.Tensor] | None:
+        """Return the copy that holds an argument, and the argument. It is None for any other output."""
+        return next(((each.copy, each.values(name)) for each in self._storages if name in each.compared), None)
+
+    def returned(self, value: object, unreadable: dict[str, str] | None = None) -> dict[str, Output]:
+        """Return the parts of a return value, and add to `unreadable` those that cannot be compared."""
+        leaves = Leaves(self._ignored)
+        leaves.add(value, RETURNED)
+        if unreadable is not None:
+            unreadable |= leaves.unreadable
+        return {name: self._with_its_past(leaf) for name, leaf in leaves.found.items()}
 
     def _with_its_past(self, values: torch.Tensor) -> Output:
         """An argument that is handed back was there before the launch, too."""
@@ -181,47 +181,3 @@ class Outputs:
                         return Output(values, None, large_view_at=span.address)
                     return Output(values, storage.copy.before(layout, offset).expand(values.shape))
         return Output(values, None)
-
-
-def _leaves(value: Any, name: str) -> Iterator[tuple[str, torch.Tensor]]:
-    """The data in a return value. Other objects, such as a launch's compiled kernel, are no output."""
-    if isinstance(value, torch.Tensor):
-        if not (value.is_meta or value.is_nested):
-            held = value.untyped_storage().nbytes() if is_plain_tensor(value) else 0
-            folded = value.layout is not torch.strided or held > 0
-            if folded and value.numel() * value.itemsize > max(held, _MOST_UNFOLDED_BYTES):
-                raise Unreadable(f"{name} is too large to make dense")
-            dense = value.dequantize() if value.is_quantized else value.detach().to_dense()
-            yield name, dense.resolve_conj().resolve_neg()
-    elif isinstance(value, str | bytes):
-        yield from _leaves(numpy.frombuffer(ascii(value).encode(), numpy.uint8), name)
-    elif (array := _as_array(value)) is not None:
-        yield name, _as_tensor(array)
-    elif isinstance(value, numbers.Number):
-        yield from _leaves(hex(value) if isinstance(value, int) else str(value), name)
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _leaves(item, f"{name}[{key!r}]")
-    elif isinstance(value, list | tuple):
-        for index, item in enumerate(value):
-            yield from _leaves(item, f"{name}[{index}]")
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        for field in dataclasses.fields(value):
-            yield from _leaves(getattr(value, field.name), f"{name}.{field.name}")
-
-
-def _as_array(value: Any) -> Any:
-    """An array, a number or a list of numbers of one type, if torch has a dtype for it."""
-    if isinstance(value, list) and len(set(map(type, value))) == 1 and isinstance(value[0], numbers.Number):
-        value = numpy.array(value)
-    if not isinstance(value, numpy.ndarray | numpy.generic | numbers.Number):
-        return None
-    array = numpy.asarray(value)
-    return array if is_plain_array(array) and isinstance(getattr(torch, array.dtype.name, None), torch.dtype) else None
-
-
-def _as_tensor(array: Any) -> torch.Tensor:
-    shareable = array.flags.writeable and array.flags.c_contiguous and array.dtype.isnative
-    if not shareable or min(array.strides, default=0) < 0:
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    return torch.from_numpy(array)

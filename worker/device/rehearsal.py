@@ -14,6 +14,7 @@ from tunepool.protocol.payload.check import Check
 from tunepool.protocol.payload.views import Layout
 from tunepool.worker.device.backend import Backend
 from tunepool.worker.device.comparison import Expected, Output, Rules
+from tunepool.worker.device.produced import finding_of
 from tunepool.worker.device.workspace import Workspace
 
 _BYTES = 1 << 20
@@ -58,4 +59,6 @@ def _go_through_a_trial(backend: Backend, place: Place) -> None:
     before, values = copy.before(layout, 0), layout.over(copy.working, 0)
     values[:1].fill_(1)
     values[1:2].fill_(2)
-    Expected(Output(values, before)).difference(before, Rules(Check(), 0))
+    expected, rules = Expected(Output(values.view(-1, 512), before.view(-1, 512))), Rules(Check(), 0)
+    finding_of(expected, "", rules)
+    expected.difference(before.view(-1, 512), rules)

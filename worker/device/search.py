@@ -6,26 +6,25 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import replace
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy
 import torch
 
-from tunepool.protocol.jobs import UNREADABLE, Blob, Effort, Finding, Findings
-from tunepool.protocol.messages import Task, Timed
-from tunepool.protocol.payload.check import Check, argument_names, ignored_names
-from tunepool.protocol.payload.entries import Brief, Entry, Timer, Work, finished
+from tunepool.protocol.jobs import Blob, Effort, Findings
+from tunepool.protocol.messages import Phase, Task, Timed
+from tunepool.protocol.payload.check import Check, argument_names, with_paths
+from tunepool.protocol.payload.entries import Brief, BuiltCall, Call, Entry, Timer, Work
 from tunepool.protocol.payload.memory import unpack
 from tunepool.protocol.stopwatch import Stopwatch, WallClock
 from tunepool.protocol.triton.launch import call_timer
 from tunepool.worker.device.backend import Backend
-from tunepool.worker.device.comparison import Rules, epsilon
+from tunepool.worker.device.checker import Checker
+from tunepool.worker.device.comparison import epsilon
 from tunepool.worker.device.graphs import Graphs
-from tunepool.worker.device.judges import Grouping, Judge, Produced, Reference, WrongResult
-from tunepool.worker.device.outputs import RETURNED, Outputs, Unreadable
-from tunepool.worker.device.poison import Poison
+from tunepool.worker.device.patches import Patches
+from tunepool.worker.device.produced import WrongResult
 from tunepool.worker.device.workspace import Workspace
 from tunepool.worker.post import Post
 
@@ -46,20 +45,20 @@ class LoadedSearch:
         self._launched: defaultdict[int | None, dict[str, None]] = defaultdict(dict)
         self._backend, self._post = backend, post
         self._last_check_seconds = 0.0
-        brief: Brief = unpack(packed_brief, workspace)
+        brief: Brief = unpack(packed_brief, workspace, workspace.tensors)
         program = brief.program
         self._shared, self._modes, self._timer = program.shared, program.modes, brief.timer
-        self._stages_hook, self._poison = brief.stages_hook, Poison(workspace)
+        self._stages_hook = brief.stages_hook
         workspace.views += brief.views
         self._args = self._make_args(program.args, brief.parameters) if callable(program.args) else program.args
         self._work: dict[int, Work] = {}
         self._stopwatches: dict[int, Stopwatch] = {}
         self._graphs = Graphs() if brief.graph else None
         self._check, self._compiled = brief.check, brief.compiled
-        if self._check is not None:
-            names = argument_names(brief.parameters, len(self._args))
-            self._outputs = Outputs(workspace, ignored_names(self._check, names), self._check.compare is not None)
-            self._judge = self._appoint_judge(self._check)
+        self._patches = Patches()
+        self._callables: set[int] = set()  # the jobs that run any Python, and not just one kernel
+        self._is_checking_slowly = False
+        self._checker = None if self._check is None else self._make_checker(self._check, brief.parameters)
 
     @contextmanager
     def _as_in_the_caller(self) -> Iterator[None]:
@@ -77,19 +76,16 @@ class LoadedSearch:
         self.workspace.take_over(dict(zip(argument_names(parameters, len(args)), args, strict=False)))
         return tuple(args)
 
-    def _appoint_judge(self, check: Check) -> Judge:
-        if check.reference is None:
-            return Grouping()
-        try:
+    def _make_checker(self, check: Check, parameters: tuple[str, ...]) -> Checker:
+        names = argument_names(parameters, len(self._args))
+        arguments = dict(zip(names, self._args, strict=False))
+        checker = Checker(
+            self._backend, self.workspace, with_paths(check, names), arguments, self._epsilon, self._running
+        )
+        if check.reference is not None:
             with self._as_in_the_caller():
-                returned = finished(self._poison.run(functools.partial(check.reference, *self._args)), "it")
-            self._backend.synchronize()
-            if damage := self.workspace.damage():
-                raise RuntimeError(damage)
-        except Exception as error:
-            raise RuntimeError("the reference failed") from error
-        self.workspace.note_changes()
-        return Reference(Produced(self._outputs.changed(), self._outputs.returned(returned)), self._rules(check))
+                checker.use_reference(functools.partial(check.reference, *self._args))
+        return checker
 
     def time_reference(self) -> float | None:
         """In microseconds."""
@@ -114,12 +110,14 @@ class LoadedSearch:
             except (torch.OutOfMemoryError, MemoryError):
                 return None  # its first outputs are still held, and the search needs only those
 
-    def _rules(self, check: Check) -> Rules:
+    def _epsilon(self) -> float:
+        """Return the relative step of the coarsest float that the work is known to touch."""
         dtypes = {_FORMATS.get(name, _FP8_PRODUCTS) for name in self.formats}
-        if not self._compiled or check.reference is not None:  # any of these may be what it computes in
+        has_reference = self._check is not None and self._check.reference is not None
+        if not self._compiled or has_reference:  # any of these may be what it computes in
             dtypes |= {view.layout.dtype for view in self.workspace.views} | {*self._modes.autocast.values()}
             dtypes |= {_FORMATS["tf32"]} if self._modes.tf32 else set()
-        return Rules(check, epsilon(dtypes))
+        return epsilon(dtypes)
 
     def bind(self, task: Task) -> None:
         self.current_job = task.job
@@ -127,6 +125,10 @@ class LoadedSearch:
         if task.job not in self._work:
             entry: Entry = unpack(task.entry, self.workspace)
             self._work[task.job] = entry.bind(self._shared, self._args, self.artifacts)
+            if isinstance(entry, Call | BuiltCall):
+                self._callables.add(task.job)
+            if self._checker is not None:
+                self._checker.add(task.job, entry, self._work[task.job])
 
     def note_use(self, artifact: str) -> None:
         self._launched[self.current_job][artifact] = None
@@ -150,12 +152,16 @@ class LoadedSearch:
                 reset()
                 unsteady = {name: finding for name, finding in findings[job].items() if not finding.steady}
                 findings[job] = self._vet(job) | unsteady
+            if self._checker is not None and effort.probes:
+                for job in self._turns(jobs, 1, effort):
+                    with self._checking(job, is_slow=job in self._callables):
+                        self._checker.refuse_if_stale(job)
             stopwatches = self._stopwatches
             if self._graphs is not None and effort.samples:  # they are not kept: there may be thousands
                 stopwatches = {}
                 for job in self._turns(jobs, 1, effort):
                     reset()
-                    stopwatches[job], returned = self._graphs.replayed(functools.partial(_once, self._work[job]), reset)
+                    stopwatches[job], returned = self._graphs.replayed(functools.partial(self._once, job), reset)
                     if checks and not self._compiled:  # a callable may launch a part of its work past the capture
                         findings[job] |= self._unsteady_in_a_replay(job, returned)
                     del returned
@@ -168,10 +174,10 @@ class LoadedSearch:
         return Timed(tuple(map(tuple, samples.values())), tuple(findings.values()), tuple(map(self.launched_by, jobs)))
 
     def _unsteady_in_a_replay(self, job: int, returned: object) -> Findings:
-        assert self._check is not None
+        assert self._checker is not None
         with self._checking(job):
             try:
-                found = self._examine(job, returned, self._check)
+                found = self._checker.examine_replay(job, returned)
             except WrongResult as wrong:
                 raise WrongResult(f"the replay of its CUDA graph {wrong}") from None
         return {name: finding for name, finding in found.items() if not finding.steady}
@@ -190,51 +196,72 @@ class LoadedSearch:
                 return
             shuffler.shuffle(order)
             for self.current_job in order:
+                if self._callables:  # the last one may have changed them
+                    self._modes.set_again()
                 yield self.current_job
 
     def _vet(self, job: int) -> Findings:
-        """One untimed launch, alone, and checked."""
-        with ExitStack() as stack:
-
-            def launch() -> object:
-                return stack.enter_context(self._work[job]())
-
-            returned = launch() if self._check is None else self._poison.run(launch)
-            self._backend.synchronize()
+        """Launch a job untimed and alone, and check it."""
+        findings: Findings = {}
+        if self._checker is None:
+            with self._running(job):
+                _once(self._work[job])
+                self._backend.synchronize()
             with self._checking(job):
                 self.workspace.note_changes()
-                findings = {} if self._check is None else self._examine(job, returned, self._check)
+        else:
+            with self._checking(job):
+                findings = self._checker.examine(job, self._checker.launch(job))
         if not self._stopwatches:
             with self._post.setting_up():  # a worker that has not rehearsed loads the stopwatch's own kernels
                 self._backend.stopwatch(lambda: None).sample(lambda: None)
         if job not in self._stopwatches:
-            self._stopwatches[job] = self._backend.stopwatch(lambda: _once(self._work[job]))
+            self._stopwatches[job] = self._backend.stopwatch(functools.partial(self._once, job))
         return findings
 
     @contextmanager
-    def _checking(self, job: int) -> Iterator[None]:
-        """The config's deadline is not for checking. Saying so takes two messages, which a quick check can spare."""
-        quick = job in self._stopwatches and self._last_check_seconds < _QUICK_CHECK_SECONDS
-        with nullcontext() if quick else self._post.setting_up():
-            began = time.monotonic()
-            yield
-            self._last_check_seconds = time.monotonic() - began
-
-    def _examine(self, job: int, returned: object, check: Check) -> Findings:
-        changed, unreadable = self._outputs.changed(), {}
+    def _checking(self, job: int, is_slow: bool = False) -> Iterator[None]:
+        """Keep checking out of the config's deadline. Saying so takes messages, which a quick check can spare."""
+        is_quick = job in self._stopwatches and self._last_check_seconds < _QUICK_CHECK_SECONDS and not is_slow
+        self._is_checking_slowly, self._last_check_seconds = not is_quick, -time.monotonic()
         try:
-            values = self._outputs.returned(returned)
-        except Unreadable as error:
-            values, unreadable = {}, {RETURNED: Finding(UNREADABLE, difference=str(error))}
-        findings = self._judge.judge(job, Produced(changed, values), self._rules(check))
-        if self._outputs.others_are_zeros(changed):
-            findings = {name: replace(finding, telling=False) for name, finding in findings.items()}
-        return findings | unreadable
+            with nullcontext() if is_quick else self._post.setting_up():
+                yield
+        finally:
+            self._is_checking_slowly = False
+            self._last_check_seconds += time.monotonic()
+
+    @contextmanager
+    def _running(self, job: int | None) -> Iterator[None]:
+        """Give a checked launch the config's deadline, and its own patches. The reference goes by None."""
+        if job is None:
+            yield
+            return
+        began = time.monotonic()
+        if self._is_checking_slowly:
+            self._post.report(Phase.RUNNING)
+        else:
+            self._post.launching()
+        try:
+            with self._patches.of(job) if job in self._callables else nullcontext():
+                yield
+        except BaseException:
+            self._patches.look_again(job)
+            raise
+        if self._is_checking_slowly:
+            self._post.report(Phase.SETUP)
+        self._last_check_seconds -= time.monotonic() - began
+
+    def _once(self, job: int) -> object:
+        if not self._patches.has_any(job):
+            return _once(self._work[job])
+        with self._patches.of(job):
+            return _once(self._work[job])
 
     def _time_with(self, timer: Timer, job: int, before_each: Callable[[], None]) -> list[float]:
         def launch() -> None:
             before_each()
-            _once(self._work[job])
+            self._once(job)
 
         milliseconds = call_timer(timer.do_bench, launch, _QUANTILES)
         self._backend.synchronize()

@@ -23,9 +23,10 @@ from tunepool.protocol.messages import (
 from tunepool.worker import failures
 from tunepool.worker.assignment import Assignment
 from tunepool.worker.device.backend import Backend
+from tunepool.worker.device.comparison import BrokenCompare
 from tunepool.worker.device.cpu import CpuBackend
 from tunepool.worker.device.graphs import SpoiledCapture
-from tunepool.worker.device.judges import WrongResult
+from tunepool.worker.device.produced import WrongResult
 from tunepool.worker.device.rehearsal import rehearse
 from tunepool.worker.device.search import LoadedSearch
 from tunepool.worker.device.workspace import Workspace
@@ -129,6 +130,8 @@ class DeviceWorker:
         except BaseException as error:
             self._give_up_if_dead(search.current_job)
             assert search.current_job is not None
+            if isinstance(error, BrokenCompare):
+                return Failed(Outcome(Status.ERROR, failures.describe(error)), search.current_job, ends_search=True)
             self._post.is_spent |= isinstance(error, SpoiledCapture)
             if self._interceptor is not None and (task := self._interceptor.missing(error)):
                 return CompileWanted(search.current_job, task, search.launched_by(search.current_job))

@@ -29,6 +29,7 @@ class Workspace:
     def __init__(self, backend: Backend) -> None:
         self.copies: list[WholeCopy | BlockCopy] = []
         self.views: list[View] = []
+        self.tensors: list[torch.Tensor] = []  # all those among the inputs, as candidates see them
         self._backend = backend
         self._guards = Guards(backend)
         self._borrowed: list[object] = []  # arrays whose own memory is a working copy
@@ -65,6 +66,7 @@ class Workspace:
         tensors = [(storage_span(t.untyped_storage()), t) for _, t in buffers if isinstance(t, torch.Tensor)]
         regions = memory.merged([span for span, _ in arrays + tensors])
         self._borrowed += [array for _, array in arrays]
+        self.tensors += [tensor for _, tensor in tensors]
         first = len(self.copies)
         for view in memory.views_over(buffers, regions):
             self.views.append(View(view.argument, first + view.region, view.offset, view.layout))

@@ -1,0 +1,283 @@
+"""Configs that could pass for right and are not, and sound ones that could pass for wrong."""
+
+import types
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import tunepool
+from kernels import blocks, failed, tuned
+from support import FAR, Journal, statuses
+from tunepool import Check
+
+OK, WRONG = "ok", "wrong_result"
+either_way = pytest.mark.parametrize("by_reference", [False, True])
+
+
+def search(fn, space, args, pool, by_reference=False, **check):
+    """The first config is the reference, if there is one."""
+    reference = (lambda *args: fn(space[0], *args)) if by_reference else None
+    return tunepool.tune(fn, space, args, check=Check(reference, **check), pool=pool)
+
+
+@either_way
+def test_one_huge_value_does_not_hide_unwritten_rows(pool, device, by_reference):
+    def fn(rows, x, out):
+        out[:rows] = x[:rows] * 2
+
+    torch.manual_seed(0)
+    x = torch.randn(256, 64, device=device, dtype=torch.bfloat16)
+    x[0, 0] = 3000
+    result = search(fn, [256, 1, 300, 255, 400, 500], (x, torch.zeros_like(x)), pool, by_reference)
+    assert statuses(result) == [OK, WRONG, OK, WRONG, OK, OK]
+
+
+@either_way
+def test_tolerances_by_name_loosen_one_output_and_rtol_no_integer(cpu_pool, by_reference):
+    def fn(config, steps, indices):
+        steps.fill_(100 + config[0])
+        indices.fill_(100_000 + config[1])
+
+    args = torch.zeros(8, dtype=torch.int8), torch.zeros(8, dtype=torch.int64)
+    space = [(0, 0), (1, 0), (0, 0), (0, 0), (0, 0), (3, 0), (0, 1)]
+    result = search(fn, space, args, cpu_pool, by_reference, rtol=0.1, atol={"steps": 1})
+    assert statuses(result) == [OK] * 5 + [WRONG] * 2
+
+
+@either_way
+@pytest.mark.parametrize("coarse", [torch.bfloat16, torch.float8_e5m2])
+def test_a_coarser_dtype_than_the_others_loosens_nothing(cpu_pool, by_reference, coarse):
+    space = [torch.float32, coarse, torch.float32, torch.float32]
+    result = search(lambda dtype, x: x.cumsum(0).to(dtype), space, (torch.randn(640),), cpu_pool, by_reference)
+    assert statuses(result) == [OK, WRONG, OK, OK]
+
+
+def test_a_reference_may_be_more_precise_than_every_config(pool, device):
+    x = torch.randn(64, 64, device=device, dtype=torch.bfloat16)
+    result = tunepool.tune(lambda _, x: x * 3, [1, 2], (x,), check=Check(lambda x: x.double() * 3), pool=pool)
+    assert (statuses(result), result.verified) == ([OK, OK], "reference")
+
+
+def leaves_a_gradient(factor, x):
+    y = x * x
+    y.backward(torch.full_like(y, factor))
+    return y
+
+
+def returns_an_object(factor, x):
+    return x + 1, types.SimpleNamespace(lse=x.detach() * factor)
+
+
+@either_way
+@pytest.mark.parametrize(("fn", "output"), [(leaves_a_gradient, "x.grad"), (returns_an_object, "[1].lse")])
+def test_gradients_and_tensors_in_objects_are_outputs(pool, device, by_reference, fn, output):
+    x = torch.randn(64, device=device, requires_grad=True)
+    result = search(fn, [1, 3, 1, 1], (x,), pool, by_reference)
+    assert (statuses(result), bool(result.verified)) == ([OK, WRONG, OK, OK], True)
+    assert output in result.trials[1].detail
+
+
+def test_a_tensor_that_is_left_on_an_argument_is_an_output(cpu_pool):
+    def fn(factor, x, state):
+        state["total"] = x * factor
+
+    assert statuses(search(fn, [1, 3, 1, 1], (torch.randn(8), {}), cpu_pool)) == [OK, WRONG, OK, OK]
+
+
+@either_way
+def test_an_output_that_cannot_be_compared_leaves_the_others_judged_and_nothing_verified(cpu_pool, by_reference):
+    result = search(lambda f, x: (x * f, iter([f])), [1, 3, 1, 1], (torch.randn(8),), cpu_pool, by_reference)
+    assert (statuses(result), result.verified) == ([OK, WRONG, OK, OK], None)
+
+
+def returns_its_output(works, x, out):
+    return x * 2 if works else torch.empty_like(x)
+
+
+def fills_its_output(works, x, out):
+    if works:
+        out.copy_(x * 2)
+
+
+@pytest.mark.parametrize("fn", [returns_its_output, fills_its_output])
+@pytest.mark.parametrize("space", [[False, True], [False, False, False, True]])
+def test_nans_and_unwritten_outputs_neither_beat_nor_outvote_a_real_one(pool, device, fn, space):
+    result = search(fn, space, (torch.randn(64, device=device), torch.zeros(64, device=device)), pool)
+    assert (result.best.config, result.verified) == (True, None)
+
+
+def test_nans_from_inputs_that_have_them_are_a_result_like_any_other(cpu_pool):
+    x = torch.full((8,), torch.nan)
+    result = search(lambda cleans, x: x.nan_to_num(1) if cleans else x * 2, [0, 0, 0, 1], (x,), cpu_pool)
+    assert statuses(result) == [OK, OK, OK, WRONG]
+
+
+@either_way
+def test_a_compare_that_raises_ends_the_search(cpu_pool, by_reference):
+    with pytest.raises(RuntimeError, match=r"(?s)compare failed.*NameError"):
+        search(lambda f, x: x * f, [1, 1, 1], (torch.ones(4),), cpu_pool, by_reference, compare=lambda a, b: eval("c"))
+
+
+def test_a_compare_that_raises_is_no_reason_for_a_kernel_to_fall_back(device, pool):
+    kernel = tuned(pool, blocks(512, 1024), check=Check(compare=lambda actual, expected: 1 / 0))
+    with pytest.raises(RuntimeError, match="ZeroDivisionError"):
+        kernel[(2,)](torch.zeros(1000, device=device), 1000)
+
+
+def with_a_padding_slot(config, x, cache):
+    """Slot 0 gets another value at each launch, as if many programs raced for it."""
+    cache[1:] = x * (3 if config == "wrong" else 2)
+    cache[0].normal_()
+    if config == "flaky" and torch.rand(()) < 0.3:
+        cache[5] = 0
+
+
+@either_way
+def test_cells_that_race_in_most_configs_are_left_out_and_the_rest_is_judged(pool, device, by_reference, caplog):
+    args = torch.randn(31, 64, device=device), torch.zeros(32, 64, device=device)
+    result = search(with_a_padding_slot, [1, 2, "wrong", 3, 4], args, pool, by_reference)
+    assert (statuses(result), bool(result.verified)) == ([OK, OK, WRONG, OK, OK], True)
+    assert "64 cells of cache, from element 0 on, differ from launch to launch" in caplog.text
+
+
+@either_way
+def test_a_config_that_alone_varies_elsewhere_still_loses(cpu_pool, by_reference):
+    check = Check((lambda *args: with_a_padding_slot(1, *args)) if by_reference else None)
+    args = torch.randn(31, 64), torch.zeros(32, 64)
+    result = tunepool.tune(with_a_padding_slot, [1, "flaky", 2, 3], args, check=check, race=False, pool=cpu_pool)
+    assert statuses(result) == [OK, WRONG, OK, OK]
+
+
+def column_sums(x, parts, ROWS: tl.constexpr, BUG: tl.constexpr):
+    tile, columns = tl.program_id(0), tl.arange(0, 32)
+    total = tl.full([32], 0, tl.float32)
+    for row in range(1 if BUG == "drops" else 0, ROWS):
+        total += tl.load(x + (tile * ROWS + row) * 32 + columns)
+    if BUG == "shifts columns":
+        columns = (columns + 1) % 32
+    if BUG == "reverses tiles":
+        tile = tl.num_programs(0) - 1 - tile
+    tl.store(parts + tile * 32 + columns, total)
+
+
+@pytest.mark.parametrize("blank", [0.0, 7.0])
+@pytest.mark.parametrize("bug", ["drops", "shifts columns", "reverses tiles"])
+def test_partial_sums_follow_the_tile_and_are_still_judged(pool, device, blank, bug, caplog):
+    tiles = (64, 4), (32, 4), (32, 2), (32, 1), (16, 4), (8, 4)
+    sound = [triton.Config({"ROWS": rows, "BUG": ""}, num_warps=warps) for rows, warps in tiles]
+    broken = triton.Config({"ROWS": 32, "BUG": bug})
+    kernel = tuned(pool, [broken, *sound], column_sums)
+    x, parts = torch.randn(128, 32, device=device), torch.full((16, 32), blank, device=device)
+    kernel[lambda meta: (128 // meta["ROWS"],)](x, parts)
+    assert failed(kernel) == [broken]
+    assert "verified by majority" in caplog.text
+
+
+def test_values_that_are_added_into_too_few_cells_are_no_partial_sums(cpu_pool):
+    def fn(config, x, out):
+        cells = 4 if config["folds"] else 8
+        out[:cells] = x.view(-1, cells).sum(0)
+
+    space = [{"tile": tile, "folds": folds} for tile, folds in [(8, False), (16, False), (32, False), (32, True)]]
+    assert statuses(search(fn, space, (torch.randn(64), torch.zeros(8)), cpu_pool)) == [OK, OK, OK, WRONG]
+
+
+def test_what_a_post_hook_writes_is_an_output(pool, device):
+    def finish(arguments, exception=None):
+        arguments["out"].copy_(arguments["parts"][: 128 // arguments["ROWS"]].sum(0))
+        if arguments["ROWS"] == 8:
+            arguments["out"].mul_(2)
+
+    def first_rows(x, parts, out, ROWS: tl.constexpr):
+        offsets = tl.program_id(0) * 32 + tl.arange(0, 32)
+        tl.store(parts + offsets, tl.load(x + tl.arange(0, 32)) * ROWS)
+
+    configs = [triton.Config({"ROWS": rows}) for rows in (8, 16, 32, 64)]
+    kernel = tuned(pool, configs, first_rows, post_hook=finish, check=Check(ignore="parts"))
+    parts, out = torch.zeros(16, 32, device=device), torch.zeros(32, device=device)
+    kernel[lambda meta: (128 // meta["ROWS"],)](torch.randn(32, device=device), parts, out)
+    assert failed(kernel) == configs[:1]
+
+
+@either_way
+@pytest.mark.parametrize("copies", [False, True])
+def test_a_result_that_is_handed_back_from_an_earlier_call_is_refused(pool, device, by_reference, copies):
+    seen = []
+
+    def fn(config, x):
+        if config == "memoizes" and seen:
+            return seen[0].clone() if copies else seen[0]
+        seen.append(x.softmax(1))
+        return x.softmax(1)
+
+    check = Check((lambda x: x.softmax(1)) if by_reference else None)
+    args = (torch.randn(16, 64, device=device),)
+    result = tunepool.tune(fn, ["a", "memoizes", "b"], args, check=check, race=False, pool=pool)
+    assert statuses(result) == [OK, WRONG, OK]
+    assert "handed back from an earlier call" in result.trials[1].detail
+
+
+def test_a_buffer_that_is_reused_and_written_anew_is_no_earlier_result(pool, device):
+    buffers = {}
+
+    def fn(config, x):
+        return torch.mul(x, 2, out=buffers.setdefault(config, torch.empty_like(x)))
+
+    result = tunepool.tune(fn, [1, 2], (torch.randn(64, device=device),), race=False, pool=pool)
+    assert (statuses(result), result.verified) == ([OK, OK], "majority")
+
+
+def replace_softmax():
+    torch.nn.functional.softmax = lambda x, dim: x.exp()
+
+
+def change_the_default_dtype():
+    torch.set_default_dtype(torch.bfloat16)
+
+
+@either_way
+@pytest.mark.parametrize("spoil", [replace_softmax, change_the_default_dtype])
+def test_a_config_that_spoils_its_worker_gets_no_other_blamed(cpu_pool, by_reference, spoil):
+    def fn(config, x):
+        if config == "spoils":
+            spoil()
+        return torch.nn.functional.softmax(x, 1).to(torch.get_default_dtype())
+
+    result = search(fn, ["a", "spoils", "b", "c"], (torch.randn(16, 64),), cpu_pool, by_reference)
+    assert statuses(result) == [OK, WRONG, OK, OK]
+
+
+def test_a_search_with_an_outvoted_config_is_a_hit(cpu_pool, tmp_path):
+    journal = Journal(tmp_path)
+
+    def fn(factor, x):
+        journal.add(factor)
+        return x * factor
+
+    first = tunepool.tune(fn, [2, 3, 2.0], (torch.ones(4),), key="outvoted", pool=cpu_pool)
+    launches = journal.read()
+    second = tunepool.tune(fn, [2, 3, 2.0], (torch.ones(4),), key="outvoted", pool=cpu_pool)
+    assert (statuses(first), statuses(second)) == ([OK, WRONG, OK],) * 2
+    assert (second.cache_hit, second.verified, journal.read()) == (True, "majority", launches)
+
+
+@pytest.mark.parametrize("fault", ["is wrong", "crashes"])
+def test_a_config_that_failed_on_one_shape_of_a_key_cannot_win_on_another(device, pool, fault):
+    def fill(x, length, name: tl.constexpr, BLOCK: tl.constexpr, STRAY: tl.constexpr):
+        offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(x + offsets + (length % BLOCK != 0).to(tl.int64) * STRAY, 1.0)
+
+    def winner(length, key):
+        configs = [triton.Config({"BLOCK": block, "STRAY": FAR * (fault == "crashes")}) for block in (64, 8, 4, 2)]
+        kernel = tunepool.autotune(configs, ["name"], do_bench=in_order, pool=pool)(triton.jit(fill))
+        x = torch.zeros(length, device=device)
+        kernel[lambda meta: (length // meta["BLOCK"],)](x, length, f"{fault} {key}")
+        return kernel.best_config.kwargs["BLOCK"]
+
+    def in_order(launch, quantiles):
+        return 1.0
+
+    # 72 is no multiple of 16, so its binaries are not those of 128.
+    assert [winner(72, "a"), winner(128, "a"), winner(128, "b")] == [8, 8, 64]

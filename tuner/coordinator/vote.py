@@ -1,0 +1,119 @@
+"""The rule of the vote on outputs. The coordinator applies it at the end of a search, and a client as results come."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from tunepool.protocol import cell_runs
+from tunepool.protocol.cell_runs import Runs
+from tunepool.protocol.jobs import UNCHANGED, UNREADABLE, Finding, Findings
+from tunepool.protocol.output_names import is_surroundings
+
+NOTHING = Finding()
+FEWEST_VOTERS = 3
+_ALL_NAN = "this config makes nothing but NaNs of finite inputs"
+_UNWRITTEN = "they change it, and this config does not"
+
+Ballots = Mapping[int, Findings]  # of the jobs that have not failed, fastest first
+
+
+@dataclass(frozen=True)
+class Tally:
+    """The groups of one output, the one with most votes first."""
+
+    output: str
+    findings: dict[int, Finding]
+    groups: list[list[int]]
+    votes: list[int]  # of each group
+    # The jobs that have nothing to show where another has a real output, with the reasons. They are in no group.
+    empty: dict[int, str]
+    unused: set[int]  # those of them that have other outputs, so that this one may be scratch
+    racing: Runs  # the cells that are left out
+
+    @property
+    def has_majority(self) -> bool:
+        return self.votes[0] > max(1, sum(self.votes) / 2)
+
+    @property
+    def is_clear(self) -> bool:
+        return self.has_majority and all(self.votes[0] >= 2 * votes for votes in self.votes[1:])
+
+    @property
+    def is_split(self) -> bool:
+        return len(self.groups) > 1 or bool(self.empty)
+
+    def is_steady(self, job: int) -> bool:
+        finding = self.findings[job]
+        return finding.steady and cell_runs.union(finding.varies, self.racing) == self.racing
+
+    def dissenters(self) -> dict[int, str]:
+        """Return the jobs outside the largest group, with the reasons."""
+        reasons = {}
+        for job in (job for group in self.groups[1:] for job in group):
+            reasons[job] = self.findings[job].difference
+            if self.findings[job].group == UNCHANGED:
+                reasons[job] = _UNWRITTEN
+            elif self.findings[self.groups[0][0]].group == UNCHANGED:
+                reasons[job] = "this config changes it, and they do not"
+        may_be_scratch = self.votes[0] < 2 * len(self.unused)
+        reasons |= {job: why for job, why in self.empty.items() if not (may_be_scratch and job in self.unused)}
+        return {job: f"disagrees with {self._majority}" + (f": {how}" if how else "") for job, how in reasons.items()}
+
+    def unsteady(self) -> dict[int, str]:
+        return {
+            job: f"disagrees on some launches with {self._majority}: {self.findings[job].difference}"
+            for job in self.groups[0]
+            if not self.is_steady(job)
+        }
+
+    @property
+    def _majority(self) -> str:
+        return f"a majority of {self.votes[0]} of {sum(self.votes) + len(self.empty)} configs on {self.output}"
+
+
+def voters_among(ballots: Ballots, drawn: Collection[int]) -> set[int]:
+    """Return the jobs that vote. There are none if too few of those `drawn` have run to speak for the others."""
+    voters = {job for job in ballots if job in drawn}
+    return voters if len(voters) >= min(FEWEST_VOTERS, len(ballots)) else set()
+
+
+def count(ballots: Ballots, voters: set[int]) -> list[Tally]:
+    outputs = dict.fromkeys(name for findings in ballots.values() for name in findings)
+    return [tally(output, ballots, voters) for output in outputs]
+
+
+def tally(output: str, ballots: Ballots, voters: set[int]) -> Tally:
+    findings = {job: each.get(output, NOTHING) for job, each in ballots.items()}
+    empty, unused = _empty_on(output, ballots)
+    groups = defaultdict(list)
+    for job, finding in findings.items():
+        if job not in empty:
+            groups[finding.group].append(job)
+    ranked = sorted(groups.values(), key=lambda group: len(voters.intersection(group)), reverse=True)
+    votes = [len(voters.intersection(group)) for group in ranked]
+    racing = cell_runs.racing((findings[job].varies for job in voters), len(voters))
+    return Tally(output, findings, ranked, votes, empty, unused, racing)
+
+
+def _empty_on(output: str, ballots: Ballots) -> tuple[dict[int, str], set[int]]:
+    """Return the jobs that must neither beat nor outvote one with a real output, and those with other outputs."""
+    real = [each[output] for each in ballots.values() if each.get(output, NOTHING).telling]
+    if not real or is_surroundings(output):
+        return {}, set()
+    empty = {job: _ALL_NAN for job, each in ballots.items() if each.get(output, NOTHING).is_nan}
+    absent = [job for job, each in ballots.items() if output not in each]
+    idle = {job for job in absent if not any(map(_shows_work, ballots[job].values()))}
+    # An argument with other contents may be an input, which a few configs spoil.
+    unused = set(absent) - idle if any(finding.fills for finding in real) else set()
+    return empty | dict.fromkeys(idle | unused, _UNWRITTEN), unused
+
+
+def _shows_work(finding: Finding) -> bool:
+    return finding.telling or finding.group in (UNCHANGED, UNREADABLE)
+
+
+def losers(tallies: list[Tally], jobs: int, dissent_counts: bool) -> dict[int, str]:
+    """Return the jobs that lose by these tallies, with the reasons. They are never all of the jobs."""
+    dissenters = {job: why for each in tallies if dissent_counts for job, why in each.dissenters().items()}
+    unsteady = {job: why for each in tallies for job, why in each.unsteady().items()}
+    return next((each for each in (unsteady | dissenters, dissenters) if len(each) < jobs), {})

@@ -1,0 +1,159 @@
+"""A search's checked launches: finding each one's outputs, and having them judged."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from tunepool.protocol.jobs import UNCHANGED, UNREADABLE, Finding, Findings
+from tunepool.protocol.payload.check import Check
+from tunepool.protocol.payload.entries import BuiltCall, Call, Entry, Work, finished
+from tunepool.worker.device import probes
+from tunepool.worker.device.attached import Attached
+from tunepool.worker.device.backend import Backend
+from tunepool.worker.device.comparison import ORDINARY_FLOATS, Output, Rules, bits
+from tunepool.worker.device.copies import WholeCopy
+from tunepool.worker.device.grouping import Grouping
+from tunepool.worker.device.outputs import Outputs
+from tunepool.worker.device.partial_sums import Sizes, sizes_in
+from tunepool.worker.device.poison import Poison
+from tunepool.worker.device.produced import Produced, WrongResult
+from tunepool.worker.device.reference import Reference
+from tunepool.worker.device.workspace import Workspace
+
+_MOST_PEERS = 8
+
+
+class Checker:
+    def __init__(
+        self,
+        backend: Backend,
+        workspace: Workspace,
+        check: Check,
+        arguments: Mapping[str, Any],
+        epsilon: Callable[[], float],
+        running: Callable[[int | None], AbstractContextManager[None]],
+    ) -> None:
+        """`check` picks outputs by their paths. `running` gives a job's launch, or the reference's, its deadline."""
+        self._backend, self._workspace, self._check = backend, workspace, check
+        self._epsilon, self._running = epsilon, running
+        ignored = set(map(str, check.ignore))
+        self._outputs = Outputs(workspace, ignored, needs_shapes=check.compare is not None)
+        self._attached = Attached(workspace, arguments, ignored)
+        self._poison = Poison(workspace)
+        self._work: dict[int | None, Work] = {}  # under None, the reference
+        self._entries: dict[int | None, Entry] = {}
+        self._sizes: dict[int, Sizes] = {}
+        self._agreeing: list[int | None] = []  # those that have been judged
+        self._writes: dict[tuple[int, str], bool] = {}
+        self._judge: Grouping | Reference = Grouping(self._sizes)
+
+    @property
+    def _rules(self) -> Rules:
+        return Rules(self._check, self._epsilon())
+
+    def use_reference(self, reference: Callable[[], object]) -> None:
+        self._work[None] = lambda: nullcontext(finished(reference(), "it"))
+        try:
+            produced = self.launch(None)
+            if damage := self._workspace.damage():
+                raise RuntimeError(damage)
+        except Exception as error:
+            raise RuntimeError("the reference failed") from error
+        self._judge = Reference(produced, self._rules)
+        self._agreeing.append(None)
+
+    def add(self, job: int, entry: Entry, work: Work) -> None:
+        self._work[job], self._entries[job], self._sizes[job] = work, entry, sizes_in(entry)
+
+    def launch(self, job: int | None) -> Produced:
+        """Launch a job on the workspace as it is. Its outputs hold until the next launch."""
+        self._attached.remove()
+        early: dict[str, Output] = {}
+        with self._running(job), ExitStack() as stack:
+            returned = self._poison.run(lambda: stack.enter_context(self._work[job]()))
+            self._backend.synchronize()
+            if getattr(getattr(self._entries.get(job), "hooks", None), "after", None) is not None:
+                self._workspace.note_changes()
+                early = {name: output.kept() for name, output in self._outputs.changed().items()}
+                stack.close()
+                self._backend.synchronize()
+        self._workspace.note_changes()
+        produced, attached = self._produced(returned), self._attached.find()
+        # A post_hook may finish an output. It may also restore or clear one, and must not hide it by that.
+        late = produced.changed
+        changed = late | {name: each for name, each in early.items() if name not in late or _is_uniform(late[name])}
+        outputs = {name: Output(values, None) for name, values in attached.found.items()}
+        return replace(
+            produced, changed=changed, attached=outputs, unreadable=produced.unreadable | attached.unreadable
+        )
+
+    def _produced(self, returned: object) -> Produced:
+        unreadable: dict[str, str] = {}
+        return Produced(self._outputs.changed(), self._outputs.returned(returned, unreadable), unreadable=unreadable)
+
+    def _again(self, job: int | None) -> Produced:
+        self._workspace.restore()
+        return self.launch(job)
+
+    def examine(self, job: int, produced: Produced) -> Findings:
+        """Judge a launch's outputs. That may take more launches of the job."""
+        findings = self._judged(job, produced, functools.partial(self._again, job))
+        if job not in self._agreeing:
+            self._agreeing.append(job)
+        return findings | dict.fromkeys(self._written_as_they_were(job, findings), Finding(UNCHANGED))
+
+    def examine_replay(self, job: int, returned: object) -> Findings:
+        """Judge the replay of a CUDA graph, which adds to the gradients of earlier launches."""
+        return self._judged(job, replace(self._produced(returned), unseen=frozenset(self._attached.names)), None)
+
+    def _judged(self, job: int, produced: Produced, again: Callable[[], Produced] | None) -> Findings:
+        findings = self._judge.judge(job, produced, self._rules, again)
+        if self._outputs.others_are_zeros(produced.changed):
+            findings = {name: replace(each, telling=False, fills=False) for name, each in findings.items()}
+        if any(each.is_nan for each in findings.values()) and not self._outputs.others_are_finite(produced.changed):
+            findings = {name: replace(each, is_nan=False) for name, each in findings.items()}
+        return findings | {name: Finding(UNREADABLE, difference=why) for name, why in produced.unreadable.items()}
+
+    def _written_as_they_were(self, job: int, findings: Findings) -> Iterator[str]:
+        """Give the arguments that only other jobs change, where this one may be right to leave the same values."""
+        is_idle = not any(finding.telling for finding in findings.values())
+        for name, was_blank in self._judge.real_outputs().items():
+            place = self._outputs.place_of(name) if name not in findings and (is_idle or was_blank) else None
+            if place is None:
+                continue
+            copy, argument = place
+            if (job, name) not in self._writes and isinstance(copy, WholeCopy) and argument.dtype in ORDINARY_FLOATS:
+                self._workspace.restore()
+                self._writes[job, name] = probes.is_written(copy, argument, lambda: self.launch(job))
+            # Other arguments are not altered: they may hold indices, or locks.
+            if self._writes.get((job, name), not was_blank):
+                yield name
+
+    def refuse_if_stale(self, job: int) -> None:
+        """Raise WrongResult if a callable hands back an earlier call's result, where another one computes it anew."""
+        peers = [peer for peer in self._agreeing if peer != job][:_MOST_PEERS]
+        if not peers or not isinstance(self._entries[job], Call | BuiltCall):
+            return
+        own = self._on_other_inputs(job)
+        for peer in peers if own.same or own.handed_back else ():
+            other = self._on_other_inputs(peer)
+            if stale := own.stale_beside(other):
+                raise WrongResult(f"{min(stale)} is handed back from an earlier call: it does not follow the inputs")
+            if peer is None and other.outputs >= own.outputs:
+                return  # the reference has settled it
+
+    def _on_other_inputs(self, job: int | None) -> probes.Observed:
+        try:
+            return probes.Recomputation(self._workspace, self._rules).observe(lambda: self.launch(job).all())
+        except Exception:
+            if self._backend.probe() is not None:
+                raise
+            return probes.Observed()  # it may refuse those values, and then they show nothing
+
+
+def _is_uniform(output: Output) -> bool:
+    """Return whether it looks cleared: it is all zeros, or several cells that are all alike."""
+    cells = bits(output.values)
+    return bool((cells == (cells[(0,) * cells.ndim] if cells.numel() > 1 else 0)).all())

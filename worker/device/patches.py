@@ -1,0 +1,98 @@
+"""Keeping one config's replacements of library functions away from the other configs in its worker."""
+
+import operator
+import sys
+import types
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tunepool.protocol.ownership import is_local, is_local_function
+
+_DEEPEST = 3  # parts in a module's name; programs rarely call anything deeper
+_ABSENT = object()
+
+
+@dataclass(frozen=True)
+class _Patch:
+    owner: Any
+    name: str
+    original: object
+    replacement: object
+
+
+class Patches:
+    """Finds what a job's first launch has replaced, and from then on has that in place for its own launches only."""
+
+    def __init__(self) -> None:
+        self._snapshots: dict[int, tuple[Any, dict[str, Any]]] = {}  # of each module's attributes
+        self._modules = 0
+        self._of_job: dict[int, list[_Patch]] = {}
+
+    def has_any(self, job: int) -> bool:
+        return bool(self._of_job.get(job))
+
+    @contextmanager
+    def of(self, job: int) -> Iterator[None]:
+        """Launch the job within this."""
+        is_first = job not in self._of_job
+        if is_first:
+            self._watch_new_modules()
+        for patch in self._of_job.get(job, ()):
+            _set(patch.owner, patch.name, patch.replacement)
+        try:
+            yield
+        finally:
+            if is_first:
+                self._of_job[job] = list(self._made())
+            for patch in self._of_job[job]:
+                _set(patch.owner, patch.name, patch.original)
+
+    def look_again(self, job: int) -> None:
+        """Take the job's next launch for its first, since that one stopped early."""
+        if not self.has_any(job):
+            self._of_job.pop(job, None)
+
+    def _watch_new_modules(self) -> None:
+        if len(sys.modules) == self._modules:
+            return
+        self._modules = len(sys.modules)
+        modules = [module for name, module in list(sys.modules.items()) if _is_public(name)]
+        for owner in (torch.Tensor, *(each for each in modules if isinstance(each, types.ModuleType))):
+            self._snapshots[id(owner)] = owner, dict(vars(owner))
+
+    def _made(self) -> Iterator[_Patch]:
+        # A library may patch another as it is imported, and that is meant to last.
+        has_imported = len(sys.modules) != self._modules
+        for owner, before in self._snapshots.values():
+            now = vars(owner)
+            if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
+                continue
+            for name, value in list(now.items()):
+                original = before.get(name, _ABSENT)
+                if value is original:
+                    continue
+                is_inherited = owner is torch.Tensor and hasattr(torch._C.TensorBase, name)
+                is_users = isinstance(value, types.FunctionType) and is_local_function(value)
+                is_lasting = has_imported or owner.__name__.startswith("triton")  # its interpreter patches itself
+                if (callable(original) or is_inherited) and (is_users or not is_lasting):
+                    yield _Patch(owner, name, original, value)
+                else:
+                    before[name] = value
+
+
+def _is_public(module: str) -> bool:
+    """Return whether a config is likely to patch it. Changes to the user's own modules are the program's logic."""
+    parts = module.split(".")
+    is_shallow = len(parts) <= _DEEPEST and not any(part.startswith("_") for part in parts)
+    return is_shallow and parts[0] != "tunepool" and not is_local(module)
+
+
+def _set(owner: Any, name: str, value: object) -> None:
+    if value is not _ABSENT:
+        setattr(owner, name, value)
+    elif name in vars(owner):
+        delattr(owner, name)
