@@ -93,3 +93,36 @@ def test_the_short_cut_gives_the_verdict_of_a_comparison_of_every_cell(dtype):
         assert (Expected(Output(expected, None)).difference(actual, rules) == "") == close
         verdicts.add(close)
     assert verdicts == {True, False}
+
+
+def activations(kind):
+    x = torch.randn(64, 48)
+    if kind == "outlier channels":
+        x[:, ::16] *= 100
+    elif kind == "huge values":
+        x[[3, 40], [5, 20]] = 3000
+    else:
+        x *= 10 ** torch.empty(64, 1).uniform_(-3, 1)
+    return x
+
+
+@pytest.mark.parametrize("kind", ["outlier channels", "huge values", "uneven rows"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_each_part_of_an_output_is_judged_on_its_own_scale(device, kind, dtype):
+    exact = activations(kind).to(device)
+    expected, smallest_row = exact.to(dtype), int(exact.abs().median(1).values.argmin())
+    rounded_otherwise = (exact * (1 + torch.finfo(dtype).eps * torch.empty_like(exact).uniform_(-1, 1))).to(dtype)
+    assert not differs(rounded_otherwise, expected)
+    unwritten_row, scaled_column = expected.clone(), expected.clone()
+    unwritten_row[smallest_row] = 0
+    scaled_column[:, 7] *= 1.5
+    assert "not written" in differs(unwritten_row, expected)
+    assert differs(scaled_column, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int64])
+def test_rtol_loosens_no_integer_and_atol_no_boolean(dtype):
+    expected = torch.full((4,), 100).to(dtype)
+    actual = torch.tensor([100, 100, 100, 0 if dtype is torch.bool else 101]).to(dtype)
+    assert Expected(Output(expected, None)).difference(actual, Rules(Check(rtol=5), 0))
+    assert bool(Expected(Output(expected, None)).difference(actual, Rules(Check(atol=1), 0))) == (dtype is torch.bool)
