@@ -38,9 +38,10 @@ class Dissent:
         return replace(self._trials[position], status=Status.WRONG_RESULT, time_us=None, samples=(), detail=detail)
 
     def _losers(self) -> Iterator[int]:
-        voters = vote.voters_among(self._ballots, set(filter(self._votes, self._ballots)))
+        drawn = set(filter(self._votes, self._ballots))
+        voters = vote.voters_among(self._ballots, drawn) or set(self._ballots)
         outputs = {name for findings in self._ballots.values() for name in findings}
-        for output in outputs if voters else ():
+        for output in outputs:
             for ballots in self._comparable(output):
                 tally = vote.tally(output, ballots, voters & ballots.keys())
                 has_quorum = sum(tally.votes) + len(tally.empty) >= min(vote.FEWEST_VOTERS, len(voters))
