@@ -76,7 +76,7 @@ def server_key() -> str | None:
 
 
 def settings_file() -> str | None:
-    """The file that gives options to kernels by their names."""
+    """Return the file that gives options to kernels by their names."""
     return os.environ.get(SETTINGS_FILE) or None
 
 
@@ -153,7 +153,7 @@ def take_startup() -> str:
 
 
 def mps_pipe_folder() -> Path:
-    """The folder in which NVIDIA MPS listens for this process, if it runs."""
+    """Return the folder in which NVIDIA MPS listens for this process, if it runs."""
     return Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY") or "/tmp/nvidia-mps")
 
 

@@ -58,7 +58,7 @@ class Table:
 
 
 class Strict(Autotuner):
-    """It is unhashable, has no attributes beyond its own, and counts how often it prunes."""
+    """This autotuner is unhashable, has no attributes beyond its own, and counts how often it prunes."""
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)

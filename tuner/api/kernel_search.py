@@ -93,7 +93,7 @@ class KernelSearch:
 
     @property
     def trials(self) -> dict[int, Trial]:
-        """Those that have run or been recalled in the pool, by the index of their candidate."""
+        """Return the trials that have run or been recalled in the pool, by the index of their candidate."""
         return {} if self._latest is None else self._latest.trials
 
     def _run(self, leads: Iterable[Any]) -> Ranking | Obstacle:

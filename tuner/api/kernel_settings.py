@@ -102,7 +102,7 @@ def _with_layers(own: KernelSettings, layers: list["Overrides"], tuner: Any) -> 
 
 @functools.cache
 def _warn_at_exit() -> None:
-    """Do so only in a process that has launched a kernel. A launcher such as torchrun has the settings too."""
+    """Warn of unused settings at exit, if a kernel was launched. A launcher such as torchrun has them too."""
     atexit.register(_warn_of_unused_settings)
 
 

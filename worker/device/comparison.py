@@ -152,7 +152,7 @@ class Expected:
 
     @property
     def row_length(self) -> int | None:
-        """The cells in each of its rows, if it has long rows and columns."""
+        """Return the number of cells in a row, if the output has long rows and columns."""
         shape = list(self.values.shape)
         if self.values.is_complex() and shape:
             shape[-1] *= 2
@@ -160,7 +160,7 @@ class Expected:
 
     @property
     def is_in_blocks(self) -> bool:
-        """Whether it is only the written blocks of a large storage."""
+        """Return whether the output is only the written blocks of a large storage."""
         return self._latest_before is not None
 
     @property
@@ -185,7 +185,7 @@ class Expected:
 
     @property
     def _scales(self) -> Scales:
-        """The scales of its parts. Masks, such as -1e4, stand far above the other cells and are left out."""
+        """Return the scales of the output's parts. Masks, such as -1e4, stand far above the rest and are left out."""
         if self._measured is None:
             top = self._peak
             while top >= _LEAST_MASK and 0 < (rest := self._largest_below(top / 4)) < top / _MASK_GAP:

@@ -121,7 +121,7 @@ class Grouping:
         return {name: finding.fills for name, finding in findings if finding.telling}
 
     def judge(self, job: int, produced: Produced, rules: Rules, again: Again | None = None) -> Findings:
-        """Without `again`, no cell is newly excused for varying from launch to launch."""
+        """Put each output into a group. Cells that vary are newly excused only if `again` is given."""
         outputs = produced.all()
         # The others' races do not excuse a first launch: whether most jobs vary is known only if each is repeated.
         is_new = self._variation.count(job)

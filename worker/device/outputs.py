@@ -107,7 +107,7 @@ def _split_by_size(views: list[View], region_bytes: int) -> tuple[list[View], li
 
 class Outputs:
     def __init__(self, workspace: Workspace, ignored: set[str], needs_shapes: bool = False) -> None:
-        """With `needs_shapes` each argument is compared in its own shape, however large it is."""
+        """Each argument is compared in its own shape, however large it is, if `needs_shapes` is set."""
         self._ignored = ignored
         self._names: Counter[str] = Counter()
         self._storages = [

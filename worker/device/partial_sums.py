@@ -45,7 +45,7 @@ def _whole_numbers(value: Any, path: str, depth: int) -> Iterator[tuple[str, int
 
 @dataclass(frozen=True)
 class Match:
-    """Says that two buffers have the same totals."""
+    """Two buffers have the same totals."""
 
     extents: list[tuple[int, int]]  # how far the two are filled, along each dimension in which that differs
     is_nested: bool  # each cell of the coarser one is the sum of its own cells in the finer one
@@ -62,14 +62,14 @@ class Partials:
 
     @property
     def _terms(self) -> torch.Tensor:
-        """The written values, and zeros in the other cells."""
+        """Return the written values, with zeros in the other cells."""
         values, before = self._expected.values, self._expected.before
         is_unwritten = values != values if before is None else bits(values) == bits(before)
         return values.masked_fill(is_unwritten, 0)
 
     @functools.cached_property
     def extents(self) -> tuple[int, ...]:
-        """How far it is filled along each dimension, and then as a flat array. It is empty if nothing is."""
+        """Return how far the buffer is filled along each dimension and as a flat array, or () if it is not filled."""
         is_filled = self._terms != 0 if self._may_be else None
         if is_filled is None or not is_filled.any():
             return ()

@@ -37,7 +37,7 @@ class Reference:
         return {}
 
     def judge(self, job: int, produced: Produced, rules: Rules, again: Again | None = None) -> Findings:
-        """Without `again`, no cell is newly excused for varying from launch to launch."""
+        """Hold each output to the reference. Cells that vary are newly excused only if `again` is given."""
         is_new = self._variation.count(job)
         outputs, wrong, uncompared = self._pair_up(produced, rules)
         rules_of = {name: rules.of(name, self._dtype(job, name, output, is_new)) for name, output in outputs.items()}

@@ -59,7 +59,7 @@ class Scales:
 
     @functools.cached_property
     def smallest(self) -> float:
-        """The least scale of any cell."""
+        """Return the least scale of any cell."""
         return float(torch.minimum(self._rows.min() * self._columns.min(), self._peak))
 
     def own(self, rows: slice) -> torch.Tensor:
@@ -81,7 +81,7 @@ class Scales:
 
     @functools.cached_property
     def _row_shares(self) -> torch.Tensor:
-        """Each row's size as a share of the largest row's, by its scale or by its peak."""
+        """Return each row's size as a share of the largest row's, by its scale or by its peak."""
         by_scale = self._nearby_rows / self._nearby_rows.max()
         by_peak = _raised_to_neighbours(self._row_peaks) / self._peak
         return torch.maximum(by_scale, by_peak).nan_to_num(0)
