@@ -60,6 +60,7 @@ class Status(str, enum.Enum):
 
 UNCHANGED = ""  # the group of an output that doing nothing would have produced too
 UNREADABLE = "unreadable"  # the group of an output that was not compared
+ABSENT = "absent"  # the group of a gradient or the like that the reference leaves, and the job does not
 GROUP_SEPARATOR = "/"  # groups whose names are the same up to it are of one worker
 
 
@@ -190,6 +191,7 @@ class Job:
     compiles: tuple[Compile, ...] = ()
     is_baseline: bool = False
     votes: bool = True  # False: it is judged by the majority, and is no part of it
+    is_callable: bool = False  # it runs any Python, and not just one kernel, so it can keep an earlier result
 
 
 @dataclass(frozen=True)
@@ -233,4 +235,4 @@ class Effort:
     at_least: int
     seconds: float
     checks: int = 0
-    probes: bool = False  # each job is also launched on other values, to see that it computes its result anew
+    probes: bool = False  # the first job is launched on other values, to see that it computes anew where the rest do

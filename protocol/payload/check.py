@@ -93,7 +93,7 @@ def can_exist(output: str | int, names: Sequence[str]) -> bool:
     """Return whether a launch whose arguments have these names can have the output."""
     if isinstance(output, int):
         return 0 <= output < len(names)
-    return is_within(output, RETURN) or output.removesuffix(".grad") in names
+    return any(is_within(output, name) for name in (RETURN, *names))
 
 
 def with_paths(check: Check, names: Sequence[str], skips_unknown: bool = False) -> Check:

@@ -1,5 +1,7 @@
 """Configs that could pass for right and are not, and sound ones that could pass for wrong."""
 
+import collections
+import os
 import types
 
 import pytest
@@ -86,6 +88,61 @@ def test_a_tensor_that_is_left_on_an_argument_is_an_output(cpu_pool):
     assert statuses(search(fn, [1, 3, 1, 1], (torch.randn(8), {}), cpu_pool)) == [OK, WRONG, OK, OK]
 
 
+def test_what_each_launch_appends_to_an_argument_is_an_output_that_can_be_ignored(cpu_pool):
+    def fn(factor, x, results):
+        results.append(x * factor)
+        return x + 1
+
+    args = torch.randn(8), []
+    assert statuses(search(fn, [1, 3, 1, 1], args, cpu_pool)) == [OK, WRONG, OK, OK]
+    assert statuses(search(fn, [1, 3, 1, 1], args, cpu_pool, ignore=["results[-1]"])) == [OK] * 4
+
+
+def caches_a_table(config, x, state):
+    if config and not state.has_table:
+        state.has_table, state.tables["cos"] = True, torch.arange(8.0).cos()
+    return x * (state.tables["cos"] if config else torch.arange(8.0).cos())
+
+
+def logs_each_step(config, x, state):
+    state.tables[len(state.tables)] = x * config
+    return x + 1
+
+
+def keeps_a_running_total(config, x, state):
+    state.tables["total"] = state.tables.get("total", 0) + x
+    return x + 1
+
+
+class Tables(collections.OrderedDict):
+    """Like the outputs of some model libraries, this dict cannot be copied by its own method."""
+
+    def copy(self):
+        raise TypeError("it needs arguments")
+
+
+@either_way
+@pytest.mark.parametrize(
+    ("fn", "is_verified"), [(caches_a_table, True), (logs_each_step, True), (keeps_a_running_total, False)]
+)
+def test_state_that_a_callable_keeps_on_its_arguments_costs_no_config(cpu_pool, by_reference, fn, is_verified):
+    args = torch.randn(8), types.SimpleNamespace(has_table=False, tables=Tables())
+    result = search(fn, [0, 1, 2], args, cpu_pool, by_reference)
+    assert (statuses(result), bool(result.verified)) == ([OK] * 3, is_verified)
+
+
+@pytest.mark.parametrize(("space", "expected"), [([False, False], [OK, OK]), ([False, True], [WRONG, OK])])
+def test_a_gradient_that_the_reference_leaves_is_demanded_only_if_some_config_leaves_it(cpu_pool, space, expected):
+    def fn(by_autograd, x, dx):
+        if by_autograd:
+            (x * x).sum().backward()
+        dx.copy_(2 * x.detach())
+
+    args = torch.randn(64, requires_grad=True), torch.zeros(64)
+    result = tunepool.tune(fn, space, args, check=Check(lambda *args: fn(True, *args)), pool=cpu_pool)
+    assert (statuses(result), result.verified) == (expected, "reference")
+
+
 @either_way
 def test_an_output_that_cannot_be_compared_leaves_the_others_judged_and_nothing_verified(cpu_pool, by_reference):
     result = search(lambda f, x: (x * f, iter([f])), [1, 3, 1, 1], (torch.randn(8),), cpu_pool, by_reference)
@@ -150,6 +207,18 @@ def test_a_config_that_alone_varies_elsewhere_still_loses(cpu_pool, by_reference
     assert statuses(result) == [OK, WRONG, OK, OK]
 
 
+def test_a_config_that_matches_the_reference_everywhere_beats_those_that_race(cpu_pool):
+    def fn(races, x, out):
+        out.copy_(x * 2)
+        if races:
+            out[:24].normal_()
+        else:
+            torch.ones(1 << 20).cumsum(0)
+
+    args, check = (torch.randn(64, 64), torch.zeros(64, 64)), Check(lambda x, out: out.copy_(x * 2))
+    assert tunepool.tune(fn, [1, 2, 3, 0], args, check=check, pool=cpu_pool).best.config == 0
+
+
 def column_sums(x, parts, ROWS: tl.constexpr, BUG: tl.constexpr):
     tile, columns = tl.program_id(0), tl.arange(0, 32)
     total = tl.full([32], 0, tl.float32)
@@ -182,6 +251,23 @@ def test_values_that_are_added_into_too_few_cells_are_no_partial_sums(cpu_pool):
 
     space = [{"tile": tile, "folds": folds} for tile, folds in [(8, False), (16, False), (32, False), (32, True)]]
     assert statuses(search(fn, space, (torch.randn(64), torch.zeros(8)), cpu_pool)) == [OK, OK, OK, WRONG]
+
+
+def test_a_softmax_whose_tile_is_too_short_is_no_partial_sums(cpu_pool):
+    def fn(config, x, out):
+        out[:, : config["tile"]] = x[:, : config["tile"]].softmax(1)
+
+    space = [{"tile": 256, "num_warps": warps} for warps in (1, 2, 4)] + [{"tile": 64}]
+    assert statuses(search(fn, space, (torch.randn(4, 256), torch.zeros(4, 256)), cpu_pool)) == [OK, OK, OK, WRONG]
+
+
+def test_a_reference_may_give_the_totals_of_partial_sums_but_a_misplaced_row_is_none(cpu_pool):
+    def fn(config, x, parts):
+        tiles, first = config
+        parts[first : first + tiles] = x.view(tiles, -1, 32).sum(1)
+
+    args = torch.randn(64, 32), torch.zeros(16, 32)
+    assert statuses(search(fn, [(1, 0), (4, 0), (1, 5), (4, 1)], args, cpu_pool, True)) == [OK, OK, WRONG, WRONG]
 
 
 def test_what_a_post_hook_writes_is_an_output(pool, device):
@@ -219,6 +305,43 @@ def test_a_result_that_is_handed_back_from_an_earlier_call_is_refused(pool, devi
     assert "handed back from an earlier call" in result.trials[1].detail
 
 
+def test_an_earlier_result_is_refused_on_a_worker_that_has_seen_no_other_config(cpu_pool):
+    seen = {}
+
+    def fn(config, x):
+        if config == "crashes":
+            os.abort()
+        if config != "memoizes" or not seen:
+            seen[config] = x.softmax(1)
+        return seen.pop(config) if config != "memoizes" else seen[config]
+
+    space, args = ["memoizes", "a", "b", "crashes"], (torch.randn(256, 1024),)
+    assert statuses(tunepool.tune(fn, space, args, race=False, pool=cpu_pool)) == [WRONG, OK, OK, "crashed"]
+
+
+def test_a_constant_that_is_kept_and_returned_is_no_earlier_result(cpu_pool):
+    tables = {}
+
+    def fn(keeps, x):
+        if not (keeps and keeps in tables):
+            tables[keeps] = torch.arange(1e5).cos()
+        return x * 2, tables[keeps]
+
+    result = tunepool.tune(fn, [True, False], (torch.randn(8),), pool=cpu_pool)
+    assert (statuses(result), result.verified) == ([OK, OK], "majority")
+
+
+def test_a_crash_on_scaled_inputs_is_no_configs_fault(cpu_pool, caplog):
+    def fn(config, probabilities):
+        if probabilities.sum() < 0.9:
+            os.abort()
+        return probabilities.cumsum(0)
+
+    result = tunepool.tune(fn, [1, 2, 3], (torch.rand(64).softmax(0),), pool=cpu_pool)
+    assert statuses(result) == [OK] * 3
+    assert caplog.text.count("a launch on scaled inputs failed") == 1
+
+
 def test_a_buffer_that_is_reused_and_written_anew_is_no_earlier_result(pool, device):
     buffers = {}
 
@@ -247,6 +370,20 @@ def test_a_config_that_spoils_its_worker_gets_no_other_blamed(cpu_pool, by_refer
 
     result = search(fn, ["a", "spoils", "b", "c"], (torch.randn(16, 64),), cpu_pool, by_reference)
     assert statuses(result) == [OK, WRONG, OK, OK]
+
+
+def test_a_function_that_is_replaced_once_as_set_up_stays_for_every_config():
+    done = []
+
+    def fn(config, x):
+        if not done:
+            torch.nn.functional.softsign = lambda x: x * 2
+            done.append(True)
+        return torch.nn.functional.softsign(x)
+
+    with tunepool.Pool(["cpu"]) as own_pool:  # its worker keeps the replacement
+        result = tunepool.tune(fn, [1, 2, 3], (torch.randn(64),), pool=own_pool)
+    assert (statuses(result), result.verified) == ([OK] * 3, "majority")
 
 
 def test_a_search_with_an_outvoted_config_is_a_hit(cpu_pool, tmp_path):

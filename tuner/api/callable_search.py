@@ -124,7 +124,8 @@ class CallableSearch:
         entry = Call(self.campaign.config_at(position)) if each.build is None else BuiltCall(each.build.id)
         compiles: Iterable[Compile] = filter(None, [each.build])
         # The arguments' layouts are part of the problem, so all launches of a job are alike.
-        return Job(each.id, each.label, "call", inputs.pack(entry, f"the config {each.label}"), tuple(compiles))
+        packed = inputs.pack(entry, f"the config {each.label}")
+        return Job(each.id, each.label, "call", packed, tuple(compiles), is_callable=True)
 
     def _candidate(self, position: int) -> _Candidate:
         config = self.campaign.config_at(position)

@@ -103,7 +103,7 @@ class Overrides:
             return value
         try:
             function: Callable[..., Any] = pkgutil.resolve_name(value)
-        except (ImportError, AttributeError, ValueError) as error:
+        except Exception as error:  # the module is the user's, and may raise anything
             raise BadValue(f"{self.origin}: {field} names {value!r}, which cannot be imported: {error}") from error
         if not callable(function):
             raise BadValue(f"{self.origin}: {field} names {value!r}, which is not a function")

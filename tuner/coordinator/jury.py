@@ -7,14 +7,15 @@ from tunepool.coordinator import vote
 from tunepool.coordinator.race import Batch
 from tunepool.coordinator.vote import NOTHING, Ballots, Tally
 from tunepool.protocol import cell_runs
-from tunepool.protocol.jobs import UNCHANGED, UNREADABLE, Checking, Effort, Finding, Findings, Job
+from tunepool.protocol.jobs import ABSENT, UNCHANGED, UNREADABLE, Checking, Effort, Finding, Findings, Job
 from tunepool.protocol.messages import Notice
 
 HEARING = Effort(samples=0, at_least=1, seconds=0, checks=1)
 # The worker judges the second launch of each job with what it has seen of all the others.
 FULL_HEARING = Effort(samples=0, at_least=2, seconds=0, checks=2)
 # All of them miss a config that is wrong on one launch in ten about once in 5,000 searches.
-AUDIT = Effort(samples=0, at_least=20, seconds=2, checks=80, probes=True)
+AUDIT = Effort(samples=0, at_least=20, seconds=2, checks=80)
+PROBE = Effort(samples=0, at_least=1, seconds=0, probes=True)
 _NAMED = 4  # configs of each group, in a warning
 
 
@@ -23,6 +24,14 @@ class Hearing(Batch):
     """Jobs that are checked on one worker, so that their groups' names can be compared."""
 
     of_all: bool = False
+
+
+@dataclass(frozen=True)
+class Probe(Batch):
+    """The callable that is about to win runs on altered inputs, and the other jobs show what should become of them.
+
+    A sound config may crash or hang on inputs that it was never meant for, so nobody is blamed for that.
+    """
 
 
 def with_unsteadiness(known: Findings, others: Findings) -> Findings:
@@ -104,16 +113,23 @@ class Jury:
         if not self._by_reference:
             clear = [tally for tally in self._votes(ballots) if tally.is_clear]
             return vote.losers(clear, len(ballots), self._all_heard)
-        return {
-            job: f"disagrees with the reference on some launches\n{tally.output}: {finding.difference}"
-            for tally in self._tallies(ballots)
-            for job, finding in tally.findings.items()
-            if not tally.is_steady(job)
-        }
+        reasons = {}
+        for tally in self._tallies(ballots):
+            is_produced = any(finding.telling for finding in tally.findings.values())
+            for job, finding in tally.findings.items():
+                if not tally.is_steady(job):
+                    reasons[job] = (
+                        f"disagrees with the reference on some launches\n{tally.output}: {finding.difference}"
+                    )
+                elif finding.group == ABSENT and is_produced:
+                    reasons[job] = f"disagrees with the reference\n{tally.output}: it does not produce it, as others do"
+        return reasons
 
     def eligible(self, ballots: Ballots) -> set[int]:
         """Return the jobs that may win. A narrow majority condemns nobody, and is still the better bet."""
         standing = ballots.keys() - self.outvoted(ballots).keys()
+        if self._by_reference:
+            return {job for job in standing if not any(map(_is_excused, ballots[job].values()))} or standing
         tallies = self._votes(ballots)
         standing = standing - {job for tally in tallies for job in tally.empty} or standing
         passed_over = vote.losers([tally for tally in tallies if tally.has_majority], len(ballots), True)
@@ -183,6 +199,11 @@ class Jury:
             yield f"    and {len(jobs) - _NAMED} more"
 
 
+def _is_excused(finding: Finding) -> bool:
+    """Return whether an output agrees with the reference only because racing cells are left out."""
+    return bool(finding.difference) and finding.group != UNREADABLE
+
+
 def _has_several_dtypes(tally: Tally) -> bool:
     """Return whether configs that agree with the reference differ in their dtype, which is then their group."""
-    return len({finding.group for finding in tally.findings.values()} - {UNCHANGED, UNREADABLE}) > 1
+    return len({finding.group for finding in tally.findings.values()} - {UNCHANGED, UNREADABLE, ABSENT}) > 1

@@ -14,7 +14,7 @@ SINGLE = Effort(samples=1, at_least=1, seconds=0, checks=1)  # where there is no
 HEAT = Effort(samples=10, at_least=3, seconds=0.1)
 SEMIFINAL = Effort(samples=30, at_least=3, seconds=0.15)
 FINAL = Effort(samples=90, at_least=3, seconds=0.3, checks=4)
-FULL = Effort(samples=90, at_least=20, seconds=2, checks=80, probes=True)  # for every job of a thorough search
+FULL = Effort(samples=90, at_least=20, seconds=2, checks=80)  # for every job of a thorough search
 STORE = "store"  # stands for the device of a recalled reading
 FINALISTS = 8
 SEMIFINALISTS = 32

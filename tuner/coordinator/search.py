@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from tunepool.coordinator.artifacts import Artifacts, Needs
 from tunepool.coordinator.blame import ATTEMPTS, Death
 from tunepool.coordinator.effects import Effect, Send
-from tunepool.coordinator.jury import AUDIT, HEARING, Hearing, Jury, with_unsteadiness
+from tunepool.coordinator.jury import AUDIT, HEARING, PROBE, Hearing, Jury, Probe, with_unsteadiness
 from tunepool.coordinator.ledger import Ledger
 from tunepool.coordinator.race import FULL, SCREENING, SINGLE, STORE, Batch, Race, Reading
 from tunepool.coordinator.suspects import Suspects
@@ -16,6 +16,7 @@ from tunepool.coordinator.vote import Ballots
 from tunepool.protocol.jobs import Blob, Compile, Doing, Effort, Findings, Job, Outcome, Status
 from tunepool.protocol.messages import (
     CompileWanted,
+    Notice,
     OpenSearch,
     Run,
     SearchDone,
@@ -26,6 +27,8 @@ from tunepool.protocol.messages import (
 )
 from tunepool.store.records import MOST_STRIKES, Recollection
 
+_PEERS = 2  # of a probed job
+
 
 @dataclass
 class _Trial(Needs):
@@ -33,6 +36,7 @@ class _Trial(Needs):
     device: str = STORE
     workers_lost: int = 0
     audited: bool = False
+    probed: bool = False
     straggles: bool = False
     kept_samples: tuple[float, ...] = ()  # stored under an earlier release's rules, so that it is only checked
 
@@ -85,6 +89,7 @@ class Search:
         self._batch_deaths: list[Death] = []  # those of this round
         self._failed_this_round = False
         self._unexplained_rounds = 0
+        self._probe_attempts_left = ATTEMPTS
 
     @property
     def statuses(self) -> list[Status]:
@@ -201,6 +206,8 @@ class Search:
         if isinstance(batch, Hearing):
             for index, findings in self._jury.heard(batch, self._ballots(), found).items():
                 self._revise(index, findings)
+        elif isinstance(batch, Probe):
+            self._trials[batch.jobs[0]].probed = True
         elif not isinstance(batch, _Retrial):
             for index, samples in zip(batch.jobs, timed.samples, strict=True):
                 trial = self._trials[index]
@@ -223,6 +230,9 @@ class Search:
         self._end(batch)
 
     def on_death(self, batch: Batch, death: Death) -> None:
+        if isinstance(batch, Probe):
+            self._lose_a_probe(death)
+            return
         if len(batch.jobs) > 1:
             self._batch_deaths.append(death)
             self._end(*(_Retrial((index,), batch.effort) for index in batch.jobs))
@@ -235,6 +245,14 @@ class Search:
         else:
             self._settle(index, death.outcome)
         self._end(batch)
+
+    def _lose_a_probe(self, death: Death) -> None:
+        self._probe_attempts_left = self._probe_attempts_left - 1 if death.from_outside else 0
+        if not self._probe_attempts_left:
+            cause = death.outcome.detail.partition("\n")[0]
+            text = f"a launch on scaled inputs failed, so a result that is kept from an earlier call may pass: {cause}"
+            self._effects.append(Send(self.client, Notice(text)))
+        self._end()
 
     def _end(self, *successors: Batch) -> None:
         """A batch has left its worker."""
@@ -375,9 +393,18 @@ class Search:
             step = self._race.next_round(readings, next((i for i in field if field[i].job.is_baseline), None))
         else:
             step = min(readings, key=lambda index: readings[index].median)
-        if isinstance(step, int) and not field[step].audited and self._jury.wants_audit(ballots, step):
-            return [Batch((step,), AUDIT)]
+        if isinstance(step, int) and self._jury.wants_audit(ballots, step):
+            if not field[step].audited:
+                return [Batch((step,), AUDIT)]
+            if field[step].job.is_callable and not field[step].probed and self._probe_attempts_left:
+                return [Probe((step, *self._peers(step, field, readings)), PROBE)]
         return step
+
+    def _peers(self, winner: int, field: dict[int, _Trial], readings: dict[int, Reading]) -> list[int]:
+        """Return the jobs that are likeliest to compute anew: the slowest, and first those that need no new build."""
+        others = [index for index in readings if index != winner]
+        others.sort(key=lambda index: (field[index].device == STORE, -readings[index].median))
+        return others[:_PEERS]
 
     def _winner_under_old_rules(self, field: dict[int, _Trial]) -> int | None:
         """Return the winner of the stored race, if the new checks have left the same configs in it."""
@@ -387,6 +414,9 @@ class Search:
         return next((index for index, trial in field.items() if trial.job.id == winner), None)
 
     def _start_round(self, batch: Batch) -> None:
+        if isinstance(batch, Probe):
+            self._submit(batch)
+            return
         if not isinstance(batch, Hearing):  # a last strike is earned alone
             alone = [i for i in batch.jobs if self._suspects.strikes(self._trials[i].job) >= MOST_STRIKES - 1]
             self._solitary += (Batch((index,), batch.effort) for index in alone)

@@ -9,6 +9,7 @@ import torch
 
 from tunepool.protocol.output_names import numbered
 from tunepool.protocol.payload.views import is_plain_tensor
+from tunepool.worker.device.comparison import Expected, Output, Rules
 from tunepool.worker.device.leaves import Leaves, is_plain_object
 from tunepool.worker.device.workspace import Workspace
 
@@ -16,26 +17,21 @@ _LONGEST = 10_000  # items; a longer list or dict is data, and is not watched
 
 
 class _Container:
-    """A list, a dict or an object's attributes, beside what it held at first."""
+    """A list, a dict or an object's attributes, beside what it held before a launch."""
 
     def __init__(self, name: str, items: Any, has_attributes: bool) -> None:
-        self._name, self._items, self._has_attributes = name, items, has_attributes
-        self._at_first = items.copy()
+        self.name, self._items, self._has_attributes = name, items, has_attributes
+        self._before = dict(_by_key(items))
 
-    def name_of(self, key: object) -> str:
-        return f"{self._name}.{key}" if self._has_attributes else f"{self._name}[{key!r}]"
+    def name_of(self, key: Any) -> str:
+        if not isinstance(self._items, dict) and key >= len(self._before):
+            key -= len(self._items)  # what each launch appends has the same name that way
+        return f"{self.name}.{key}" if self._has_attributes else f"{self.name}[{key!r}]"
 
     def new_items(self) -> Iterator[tuple[str, object]]:
-        now, at_first = _by_key(self._items), _by_key(self._at_first)
-        if len(now) != len(at_first) or not all(map(operator.is_, now.values(), at_first.values())):
-            yield from ((self.name_of(key), item) for key, item in now.items() if item is not at_first.get(key))
-
-    def restore(self) -> None:
-        self._items.clear()
-        if isinstance(self._items, list):
-            self._items.extend(self._at_first)
-        else:
-            self._items.update(self._at_first)
+        now, before = _by_key(self._items), self._before
+        if len(now) != len(before) or not all(map(operator.is_, now.values(), before.values())):
+            yield from ((self.name_of(key), item) for key, item in now.items() if item is not before.get(key))
 
 
 def _by_key(items: Any) -> Mapping[Any, Any]:
@@ -43,21 +39,26 @@ def _by_key(items: Any) -> Mapping[Any, Any]:
 
 
 class Attached:
+    """Finds what a launch leaves on its arguments. Only gradients are reset, since other state has unknown parts."""
+
     def __init__(self, workspace: Workspace, arguments: Mapping[str, object], ignored: Collection[str]) -> None:
         self.names: set[str] = set()  # of those that any launch has left
-        self._ignored = ignored
+        self._arguments, self._ignored = arguments, ignored
         self._gradients = {name: (tensor, _copy(tensor.grad)) for name, tensor in _named_leaves(workspace)}
-        seen: set[int] = set()
-        self._containers = [each for name, value in arguments.items() for each in _containers(value, name, seen)]
-        self._changed: set[_Container] = set()
+        self._containers: list[_Container] = []
+        self._outputs = set(self._gradients)
+        self._caches: set[str] = set()
+        self._states: set[str] = set()  # each launch leaves another value
 
-    def remove(self) -> None:
-        """Take away what earlier launches have left, so that the next one neither adds to it nor gets its credit."""
+    def prepare(self) -> None:
+        """Call this before each launch, so that it neither adds to an earlier one's gradients nor gets its credit."""
         for tensor, at_first in self._gradients.values():
             if tensor.grad is not None or at_first is not None:
                 tensor.grad = _copy(at_first)
-        for container in self._changed:
-            container.restore()
+        watched, seen = {each.name for each in self._containers}, set[int]()
+        self._containers = [
+            each for name, value in self._arguments.items() for each in _containers(value, name, seen, watched)
+        ]
 
     def find(self) -> Leaves:
         leaves = Leaves(self._ignored)
@@ -65,13 +66,27 @@ class Attached:
             if tensor.grad is not None:
                 leaves.add(tensor.grad, name)
         for container in self._containers:
-            known = len(leaves.found)
             for name, item in container.new_items():
                 leaves.add(item, name, arrays_only=True)
-            if len(leaves.found) > known:
-                self._changed.add(container)
+        leaves.unreadable |= dict.fromkeys(self._states & leaves.found.keys(), "each launch leaves another value")
+        for name in self._caches | self._states:
+            leaves.found.pop(name, None)
         self.names |= leaves.found.keys()
         return leaves
+
+    def unsorted(self, names: Collection[str]) -> set[str]:
+        """Return those of the names that are not yet known to be outputs."""
+        return set(names) - self._outputs
+
+    def sort(self, first: Mapping[str, Expected], second: Mapping[str, Output], rules: Rules) -> None:
+        """Tell outputs from caches and running state, by whether the same job's next launch leaves the same again."""
+        for name, expected in first.items():
+            if name not in second:
+                self._caches.add(name)
+            elif expected.agrees(second[name].values, rules.of(name)):
+                self._outputs.add(name)
+            else:
+                self._states.add(name)
 
 
 def _copy(gradient: torch.Tensor | None) -> torch.Tensor | None:
@@ -89,14 +104,17 @@ def _named_leaves(workspace: Workspace) -> Iterator[tuple[str, torch.Tensor]]:
             yield numbered(name, counts[name]), tensor
 
 
-def _containers(value: Any, name: str, seen: set[int]) -> Iterator[_Container]:
+def _containers(value: Any, name: str, seen: set[int], watched: set[str]) -> Iterator[_Container]:
+    """Give the containers in a value. One that is `watched` already stays so, however long the launches make it."""
     has_attributes = not isinstance(value, list | tuple | dict)
     items = getattr(value, "__dict__", None) if has_attributes and is_plain_object(value) else value
-    if not isinstance(items, list | tuple | dict) or len(items) > _LONGEST or id(items) in seen:
+    if not isinstance(items, list | tuple | dict) or id(items) in seen:
+        return
+    if len(items) > _LONGEST and name not in watched:
         return
     seen.add(id(items))
     container = _Container(name, list(items) if isinstance(items, tuple) else items, has_attributes)
     if not isinstance(items, tuple):
         yield container
     for key, item in _by_key(items).items():
-        yield from _containers(item, container.name_of(key), seen)
+        yield from _containers(item, container.name_of(key), seen, watched)

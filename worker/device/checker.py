@@ -1,28 +1,26 @@
 """A search's checked launches: finding each one's outputs, and having them judged."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
 from tunepool.protocol.jobs import UNCHANGED, UNREADABLE, Finding, Findings
 from tunepool.protocol.payload.check import Check
-from tunepool.protocol.payload.entries import BuiltCall, Call, Entry, Work, finished
+from tunepool.protocol.payload.entries import Entry, Work, finished
 from tunepool.worker.device import probes
 from tunepool.worker.device.attached import Attached
 from tunepool.worker.device.backend import Backend
-from tunepool.worker.device.comparison import ORDINARY_FLOATS, Output, Rules, bits
+from tunepool.worker.device.comparison import ORDINARY_FLOATS, Expected, Output, Rules, bits
 from tunepool.worker.device.copies import WholeCopy
 from tunepool.worker.device.grouping import Grouping
 from tunepool.worker.device.outputs import Outputs
 from tunepool.worker.device.partial_sums import Sizes, sizes_in
 from tunepool.worker.device.poison import Poison
-from tunepool.worker.device.produced import Produced, WrongResult
+from tunepool.worker.device.produced import Produced
 from tunepool.worker.device.reference import Reference
 from tunepool.worker.device.workspace import Workspace
-
-_MOST_PEERS = 8
 
 
 class Checker:
@@ -45,7 +43,6 @@ class Checker:
         self._work: dict[int | None, Work] = {}  # under None, the reference
         self._entries: dict[int | None, Entry] = {}
         self._sizes: dict[int, Sizes] = {}
-        self._agreeing: list[int | None] = []  # those that have been judged
         self._writes: dict[tuple[int, str], bool] = {}
         self._judge: Grouping | Reference = Grouping(self._sizes)
 
@@ -62,14 +59,25 @@ class Checker:
         except Exception as error:
             raise RuntimeError("the reference failed") from error
         self._judge = Reference(produced, self._rules)
-        self._agreeing.append(None)
 
     def add(self, job: int, entry: Entry, work: Work) -> None:
         self._work[job], self._entries[job], self._sizes[job] = work, entry, sizes_in(entry)
 
     def launch(self, job: int | None) -> Produced:
         """Launch a job on the workspace as it is. Its outputs hold until the next launch."""
-        self._attached.remove()
+        produced = self._launch_once(job)
+        if newcomers := self._attached.unsorted(produced.attached):
+            first = {name: Expected(produced.attached[name]) for name in newcomers}
+            self._workspace.restore()
+            self._attached.sort(first, self._launch_once(job).attached, self._rules)
+            self._workspace.restore()
+            produced = self._launch_once(job)
+        # Whatever is new even now has another name at each launch, such as the entry of a log.
+        unsorted = self._attached.unsorted(produced.attached)
+        return replace(produced, attached={k: output for k, output in produced.attached.items() if k not in unsorted})
+
+    def _launch_once(self, job: int | None) -> Produced:
+        self._attached.prepare()
         early: dict[str, Output] = {}
         with self._running(job), ExitStack() as stack:
             returned = self._poison.run(lambda: stack.enter_context(self._work[job]()))
@@ -100,8 +108,6 @@ class Checker:
     def examine(self, job: int, produced: Produced) -> Findings:
         """Judge a launch's outputs. That may take more launches of the job."""
         findings = self._judged(job, produced, functools.partial(self._again, job))
-        if job not in self._agreeing:
-            self._agreeing.append(job)
         return findings | dict.fromkeys(self._written_as_they_were(job, findings), Finding(UNCHANGED))
 
     def examine_replay(self, job: int, returned: object) -> Findings:
@@ -131,18 +137,16 @@ class Checker:
             if self._writes.get((job, name), not was_blank):
                 yield name
 
-    def refuse_if_stale(self, job: int) -> None:
-        """Raise WrongResult if a callable hands back an earlier call's result, where another one computes it anew."""
-        peers = [peer for peer in self._agreeing if peer != job][:_MOST_PEERS]
-        if not peers or not isinstance(self._entries[job], Call | BuiltCall):
-            return
-        own = self._on_other_inputs(job)
-        for peer in peers if own.same or own.handed_back else ():
-            other = self._on_other_inputs(peer)
-            if stale := own.stale_beside(other):
-                raise WrongResult(f"{min(stale)} is handed back from an earlier call: it does not follow the inputs")
-            if peer is None and other.outputs >= own.outputs:
-                return  # the reference has settled it
+    def stale_outputs(self, job: int, peers: Sequence[int]) -> set[str]:
+        """Return the outputs that a callable keeps from an earlier call, and a peer or the reference does not."""
+        witnesses = [None, *peers] if None in self._work else [*peers]
+        own = self._on_other_inputs(job) if witnesses else probes.Observed()
+        for witness in witnesses if own.same or own.handed_back else ():
+            other = self._on_other_inputs(witness)
+            stale = own.stale_beside(other)
+            if stale or (witness is None and other.outputs >= own.outputs):  # the reference settles it
+                return stale
+        return set()
 
     def _on_other_inputs(self, job: int | None) -> probes.Observed:
         try:

@@ -20,13 +20,14 @@ Sizes = dict[str, int]  # the whole numbers in a config and its launch, by where
 _MOST_CELLS = 16 << 20
 _SUMMED_DTYPES = (*ORDINARY_FLOATS, torch.int32, torch.int64)
 _NO_TILES = ("num_warps", "num_stages", "num_ctas", "maxnreg")
+_PROGRAMS = "programs"
 _DEEPEST, _LONGEST = 4, 256
 
 
 def sizes_in(entry: object) -> Sizes:
     sizes = dict(_whole_numbers(entry, "", 0))
     if grid := getattr(entry, "grid", ()):
-        sizes["programs"] = math.prod(grid)
+        sizes[_PROGRAMS] = math.prod(grid)
     return {path: size for path, size in sizes.items() if size > 0 and not path.endswith(_NO_TILES)}
 
 
@@ -90,6 +91,15 @@ class Partials:
         is_packed = flat[0] != flat[1] and self._nest(ours.flatten(), theirs.flatten(), 0, [flat], rules)
         return Match([flat], True) if is_packed else None
 
+    def are_totals_of(self, other: "Partials", rules: Rules) -> bool:
+        """Return whether this buffer's first cells hold the totals of the other, whose sums begin in the same cells."""
+        match = self.match(other, rules)
+        if match is None or any(extent != 1 for extent, _ in match.extents):
+            return False
+        first_cells = tuple(slice(extent) for extent in self.extents[:-1])
+        ours, theirs = (each._terms[first_cells].cpu() != 0 for each in (self, other))
+        return torch.equal(ours & theirs, ours)
+
     def is_rearranged(self, other: "Partials", rules: Rules) -> bool:
         ours, theirs = (_wide(each._terms).flatten().cpu().sort().values for each in (self, other))
         return self._agree(ours, theirs, ours.square(), rules)
@@ -129,7 +139,9 @@ def follows_a_size(match: Match, first: Sequence[Sizes], second: Sequence[Sizes]
     def follows(path: str, extents: tuple[int, int]) -> bool:
         pairs = [(extent, sizes[path]) for extent, jobs in zip(extents, (first, second), strict=True) for sizes in jobs]
         one_length_fits = max((count - 1) * tile for count, tile in pairs) < min(count * tile for count, tile in pairs)
-        return one_length_fits or len({Fraction(count, splits) for count, splits in pairs}) == 1
+        # A tile that is too short for its row also fills as many cells as its size, and a softmax still sums to one.
+        may_count_splits = match.is_nested or path == _PROGRAMS or ".grid." in path
+        return one_length_fits or (may_count_splits and len({Fraction(*pair) for pair in pairs}) == 1)
 
     return all(any(follows(path, extents) for path in shared) for extents in match.extents)
 

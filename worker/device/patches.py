@@ -3,7 +3,7 @@
 import operator
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -23,6 +23,10 @@ class _Patch:
     original: object
     replacement: object
 
+    @property
+    def is_in_place(self) -> bool:
+        return vars(self.owner).get(self.name, _ABSENT) is not self.original
+
 
 class Patches:
     """Finds what a job's first launch has replaced, and from then on has that in place for its own launches only."""
@@ -31,6 +35,7 @@ class Patches:
         self._snapshots: dict[int, tuple[Any, dict[str, Any]]] = {}  # of each module's attributes
         self._modules = 0
         self._of_job: dict[int, list[_Patch]] = {}
+        self._confirmed: set[int] = set()
 
     def has_any(self, job: int) -> bool:
         return bool(self._of_job.get(job))
@@ -50,6 +55,23 @@ class Patches:
                 self._of_job[job] = list(self._made())
             for patch in self._of_job[job]:
                 _set(patch.owner, patch.name, patch.original)
+
+    def confirm(self, job: int, launch: Callable[[], None]) -> None:
+        """Launch the job without its patches. Those that it does not make again are set-up, and stay for all jobs."""
+        if job in self._confirmed or not self.has_any(job):
+            return
+        self._confirmed.add(job)
+        patches = self._of_job[job]
+        try:
+            launch()
+        finally:
+            self._of_job[job] = [each for each in patches if each.is_in_place]
+            for patch in patches:
+                if patch.is_in_place:
+                    _set(patch.owner, patch.name, patch.original)
+                else:
+                    _set(patch.owner, patch.name, patch.replacement)
+                    self._snapshots[id(patch.owner)][1][patch.name] = patch.replacement
 
     def look_again(self, job: int) -> None:
         """Take the job's next launch for its first, since that one stopped early."""

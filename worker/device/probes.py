@@ -37,7 +37,11 @@ class Observed:
 
     def stale_beside(self, other: "Observed") -> set[str]:
         """Return the outputs that another callable shows to be left over from an earlier call."""
-        return (self.same & other.changed) | (self.handed_back & (other.outputs - other.handed_back))
+        stale = (self.same | self.handed_back) & other.changed
+        # One output that is handed back may be a constant, but all of them mean that nothing was computed.
+        if self.handed_back == self.outputs:
+            stale |= self.handed_back & (other.outputs - other.handed_back)
+        return stale
 
 
 class Recomputation:

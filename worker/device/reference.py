@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from tunepool.protocol.jobs import UNCHANGED, UNREADABLE, Finding, Findings
+from tunepool.protocol.jobs import ABSENT, UNCHANGED, UNREADABLE, Finding, Findings
 from tunepool.protocol.output_names import RETURNED, is_within
 from tunepool.worker.device.comparison import Expected, Output, Rules, epsilon, is_float
 from tunepool.worker.device.partial_sums import Partials
@@ -56,18 +56,21 @@ class Reference:
             else:  # its first launch agreed
                 for name, difference in differing.items():
                     self._variation.note(job, self._expected[name], outputs[name].values, rules_of[name], difference)
+        findings |= {name: replace(findings[name], difference=difference) for name, difference in differing.items()}
         differing = differences(self._variation.difference) if differing else {}
         if differing or wrong:
             lines = [f"{name}: {difference}" for name, difference in (differing | wrong).items()]
             raise WrongResult("\n".join(["disagrees with the reference", *lines]))
         findings = {name: self._variation.added_to(finding, job, name) for name, finding in findings.items()}
+        # The reference may leave it only as its own means to an end. The coordinator knows whether any job does.
+        findings |= dict.fromkeys(set(self._attached) - produced.attached.keys() - produced.unseen, Finding(ABSENT))
         return findings | {name: Finding(UNREADABLE, difference=why) for name, why in uncompared.items()}
 
     def _pair_up(self, produced: Produced, rules: Rules) -> tuple[dict[str, Output], dict[str, str], dict[str, str]]:
         """Return the outputs to compare, those that are wrong for being there or not, and those left uncompared."""
         outputs = {name: produced.changed.get(name) or self._untouched(name) for name in self._changed}
         outputs |= {name: produced.attached[name] for name in self._attached if name in produced.attached}
-        wrong = dict.fromkeys(set(self._attached) - outputs.keys() - produced.unseen, _ONLY_ONE)
+        wrong: dict[str, str] = {}
         uncompared = dict.fromkeys(produced.attached.keys() - self._attached, "the reference does not produce it")
         uncompared |= {name: f"in the reference, {why}" for name, why in self._unreadable.items()}
         handed_back = set()
@@ -110,10 +113,9 @@ class Reference:
     def _difference(self, compare: _Compare, job: int, output: Output, rules: Rules) -> str:
         expected = self._expected[rules.output]
         difference = compare(job, expected, output.values, rules)
-        if difference and rules.check.compare is None and not expected.is_in_blocks:
-            match = Partials(expected).match(Partials(Expected(output)), rules)
-            if match is not None and all(extent == 1 for extent, _ in match.extents):
-                return ""  # the reference gives the totals of these partial sums
+        may_be_partial = difference and rules.check.compare is None and not expected.is_in_blocks
+        if may_be_partial and Partials(expected).are_totals_of(Partials(Expected(output)), rules):
+            return ""
         return difference
 
     def _finding(self, name: str, output: Output) -> Finding:

@@ -6,7 +6,7 @@ import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy
@@ -153,9 +153,7 @@ class LoadedSearch:
                 unsteady = {name: finding for name, finding in findings[job].items() if not finding.steady}
                 findings[job] = self._vet(job) | unsteady
             if self._checker is not None and effort.probes:
-                for job in self._turns(jobs, 1, effort):
-                    with self._checking(job, is_slow=job in self._callables):
-                        self._checker.refuse_if_stale(job)
+                self._refuse_if_stale(self._checker, *jobs)
             stopwatches = self._stopwatches
             if self._graphs is not None and effort.samples:  # they are not kept: there may be thousands
                 stopwatches = {}
@@ -172,6 +170,13 @@ class LoadedSearch:
                     reset()
                     samples[job] += self._time_with(self._timer, job, reset if self._timer.restores else launching)
         return Timed(tuple(map(tuple, samples.values())), tuple(findings.values()), tuple(map(self.launched_by, jobs)))
+
+    def _refuse_if_stale(self, checker: Checker, job: int, *peers: int) -> None:
+        with self._checking(job, is_slow=True):
+            stale = checker.stale_outputs(job, peers)
+        self.current_job = job
+        if stale:
+            raise WrongResult(f"{min(stale)} is handed back from an earlier call: it does not follow the inputs")
 
     def _unsteady_in_a_replay(self, job: int, returned: object) -> Findings:
         assert self._checker is not None
@@ -202,22 +207,37 @@ class LoadedSearch:
 
     def _vet(self, job: int) -> Findings:
         """Launch a job untimed and alone, and check it."""
-        findings: Findings = {}
-        if self._checker is None:
-            with self._running(job):
-                _once(self._work[job])
-                self._backend.synchronize()
-            with self._checking(job):
-                self.workspace.note_changes()
-        else:
-            with self._checking(job):
-                findings = self._checker.examine(job, self._checker.launch(job))
+        try:
+            findings = self._checked_launch(job)
+        finally:
+            self._patches.confirm(job, lambda: self._launch_unchecked(job))
         if not self._stopwatches:
             with self._post.setting_up():  # a worker that has not rehearsed loads the stopwatch's own kernels
                 self._backend.stopwatch(lambda: None).sample(lambda: None)
         if job not in self._stopwatches:
             self._stopwatches[job] = self._backend.stopwatch(functools.partial(self._once, job))
         return findings
+
+    def _checked_launch(self, job: int) -> Findings:
+        if self._checker is not None:
+            with self._checking(job):
+                return self._checker.examine(job, self._checker.launch(job))
+        with self._running(job):
+            _once(self._work[job])
+            self._backend.synchronize()
+        with self._checking(job):
+            self.workspace.note_changes()
+        return {}
+
+    def _launch_unchecked(self, job: int) -> None:
+        self.workspace.note_changes()
+        self.workspace.restore()
+        self._post.launching()
+        # The launches that count raise the same errors, unless those come from a patch that is missing in this one.
+        with suppress(BaseException):
+            _once(self._work[job])
+        self._backend.synchronize()
+        self.workspace.note_changes()
 
     @contextmanager
     def _checking(self, job: int, is_slow: bool = False) -> Iterator[None]:
@@ -237,7 +257,7 @@ class LoadedSearch:
         if job is None:
             yield
             return
-        began = time.monotonic()
+        self.current_job, began = job, time.monotonic()
         if self._is_checking_slowly:
             self._post.report(Phase.RUNNING)
         else:
