@@ -342,7 +342,7 @@ def test_t9_a_key_that_keeps_changing_is_named_once(device, pool, caplog):
         kernel[grid](x, size)
     (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
     assert "the key argument size has had 10 values" in warning
-    assert "buckets={'size'" in warning
+    assert 'buckets={"size"' in warning
 
 
 @pytest.mark.parametrize(

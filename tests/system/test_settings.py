@@ -162,10 +162,13 @@ def test_a_mistake_in_the_file_is_named_before_anything_runs(write, tmp_path, te
     [
         ('strategy = "random"', "the settings of double, from .*needs max_trials or time_budget"),
         ('reference = "no_such_module:f"', "reference names 'no_such_module:f', which cannot be imported"),
+        ('compare = "broken_module:f"', "compare names 'broken_module:f', which cannot be imported: division"),
         ('buckets.size = "math:pi"', "buckets names 'math:pi', which is not a function"),
     ],
 )
-def test_a_mistake_that_shows_only_with_a_kernel_is_raised_at_its_launch(write, line, words):
+def test_a_mistake_that_shows_only_with_a_kernel_is_raised_at_its_launch(write, line, words, tmp_path, monkeypatch):
+    (tmp_path / "broken_module.py").write_text("1 / 0")
+    monkeypatch.syspath_prepend(tmp_path)
     write(f"[kernels.double]\n{line}")
     tunepool.install()
     with pytest.raises(ValueError, match=words):

@@ -148,7 +148,8 @@ class LoadedSearch:
         samples: dict[int, list[float]] = {job: [] for job in jobs}
         with self._as_in_the_caller():
             checks = effort.checks if self._check is not None else 0
-            for job in self._turns(jobs, checks, effort) if checks else self._unvetted(jobs):
+            wanted = jobs[:1] if effort.probes else jobs  # a probe's peers are launched only if it needs them
+            for job in self._turns(jobs, checks, effort) if checks else self._unvetted(wanted):
                 reset()
                 unsteady = {name: finding for name, finding in findings[job].items() if not finding.steady}
                 findings[job] = self._vet(job) | unsteady
