@@ -1,4 +1,4 @@
-"""Tune sound and broken variants of 16 ops, and count how many the default checks judge rightly. Needs no GPU.
+"""Tune sound and broken variants of 17 ops, and count how many the default checks judge rightly. Needs no GPU.
 
 It fails if a sound variant is refused, or if fewer than 99% of the broken ones are caught.
 """
