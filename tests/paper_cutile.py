@@ -89,7 +89,9 @@ def plug_in(patch=setattr):
     loader = types.SimpleNamespace(cuGetProcAddress_v2_ptrptr=ctypes.addressof(_get_function))
     sys.modules["cuda.tile._load_libcuda"] = loader
     patch(torch._C, "_to_dlpack", lambda tensor: on_the_gpu(torch.utils.dlpack.to_dlpack(tensor)))
-    patch(torch.cuda, "current_stream", lambda: types.SimpleNamespace(cuda_stream=0, synchronize=lambda: None))
+    event = types.SimpleNamespace(synchronize=lambda: None)
+    stream = types.SimpleNamespace(cuda_stream=0, synchronize=event.synchronize, record_event=lambda: event)
+    patch(torch.cuda, "current_stream", lambda: stream)
 
 
 def be_the_caller(patch=setattr):
