@@ -215,7 +215,7 @@ def test_an_edit_to_a_helper_or_an_annotation_is_another_kernel(x):
 
 def test_a_stored_cubin_is_not_launched_once_the_kernel_compiles_to_other_code(x, caplog):
     def launch(value):
-        table = numpy.array([value])  # a fingerprint has its layout, and not its contents
+        table = numpy.full(10_000, value)  # a fingerprint has a large array's layout, and not its contents
 
         def store(x):
             ct.store(x, (0,), ct.full((16,), ct.static_eval(float(table[0])), ct.float32))
