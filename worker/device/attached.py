@@ -74,11 +74,11 @@ class Attached:
         self.names |= leaves.found.keys()
         return leaves
 
-    def unsorted(self, names: Collection[str]) -> set[str]:
+    def unclassified(self, names: Collection[str]) -> set[str]:
         """Return those of the names that are not yet known to be outputs."""
         return set(names) - self._outputs
 
-    def sort(self, first: Mapping[str, Expected], second: Mapping[str, Output], rules: Rules) -> None:
+    def classify(self, first: Mapping[str, Expected], second: Mapping[str, Output], rules: Rules) -> None:
         """Tell outputs from caches and running state, by whether the same job's next launch leaves the same again."""
         for name, expected in first.items():
             if name not in second:

@@ -41,7 +41,7 @@ class Checker:
         self._attached = Attached(workspace, arguments, ignored)
         self._poison = Poison(workspace)
         self._work: dict[int | None, Work] = {}  # under None, the reference
-        self._entries: dict[int | None, Entry] = {}
+        self._jobs_with_post_hooks: set[int] = set()
         self._sizes: dict[int, Sizes] = {}
         self._writes: dict[tuple[int, str], bool] = {}
         self._judge: Grouping | Reference = Grouping(self._sizes)
@@ -61,20 +61,25 @@ class Checker:
         self._judge = Reference(produced, self._rules)
 
     def add(self, job: int, entry: Entry, work: Work) -> None:
-        self._work[job], self._entries[job], self._sizes[job] = work, entry, sizes_in(entry)
+        self._work[job], self._sizes[job] = work, sizes_in(entry)
+        hooks = getattr(entry, "hooks", None)  # only a kernel's launch has them
+        if hooks is not None and hooks.after is not None:
+            self._jobs_with_post_hooks.add(job)
 
     def launch(self, job: int | None) -> Produced:
         """Launch a job on the workspace as it is. Its outputs hold until the next launch."""
         produced = self._launch_once(job)
-        if newcomers := self._attached.unsorted(produced.attached):
+        if newcomers := self._attached.unclassified(produced.attached):
             first = {name: Expected(produced.attached[name]) for name in newcomers}
             self._workspace.restore()
-            self._attached.sort(first, self._launch_once(job).attached, self._rules)
+            second = self._launch_once(job).attached
+            self._attached.classify(first, second, self._rules)
             self._workspace.restore()
             produced = self._launch_once(job)
         # Whatever is new even now has another name at each launch, such as the entry of a log.
-        unsorted = self._attached.unsorted(produced.attached)
-        return replace(produced, attached={k: output for k, output in produced.attached.items() if k not in unsorted})
+        unclassified = self._attached.unclassified(produced.attached)
+        known = {name: output for name, output in produced.attached.items() if name not in unclassified}
+        return replace(produced, attached=known)
 
     def _launch_once(self, job: int | None) -> Produced:
         self._attached.prepare()
@@ -82,7 +87,7 @@ class Checker:
         with self._running(job), ExitStack() as stack:
             returned = self._poison.run(lambda: stack.enter_context(self._work[job]()))
             self._backend.synchronize()
-            if getattr(getattr(self._entries.get(job), "hooks", None), "after", None) is not None:
+            if job in self._jobs_with_post_hooks:
                 self._workspace.note_changes()
                 early = {name: output.kept() for name, output in self._outputs.changed().items()}
                 stack.close()
@@ -140,8 +145,12 @@ class Checker:
     def stale_outputs(self, job: int, peers: Sequence[int]) -> set[str]:
         """Return the outputs that a callable keeps from an earlier call, and a peer or the reference does not."""
         witnesses = [None, *peers] if None in self._work else [*peers]
-        own = self._on_other_inputs(job) if witnesses else probes.Observed()
-        for witness in witnesses if own.same or own.handed_back else ():
+        if not witnesses:
+            return set()
+        own = self._on_other_inputs(job)
+        if not (own.same or own.handed_back):
+            return set()
+        for witness in witnesses:
             other = self._on_other_inputs(witness)
             stale = own.stale_beside(other)
             if stale or (witness is None and other.outputs >= own.outputs):  # the reference settles it

@@ -53,7 +53,7 @@ class Match:
 
 
 class Partials:
-    """What one launch has written to an output, seen as partial sums."""
+    """Treats an output as partial sums, to compare its totals with another output's."""
 
     def __init__(self, expected: Expected) -> None:
         self._expected = expected

@@ -28,7 +28,7 @@ def is_written(copy: WholeCopy, argument: torch.Tensor, launch: Callable[[], obj
 
 @dataclass
 class Observed:
-    """What has become of a callable's outputs on other inputs."""
+    """Sorts a callable's outputs by how they change when its inputs are scaled."""
 
     outputs: set[str] = field(default_factory=set)
     handed_back: set[str] = field(default_factory=set)  # the same tensor as before, and not written again

@@ -1,4 +1,4 @@
-"""What one launch has produced, and what can be said of each output without comparing it with another."""
+"""This module holds one launch's outputs, and tells whether each is unchanged, blank or a real result."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -44,7 +44,8 @@ class LoadedSearch:
         self.current_job: int | None = None
         self._launched: defaultdict[int | None, dict[str, None]] = defaultdict(dict)
         self._backend, self._post = backend, post
-        self._last_check_seconds = 0.0
+        self._last_check_seconds = 0.0  # without the launches in it
+        self._launch_seconds = 0.0  # of those in the present check
         brief: Brief = unpack(packed_brief, workspace, workspace.tensors)
         program = brief.program
         self._shared, self._modes, self._timer = program.shared, program.modes, brief.timer
@@ -202,7 +203,7 @@ class LoadedSearch:
                 return
             shuffler.shuffle(order)
             for self.current_job in order:
-                if self._callables:  # the last one may have changed them
+                if self._callables:  # the last one may have changed torch's switches
                     self._modes.set_again()
                 yield self.current_job
 
@@ -244,13 +245,14 @@ class LoadedSearch:
     def _checking(self, job: int, is_slow: bool = False) -> Iterator[None]:
         """Keep checking out of the config's deadline. Saying so takes messages, which a quick check can spare."""
         is_quick = job in self._stopwatches and self._last_check_seconds < _QUICK_CHECK_SECONDS and not is_slow
-        self._is_checking_slowly, self._last_check_seconds = not is_quick, -time.monotonic()
+        self._is_checking_slowly, self._launch_seconds = not is_quick, 0.0
+        began = time.monotonic()
         try:
             with nullcontext() if is_quick else self._post.setting_up():
                 yield
         finally:
             self._is_checking_slowly = False
-            self._last_check_seconds += time.monotonic()
+            self._last_check_seconds = time.monotonic() - began - self._launch_seconds
 
     @contextmanager
     def _running(self, job: int | None) -> Iterator[None]:
@@ -271,7 +273,7 @@ class LoadedSearch:
             raise
         if self._is_checking_slowly:
             self._post.report(Phase.SETUP)
-        self._last_check_seconds -= time.monotonic() - began
+        self._launch_seconds += time.monotonic() - began
 
     def _once(self, job: int) -> object:
         if not self._patches.has_any(job):
