@@ -56,7 +56,8 @@ def _driver() -> ctypes.CDLL:
         raise DriverError(f"no NVIDIA driver is installed ({error})") from None
 
 
-def _call(function: str, *arguments: Any) -> None:
+def call(function: str, *arguments: Any) -> None:
+    """Call one of the driver's functions, and raise `DriverError` if it fails."""
     if code := getattr(_driver(), function)(*arguments):
         words = ctypes.c_char_p()
         _driver().cuGetErrorString(code, ctypes.byref(words))
@@ -65,21 +66,21 @@ def _call(function: str, *arguments: Any) -> None:
 
 def _integer(function: str, *arguments: Any) -> int:
     result = ctypes.c_int()
-    _call(function, ctypes.byref(result), *arguments)
+    call(function, ctypes.byref(result), *arguments)
     return result.value
 
 
 @functools.cache
 def visible_gpus() -> tuple[Device, ...]:
     """This process's GPUs, in the order of torch's `cuda:<n>`. It creates no context."""
-    _call("cuInit", 0)
+    call("cuInit", 0)
     return tuple(_describe(_integer("cuDeviceGet", n)) for n in range(_integer("cuDeviceGetCount")))
 
 
 def _describe(handle: int) -> Device:
     name, identifier = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
-    _call("cuDeviceGetName", name, len(name), handle)
-    _call("cuDeviceGetUuid_v2", identifier, handle)  # a MIG instance's own UUID, not its parent's
+    call("cuDeviceGetName", name, len(name), handle)
+    call("cuDeviceGetUuid_v2", identifier, handle)  # a MIG instance's own UUID, not its parent's
     major, minor = (_integer("cuDeviceGetAttribute", each, handle) for each in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR))
     shared_memory = _integer("cuDeviceGetAttribute", _shared_memory_attribute(major, minor), handle)
     model = name.value.decode()
@@ -115,7 +116,7 @@ def _driver_reports_mps() -> bool:
 
 
 def synchronize() -> None:
-    _call("cuCtxSynchronize")
+    call("cuCtxSynchronize")
 
 
 def is_allocated(address: int) -> bool:
@@ -139,8 +140,8 @@ def _memory_type(address: int) -> int | None:
 
 def share(device: Device, address: int) -> Share:
     base, size, handle = _Pointer(), ctypes.c_size_t(), _IpcHandle()
-    _call("cuMemGetAddressRange_v2", ctypes.byref(base), ctypes.byref(size), _Pointer(address))
-    _call("cuIpcGetMemHandle", ctypes.byref(handle), base)
+    call("cuMemGetAddressRange_v2", ctypes.byref(base), ctypes.byref(size), _Pointer(address))
+    call("cuIpcGetMemHandle", ctypes.byref(handle), base)
     return Share(device.id, bytes(handle), address - base.value)
 
 
@@ -148,24 +149,24 @@ def copy_shared(source: Share, destination: int, pieces: Iterable[Piece]) -> Non
     """Copy from another process's memory, which is unmapped again before any candidate can reach it."""
     base = _Pointer()
     handle = _IpcHandle.from_buffer_copy(source.handle)
-    _call("cuIpcOpenMemHandle_v2", ctypes.byref(base), handle, _IPC_LAZY_PEER_ACCESS)
+    call("cuIpcOpenMemHandle_v2", ctypes.byref(base), handle, _IPC_LAZY_PEER_ACCESS)
     try:
         for source_offset, offset, size in pieces:
             copy(destination + offset, base.value + source.offset + source_offset, size)
         synchronize()
     finally:
-        _call("cuIpcCloseMemHandle", base)
+        call("cuIpcCloseMemHandle", base)
 
 
 def copy(destination: int, source: int, size: int) -> None:
-    _call("cuMemcpyDtoD_v2", _Pointer(destination), _Pointer(source), ctypes.c_size_t(size))
+    call("cuMemcpyDtoD_v2", _Pointer(destination), _Pointer(source), ctypes.c_size_t(size))
 
 
 def read(address: int, size: int) -> bytes:
     buffer = ctypes.create_string_buffer(size)
-    _call("cuMemcpyDtoH_v2", buffer, _Pointer(address), ctypes.c_size_t(size))
+    call("cuMemcpyDtoH_v2", buffer, _Pointer(address), ctypes.c_size_t(size))
     return buffer.raw
 
 
 def write(address: int, data: bytes) -> None:
-    _call("cuMemcpyHtoD_v2", _Pointer(address), data, ctypes.c_size_t(len(data)))
+    call("cuMemcpyHtoD_v2", _Pointer(address), data, ctypes.c_size_t(len(data)))

@@ -228,6 +228,15 @@ class Activity:
 
 
 @dataclass(frozen=True)
+class GuardPages:
+    """How a job is launched against unmapped pages: once for each edge, which is one side of an argument's storages."""
+
+    skipped: tuple[str, ...] = ()  # edges
+    alignment: int = 16  # a moved storage keeps its address modulo this; Triton specializes on 16
+    control: str = ""  # if given, only this edge is tried, and its guard pages are mapped
+
+
+@dataclass(frozen=True)
 class Effort:
     """How often each job is checked, and then timed. Either stops at `at_least` once `seconds` a job are spent."""
 
@@ -236,3 +245,4 @@ class Effort:
     seconds: float
     checks: int = 0
     probes: bool = False  # the first job is launched on other values, to see that it computes anew where the rest do
+    guard_pages: GuardPages | None = None

@@ -1,7 +1,7 @@
 """Every message on the wire. A worker takes its orders in turn, and gives each one answer."""
 
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tunepool.protocol.jobs import (
     Activity,
@@ -184,6 +184,7 @@ class Notice(Message):
     text: str
     is_error: bool = False
     output: str = ""  # the one that the user may want to have ignored
+    once: bool = False  # it is about the kernel, and is not repeated for each of its keys
 
 
 @dataclass(frozen=True)
@@ -256,6 +257,7 @@ class WorkerExited(Message):
     returncode: int  # minus the signal, if one ended it
     output: str  # the end of what it printed during its last order
     runs: int = 0  # how many Run orders it had begun
+    edge: str = ""  # where its last launch had guard pages, if it ended in such a launch
 
 
 # Orders to a worker.
@@ -337,6 +339,7 @@ class Timed(Message):
     samples: tuple[tuple[float, ...], ...]  # microseconds, per task
     findings: tuple[Findings, ...]
     launched: tuple[tuple[str, ...], ...] = ()  # per task, the artifacts of its Triton kernels
+    untested_edges: dict[str, str] = field(default_factory=dict)  # why each could not be given guard pages
 
 
 @dataclass(frozen=True)

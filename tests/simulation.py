@@ -36,11 +36,21 @@ VERDICTS = {
     "fault": "crashed",
     "late fault": "crashed",  # only in the race
     "spin": "timeout",
+    "needs alignment": "ok",  # faults against guard pages unless it keeps the allocator's alignment
     "raise": "error",
     "bad source": "compile_error",
     "bad compiler": "compile_crash",
     "slow compiler": "compile_timeout",
 }
+
+
+def fatal_edge(behaviour, plan):
+    """Where a launch against guard pages ends the worker, if anywhere. Strays are named as in "strays at x y"."""
+    for edge in [plan.control] if plan.control else [edge for edge in "xy" if edge not in plan.skipped]:
+        strays = behaviour.startswith("strays at") and edge in behaviour.split() and not plan.control
+        if strays or behaviour == "unmovable" or (behaviour == "needs alignment" and plan.alignment < 128):
+            return edge
+    return None
 
 
 def compile_of(behaviour, number):
@@ -170,9 +180,9 @@ class World:
         else:
             self.heard[peer].append(message)
 
-    def end(self, worker, returncode, output=""):
+    def end(self, worker, returncode, output="", edge=""):
         if process := self.processes.pop(worker, None):
-            self.say(process.node, m.WorkerExited(worker, returncode, output, process.runs))
+            self.say(process.node, m.WorkerExited(worker, returncode, output, process.runs, edge))
 
     def obey(self, name, process, order):
         if isinstance(order, m.Release):
@@ -222,6 +232,8 @@ class World:
                 return self.say(name, m.Failed(Outcome(Status.ERROR, "raised"), task.job))
             if behaviour == "segfault" or (behaviour == "clash" and len(order.tasks) > 1):
                 return self.end(name, -11)
+            if (plan := order.effort.guard_pages) and (edge := fatal_edge(behaviour, plan)):
+                return self.end(name, -11, edge=edge)
             if behaviour == "spin":
                 process.hung = True
                 return None
@@ -231,7 +243,8 @@ class World:
                 return self.say(name, m.Broken(Outcome(Status.CRASHED, "illegal access"), task.job))
             samples.append((float(time_us),) * order.effort.samples)
             findings.append({"out": self.finding(name, behaviour, order.effort)})
-        return self.say(name, m.Timed(tuple(samples), tuple(findings), tuple(launched)))
+        untested = {"y": "it raised"} if behaviour == "raises at y" and order.effort.guard_pages else {}
+        return self.say(name, m.Timed(tuple(samples), tuple(findings), tuple(launched), untested))
 
     def finding(self, worker, behaviour, effort):
         """Each worker has names of its own for the groups."""

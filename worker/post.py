@@ -22,7 +22,7 @@ from tunepool.worker.assignment import Assignment
 from tunepool.worker.growth import Growth
 from tunepool.worker.health import Health
 from tunepool.worker.node.output import ORDER_MARK
-from tunepool.worker.runs import RunCount
+from tunepool.worker.shared_state import SharedState
 
 _LOCK_POLL_SECONDS = 0.002
 _PROGRESS_SECONDS = 0.02
@@ -35,11 +35,11 @@ Chore = Callable[[Callable[[], bool]], bool]
 class Post:
     """A worker's link to the coordinator."""
 
-    def __init__(self, assignment: Assignment, runs: RunCount) -> None:
+    def __init__(self, assignment: Assignment, state: SharedState) -> None:
         self.is_spent = False  # it asks to be replaced after its answer
+        self.shared_state = state
         self._connection = Connection(assignment.route, assignment.name)
         self._output = os.dup(sys.stderr.fileno())  # the code being tuned may close or replace the stream
-        self._runs = runs
         self._growth_bytes = assignment.growth_bytes
         self._host_variables = {} if assignment.route.private else settings.host_variables()
         self._locks = [Path(path) for path in assignment.locks]
@@ -64,7 +64,7 @@ class Post:
                 continue
             os.write(self._output, ORDER_MARK)
             if isinstance(order, Run):
-                self._runs.add_one()
+                self.shared_state.count_run()
             answer = handle(order)
             self.is_spent |= health.is_spoiled_after(order)
             if self.is_spent:

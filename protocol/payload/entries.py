@@ -5,7 +5,7 @@ the worker binds to the program to get a function that does the work once.
 """
 
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
@@ -25,7 +25,8 @@ Work = Callable[[], AbstractContextManager[object]]
 
 
 class Entry(Protocol):
-    def bind(self, shared: Any, args: tuple[Any, ...], artifacts: Mapping[str, Blob]) -> Work: ...
+    def bind(self, shared: Any, args: Sequence[Any], artifacts: Mapping[str, Blob]) -> Work:
+        """Return the work. It reads `args` anew at each launch, since the worker may put other arrays there."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Call:
 
     config: Any
 
-    def bind(self, shared: Any, args: tuple[Any, ...], artifacts: Mapping[str, Blob]) -> Work:
+    def bind(self, shared: Any, args: Sequence[Any], artifacts: Mapping[str, Blob]) -> Work:
         return lambda: nullcontext(finished(shared(self.config, *args)))
 
 
@@ -78,5 +79,5 @@ class BuiltCall:
 
     artifact: str
 
-    def bind(self, shared: Any, args: tuple[Any, ...], artifacts: Mapping[str, Blob]) -> Work:
+    def bind(self, shared: Any, args: Sequence[Any], artifacts: Mapping[str, Blob]) -> Work:
         return Call(result_of_build(artifacts[self.artifact].data)).bind(shared, args, artifacts)

@@ -1,6 +1,6 @@
 """A recorded launch, as a device worker replays it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -65,7 +65,7 @@ class Launch:
     hooks: Hooks
     hook_arguments: dict[str, Any]
 
-    def bind(self, shared: Any, args: tuple[Any, ...], artifacts: Mapping[str, Blob]) -> "Work":
+    def bind(self, shared: Any, args: Sequence[Any], artifacts: Mapping[str, Blob]) -> "Work":
         import torch
 
         def launch() -> None:

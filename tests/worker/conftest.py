@@ -6,7 +6,7 @@ from tunepool.coordinator.listener import Listener
 from tunepool.protocol.routes import Route
 from tunepool.worker.assignment import Assignment
 from tunepool.worker.post import Post
-from tunepool.worker.runs import RunCount
+from tunepool.worker.shared_state import SharedState
 
 
 @pytest.fixture
@@ -14,7 +14,9 @@ def linked(tmp_path_factory):
     """A coordinator's socket, a worker's post, and the worker's lock file."""
     folder = tmp_path_factory.mktemp("s")
     address, path = f"ipc://{folder}/socket", tmp_path_factory.mktemp("locks") / "gpu"
-    post = Post(Assignment("worker", Route(address, private=True), None, "", (str(path),), str(folder), 0), RunCount())
+    post = Post(
+        Assignment("worker", Route(address, private=True), None, "", (str(path),), str(folder), 0), SharedState()
+    )
     with closing(Listener()) as coordinator, closing(post._connection):
         coordinator.bind(address)
         yield coordinator, post, path

@@ -23,7 +23,7 @@ RULES = Rules(Check(), 0)
 
 class Loaded:
     def __init__(self, monkeypatch, views, ignored=(), needs_shapes=False):
-        monkeypatch.setattr("tunepool.worker.device.workspace._LARGE_BYTES", 1)
+        monkeypatch.setattr("tunepool.worker.device.workspace.LARGE_BYTES", 1)
         self.original = torch.randn(ROWS, WIDTH, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
         data = self.original.numpy().tobytes()
         self.workspace = Workspace(CpuBackend())

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import shutil
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -116,7 +116,7 @@ class Launch:
     grid: tuple[int, ...]
     args: tuple[Any, ...]
 
-    def bind(self, shared: Any, args: tuple[Any, ...], artifacts: Mapping[str, Blob]) -> "Work":
+    def bind(self, shared: Any, args: Sequence[Any], artifacts: Mapping[str, Blob]) -> "Work":
         _own_folder()
         for axis, size, limit in zip("xyz", self.grid, _GRID_LIMITS, strict=False):
             if size > limit:

@@ -10,6 +10,8 @@ from tunepool.protocol import messages as m
 from tunepool.protocol.jobs import Job, Outcome, Status
 from tunepool.protocol.output_names import path_of
 
+_said_once: set[tuple[str, str]] = set()  # the kernel or sweep, and the warning
+
 
 class Transcript:
     def __init__(self, plan: Plan) -> None:
@@ -36,7 +38,15 @@ class Transcript:
         elif isinstance(message, m.Notice) and message.is_error:
             self._plan.shelf.complain(message.text)
         elif isinstance(message, m.Notice):
-            logger.warning("%s: %s", self._plan.shelf.title, message.text + self._advice(message.output))
+            self._warn(message)
+
+    def _warn(self, notice: m.Notice) -> None:
+        if notice.once:
+            campaign = self._plan.course.campaign
+            if (said := (campaign.kernel or campaign.id, notice.text)) in _said_once:
+                return
+            _said_once.add(said)
+        logger.warning("%s: %s", self._plan.shelf.title, notice.text + self._advice(notice.output))
 
     def _advice(self, disputed: str) -> str:
         """Return the lines that leave an output unchecked. They cover those of earlier warnings, and replace them."""

@@ -18,6 +18,7 @@ class Death:
     stalled: bool = False
     with_node: bool = False
     counts: bool = True  # towards ATTEMPTS. Not if another client's work may have been the cause.
+    edge: str = ""  # where the launch had guard pages, if it had any
 
     @property
     def from_outside(self) -> bool:
@@ -38,7 +39,8 @@ def explain(exited: WorkerExited, report: Broken | None, overdue: float | None, 
         crashed = Status.COMPILE_CRASH if compiling else Status.CRASHED
         status = crashed if is_crash(exited.returncode) else Status.ERROR
         cause = f"the worker {describe_exit(exited.returncode)}"
-    return Death(Outcome(status, f"{cause}\n{exited.output}".strip()), report.job if report else None)
+    outcome = Outcome(status, f"{cause}\n{exited.output}".strip())
+    return Death(outcome, report.job if report else None, edge=exited.edge)
 
 
 def with_its_node(reason: str, report: Broken | None, alone: bool) -> Death:

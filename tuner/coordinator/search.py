@@ -10,6 +10,7 @@ from tunepool.coordinator.effects import Effect, Send
 from tunepool.coordinator.jury import AUDIT, HEARING, PROBE, Hearing, Jury, Probe, with_unsteadiness
 from tunepool.coordinator.ledger import Ledger
 from tunepool.coordinator.race import FULL, SCREENING, SINGLE, STORE, Batch, Race, Reading
+from tunepool.coordinator.strays import Strays
 from tunepool.coordinator.suspects import Suspects
 from tunepool.coordinator.trails import Trails
 from tunepool.coordinator.vote import Ballots
@@ -86,6 +87,7 @@ class Search:
         self._racing: set[int] = set()  # the field for which the race began
         trials = self._trials  # not through `self`: a cycle would keep a closed search's inputs until a collection
         self._jury = Jury(request.checking, lambda index: trials[index].job)
+        self._strays = Strays(checks_all=request.thorough)
         self._batch_deaths: list[Death] = []  # those of this round
         self._failed_this_round = False
         self._unexplained_rounds = 0
@@ -208,6 +210,8 @@ class Search:
                 self._revise(index, findings)
         elif isinstance(batch, Probe):
             self._trials[batch.jobs[0]].probed = True
+        elif batch.effort.guard_pages is not None:
+            self._strays.on_passed(batch, timed.untested_edges)
         elif not isinstance(batch, _Retrial):
             for index, samples in zip(batch.jobs, timed.samples, strict=True):
                 trial = self._trials[index]
@@ -232,6 +236,9 @@ class Search:
     def on_death(self, batch: Batch, death: Death) -> None:
         if isinstance(batch, Probe):
             self._lose_a_probe(death)
+            return
+        if batch.effort.guard_pages is not None and (death.edge or death.from_outside):
+            self._end(*self._strays.on_death(batch, death))
             return
         if len(batch.jobs) > 1:
             self._batch_deaths.append(death)
@@ -381,7 +388,7 @@ class Search:
                     return index
         if self._unexplained_rounds < ATTEMPTS and (hearing := self._jury.hearing(ballots)):
             return [hearing]
-        field = {index: field[index] for index in sorted(self._jury.eligible(ballots))}
+        field = {index: field[index] for index in sorted(self._strays.in_the_race(self._jury.eligible(ballots)))}
         if field.keys() != self._racing:
             # Those that a bad job had beaten get their chance back.
             self._race, self._racing = Race(self.request.thorough), set(field)
@@ -393,7 +400,12 @@ class Search:
             step = self._race.next_round(readings, next((i for i in field if field[i].job.is_baseline), None))
         else:
             step = min(readings, key=lambda index: readings[index].median)
-        if isinstance(step, int) and self._jury.wants_audit(ballots, step):
+        if not isinstance(step, int):
+            return step
+        others = sorted(readings.keys() - {step}, key=lambda index: (readings[index].median, index))
+        if (guarded := self._strays.next_round([step, *others])) is not None:
+            return guarded
+        if self._jury.wants_audit(ballots, step):
             if not field[step].audited:
                 return [Batch((step,), AUDIT)]
             if field[step].job.is_callable and not field[step].probed and self._probe_attempts_left:
@@ -428,6 +440,11 @@ class Search:
                 self._submit(Batch((index,), batch.effort))
 
     def _conclude(self, field: dict[int, _Trial], ballots: Ballots, winner: int | None) -> None:
+        # Strays keep their votes until now, since their outputs may well be right.
+        strays = self._strays.rejected(self._jury.eligible(ballots))
+        field = {index: trial for index, trial in field.items() if index not in strays}
+        for index, outcome in strays.items():
+            self._settle(index, outcome)
         for index, reason in self._jury.outvoted(ballots).items():
             self._settle(index, Outcome(Status.WRONG_RESULT, reason))
         self._effects += [Send(self.client, notice) for notice in self._jury.warnings(ballots)]
@@ -440,5 +457,6 @@ class Search:
             self._ledger.close((trial.job for trial in field.values()), field[winner].job)
             artifacts = self._artifacts.used_by(field[winner]) if self._needs_artifacts(winner) else None
             doubt = self._jury.doubt(ballots, winner)
+            self._effects += [Send(self.client, notice) for notice in self._strays.warnings(winner)]
         hit = not self._anything_ran and (artifacts is None or self.request.known is not None)
         self.result = SearchDone(self.request.search, winner, hit, artifacts, doubt, self.reference_us)

@@ -15,7 +15,7 @@ from tunepool.protocol.triton import compile as triton_compile
 from tunepool.worker import failures
 from tunepool.worker.assignment import Assignment
 from tunepool.worker.post import Post
-from tunepool.worker.runs import RunCount
+from tunepool.worker.shared_state import SharedState
 
 # Timing, and the caller's own program, come before compiling.
 _NICENESS = 5
@@ -31,10 +31,10 @@ def warm_up() -> None:
     triton_compile.warm_up()
 
 
-def run(assignment: Assignment, runs: RunCount) -> NoReturn:
+def run(assignment: Assignment, state: SharedState) -> NoReturn:
     os.nice(_NICENESS)
     settings.untune_compilers_malloc()  # a user's `build` gets the variables that the user or the node has
-    post = Post(assignment, runs)
+    post = Post(assignment, state)
     post.serve(Ready(), lambda order: _build(order, post) if isinstance(order, Build) else None, chore=None)
 
 

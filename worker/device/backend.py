@@ -8,11 +8,15 @@ import torch
 from tunepool.protocol.cuda import Piece
 from tunepool.protocol.jobs import Outcome, Place, Region
 from tunepool.protocol.stopwatch import Stopwatch
+from tunepool.worker.device.pages import Pages
 
 
 class Backend(Protocol):
     def allocate(self, place: Place, size: int) -> torch.Tensor:
         """Uninitialized bytes, as near to the caller's `place` as this device has."""
+
+    def pages(self, place: Place) -> Pages | None:
+        """Return the source of such memory between guard pages, if it can have any."""
 
     def copy_shared(self, region: Region, destination: torch.Tensor, pieces: Sequence[Piece]) -> bool:
         """Copy pieces of the region straight out of the caller's memory, if that is possible."""

@@ -8,11 +8,15 @@ import torch
 from tunepool.protocol.cuda import Piece
 from tunepool.protocol.jobs import Outcome, Place, Region
 from tunepool.protocol.stopwatch import WallClock
+from tunepool.worker.device.pages import HostPages, Pages
 
 
 class CpuBackend:
     def allocate(self, place: Place, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu")
+
+    def pages(self, place: Place) -> Pages | None:
+        return HostPages()
 
     def copy_shared(self, region: Region, destination: torch.Tensor, pieces: Sequence[Piece]) -> bool:
         return False

@@ -1,6 +1,5 @@
 """A GPU: its memory, CUDA IPC, and the health of its context."""
 
-import types
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,6 +11,8 @@ from tunepool.protocol.folders import temporary_files_end_with_the_worker
 from tunepool.protocol.jobs import Device, Outcome, Place, Region
 from tunepool.protocol.stopwatch import HeldEvents, flush_buffer
 from tunepool.worker.device.cpu import CpuBackend
+from tunepool.worker.device.cuda_pages import CudaPages, GpuMemory
+from tunepool.worker.device.pages import HostPages, Pages
 
 _SHORT_BYTES, _SHORT_FRACTION = 2 << 30, 0.1
 
@@ -22,6 +23,7 @@ class CudaBackend(CpuBackend):
             raise RuntimeError(f"expected to see {device.id} alone, but saw {found}")
         self._device = device
         self._flush = flush_buffer()
+        self._pages: dict[Place, Pages] = {Place.GPU: CudaPages(), Place.HOST: HostPages()}
         with temporary_files_end_with_the_worker():
             triton.runtime.driver.active.get_current_target()  # builds Triton's driver module, if need be
 
@@ -29,6 +31,9 @@ class CudaBackend(CpuBackend):
         if place is Place.GPU:
             return torch.empty(size, dtype=torch.uint8, device="cuda")
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=place is Place.PINNED)
+
+    def pages(self, place: Place) -> Pages | None:
+        return self._pages.get(place)
 
     def copy_shared(self, region: Region, destination: torch.Tensor, pieces: Sequence[Piece]) -> bool:
         if region.share is None or region.share.device != self._device.id:
@@ -48,8 +53,7 @@ class CudaBackend(CpuBackend):
             super().write(destination, data)
 
     def cuda_view(self, pinned: torch.Tensor) -> torch.Tensor:
-        interface = {"shape": (len(pinned),), "typestr": "|u1", "version": 2, "data": (pinned.data_ptr(), False)}
-        return torch.as_tensor(types.SimpleNamespace(owner=pinned, __cuda_array_interface__=interface), device="cuda")
+        return GpuMemory(pinned.data_ptr(), len(pinned), owner=pinned).as_tensor()
 
     def synchronize(self) -> None:
         cuda.synchronize()
@@ -72,4 +76,5 @@ class CudaBackend(CpuBackend):
         return free < max(_SHORT_BYTES, total * _SHORT_FRACTION)
 
     def give_memory_back(self) -> None:
+        self._pages[Place.GPU].release()
         torch.cuda.empty_cache()

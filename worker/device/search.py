@@ -12,16 +12,18 @@ from typing import Any
 import numpy
 import torch
 
-from tunepool.protocol.jobs import Blob, Effort, Findings
+from tunepool.protocol.jobs import Blob, Effort, Findings, GuardPages, Place
 from tunepool.protocol.messages import Phase, Task, Timed
 from tunepool.protocol.payload.check import Check, argument_names, with_paths
 from tunepool.protocol.payload.entries import Brief, BuiltCall, Call, Entry, Timer, Work
 from tunepool.protocol.payload.memory import unpack
 from tunepool.protocol.stopwatch import Stopwatch, WallClock
 from tunepool.protocol.triton.launch import call_timer
+from tunepool.worker import failures
 from tunepool.worker.device.backend import Backend
 from tunepool.worker.device.checker import Checker
 from tunepool.worker.device.comparison import epsilon
+from tunepool.worker.device.edges import Edge, Edges
 from tunepool.worker.device.graphs import Graphs
 from tunepool.worker.device.patches import Patches
 from tunepool.worker.device.produced import WrongResult
@@ -51,8 +53,9 @@ class LoadedSearch:
         self._shared, self._modes, self._timer = program.shared, program.modes, brief.timer
         self._stages_hook = brief.stages_hook
         workspace.views += brief.views
-        self._args = self._make_args(program.args, brief.parameters) if callable(program.args) else program.args
+        self._args = list(self._make_args(program.args, brief.parameters) if callable(program.args) else program.args)
         self._work: dict[int, Work] = {}
+        self._entry_tensors: defaultdict[int, list[torch.Tensor]] = defaultdict(list)
         self._stopwatches: dict[int, Stopwatch] = {}
         self._graphs = Graphs() if brief.graph else None
         self._check, self._compiled = brief.check, brief.compiled
@@ -124,7 +127,7 @@ class LoadedSearch:
         self.current_job = task.job
         self.artifacts.update(task.artifacts)
         if task.job not in self._work:
-            entry: Entry = unpack(task.entry, self.workspace)
+            entry: Entry = unpack(task.entry, self.workspace, self._entry_tensors[task.job])
             self._work[task.job] = entry.bind(self._shared, self._args, self.artifacts)
             if isinstance(entry, Call | BuiltCall):
                 self._callables.add(task.job)
@@ -156,6 +159,7 @@ class LoadedSearch:
                 findings[job] = self._vet(job) | unsteady
             if self._checker is not None and effort.probes:
                 self._refuse_if_stale(self._checker, *jobs)
+            untested = {} if effort.guard_pages is None else self._try_edges(jobs[0], effort.guard_pages)
             stopwatches = self._stopwatches
             if self._graphs is not None and effort.samples:  # they are not kept: there may be thousands
                 stopwatches = {}
@@ -171,7 +175,36 @@ class LoadedSearch:
                 else:
                     reset()
                     samples[job] += self._time_with(self._timer, job, reset if self._timer.restores else launching)
-        return Timed(tuple(map(tuple, samples.values())), tuple(findings.values()), tuple(map(self.launched_by, jobs)))
+        launched = tuple(map(self.launched_by, jobs))
+        return Timed(tuple(map(tuple, samples.values())), tuple(findings.values()), launched, untested)
+
+    def _try_edges(self, job: int, plan: GuardPages) -> dict[str, str]:
+        """Launch the job against guard pages, where a stray access ends the worker. Return why any edge is untested."""
+        tensors = [*self.workspace.tensors, *self._entry_tensors[job]]
+        untested = {}
+        with self._checking(job, is_slow=True):
+            for edge in Edges(self._backend, self.workspace, plan, tensors, self._args).to_try(job in self._callables):
+                try:
+                    self._launch_at(edge, job)
+                    if (pages := self._backend.pages(Place.GPU)) is not None:
+                        pages.release()
+                except Exception as error:
+                    if self._backend.probe() is not None:
+                        raise
+                    untested[edge.name] = failures.describe(error)  # it ran before the move, so it is not to blame
+        return untested
+
+    def _launch_at(self, edge: Edge, job: int) -> None:
+        self.workspace.restore()
+        self._modes.set_again()
+        with edge.guarded(), self._running(job):
+            self._post.shared_state.edge = edge.name
+            try:
+                _once(self._work[job])
+                self._backend.synchronize()
+            finally:
+                if self._backend.probe() is None:
+                    self._post.shared_state.edge = ""
 
     def _refuse_if_stale(self, checker: Checker, job: int, *peers: int) -> None:
         with self._checking(job, is_slow=True):

@@ -31,7 +31,7 @@ from tunepool.worker.device.rehearsal import rehearse
 from tunepool.worker.device.search import LoadedSearch
 from tunepool.worker.device.workspace import Workspace
 from tunepool.worker.post import Post
-from tunepool.worker.runs import RunCount
+from tunepool.worker.shared_state import SharedState
 
 if TYPE_CHECKING:
     from tunepool.protocol.triton.load import Interceptor
@@ -46,10 +46,10 @@ def warm_up(gpu: bool) -> None:
         load.warm_up()
 
 
-def run(assignment: Assignment, runs: RunCount) -> NoReturn:
+def run(assignment: Assignment, state: SharedState) -> NoReturn:
     assert assignment.device is not None
     backend = _open(assignment.device)
-    post = Post(assignment, runs)
+    post = Post(assignment, state)
     chore = None if assignment.device.target is None else functools.partial(rehearse, backend, Place.GPU)
     post.serve(Ready(backend.memory_short()), DeviceWorker(backend, post).handle, chore, backend.state)
 

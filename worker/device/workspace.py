@@ -16,9 +16,10 @@ from tunepool.protocol.payload.views import View, is_plain_tensor
 from tunepool.worker.device.backend import Backend
 from tunepool.worker.device.copies import BlockCopy, Fetch, MostlyWritten, WholeCopy
 from tunepool.worker.device.guards import GUARD_BYTES, Guards
+from tunepool.worker.device.pages import over_storage
 
 _ALIGNMENT = 1024
-_LARGE_BYTES = 1 << 30  # from this size, a second copy costs more in memory than hashing its blocks does in time
+LARGE_BYTES = 1 << 30  # from this size, a second copy costs more in memory than hashing its blocks does in time
 
 
 class _NotShared(RuntimeError):
@@ -28,6 +29,7 @@ class _NotShared(RuntimeError):
 class Workspace:
     def __init__(self, backend: Backend) -> None:
         self.copies: list[WholeCopy | BlockCopy] = []
+        self.places: list[Place] = []  # of each copy
         self.views: list[View] = []
         self.tensors: list[torch.Tensor] = []  # all those among the inputs, as candidates see them
         self._backend = backend
@@ -42,11 +44,12 @@ class Workspace:
                 self.copies.append(self._copy_of(region, fetch))
             except _NotShared:
                 return False
+            self.places.append(region.place)
         return True
 
     def _copy_of(self, region: Region, fetch: Fetch) -> WholeCopy | BlockCopy:
         working = self._guarded(region)
-        if region.place is Place.GPU and region.size >= _LARGE_BYTES and region.address % 16 == 0:
+        if region.place is Place.GPU and region.size >= LARGE_BYTES and region.address % 16 == 0:
             fetch(working, [(0, 0, region.size)])
             return BlockCopy(working, fetch)
         copy = self._fetched_whole(region.place, working, fetch)
@@ -71,6 +74,7 @@ class Workspace:
         for view in memory.views_over(buffers, regions):
             self.views.append(View(view.argument, first + view.region, view.offset, view.layout))
         for region in regions:
+            self.places.append(region.place)
             if any(memory.locate(span, [region]) for span, _ in arrays):
                 copy = self._whole(region.place, torch.frombuffer(region.on_host(), dtype=torch.uint8))
                 self.copies.append(copy)
@@ -91,7 +95,7 @@ class Workspace:
         storage = self.view(len(self.copies) - 1, offset, len(original))
         if tensor.is_cuda and not copy.working.is_cuda:
             storage = self.cuda_view(storage)
-        tensor.data = tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+        tensor.data = over_storage(tensor, storage)
 
     def _guarded(self, region: Region) -> torch.Tensor:
         """Room for a working copy, aligned as the region is."""

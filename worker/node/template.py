@@ -24,18 +24,18 @@ from tunepool.protocol.messages import WorkerExited
 from tunepool.protocol.triton.source_hash import hashed_meanwhile
 from tunepool.worker.assignment import Assignment, Kind
 from tunepool.worker.node import output, reaping
-from tunepool.worker.runs import RunCount
+from tunepool.worker.shared_state import SharedState
 
 
 @dataclass
 class _Child:
     name: str
     printed: output.WorkerOutput
-    runs: RunCount
+    state: SharedState
     frozen: bool = False
 
 
-def _import_worker(kind: Kind) -> Callable[[Assignment, RunCount], NoReturn]:
+def _import_worker(kind: Kind) -> Callable[[Assignment, SharedState], NoReturn]:
     if kind is Kind.COMPILE:
         from tunepool.worker.builders import worker as compile_worker
 
@@ -79,15 +79,15 @@ class Template:
                     self._kill(request)
 
     def _fork(self, assignment: Assignment) -> None:
-        printed, runs, template = output.WorkerOutput(), RunCount(), os.getpid()
+        printed, state, template = output.WorkerOutput(), SharedState(), os.getpid()
         if pid := os.fork():
             os.close(printed.writer)
-            self._children[pid] = _Child(assignment.name, printed, runs)
+            self._children[pid] = _Child(assignment.name, printed, state)
             return
         try:
             self._leave_template(template, printed)
             settings.become_worker(assignment.visible_gpu, assignment.scratch)
-            self._run_worker(assignment, runs)
+            self._run_worker(assignment, state)
         except ConnectionError as error:
             print(error, file=sys.stderr)
         except Exception:
@@ -129,7 +129,8 @@ class Template:
         if ended:
             reaping.end_children(keep=self._children)
         for child, returncode in ended:
-            self._node.send(WorkerExited(child.name, returncode, child.printed.finish(), int(child.runs)))
+            printed = child.printed.finish()
+            self._node.send(WorkerExited(child.name, returncode, printed, child.state.runs, child.state.edge))
 
 
 def main() -> None:

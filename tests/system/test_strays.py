@@ -1,0 +1,205 @@
+"""Configs whose outputs are right, and which read or write outside their tensors."""
+
+import ctypes
+import time
+
+import numpy
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import tunepool
+from kernels import failed, tuned
+from support import segfault, spin, statuses
+
+OK, STRAY = "ok", "out_of_bounds"
+SIZE = 1100
+
+
+def add(x, y, out, size, BLOCK: tl.constexpr, LOW: tl.constexpr = 0, HIGH: tl.constexpr = 0):
+    """It reads LOW cells before `y` and HIGH cells past it, and uses none of them."""
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = offsets < size
+    extra = tl.load(y + offsets - LOW, offsets < size + HIGH, volatile=True)
+    total = tl.load(x + offsets, inside) + tl.load(y + offsets, inside)
+    tl.store(out + offsets, tl.where(offsets < 0, extra, total), inside)
+
+
+def launch(kernel, device, size=SIZE):
+    x, y, out = torch.randn(3, size).to(device).unbind()
+    x, y, out = x.clone(), y.clone(), out.clone()
+    kernel[lambda meta: (triton.cdiv(size, meta["BLOCK"]),)](x, y, out, size)
+    torch.testing.assert_close(out, x + y)
+
+
+def touch(buffer, offset, writes=False):
+    """Read a byte at this offset from the first one, as native code would."""
+    address = (buffer.data_ptr() if isinstance(buffer, torch.Tensor) else buffer.ctypes.data) + offset
+    byte = ctypes.string_at(address, 1)
+    if writes:
+        ctypes.memmove(address, byte, 1)
+
+
+def first_is_fastest(fn):
+    """The config is an offset to touch. The one of 0, which is in bounds, is slow."""
+
+    def run(offset, *args):
+        time.sleep(0 if offset else 0.002)
+        return fn(offset, *args)
+
+    return run
+
+
+@pytest.mark.parametrize(("flaw", "where"), [("HIGH", "past the end"), ("LOW", "before the start")])
+def test_a_kernel_that_reads_out_of_bounds_is_rejected_with_the_argument_named(pool, device, flaw, where, caplog):
+    stray = triton.Config({"BLOCK": 2048, flaw: 8})
+    kernel = tuned(pool, [stray, triton.Config({"BLOCK": 64}), triton.Config({"BLOCK": 128})], add, race=False)
+    launch(kernel, device)
+    assert failed(kernel) == [stray]
+    assert f"out of bounds, {where} of the storage of y" in caplog.text
+
+
+def test_a_stray_of_every_config_is_warned_of_once_for_all_keys(pool, device, caplog, monkeypatch):
+    monkeypatch.setattr("tunepool.client.transcript._said_once", set())
+    kernel = tuned(pool, [triton.Config({"BLOCK": block, "HIGH": 8}) for block in (512, 2048)], add)
+    for size in (SIZE, SIZE + 16):
+        launch(kernel, device, size)
+        assert failed(kernel) == []
+    assert caplog.text.count("every config that was tried reads or writes out of bounds") == 1
+    assert "out of bounds: past the end of the storage of y. The fault" in caplog.text
+
+
+def test_a_store_past_a_callables_own_output_is_found(pool, device):
+    @triton.jit
+    def double(x, y, size, EXTRA: tl.constexpr):
+        offsets = tl.arange(0, 2048)
+        tl.store(y + offsets, tl.load(x + offsets, offsets < size) * 2, offsets < size + EXTRA)
+
+    def fn(extra, x):
+        y = torch.empty_like(x)
+        double[(1,)](x, y, len(x), extra)
+        return y
+
+    # The host's allocator leaves no room for a store, unless the tensor is short of its 64-byte alignment.
+    result = tunepool.tune(fn, [0, 4], (torch.randn(1028, device=device),), pool=pool, race=False)
+    assert statuses(result) == [OK, STRAY]
+    assert "past the end of a tensor that it allocates" in result.trials[1].detail
+
+
+ARGUMENTS = {
+    "tensor": (lambda: torch.ones(100), lambda x: x),
+    "array": (lambda: numpy.ones(100, numpy.float32), lambda x: x),
+    "array in a list": (lambda: [numpy.ones(3), numpy.ones(100, numpy.float32)], lambda x: x[1]),
+    "parameter": (lambda: torch.nn.Linear(10, 10), lambda x: x.weight),
+    "inference tensor": (torch.inference_mode()(lambda: torch.ones(100)), lambda x: x),
+}
+
+
+@pytest.mark.parametrize("kind", ARGUMENTS)
+@pytest.mark.parametrize("made_in_the_worker", [False, True])
+def test_the_fastest_callable_loses_if_it_reads_past_any_kind_of_argument(cpu_pool, kind, made_in_the_worker):
+    make, buffer_of = ARGUMENTS[kind]
+    fn = first_is_fastest(lambda offset, x: touch(buffer_of(x), offset))
+    args = (lambda: (make(),)) if made_in_the_worker else (make(),)
+    result = tunepool.tune(fn, [400, 0], args, check=None, pool=cpu_pool)
+    assert (statuses(result), result.best.config) == ([STRAY, OK], 0)
+
+
+def test_a_read_outside_a_view_and_inside_its_storage_is_in_bounds(cpu_pool):
+    whole = torch.ones(100)
+    fn = first_is_fastest(lambda offset, a, b: touch(a, offset))
+    result = tunepool.tune(fn, [-40, 359, 360, 0], (whole[10:20], whole[50:]), check=None, pool=cpu_pool, race=False)
+    assert statuses(result) == [OK, OK, STRAY, OK]
+    assert "past the end of the storage of" in result.trials[2].detail
+
+
+def test_moved_arguments_keep_their_values_and_aliasing(cpu_pool, caplog):
+    whole = torch.arange(64.0)
+
+    def fn(config, left, right, array):
+        left[5] += 100
+        if (left[5], right[3], array[5], left.data_ptr() % 16) != (106, 106, 106, 4):
+            segfault()
+
+    result = tunepool.tune(fn, [1, 2], (whole[1:], whole[3:], whole.numpy()[1:]), pool=cpu_pool)
+    assert (statuses(result), "guard pages" in caplog.text) == ([OK, OK], False)
+
+
+@torch.library.custom_op("tunepool_tests::padded", mutates_args=())
+def padded(x: torch.Tensor, offset: int) -> torch.Tensor:
+    scratch = torch.zeros(100)
+    touch(scratch, offset)
+    return x + 1
+
+
+def through_backward(offset, x):
+    y = x.detach().requires_grad_() * 2
+    y.register_hook(lambda gradient: touch(torch.zeros(100), offset))
+    y.sum().backward()
+
+
+ALLOCATIONS = {
+    "empty": lambda offset, x: touch(torch.empty(100), offset),
+    "result of an operator": lambda offset, x: touch(x * 2, offset),
+    "in a custom operator": lambda offset, x: padded(x, offset),
+    "in a backward pass": through_backward,
+}
+
+
+@pytest.mark.parametrize(("kind", "offset"), [*((kind, 400) for kind in ALLOCATIONS), ("empty", -1)])
+def test_the_fastest_callable_loses_if_it_reads_outside_what_it_allocates(cpu_pool, kind, offset):
+    result = tunepool.tune(first_is_fastest(ALLOCATIONS[kind]), [offset, 0], (torch.ones(100),), pool=cpu_pool)
+    assert statuses(result) == [STRAY, OK]
+    assert "of a tensor that it allocates" in result.trials[0].detail
+
+
+def test_ordinary_torch_code_runs_against_guard_pages(pool, device, caplog):
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(32, 2, 64, dropout=0, batch_first=True, device=device)
+
+    def fn(config, layer, x):
+        y = layer(x)
+        best, where = y.topk(3)
+        sparse = y[0].detach().to_sparse().to_dense()
+        (y.square().mean() + best.sum()).backward()
+        return y.detach(), sparse, torch.cat([where, where]).unique()
+
+    result = tunepool.tune(fn, [1, 2], (layer, torch.randn(2, 5, 32, device=device)), pool=pool)
+    assert (statuses(result), result.verified, "guard pages" in caplog.text) == ([OK, OK], "majority", False)
+
+
+@pytest.mark.slow
+def test_a_compiled_callable_stays_compiled_after_its_guarded_launches(caplog):
+    def fn(config, x, compiled):
+        compiled[:] = compiled or [torch.compile(lambda x: x + torch.compiler.is_compiling(), backend="aot_eager")]
+        assert compiled[0](x).sum() == len(x)
+        return x + 1
+
+    with tunepool.Pool(["cpu"]) as pool:
+        result = tunepool.tune(fn, [1, 2], (torch.zeros(8), []), pool=pool, timeout=120)
+    assert (statuses(result), "guard pages" in caplog.text) == ([OK, OK], False)
+
+
+def test_a_config_that_needs_the_allocators_alignment_is_no_stray(cpu_pool, caplog):
+    def fn(offset, x):
+        if offset and x.data_ptr() % 64:
+            segfault()
+
+    result = tunepool.tune(first_is_fastest(fn), [1, 0], (torch.ones(100),), check=None, pool=cpu_pool)
+    assert (statuses(result), result.best.config, "guard pages" in caplog.text) == ([OK, OK], 1, False)
+
+
+def refuse():
+    raise ValueError("it has moved")
+
+
+@pytest.mark.parametrize(("react", "cause"), [(refuse, "ValueError: it has moved"), (spin, "timeout")])
+def test_a_config_that_cannot_run_on_moved_memory_is_kept_with_a_warning(cpu_pool, react, cause, caplog):
+    def fn(config, x, first_address):
+        if first_address.setdefault("x", x.data_ptr()) != x.data_ptr():
+            react()
+
+    result = tunepool.tune(fn, [1, 2], (torch.ones(100), {}), check=None, pool=cpu_pool, timeout=2)
+    assert statuses(result) == [OK, OK]
+    assert f"an access out of bounds may pass: {cause}" in caplog.text

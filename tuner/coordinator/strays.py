@@ -1,0 +1,157 @@
+"""Which jobs are launched against guard pages, and which are rejected for faulting there.
+
+An edge is one side of an argument's storages, or of the tensors that a callable allocates. A job that faults at an
+edge is rejected only if another job passes there. Otherwise the fault is the kernel's own, and that edge is skipped.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+from tunepool.coordinator.blame import ATTEMPTS, Death
+from tunepool.coordinator.race import Batch
+from tunepool.protocol.jobs import Effort, GuardPages, Outcome, Status
+from tunepool.protocol.messages import Notice
+
+# Each job that faults costs a worker, so only so many are tried before the fault is taken for the kernel's own.
+_MOST_TRIED = 16
+_FEW_TRIED = 4  # for a kernel's second fault, and for configs that crash on any moved memory
+_ALLOCATORS_ALIGNMENT = 512  # torch's on a GPU, on which a config may rely
+_EVERY_EDGE = ""
+
+
+@dataclass(frozen=True)
+class _Fault:
+    edge: str
+    cause: str
+    is_stray: bool = True  # False: it also crashes when the guard pages are mapped
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.is_stray:
+            return Outcome(Status.OUT_OF_BOUNDS, f"read or wrote out of bounds, {self.edge}\n{self.cause}")
+        return Outcome(Status.CRASHED, f"crashed when memory was moved to look {self.edge}\n{self.cause}")
+
+
+class Strays:
+    def __init__(self, checks_all: bool) -> None:
+        """Without `checks_all`, only as many jobs are launched as it takes to find a winner."""
+        self._checks_all = checks_all
+        self._untested: dict[int, dict[str, str]] = {}  # of each job that has not faulted: the reasons, by edge
+        self._faults: dict[int, _Fault] = {}
+        self._unconfirmed: dict[int, _Fault] = {}  # until the control launch
+        self._set_aside: set[int] = set()  # the race goes on without them
+        self._kernels_own: list[str] = []  # edges
+        self._crash_of_all: _Fault | None = None  # no job survives a move, so the guard pages can tell nothing
+        self._workers_lost: Counter[int] = Counter()
+
+    def in_the_race(self, eligible: Collection[int]) -> set[int]:
+        """Return the jobs that may still win. Strays come back if all that have passed drop out."""
+        return set(eligible) - (self._set_aside & self.rejected(eligible).keys())
+
+    def rejected(self, eligible: Collection[int]) -> dict[int, Outcome]:
+        """Return the jobs that have faulted where one of the eligible jobs has passed."""
+        passed = [self._untested[job] for job in self._untested if job in eligible]
+        return {
+            job: fault.outcome
+            for job, fault in self._faults.items()
+            if job in eligible and any(untested.keys().isdisjoint([fault.edge, _EVERY_EDGE]) for untested in passed)
+        }
+
+    def next_round(self, ranking: Sequence[int]) -> list[Batch] | None:
+        """Return what to launch before the first of these jobs may win, or None if it may.
+
+        An empty round means that something else has changed, such as who is in the race.
+        """
+        if self._crash_of_all is not None:
+            return None
+        leader = ranking[0]
+        untried = [job for job in ranking if job not in self._untested and job not in self._faults]
+        if leader in untried:
+            return [self._batch(leader)]
+        if leader in self._untested:
+            return [self._batch(job) for job in untried] if self._checks_all and untried else None
+        if leader in (rejected := self.rejected(set(ranking))):
+            # Its successor is found first, or each stray among the fastest would cost a race.
+            successor = next(job for job in ranking if job not in rejected)
+            if successor in untried:
+                return [self._batch(successor)]
+            self._set_aside |= rejected.keys()
+            return []
+        any_survives_a_move = any(fault.is_stray for fault in self._faults.values())
+        count = _MOST_TRIED if any_survives_a_move and not self._kernels_own else _FEW_TRIED
+        if remaining := [job for job in _fastest_and_others(ranking, count) if job in untried]:
+            return [self._batch(remaining[0])]
+        self._excuse(self._faults[leader])
+        return []
+
+    def _excuse(self, fault: _Fault) -> None:
+        if fault.is_stray:
+            self._kernels_own.append(fault.edge)
+            self._faults = {job: other for job, other in self._faults.items() if other.edge != fault.edge}
+        else:
+            self._crash_of_all = fault
+
+    def _batch(self, job: int) -> Batch:
+        return _guarded(job, GuardPages(skipped=tuple(self._kernels_own)))
+
+    def on_passed(self, batch: Batch, untested: dict[str, str]) -> None:
+        (job,), plan = batch.jobs, _plan_of(batch)
+        if plan.control:
+            self._faults[job] = self._unconfirmed.pop(job)
+        else:
+            self._untested[job] = untested
+
+    def on_death(self, batch: Batch, death: Death) -> list[Batch]:
+        """Take note of a death at an edge, or of one from outside. Return what the job is launched with next."""
+        (job,), plan = batch.jobs, _plan_of(batch)
+        if death.from_outside:
+            self._workers_lost[job] += death.counts
+            if self._workers_lost[job] < ATTEMPTS:
+                return [batch]
+        if not plan.control and death.outcome.status is Status.CRASHED:
+            # The same launch with the guard pages mapped shows whether they were the cause, or the move itself.
+            self._unconfirmed[job] = _Fault(death.edge, death.outcome.detail)
+            return [_guarded(job, replace(plan, control=death.edge))]
+        if not plan.control:
+            self._untested[job] = {_EVERY_EDGE: death.outcome.detail}
+        elif plan.alignment < _ALLOCATORS_ALIGNMENT:
+            return [_guarded(job, replace(plan, control="", alignment=_ALLOCATORS_ALIGNMENT))]
+        else:
+            self._faults[job] = replace(self._unconfirmed.pop(job), is_stray=False)
+        return []
+
+    def warnings(self, winner: int) -> list[Notice]:
+        texts = []
+        if self._kernels_own:
+            texts.append(
+                f"every config that was tried reads or writes out of bounds: {', and '.join(self._kernels_own)}. "
+                "The fault is taken to be the kernel's own, and the fastest config is kept"
+            )
+        causes = list(self._untested.get(winner, {}).values())
+        if self._crash_of_all is not None:
+            causes.append(f"the fastest config crashes when its memory is moved: {self._crash_of_all.cause}")
+        if causes:
+            cause = causes[0].partition("\n")[0]
+            texts.append(f"a launch against guard pages failed, so an access out of bounds may pass: {cause}")
+        return [Notice(text, once=True) for text in texts]
+
+
+def _guarded(job: int, plan: GuardPages) -> Batch:
+    return Batch((job,), Effort(samples=0, at_least=1, seconds=0, guard_pages=plan))
+
+
+def _plan_of(batch: Batch) -> GuardPages:
+    assert batch.effort.guard_pages is not None
+    return batch.effort.guard_pages
+
+
+def _fastest_and_others(ranking: Sequence[int], count: int) -> list[int]:
+    """Return `count` jobs: half are the fastest, and half are spread over the rest, down to the slowest.
+
+    The fastest are often alike, and a slow config with a small tile may be the one that stays in bounds.
+    """
+    half = count // 2
+    rest = ranking[half:]
+    spread = [rest[step * (len(rest) - 1) // (half - 1)] for step in range(half)] if rest else []
+    return [*ranking[:half], *spread]

@@ -1,0 +1,32 @@
+"""What a worker is doing, in memory that its template can read after its death."""
+
+import ctypes
+import mmap
+
+
+class _Fields(ctypes.Structure):
+    _fields_ = (("runs", ctypes.c_int64), ("edge", ctypes.c_wchar * 512))
+
+
+class SharedState:
+    """Make it before the fork. A message could not serve, since a fault ends the worker before it is sent."""
+
+    def __init__(self) -> None:
+        self._fields = _Fields.from_buffer(mmap.mmap(-1, ctypes.sizeof(_Fields)))
+
+    def count_run(self) -> None:
+        self._fields.runs += 1
+
+    @property
+    def runs(self) -> int:
+        """How many Run orders the worker has begun."""
+        return int(self._fields.runs)
+
+    @property
+    def edge(self) -> str:
+        """Where the present launch has a guard page, if it has one."""
+        return str(self._fields.edge)
+
+    @edge.setter
+    def edge(self, name: str) -> None:
+        self._fields.edge = name
