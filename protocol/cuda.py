@@ -56,6 +56,11 @@ def _driver() -> ctypes.CDLL:
         raise DriverError(f"no NVIDIA driver is installed ({error})") from None
 
 
+def has(function: str) -> bool:
+    """Return whether the driver is new enough to have that function."""
+    return hasattr(_driver(), function)
+
+
 def call(function: str, *arguments: Any) -> None:
     """Call one of the driver's functions, and raise `DriverError` if it fails."""
     if code := getattr(_driver(), function)(*arguments):

@@ -56,6 +56,26 @@ def test_held_events_leave_out_the_hosts_launch_cost(gpu_pool):
     assert tunepool.tune(fn, [(0, 400_000), (0.002, 40_000)], pool=gpu_pool).best.config == (0.002, 40_000)
 
 
+@pytest.mark.parametrize("waits_before", [False, True])
+@pytest.mark.parametrize("waits_after", [False, True])
+def test_work_on_another_stream_is_timed_in_full(gpu_pool, waits_before, waits_after):
+    def fn(config):
+        is_elsewhere, cycles = config
+        current = torch.cuda.current_stream()
+        stream = torch.cuda.Stream() if is_elsewhere else current
+        if waits_before:
+            stream.wait_stream(current)
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(cycles)
+        if waits_after:
+            current.wait_stream(stream)
+
+    if not can_join_streams():
+        pytest.skip("the driver is older than CUDA 12.5")
+    assert tunepool.tune(fn, [(True, 200_000), (False, 100_000)], pool=gpu_pool).best.config == (False, 100_000)
+    assert tunepool.tune(fn, [(True, 100_000), (False, 200_000)], pool=gpu_pool).best.config == (True, 100_000)
+
+
 def test_r7_inputs_travel_by_ipc_with_their_layout(gpu_pool, monkeypatch):
     monkeypatch.setattr(Exporter, "contents", lambda _: pytest.fail("copied through the host"))
     whole = torch.arange(1000, device="cuda")

@@ -54,7 +54,7 @@ def first_is_fastest(fn):
 @pytest.mark.parametrize(("flaw", "where"), [("HIGH", "past the end"), ("LOW", "before the start")])
 def test_a_kernel_that_reads_out_of_bounds_is_rejected_with_the_argument_named(pool, device, flaw, where, caplog):
     stray = triton.Config({"BLOCK": 2048, flaw: 8})
-    kernel = tuned(pool, [stray, triton.Config({"BLOCK": 64}), triton.Config({"BLOCK": 128})], add, race=False)
+    kernel = tuned(pool, [stray, triton.Config({"BLOCK": 512}), triton.Config({"BLOCK": 1024})], add, race=False)
     launch(kernel, device)
     assert failed(kernel) == [stray]
     assert f"out of bounds, {where} of the storage of y" in caplog.text
@@ -70,18 +70,24 @@ def test_a_stray_of_every_config_is_warned_of_once_for_all_keys(pool, device, ca
     assert "out of bounds: past the end of the storage of y. The fault" in caplog.text
 
 
-def test_a_store_past_a_callables_own_output_is_found(pool, device):
+def test_an_access_past_a_callables_own_output_is_found(pool, device):
     @triton.jit
-    def double(x, y, size, EXTRA: tl.constexpr):
+    def double(x, y, size, EXTRA: tl.constexpr, STORES: tl.constexpr):
         offsets = tl.arange(0, 2048)
-        tl.store(y + offsets, tl.load(x + offsets, offsets < size) * 2, offsets < size + EXTRA)
+        inside, touched = offsets < size, offsets < size + EXTRA
+        values = tl.load(x + offsets, inside) * 2
+        if STORES:
+            tl.store(y + offsets, values, touched)
+        else:
+            tl.load(y + offsets, touched)
+            tl.store(y + offsets, values, inside)
 
     def fn(extra, x):
         y = torch.empty_like(x)
-        double[(1,)](x, y, len(x), extra)
+        # On the host such a store would corrupt the heap, and end the worker before the guarded launch.
+        double[(1,)](x, y, len(x), extra, STORES=x.is_cuda)
         return y
 
-    # The host's allocator leaves no room for a store, unless the tensor is short of its 64-byte alignment.
     result = tunepool.tune(fn, [0, 4], (torch.randn(1028, device=device),), pool=pool, race=False)
     assert statuses(result) == [OK, STRAY]
     assert "past the end of a tensor that it allocates" in result.trials[1].detail

@@ -66,7 +66,7 @@ def test_a_search_that_goes_down_twice_ends_as_an_unbroken_one_would(seed, tmp_p
     outcomes = host.until_done(most_deaths=2)
     assert [outcome.status for outcome in outcomes] == [VERDICTS[behaviour] for behaviour, _ in configs]
     assert configs[host.world.ending("client").winner] == min(
-        (c for c in configs if c[0] == "good"), key=lambda c: c[1]
+        (c for c in configs if VERDICTS[c[0]] == "ok"), key=lambda c: c[1]
     )
     assert not condemned & host.launched()
     assert not host.stored.suspects

@@ -28,7 +28,11 @@ class Backend(Protocol):
 
     def synchronize(self) -> None: ...
 
-    def stopwatch(self, work: Callable[[], object]) -> Stopwatch: ...
+    def stopwatch(self, work: Callable[[], object]) -> Stopwatch:
+        """Return a stopwatch for work that stays on the current stream, as one kernel's launch does."""
+
+    def stopwatch_of_all_streams(self, work: Callable[[], object]) -> Stopwatch:
+        """Return a stopwatch for work that may use any stream, as a user's function may."""
 
     def probe(self) -> Outcome | None:
         """What killed the context, or None if it is healthy."""

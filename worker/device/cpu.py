@@ -7,7 +7,7 @@ import torch
 
 from tunepool.protocol.cuda import Piece
 from tunepool.protocol.jobs import Outcome, Place, Region
-from tunepool.protocol.stopwatch import WallClock
+from tunepool.protocol.stopwatch import Stopwatch, WallClock
 from tunepool.worker.device.pages import HostPages, Pages
 
 
@@ -30,8 +30,11 @@ class CpuBackend:
     def synchronize(self) -> None:
         """Work on the host is done when it returns."""
 
-    def stopwatch(self, work: Callable[[], object]) -> WallClock:
+    def stopwatch(self, work: Callable[[], object]) -> Stopwatch:
         return WallClock(work)
+
+    def stopwatch_of_all_streams(self, work: Callable[[], object]) -> Stopwatch:
+        return self.stopwatch(work)
 
     def probe(self) -> Outcome | None:
         return None

@@ -9,10 +9,11 @@ from tunepool.protocol import cuda
 from tunepool.protocol.cuda import Piece
 from tunepool.protocol.folders import temporary_files_end_with_the_worker
 from tunepool.protocol.jobs import Device, Outcome, Place, Region
-from tunepool.protocol.stopwatch import HeldEvents, flush_buffer
+from tunepool.protocol.stopwatch import HeldEvents, Stopwatch, flush_buffer
 from tunepool.worker.device.cpu import CpuBackend
 from tunepool.worker.device.cuda_pages import CudaPages, GpuMemory
 from tunepool.worker.device.pages import HostPages, Pages
+from tunepool.worker.device.streams import AllStreams, can_join_streams
 
 _SHORT_BYTES, _SHORT_FRACTION = 2 << 30, 0.1
 
@@ -58,8 +59,11 @@ class CudaBackend(CpuBackend):
     def synchronize(self) -> None:
         cuda.synchronize()
 
-    def stopwatch(self, work: Callable[[], object]) -> HeldEvents:  # type: ignore[override]
+    def stopwatch(self, work: Callable[[], object]) -> Stopwatch:
         return HeldEvents(work, self._flush)
+
+    def stopwatch_of_all_streams(self, work: Callable[[], object]) -> Stopwatch:
+        return AllStreams(work, self.stopwatch) if can_join_streams() else self.stopwatch(work)
 
     def probe(self) -> Outcome | None:
         try:

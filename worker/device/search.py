@@ -109,7 +109,7 @@ class LoadedSearch:
                 # A GPU's stopwatch repeats work that waits for the GPU, as a slow reference is likely to.
                 if (once_us := WallClock(run_to_its_end).sample(restore)) > _SLOW_REFERENCE_US:
                     return once_us
-                stopwatch = self._backend.stopwatch(lambda: reference(*self._args))
+                stopwatch = self._backend.stopwatch_of_all_streams(lambda: reference(*self._args))
                 return statistics.median(stopwatch.sample(self.workspace.restore) for _ in range(_REFERENCE_SAMPLES))
             except (torch.OutOfMemoryError, MemoryError):
                 return None  # its first outputs are still held, and the search needs only those
@@ -250,7 +250,8 @@ class LoadedSearch:
             with self._post.setting_up():  # a worker that has not rehearsed loads the stopwatch's own kernels
                 self._backend.stopwatch(lambda: None).sample(lambda: None)
         if job not in self._stopwatches:
-            self._stopwatches[job] = self._backend.stopwatch(functools.partial(self._once, job))
+            stopwatch_of = self._backend.stopwatch_of_all_streams if job in self._callables else self._backend.stopwatch
+            self._stopwatches[job] = stopwatch_of(functools.partial(self._once, job))
         return findings
 
     def _checked_launch(self, job: int) -> Findings:

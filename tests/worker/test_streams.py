@@ -1,0 +1,90 @@
+"""Which samples include the other streams, on a simulated GPU."""
+
+import random
+from contextlib import contextmanager
+
+import pytest
+
+from tunepool.worker.device.streams import AllStreams
+
+EVENTS_US = 2.0
+
+
+class Gpu:
+    """Time passes on the current stream, which waits for the other one only at the end of a join."""
+
+    def __init__(self, join_us):
+        self.join_us, self.launches, self.joins = join_us, 0, 0
+        self.current = self.other = 0.0
+
+    def launch(self, here_us, elsewhere_us):
+        self.launches += 1
+        self.current += here_us
+        self.other += elsewhere_us
+
+    @contextmanager
+    def joined(self):
+        self.joins += 1
+        yield
+        self.current = max(self.current, self.other) + self.join_us
+
+    def stopwatch(self, work):
+        gpu = self
+
+        class Events:
+            def sample(self, reset):
+                reset()
+                gpu.current = gpu.other = 0.0
+                work()
+                return gpu.current + EVENTS_US
+
+        return Events()
+
+
+def samples(gpu, work, count=4, reset=lambda: None):
+    stopwatch = AllStreams(work, gpu.stopwatch, gpu.joined)
+    return [stopwatch.sample(reset) - EVENTS_US for _ in range(count)]
+
+
+@pytest.mark.parametrize("join_us", [0, 2, 40])
+@pytest.mark.parametrize(("here_us", "elsewhere_us"), [(0, 100), (0, 5), (50, 100), (100, 50), (100, 0), (0, 0)])
+def test_every_sample_lasts_as_long_as_the_longer_stream(join_us, here_us, elsewhere_us):
+    gpu = Gpu(join_us)
+    assert samples(gpu, lambda: gpu.launch(here_us, elsewhere_us)) == [max(here_us, elsewhere_us)] * 4
+
+
+def test_work_on_the_current_stream_costs_one_more_launch_and_one_join():
+    gpu = Gpu(join_us=2)
+    samples(gpu, lambda: gpu.launch(10, 0), count=30)
+    assert (gpu.launches, gpu.joins) == (31, 1)
+
+
+def test_two_slow_samples_are_not_taken_for_work_on_another_stream():
+    gpu, times = Gpu(join_us=2), iter([500, 10, 500, 10])
+    stopwatch = AllStreams(lambda: gpu.launch(next(times, 10), 0), gpu.stopwatch, gpu.joined)
+    assert stopwatch.sample(lambda: None) == 10 + EVENTS_US
+    joins = gpu.joins
+    assert (stopwatch.sample(lambda: None), gpu.joins) == (10 + EVENTS_US, joins)
+
+
+def test_one_slow_sample_does_not_hide_work_on_another_stream():
+    gpu, times = Gpu(join_us=2), iter([0, 500])
+    assert samples(gpu, lambda: gpu.launch(next(times, 0), 100)) == [100] * 4
+
+
+def test_every_launch_is_on_restored_inputs():
+    gpu, steps = Gpu(join_us=40), []
+    samples(gpu, lambda: (steps.append("launch"), gpu.launch(0, 100)), reset=lambda: steps.append("reset"))
+    assert steps == ["reset", "launch"] * gpu.launches
+
+
+@pytest.mark.parametrize("seed", range(50))
+def test_noise_never_makes_a_sample_much_shorter_than_the_work(seed):
+    chance = random.Random(seed)
+    gpu = Gpu(join_us=chance.uniform(0, 50))
+    here_us, elsewhere_us = chance.uniform(0, 200), chance.uniform(0, 200)
+
+    def work():
+        gpu.launch(here_us * chance.uniform(1, 1.03), elsewhere_us * chance.uniform(1, 1.03))
+
+    assert min(samples(gpu, work)) >= max(here_us, elsewhere_us) / 1.1 - 3.1

@@ -1,0 +1,96 @@
+"""Timing of a callable that may queue work on other streams than the current one."""
+
+import ctypes
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import torch
+
+from tunepool.protocol import cuda
+from tunepool.protocol.stopwatch import Stopwatch
+
+_RELATIVE_NOISE, _NOISE_US = 0.05, 3.0
+_MOST_PAIRS, _EMPTY_SAMPLES = 3, 3
+
+Work = Callable[[], object]
+
+
+def can_join_streams() -> bool:
+    """Return whether the driver can make a whole context wait for an event, as those from CUDA 12.5 on can."""
+    return cuda.has("cuCtxWaitEvent") and cuda.has("cuCtxRecordEvent")
+
+
+@contextmanager
+def streams_joined() -> Iterator[None]:
+    """Make the block's work, on any stream, start after and end before its neighbours on the current stream."""
+    context = ctypes.c_void_p()
+    cuda.call("cuCtxGetCurrent", ctypes.byref(context))
+    stream, event = torch.cuda.current_stream(), torch.cuda.Event()
+    event.record(stream)
+    handle = ctypes.c_void_p(event.cuda_event)  # torch creates it at the first record
+    cuda.call("cuCtxWaitEvent", context, handle)
+    yield
+    cuda.call("cuCtxRecordEvent", context, handle)
+    stream.wait_event(event)
+
+
+class AllStreams:
+    """A stopwatch that includes work on other streams.
+
+    Joining the streams takes time on the GPU, which would blur the times of short kernels. So the first sample is
+    taken with and without the join, and later ones are joined only if that has shown more work.
+    """
+
+    def __init__(
+        self,
+        work: Work,
+        stopwatch_of: Callable[[Work], Stopwatch],
+        joined: Callable[[], AbstractContextManager[None]] = streams_joined,
+    ) -> None:
+        self._work, self._stopwatch_of, self._joined = work, stopwatch_of, joined
+        # One stopwatch serves both ways, since it takes several launches to learn that work waits for the GPU.
+        self._stopwatch = stopwatch_of(self._run)
+        self._joins: bool | None = None
+        self._join_us: float | None = None
+
+    def sample(self, reset: Callable[[], None]) -> float:
+        if self._joins is None:
+            return self._first_sample(reset)
+        if self._joins:
+            return self._without_the_join(self._stopwatch.sample(reset))
+        return self._stopwatch.sample(reset)
+
+    def _first_sample(self, reset: Callable[[], None]) -> float:
+        joined_us = plain_us = math.inf
+        for _ in range(_MOST_PAIRS):  # one slow sample could feign work on another stream, or hide it
+            self._joins = True
+            joined_us = min(joined_us, self._stopwatch.sample(reset))
+            self._joins = False
+            plain_us = min(plain_us, self._stopwatch.sample(reset))
+            if _are_close(plain_us, joined_us) or _are_close(plain_us, self._without_the_join(joined_us)):
+                return plain_us
+        all_streams_us = self._without_the_join(joined_us)
+        self._joins = all_streams_us > plain_us
+        return max(all_streams_us, plain_us)
+
+    def _run(self) -> None:
+        with self._joined() if self._joins else nullcontext():
+            self._work()
+
+    def _without_the_join(self, joined_us: float) -> float:
+        if self._join_us is None:  # measured after the work has run, since it depends on how many streams there are
+            self._join_us = max(0.0, self._least_us(self._join_nothing) - self._least_us(lambda: None))
+        return max(0.0, joined_us - self._join_us)
+
+    def _join_nothing(self) -> None:
+        with self._joined():
+            pass
+
+    def _least_us(self, work: Work) -> float:
+        stopwatch = self._stopwatch_of(work)
+        return min(stopwatch.sample(lambda: None) for _ in range(_EMPTY_SAMPLES))
+
+
+def _are_close(first_us: float, second_us: float) -> bool:
+    return math.isclose(first_us, second_us, rel_tol=_RELATIVE_NOISE, abs_tol=_NOISE_US)
