@@ -14,6 +14,7 @@ import triton.language as tl
 import tunepool
 from support import Doorbell, Journal, run_script, start_script, statuses, survivors
 from tunepool.protocol.payload.memory import Exporter
+from tunepool.worker.device.streams import can_join_streams
 
 pytestmark = pytest.mark.gpu
 

@@ -70,6 +70,22 @@ def test_a_stray_of_every_config_is_warned_of_once_for_all_keys(pool, device, ca
     assert "out of bounds: past the end of the storage of y. The fault" in caplog.text
 
 
+def test_a_config_that_strays_on_one_shape_of_a_key_cannot_win_on_another(pool, device):
+    def copy(x, out, size, name: tl.constexpr, BLOCK: tl.constexpr):
+        offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + offsets, tl.load(x + offsets, volatile=True), offsets < size)
+
+    def winner(size, key):
+        configs = [triton.Config({"BLOCK": block}) for block in (64, 16, 32)]
+        kernel = tunepool.autotune(configs, ["name"], do_bench=lambda launch, quantiles: 1.0, pool=pool)
+        kernel = kernel(triton.jit(copy))
+        x = torch.randn(size, device=device)
+        kernel[lambda meta: (triton.cdiv(size, meta["BLOCK"]),)](x, torch.empty_like(x), size, key)
+        return kernel.best_config.kwargs["BLOCK"]
+
+    assert [winner(96, "a"), winner(128, "a"), winner(128, "b")] == [16, 16, 64]
+
+
 def test_an_access_past_a_callables_own_output_is_found(pool, device):
     @triton.jit
     def double(x, y, size, EXTRA: tl.constexpr, STORES: tl.constexpr):
