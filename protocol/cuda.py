@@ -103,11 +103,16 @@ def _shared_memory_attribute(major: int, minor: int) -> int:
 @functools.cache
 def warn_if_under_mps() -> None:
     """Say once that a config's fault would not stay in its worker."""
-    if os.path.exists(settings.mps_pipe_folder() / "control") or _driver_reports_mps():
+    if is_under_mps():
         logging.getLogger("tunepool").warning(
             "NVIDIA MPS appears to be running. Under MPS a config that faults in a worker ends every client of that "
-            "GPU, your program included. Tune once without MPS: later runs read the results from the store"
+            "GPU, your program included, so guard pages are not used to find reads out of bounds. Tune once without "
+            "MPS: later runs read the results from the store"
         )
+
+
+def is_under_mps() -> bool:
+    return os.path.exists(settings.mps_pipe_folder() / "control") or _driver_reports_mps()
 
 
 def _driver_reports_mps() -> bool:

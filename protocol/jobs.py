@@ -227,13 +227,20 @@ class Activity:
     failure: str = ""  # a status, if it failed
 
 
+ALLOCATORS_ALIGNMENT = 512  # torch's on a GPU, on which a config may rely
+
+
 @dataclass(frozen=True)
 class GuardPages:
-    """How a job is launched against unmapped pages: once for each edge, which is one side of an argument's storages."""
+    """How a job is launched against unmapped pages: once for each edge, which is one side of an argument's storages.
+
+    Edges are tried in the order of their names, so a job that faults at one has got past those before it.
+    """
 
     skipped: tuple[str, ...] = ()  # edges
     alignment: int = 16  # a moved storage keeps its address modulo this; Triton specializes on 16
     control: str = ""  # if given, only this edge is tried, and its guard pages are mapped
+    whole: tuple[str, ...] = ()  # the edges at which a large storage keeps all its values, and not just its ends
 
 
 @dataclass(frozen=True)

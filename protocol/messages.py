@@ -340,6 +340,7 @@ class Timed(Message):
     findings: tuple[Findings, ...]
     launched: tuple[tuple[str, ...], ...] = ()  # per task, the artifacts of its Triton kernels
     untested_edges: dict[str, str] = field(default_factory=dict)  # why each could not be given guard pages
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,11 @@ def disabled() -> bool:
     return _switch("TUNEPOOL_DISABLE")
 
 
+def no_guard_pages() -> bool:
+    """Return whether workers leave out the launches that make a stray access fault."""
+    return _switch("TUNEPOOL_NO_GUARD_PAGES")
+
+
 def _switch(name: str) -> bool:
     value = os.environ.get(name, "")
     if value.strip().lower() in ("1", "true", "yes", "on"):

@@ -44,13 +44,27 @@ VERDICTS = {
 }
 
 
+# For these x is a large storage, of which only the ends are moved at first.
+ON_ZEROS = "faults on zeros", "faults on zeros, with no room", "strays at x when whole too"
+
+
 def fatal_edge(behaviour, plan):
     """Where a launch against guard pages ends the worker, if anywhere. Strays are named as in "strays at x y"."""
     for edge in [plan.control] if plan.control else [edge for edge in "xy" if edge not in plan.skipped]:
         strays = behaviour.startswith("strays at") and edge in behaviour.split() and not plan.control
+        if behaviour in ON_ZEROS and edge == "x" and not plan.control and edge not in plan.whole:
+            return edge
         if strays or behaviour == "unmovable" or (behaviour == "needs alignment" and plan.alignment < 128):
             return edge
     return None
+
+
+def untested_edges(behaviour, plan):
+    if behaviour in ON_ZEROS and plan.control and "x" not in plan.whole:
+        return {"x": "it has zeros"}
+    if behaviour == "faults on zeros, with no room" and plan.whole:
+        return {"x": "out of memory"}
+    return {"y": "it raised"} if behaviour == "raises at y" else {}
 
 
 def compile_of(behaviour, number):
@@ -243,7 +257,7 @@ class World:
                 return self.say(name, m.Broken(Outcome(Status.CRASHED, "illegal access"), task.job))
             samples.append((float(time_us),) * order.effort.samples)
             findings.append({"out": self.finding(name, behaviour, order.effort)})
-        untested = {"y": "it raised"} if behaviour == "raises at y" and order.effort.guard_pages else {}
+        untested = untested_edges(behaviour, plan) if (plan := order.effort.guard_pages) else {}
         return self.say(name, m.Timed(tuple(samples), tuple(findings), tuple(launched), untested))
 
     def finding(self, worker, behaviour, effort):

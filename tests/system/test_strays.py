@@ -164,6 +164,9 @@ def through_backward(offset, x):
 ALLOCATIONS = {
     "empty": lambda offset, x: touch(torch.empty(100), offset),
     "result of an operator": lambda offset, x: touch(x * 2, offset),
+    "from a list": lambda offset, x: touch(torch.tensor([0.5] * 100), offset),
+    "resized": lambda offset, x: touch(torch.empty(1).resize_(50).resize_as_(x), offset),
+    "filled as out": lambda offset, x: touch(torch.mul(x, 2, out=torch.empty(0)), offset),
     "in a custom operator": lambda offset, x: padded(x, offset),
     "in a backward pass": through_backward,
 }
@@ -203,17 +206,61 @@ def test_a_compiled_callable_stays_compiled_after_its_guarded_launches(caplog):
     assert (statuses(result), "guard pages" in caplog.text) == ([OK, OK], False)
 
 
-def test_a_config_that_needs_the_allocators_alignment_is_no_stray(cpu_pool, caplog):
-    def fn(offset, x):
-        if offset and x.data_ptr() % 64:
-            segfault()
-
-    result = tunepool.tune(first_is_fastest(fn), [1, 0], (torch.ones(100),), check=None, pool=cpu_pool)
-    assert (statuses(result), result.best.config, "guard pages" in caplog.text) == ([OK, OK], 1, False)
-
-
 def refuse():
     raise ValueError("it has moved")
+
+
+@pytest.mark.parametrize("react", [segfault, refuse])
+@pytest.mark.parametrize(("offset", "status"), [(1, OK), (4000, STRAY)])
+def test_a_config_that_needs_the_allocators_alignment_is_judged_with_it(cpu_pool, react, offset, status, caplog):
+    def fn(offset, x):
+        if offset and x.data_ptr() % 64:
+            react()
+        touch(x, offset)
+
+    result = tunepool.tune(first_is_fastest(fn), [offset, 0], (torch.ones(100),), check=None, pool=cpu_pool)
+    assert (statuses(result), "guard pages" in caplog.text) == ([status, OK], False)
+
+
+def test_the_kernels_own_stray_hides_no_other_in_any_order_of_the_arguments(cpu_pool):
+    def fn(config, a, b):
+        offset, own = config
+        time.sleep(0 if offset else 0.002)
+        touch({"a": b, "b": a}[own], offset)
+        touch({"a": a, "b": b}[own], 400)
+
+    for own in "ab":
+        args = torch.ones(100), torch.ones(100)
+        assert statuses(tunepool.tune(fn, [(400, own), (0, own)], args, check=None, pool=cpu_pool)) == [STRAY, OK]
+
+
+def test_a_buffer_that_outlasts_the_launch_is_not_moved_when_it_is_resized(cpu_pool, caplog):
+    def fn(config, x, state):
+        buffer = state.setdefault("buffer", torch.empty(0))
+        buffer.resize_(100).untyped_storage().resize_(0)
+        return x + 1
+
+    result = tunepool.tune(fn, [1, 2], (torch.ones(100), {}), check=None, pool=cpu_pool, race=False)
+    assert (statuses(result), "guard pages" in caplog.text) == ([OK, OK], False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("offset", "status"), [(1, OK), (1 << 30, STRAY)])
+def test_a_config_is_judged_on_the_real_values_of_a_large_storage(cpu_pool, offset, status, caplog):
+    def fn(offset, x):
+        if offset and not x[len(x) // 2]:
+            segfault()
+        time.sleep(0 if offset else 0.05)
+        touch(x, offset)
+
+    result = tunepool.tune(fn, [offset, 0], (torch.ones(1 << 30, dtype=torch.uint8),), check=None, pool=cpu_pool)
+    assert (statuses(result), "guard pages" in caplog.text) == ([status, OK], False)
+
+
+def test_guard_pages_can_be_turned_off(cpu_pool, monkeypatch):
+    monkeypatch.setenv("TUNEPOOL_NO_GUARD_PAGES", "1")
+    fn = first_is_fastest(lambda offset, x: touch(x, offset))
+    assert statuses(tunepool.tune(fn, [400, 0], (torch.ones(100),), check=None, pool=cpu_pool)) == [OK, OK]
 
 
 @pytest.mark.parametrize(("react", "cause"), [(refuse, "ValueError: it has moved"), (spin, "timeout")])

@@ -2,7 +2,7 @@
 
 import pytest
 
-from simulation import World, job_of, remembered
+from simulation import ON_ZEROS, World, job_of, remembered
 from tunepool.protocol import messages as m
 from tunepool.store.records import Recollection
 
@@ -85,10 +85,24 @@ def test_a_fault_of_all_is_the_kernels_own_and_costs_a_bounded_number_of_workers
     assert searched([BOTH] * 100, stored=remembered(world.changes, tmp_path)).runs == []
 
 
-def test_the_kernels_own_fault_does_not_hide_one_configs_other_fault():
-    world = searched([BOTH, X, X])
+@pytest.mark.parametrize(("own", "edge"), [(X, "x"), (Y, "y")])
+def test_the_kernels_own_fault_does_not_hide_one_configs_other_fault(own, edge):
+    world = searched([BOTH, own, own])
     assert (world.ending("client").winner, statuses(world)) == (1, [STRAY, OK, OK])
-    assert "out of bounds: x." in warnings(world)[0]
+    assert f"out of bounds: {edge}." in warnings(world)[0]
+
+
+@pytest.mark.parametrize("place", range(1, 12))
+def test_an_edge_that_any_config_got_past_is_not_the_kernels_own(place):
+    world = searched([BOTH] * place + [Y] + [BOTH] * (11 - place))
+    assert world.ending("client").winner == place
+    assert "out of bounds: y." in warnings(world)[0]
+
+
+@pytest.mark.parametrize(("leader", "status"), list(zip(ON_ZEROS, [OK, STRAY, STRAY], strict=True)))
+def test_a_fault_at_a_large_storage_is_looked_for_again_with_all_its_values(leader, status):
+    world = searched([leader, "good"])
+    assert (statuses(world), warnings(world)) == ([status, OK], [])
 
 
 @pytest.mark.parametrize("others", [["wrong"], ["flaky"]])

@@ -25,3 +25,20 @@ def test_the_first_sample_of_a_search_is_of_no_config_and_has_no_deadline(linked
         with post.turn():
             search.measure([job], Effort(samples=1, at_least=1, seconds=0))
     assert samples == [(None, Phase.SETUP), (1, Phase.RUNNING), (2, Phase.RUNNING)]
+
+
+def test_a_device_that_times_only_one_stream_says_so_once_for_callables(linked):
+    _, post, _ = linked
+
+    class OneStream(CpuBackend):
+        def stream_warnings(self):
+            return ("only one stream is timed",)
+
+    inputs, backend = Exporter({}), OneStream()
+    search = LoadedSearch(
+        backend, Workspace(backend), inputs.pack(Brief(Program(abs), (), (), None), "the brief"), post
+    )
+    search.bind(Task(1, inputs.pack(Call(1), "the config"), {}))
+    with post.turn():
+        answers = [search.measure([1], Effort(samples=1, at_least=1, seconds=0)) for _ in range(2)]
+    assert [each.warnings for each in answers] == [("only one stream is timed",), ()]

@@ -1,13 +1,12 @@
 """Which samples include the other streams, on a simulated GPU."""
 
 import random
-from contextlib import contextmanager
 
 import pytest
 
 from tunepool.worker.device.streams import AllStreams
 
-EVENTS_US = 2.0
+EVENTS_US, HOST_JOIN_US = 2.0, 20.0
 
 
 class Gpu:
@@ -22,11 +21,16 @@ class Gpu:
         self.current += here_us
         self.other += elsewhere_us
 
-    @contextmanager
-    def joined(self):
+    def joined(self, work):
         self.joins += 1
-        yield
-        self.current = max(self.current, self.other) + self.join_us
+        self.is_idle = False
+        work()
+        host_us = HOST_JOIN_US if self.is_idle else 0
+        self.current = max(self.current, self.other) + self.join_us + host_us
+        return host_us
+
+    def synchronize(self):
+        self.is_idle = True
 
     def stopwatch(self, work):
         gpu = self
@@ -57,6 +61,12 @@ def test_work_on_the_current_stream_costs_one_more_launch_and_one_join():
     gpu = Gpu(join_us=2)
     samples(gpu, lambda: gpu.launch(10, 0), count=30)
     assert (gpu.launches, gpu.joins) == (31, 1)
+
+
+def test_work_that_synchronizes_is_not_charged_for_the_hosts_part_of_the_join():
+    gpu = Gpu(join_us=2)
+    assert samples(gpu, lambda: (gpu.launch(10, 0), gpu.synchronize())) == [10] * 4
+    assert gpu.joins == 1
 
 
 def test_two_slow_samples_are_not_taken_for_work_on_another_stream():

@@ -204,6 +204,7 @@ class Search:
     def on_timed(self, batch: Batch, device: str, timed: Timed) -> None:
         for index, launched in zip(batch.jobs, timed.launched, strict=False):
             self._artifacts.note_launched(self._trials[index], launched)
+        self._effects += [Send(self.client, Notice(text, once=True)) for text in timed.warnings]
         found = dict(zip(batch.jobs, timed.findings, strict=True))
         if isinstance(batch, Hearing):
             for index, findings in self._jury.heard(batch, self._ballots(), found).items():
@@ -211,7 +212,8 @@ class Search:
         elif isinstance(batch, Probe):
             self._trials[batch.jobs[0]].probed = True
         elif batch.effort.guard_pages is not None:
-            self._strays.on_passed(batch, timed.untested_edges)
+            self._end(*self._strays.on_passed(batch, timed.untested_edges))
+            return
         elif not isinstance(batch, _Retrial):
             for index, samples in zip(batch.jobs, timed.samples, strict=True):
                 trial = self._trials[index]

@@ -10,13 +10,12 @@ from dataclasses import dataclass, replace
 
 from tunepool.coordinator.blame import ATTEMPTS, Death
 from tunepool.coordinator.race import Batch
-from tunepool.protocol.jobs import Effort, GuardPages, Outcome, Status
+from tunepool.protocol.jobs import ALLOCATORS_ALIGNMENT, Effort, GuardPages, Outcome, Status
 from tunepool.protocol.messages import Notice
 
 # Each job that faults costs a worker, so only so many are tried before the fault is taken for the kernel's own.
 _MOST_TRIED = 16
 _FEW_TRIED = 4  # for a kernel's second fault, and for configs that crash on any moved memory
-_ALLOCATORS_ALIGNMENT = 512  # torch's on a GPU, on which a config may rely
 _EVERY_EDGE = ""
 
 
@@ -42,6 +41,7 @@ class Strays:
         self._unconfirmed: dict[int, _Fault] = {}  # until the control launch
         self._set_aside: set[int] = set()  # the race goes on without them
         self._kernels_own: list[str] = []  # edges
+        self._got_furthest: set[int] = set()  # the jobs that had faulted at the last of those, and at none before it
         self._crash_of_all: _Fault | None = None  # no job survives a move, so the guard pages can tell nothing
         self._workers_lost: Counter[int] = Counter()
 
@@ -80,27 +80,38 @@ class Strays:
             return []
         any_survives_a_move = any(fault.is_stray for fault in self._faults.values())
         count = _MOST_TRIED if any_survives_a_move and not self._kernels_own else _FEW_TRIED
-        if remaining := [job for job in _fastest_and_others(ranking, count) if job in untried]:
+        furthest = [job for job in ranking if job in self._got_furthest][:1]
+        if remaining := [job for job in [*furthest, *_fastest_and_others(ranking, count)] if job in untried]:
             return [self._batch(remaining[0])]
-        self._excuse(self._faults[leader])
+        faults = [self._faults[job] for job in ranking if job in self._faults]
+        # No job has got past the last of their edges, while some have got past the others.
+        self._excuse(max(faults, key=lambda fault: (fault.is_stray, fault.edge)))
         return []
 
     def _excuse(self, fault: _Fault) -> None:
         if fault.is_stray:
             self._kernels_own.append(fault.edge)
-            self._faults = {job: other for job, other in self._faults.items() if other.edge != fault.edge}
+            self._got_furthest = {job for job, other in self._faults.items() if other.edge == fault.edge}
+            self._faults = {job: other for job, other in self._faults.items() if job not in self._got_furthest}
         else:
             self._crash_of_all = fault
 
     def _batch(self, job: int) -> Batch:
         return _guarded(job, GuardPages(skipped=tuple(self._kernels_own)))
 
-    def on_passed(self, batch: Batch, untested: dict[str, str]) -> None:
+    def on_passed(self, batch: Batch, untested: dict[str, str]) -> list[Batch]:
+        """Take note of launches that the worker has survived. Return what the job is launched with next."""
         (job,), plan = batch.jobs, _plan_of(batch)
-        if plan.control:
-            self._faults[job] = self._unconfirmed.pop(job)
+        if plan.control in untested and plan.control not in plan.whole:
+            # The fault may have come from the zeros that stood in for most of a large storage.
+            return [_guarded(job, replace(plan, control="", whole=(*plan.whole, plan.control)))]
+        fault = self._unconfirmed.pop(job, None)
+        # A fault also stands if there was no room to look again with the whole storage.
+        if fault is not None and (plan.control or (fault.edge in plan.whole and fault.edge in untested)):
+            self._faults[job] = fault
         else:
             self._untested[job] = untested
+        return []
 
     def on_death(self, batch: Batch, death: Death) -> list[Batch]:
         """Take note of a death at an edge, or of one from outside. Return what the job is launched with next."""
@@ -115,8 +126,8 @@ class Strays:
             return [_guarded(job, replace(plan, control=death.edge))]
         if not plan.control:
             self._untested[job] = {_EVERY_EDGE: death.outcome.detail}
-        elif plan.alignment < _ALLOCATORS_ALIGNMENT:
-            return [_guarded(job, replace(plan, control="", alignment=_ALLOCATORS_ALIGNMENT))]
+        elif plan.alignment < ALLOCATORS_ALIGNMENT:
+            return [_guarded(job, replace(plan, control="", alignment=ALLOCATORS_ALIGNMENT))]
         else:
             self._faults[job] = replace(self._unconfirmed.pop(job), is_stray=False)
         return []

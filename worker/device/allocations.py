@@ -15,6 +15,8 @@ from tunepool.worker.device.backend import Backend
 from tunepool.worker.device.pages import MOST_STORAGES, copy_to_edge
 
 _ONLY_USERS = 2  # of a storage that one tensor has: that tensor, and the Python object through which it is asked
+_RESIZES = torch.ops.aten.resize_.default, torch.ops.aten.resize_as_.default
+_FROM_A_LIST = torch.ops.aten.lift_fresh.default  # `torch.tensor` passes its result through this
 
 
 class GuardedAllocations(TorchDispatchMode):
@@ -26,6 +28,7 @@ class GuardedAllocations(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._backend, self._at_end, self._plan = backend, at_end, plan
         self._moves_left = MOST_STORAGES
+        self._own: set[int] = set()  # torch's handles of the storages that it has moved, and of new empty ones
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -45,6 +48,9 @@ class GuardedAllocations(TorchDispatchMode):
 
     def _call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs = [each for each in leaves([args, list(kwargs.values())]) if isinstance(each, torch.Tensor)]
+        kept = [each for each in inputs if not self._gets_new_memory(operator, each)]
+        if operator in _RESIZES and self._is_own(args[0]):
+            _move_back(args[0])
         if _is_custom(operator) and inputs and all(map(has_own_storage, inputs)):
             # torch suspends a mode while it handles a call, and the operator's own body is where it allocates.
             key = torch.DispatchKey.CUDA if any(each.is_cuda for each in inputs) else torch.DispatchKey.CPU
@@ -53,17 +59,31 @@ class GuardedAllocations(TorchDispatchMode):
         else:
             result = operator(*args, **kwargs)
         for output in leaves(result):
-            if self._moves_left and _is_new(output) and not any(output is each for each in inputs):
+            if any(output is each for each in kept):
+                continue
+            if _is_new(output):
                 self._move(output)
+            elif _has_no_memory(output):
+                self._own.add(output.untyped_storage()._cdata)
         return result
 
+    def _is_own(self, tensor: torch.Tensor) -> bool:
+        """Return whether this launch has made the tensor's storage, and no other tensor views it."""
+        return has_own_storage(tensor) and tensor.untyped_storage()._cdata in self._own and _is_alone(tensor)
+
+    def _gets_new_memory(self, operator: object, argument: torch.Tensor) -> bool:
+        """Return whether the argument counts as an allocation if the operator returns it."""
+        may_grow = operator in _RESIZES or _has_no_memory(argument)  # the latter as an `out=`
+        return operator is _FROM_A_LIST or (may_grow and self._is_own(argument))
+
     def _move(self, tensor: torch.Tensor) -> None:
-        if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        if not self._moves_left or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
             return
         place = Place.GPU if tensor.is_cuda else Place.PINNED if tensor.is_pinned() else Place.HOST
         if (pages := self._backend.pages(place)) is not None:
             storage = copy_to_edge(as_bytes(tensor.untyped_storage()), pages, self._at_end, self._plan)
             tensor.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+            self._own.add(storage._cdata)
             self._moves_left -= 1
 
 
@@ -73,7 +93,19 @@ def _is_custom(operator: object) -> bool:
 
 def _is_new(value: Any) -> bool:
     """Return whether it is a tensor with a storage from torch's allocator that no other tensor views."""
-    if not is_plain_tensor(value):
-        return False
-    storage = value.untyped_storage()
-    return bool(storage.resizable()) and torch._C._storage_Use_Count(storage._cdata) <= _ONLY_USERS
+    return is_plain_tensor(value) and bool(value.untyped_storage().resizable()) and _is_alone(value)
+
+
+def _is_alone(tensor: torch.Tensor) -> bool:
+    storage = tensor.untyped_storage()
+    return torch._C._storage_Use_Count(storage._cdata) <= _ONLY_USERS
+
+
+def _has_no_memory(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and has_own_storage(value) and not value.untyped_storage().nbytes()
+
+
+def _move_back(tensor: torch.Tensor) -> None:
+    """Give the tensor a storage from torch's allocator again, since only those can be resized."""
+    storage = as_bytes(tensor.untyped_storage()).clone().untyped_storage()
+    tensor.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -34,6 +34,9 @@ class Backend(Protocol):
     def stopwatch_of_all_streams(self, work: Callable[[], object]) -> Stopwatch:
         """Return a stopwatch for work that may use any stream, as a user's function may."""
 
+    def stream_warnings(self) -> tuple[str, ...]:
+        """Return what the user must be told if that stopwatch cannot see every stream."""
+
     def probe(self) -> Outcome | None:
         """What killed the context, or None if it is healthy."""
 

@@ -36,6 +36,9 @@ class CpuBackend:
     def stopwatch_of_all_streams(self, work: Callable[[], object]) -> Stopwatch:
         return self.stopwatch(work)
 
+    def stream_warnings(self) -> tuple[str, ...]:
+        return ()
+
     def probe(self) -> Outcome | None:
         return None
 

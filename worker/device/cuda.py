@@ -24,7 +24,9 @@ class CudaBackend(CpuBackend):
             raise RuntimeError(f"expected to see {device.id} alone, but saw {found}")
         self._device = device
         self._flush = flush_buffer()
-        self._pages: dict[Place, Pages] = {Place.GPU: CudaPages(), Place.HOST: HostPages()}
+        self._pages: dict[Place, Pages] = {Place.HOST: HostPages()}
+        if not cuda.is_under_mps():  # there a fault at a guard page would end the user's program too
+            self._pages[Place.GPU] = CudaPages()
         with temporary_files_end_with_the_worker():
             triton.runtime.driver.active.get_current_target()  # builds Triton's driver module, if need be
 
@@ -65,6 +67,11 @@ class CudaBackend(CpuBackend):
     def stopwatch_of_all_streams(self, work: Callable[[], object]) -> Stopwatch:
         return AllStreams(work, self.stopwatch) if can_join_streams() else self.stopwatch(work)
 
+    def stream_warnings(self) -> tuple[str, ...]:
+        if can_join_streams():
+            return ()
+        return ("this NVIDIA driver is from before CUDA 12.5, so only work on the current stream is timed",)
+
     def probe(self) -> Outcome | None:
         try:
             cuda.synchronize()
@@ -80,5 +87,6 @@ class CudaBackend(CpuBackend):
         return free < max(_SHORT_BYTES, total * _SHORT_FRACTION)
 
     def give_memory_back(self) -> None:
-        self._pages[Place.GPU].release()
+        for pages in self._pages.values():
+            pages.release()
         torch.cuda.empty_cache()

@@ -30,7 +30,8 @@ class Edge:
     """One side of the storages of an argument, or of the tensors that a callable allocates."""
 
     name: str  # the same in every worker; it completes "out of bounds, ..."
-    guarded: Callable[[], AbstractContextManager[object]]  # a launch within this has guard pages there
+    guarded: Callable[[GuardPages], AbstractContextManager[object]]  # a launch within this has guard pages there
+    has_zeros: bool = False  # they stand in for the middle of a large storage
 
 
 @dataclass(frozen=True)
@@ -48,24 +49,25 @@ class _Move:
 
 class Edges:
     def __init__(
-        self, backend: Backend, workspace: Workspace, plan: GuardPages, tensors: Sequence[torch.Tensor], args: list[Any]
+        self, backend: Backend, workspace: Workspace, tensors: Sequence[torch.Tensor], args: list[Any]
     ) -> None:
         """`tensors` are all those that the job may use. `args` is the list from which it takes its arguments."""
-        self._backend, self._workspace, self._plan, self._args = backend, workspace, plan, args
+        self._backend, self._workspace, self._args = backend, workspace, args
         self._tensors = list({id(each): each for each in tensors if is_plain_tensor(each)}.values())
 
-    def to_try(self, is_callable: bool) -> list[Edge]:
-        edges = [
-            Edge(f"{side} of the storage of {names}", functools.partial(self._moved, regions, at_end))
-            for names, regions in self._regions_by_argument().items()
-            for side, at_end in _SIDES.items()
-        ]
-        for side, at_end in _SIDES.items() if is_callable else ():
-            allocations = functools.partial(GuardedAllocations, self._backend, at_end, self._plan)
-            edges.append(Edge(f"{side} of a tensor that it allocates", allocations))
-        if self._plan.control:
-            return [edge for edge in edges if edge.name == self._plan.control]
-        return [edge for edge in edges if edge.name not in self._plan.skipped]
+    def to_try(self, plan: GuardPages, is_callable: bool) -> list[Edge]:
+        edges = []
+        for side, at_end in _SIDES.items():
+            for names, regions in self._regions_by_argument().items():
+                name = f"{side} of the storage of {names}"
+                has_zeros = name not in plan.whole and any(map(self._is_large, regions))
+                edges.append(Edge(name, functools.partial(self._moved, regions, at_end, has_zeros), has_zeros))
+            if is_callable:
+                allocations = functools.partial(GuardedAllocations, self._backend, at_end)
+                edges.append(Edge(f"{side} of a tensor that it allocates", allocations))
+        if plan.control:
+            return [edge for edge in edges if edge.name == plan.control]
+        return sorted((edge for edge in edges if edge.name not in plan.skipped), key=lambda edge: edge.name)
 
     def _regions_by_argument(self) -> dict[str, list[int]]:
         arguments: defaultdict[int, dict[str, None]] = defaultdict(dict)
@@ -85,13 +87,14 @@ class Edges:
         return len(self._workspace.copies[region].working) >= LARGE_BYTES
 
     @contextmanager
-    def _moved(self, regions: list[int], at_end: bool) -> Iterator[None]:
+    def _moved(self, regions: list[int], at_end: bool, has_zeros: bool, plan: GuardPages) -> Iterator[None]:
         moves = []
         for region in regions:
             working = self._workspace.copies[region].working
             place: Place = self._workspace.places[region]
             if (pages := self._backend.pages(place)) is not None:
-                moves.append(_Move(working, copy_to_edge(working, pages, at_end, self._plan, self._is_large(region))))
+                ends_only = has_zeros and self._is_large(region)
+                moves.append(_Move(working, copy_to_edge(working, pages, at_end, plan, ends_only)))
         with ExitStack() as stack:
             for tensor in self._tensors:
                 storage = tensor.untyped_storage()

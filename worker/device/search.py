@@ -7,12 +7,14 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy
 import torch
 
-from tunepool.protocol.jobs import Blob, Effort, Findings, GuardPages, Place
+from tunepool.protocol import settings
+from tunepool.protocol.jobs import ALLOCATORS_ALIGNMENT, Blob, Effort, Findings, GuardPages, Place
 from tunepool.protocol.messages import Phase, Task, Timed
 from tunepool.protocol.payload.check import Check, argument_names, with_paths
 from tunepool.protocol.payload.entries import Brief, BuiltCall, Call, Entry, Timer, Work
@@ -62,6 +64,8 @@ class LoadedSearch:
         self._patches = Patches()
         self._callables: set[int] = set()  # the jobs that run any Python, and not just one kernel
         self._is_checking_slowly = False
+        self._uses_guard_pages = not settings.no_guard_pages()
+        self._stream_warnings = backend.stream_warnings()  # until they are sent
         self._checker = None if self._check is None else self._make_checker(self._check, brief.parameters)
 
     @contextmanager
@@ -176,28 +180,44 @@ class LoadedSearch:
                     reset()
                     samples[job] += self._time_with(self._timer, job, reset if self._timer.restores else launching)
         launched = tuple(map(self.launched_by, jobs))
-        return Timed(tuple(map(tuple, samples.values())), tuple(findings.values()), launched, untested)
+        warnings: tuple[str, ...] = ()
+        if self._callables:
+            warnings, self._stream_warnings = self._stream_warnings, ()
+        return Timed(tuple(map(tuple, samples.values())), tuple(findings.values()), launched, untested, warnings)
 
     def _try_edges(self, job: int, plan: GuardPages) -> dict[str, str]:
         """Launch the job against guard pages, where a stray access ends the worker. Return why any edge is untested."""
-        tensors = [*self.workspace.tensors, *self._entry_tensors[job]]
-        untested = {}
+        if not self._uses_guard_pages:
+            return {}
+        edges = Edges(self._backend, self.workspace, [*self.workspace.tensors, *self._entry_tensors[job]], self._args)
         with self._checking(job, is_slow=True):
-            for edge in Edges(self._backend, self.workspace, plan, tensors, self._args).to_try(job in self._callables):
-                try:
-                    self._launch_at(edge, job)
-                    if (pages := self._backend.pages(Place.GPU)) is not None:
-                        pages.release()
-                except Exception as error:
-                    if self._backend.probe() is not None:
-                        raise
-                    untested[edge.name] = failures.describe(error)  # it ran before the move, so it is not to blame
-        return untested
+            reasons = {
+                edge.name: self._try_edge(edge, job, plan) for edge in edges.to_try(plan, job in self._callables)
+            }
+        return {name: reason for name, reason in reasons.items() if reason}
 
-    def _launch_at(self, edge: Edge, job: int) -> None:
+    def _try_edge(self, edge: Edge, job: int, plan: GuardPages) -> str:
+        """Return why the launch at this edge has shown nothing, or an empty text if the job has passed."""
+        if plan.control and edge.has_zeros:
+            return "most of the storage was replaced by zeros"
+        try:
+            self._launch_at(edge, job, plan)
+            if (pages := self._backend.pages(Place.GPU)) is not None:
+                pages.release()
+        except Exception as error:
+            if self._backend.probe() is not None:
+                raise
+            reason = failures.describe(error)  # it ran before the move, so it is not to blame
+        else:
+            return ""
+        if plan.alignment < ALLOCATORS_ALIGNMENT:
+            return self._try_edge(edge, job, replace(plan, alignment=ALLOCATORS_ALIGNMENT))
+        return reason
+
+    def _launch_at(self, edge: Edge, job: int, plan: GuardPages) -> None:
         self.workspace.restore()
         self._modes.set_again()
-        with edge.guarded(), self._running(job):
+        with edge.guarded(plan), self._running(job):
             self._post.shared_state.edge = edge.name
             try:
                 _once(self._work[job])

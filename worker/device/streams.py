@@ -2,8 +2,8 @@
 
 import ctypes
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+import time
+from collections.abc import Callable
 
 import torch
 
@@ -21,18 +21,23 @@ def can_join_streams() -> bool:
     return cuda.has("cuCtxWaitEvent") and cuda.has("cuCtxRecordEvent")
 
 
-@contextmanager
-def streams_joined() -> Iterator[None]:
-    """Make the block's work, on any stream, start after and end before its neighbours on the current stream."""
+def run_joined(work: Work) -> float:
+    """Queue work so that, on whichever stream, it starts after and ends before its neighbours on the current one.
+
+    Return for how many microseconds the join may have kept the GPU waiting for the host.
+    """
     context = ctypes.c_void_p()
     cuda.call("cuCtxGetCurrent", ctypes.byref(context))
     stream, event = torch.cuda.current_stream(), torch.cuda.Event()
     event.record(stream)
     handle = ctypes.c_void_p(event.cuda_event)  # torch creates it at the first record
     cuda.call("cuCtxWaitEvent", context, handle)
-    yield
+    work()
+    began = time.perf_counter()
+    gpu_has_caught_up = event.query()  # as after work that synchronizes
     cuda.call("cuCtxRecordEvent", context, handle)
     stream.wait_event(event)
+    return (time.perf_counter() - began) * 1e6 if gpu_has_caught_up else 0.0
 
 
 class AllStreams:
@@ -43,49 +48,48 @@ class AllStreams:
     """
 
     def __init__(
-        self,
-        work: Work,
-        stopwatch_of: Callable[[Work], Stopwatch],
-        joined: Callable[[], AbstractContextManager[None]] = streams_joined,
+        self, work: Work, stopwatch_of: Callable[[Work], Stopwatch], joined: Callable[[Work], float] = run_joined
     ) -> None:
         self._work, self._stopwatch_of, self._joined = work, stopwatch_of, joined
         # One stopwatch serves both ways, since it takes several launches to learn that work waits for the GPU.
         self._stopwatch = stopwatch_of(self._run)
         self._joins: bool | None = None
-        self._join_us: float | None = None
+        self._join_us: float | None = None  # on the GPU
+        self._host_us = 0.0  # what the host's part of the join has added to the last launch
 
     def sample(self, reset: Callable[[], None]) -> float:
         if self._joins is None:
             return self._first_sample(reset)
-        if self._joins:
-            return self._without_the_join(self._stopwatch.sample(reset))
-        return self._stopwatch.sample(reset)
+        microseconds = self._sample(self._joins, reset)
+        return self._without_the_join(microseconds) if self._joins else microseconds
 
     def _first_sample(self, reset: Callable[[], None]) -> float:
         joined_us = plain_us = math.inf
         for _ in range(_MOST_PAIRS):  # one slow sample could feign work on another stream, or hide it
-            self._joins = True
-            joined_us = min(joined_us, self._stopwatch.sample(reset))
-            self._joins = False
-            plain_us = min(plain_us, self._stopwatch.sample(reset))
+            joined_us = min(joined_us, self._sample(True, reset))
+            plain_us = min(plain_us, self._sample(False, reset))
             if _are_close(plain_us, joined_us) or _are_close(plain_us, self._without_the_join(joined_us)):
                 return plain_us
         all_streams_us = self._without_the_join(joined_us)
         self._joins = all_streams_us > plain_us
         return max(all_streams_us, plain_us)
 
+    def _sample(self, joins: bool, reset: Callable[[], None]) -> float:
+        self._joins, self._host_us = joins, 0.0
+        microseconds = self._stopwatch.sample(reset)
+        return microseconds - self._host_us
+
     def _run(self) -> None:
-        with self._joined() if self._joins else nullcontext():
+        if self._joins:
+            self._host_us = self._joined(self._work)
+        else:
             self._work()
 
     def _without_the_join(self, joined_us: float) -> float:
         if self._join_us is None:  # measured after the work has run, since it depends on how many streams there are
-            self._join_us = max(0.0, self._least_us(self._join_nothing) - self._least_us(lambda: None))
+            empty_join_us = self._least_us(lambda: self._joined(lambda: None))
+            self._join_us = max(0.0, empty_join_us - self._least_us(lambda: None))
         return max(0.0, joined_us - self._join_us)
-
-    def _join_nothing(self) -> None:
-        with self._joined():
-            pass
 
     def _least_us(self, work: Work) -> float:
         stopwatch = self._stopwatch_of(work)
