@@ -38,7 +38,7 @@ class DriverError(RuntimeError):
 
     @property
     def status(self) -> Status:
-        """What it says about the config whose kernel was running."""
+        """Return the status that this error gives the config whose kernel was running."""
         if self.code == _WATCHDOG_TIMEOUT:
             return Status.TIMEOUT
         return Status.CRASHED if self.code in _KERNEL_FAULTS else Status.ERROR

@@ -232,7 +232,7 @@ ALLOCATORS_ALIGNMENT = 512  # torch's on a GPU, on which a config may rely
 
 @dataclass(frozen=True)
 class GuardPages:
-    """How a job is launched against unmapped pages: once for each edge, which is one side of an argument's storages.
+    """A job is launched against unmapped pages once for each edge, which is one side of an argument's storages.
 
     Edges are tried in the order of their names, so a job that faults at one has got past those before it.
     """

@@ -49,7 +49,7 @@ ON_ZEROS = "faults on zeros", "faults on zeros, with no room", "strays at x when
 
 
 def fatal_edge(behaviour, plan):
-    """Where a launch against guard pages ends the worker, if anywhere. Strays are named as in "strays at x y"."""
+    """Return the edge at which a guarded launch ends the worker, if any. Strays are named as in "strays at x y"."""
     for edge in [plan.control] if plan.control else [edge for edge in "xy" if edge not in plan.skipped]:
         strays = behaviour.startswith("strays at") and edge in behaviour.split() and not plan.control
         if behaviour in ON_ZEROS and edge == "x" and not plan.control and edge not in plan.whole:

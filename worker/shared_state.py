@@ -9,7 +9,7 @@ class _Fields(ctypes.Structure):
 
 
 class SharedState:
-    """Make it before the fork. A message could not serve, since a fault ends the worker before it is sent."""
+    """A template makes this state before it forks the worker, whose fault could come before any message is sent."""
 
     def __init__(self) -> None:
         self._fields = _Fields.from_buffer(mmap.mmap(-1, ctypes.sizeof(_Fields)))
@@ -19,12 +19,12 @@ class SharedState:
 
     @property
     def runs(self) -> int:
-        """How many Run orders the worker has begun."""
+        """Return how many Run orders the worker has begun."""
         return int(self._fields.runs)
 
     @property
     def edge(self) -> str:
-        """Where the present launch has a guard page, if it has one."""
+        """Return where the present launch has a guard page, or an empty text."""
         return str(self._fields.edge)
 
     @edge.setter

@@ -18,7 +18,7 @@ SIZE = 1100
 
 
 def add(x, y, out, size, BLOCK: tl.constexpr, LOW: tl.constexpr = 0, HIGH: tl.constexpr = 0):
-    """It reads LOW cells before `y` and HIGH cells past it, and uses none of them."""
+    """Add two vectors, and also read LOW cells before `y` and HIGH cells past it."""
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = offsets < size
     extra = tl.load(y + offsets - LOW, offsets < size + HIGH, volatile=True)

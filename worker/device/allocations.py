@@ -20,7 +20,7 @@ _FROM_A_LIST = torch.ops.aten.lift_fresh.default  # `torch.tensor` passes its re
 
 
 class GuardedAllocations(TorchDispatchMode):
-    """Within it, each new tensor that an operator returns has its storage against a guard page."""
+    """This dispatch mode puts the storage of each new tensor that an operator returns against a guard page."""
 
     supports_higher_order_operators = True
 
