@@ -134,6 +134,18 @@ def test_f7_a_signal_from_outside_blames_nobody(cpu_pool, tmp_path, stage, numbe
         assert statuses(search.result()) == ["ok"] * 3
 
 
+@pytest.mark.slow
+def test_a_worker_that_is_frozen_while_it_sets_up_is_replaced_long_before_its_deadline(cpu_pool, tmp_path):
+    journal = Journal(tmp_path)
+
+    def make_arguments():
+        if journal.first_time("set-up"):
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return ()
+
+    assert statuses(tunepool.tune(abs, [0, 1], make_arguments, pool=cpu_pool)) == ["ok", "ok"]
+
+
 def test_f7_a_killed_template_is_replaced(cpu_pool, tmp_path):
     bell, journal = Doorbell(tmp_path), Journal(tmp_path)
 

@@ -68,8 +68,8 @@ def test_a_cleaned_temporary_folder_leads_to_a_new_pool(tmp_path_factory, monkey
 @pytest.mark.parametrize(
     ("role", "limit", "words"),
     [
-        (0, "_FROZEN_SECONDS", "coordinator has been frozen"),
-        pytest.param(1, "_FROZEN_SECONDS", "node has been frozen", marks=pytest.mark.slow),
+        (0, "FROZEN_SECONDS", "coordinator has been frozen"),
+        pytest.param(1, "FROZEN_SECONDS", "node has been frozen", marks=pytest.mark.slow),
         pytest.param(0, "_SILENT_SECONDS", "coordinator has not run", marks=pytest.mark.slow),
     ],
 )

@@ -15,13 +15,12 @@ import psutil
 
 from tunepool.protocol.folders import PrivateFolder
 from tunepool.protocol.jobs import Device
-from tunepool.protocol.lifetime import describe_exit
+from tunepool.protocol.lifetime import FROZEN_SECONDS, describe_exit
 from tunepool.protocol.routes import Route, socket_path
 from tunepool.protocol.startup import CoordinatorStartup, NodeStartup, Startup
 from tunepool.protocol.transport import Connection
 
 _STOP_SECONDS = 30
-_FROZEN_SECONDS = 8  # longer than it takes to pause or resume all of a job's processes
 _SILENT_SECONDS = 60  # longer than a coordinator waits for a locked store
 _LONGEST_GAP = 1.0
 
@@ -90,8 +89,8 @@ class Children:
         for role, process in self._processes.items():
             if (returncode := process.poll()) is not None:
                 return f"the pool's {role} {describe_exit(returncode)}\n{self.last_words(role)}".strip()
-            if self._frozen[role].seconds(_is_stopped(process)) > _FROZEN_SECONDS:
-                return f"the pool's {role} has been frozen for {_FROZEN_SECONDS} s"
+            if self._frozen[role].seconds(_is_stopped(process)) > FROZEN_SECONDS:
+                return f"the pool's {role} has been frozen for {FROZEN_SECONDS} s"
         return None
 
     def last_words(self, role: str) -> str:

@@ -9,6 +9,7 @@ import os
 import resource
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -19,12 +20,14 @@ from typing import NoReturn
 import psutil
 
 from tunepool.protocol import settings
-from tunepool.protocol.lifetime import INTERNAL_ERROR, adopt_orphans, die_with_parent, watch_for_pauses
+from tunepool.protocol.lifetime import FROZEN_SECONDS, INTERNAL_ERROR, adopt_orphans, die_with_parent, watch_for_pauses
 from tunepool.protocol.messages import WorkerExited
 from tunepool.protocol.triton.source_hash import hashed_meanwhile
 from tunepool.worker.assignment import Assignment, Kind
 from tunepool.worker.node import output, reaping
 from tunepool.worker.shared_state import SharedState
+
+_WATCH_SECONDS = 1.0
 
 
 @dataclass
@@ -33,6 +36,7 @@ class _Child:
     printed: output.WorkerOutput
     state: SharedState
     frozen: bool = False
+    stopped_seconds: float | None = None  # None while it runs
 
 
 def _import_worker(kind: Kind) -> Callable[[Assignment, SharedState], NoReturn]:
@@ -64,13 +68,18 @@ class Template:
         """Fork a worker for each Assignment and kill one for each name, until the node is gone."""
         while True:
             pipes = {child.printed.reader: child.printed for child in self._children.values() if child.printed.is_open}
-            ready = wait([self._node, self._wakeup, *pipes])
+            is_watching = any(child.stopped_seconds is not None for child in self._children.values())
+            began = time.monotonic()
+            ready = wait([self._node, self._wakeup, *pipes], _WATCH_SECONDS if is_watching else None)
             for descriptor, printed in pipes.items():
                 if descriptor in ready:
                     printed.read()
             if self._wakeup in ready:
                 os.read(self._wakeup, 4096)
                 self._reap()
+            if is_watching or self._wakeup in ready:  # a stop raises SIGCHLD too
+                # A longer wait means that the whole job was paused, which does not count.
+                self._kill_frozen(min(time.monotonic() - began, _WATCH_SECONDS))
             if self._node in ready:
                 request = self._node.recv()
                 if isinstance(request, Assignment):
@@ -114,8 +123,15 @@ class Template:
     def _kill(self, name: str) -> None:
         for pid, child in self._children.items():
             if child.name == name:
-                child.frozen = psutil.Process(pid).status() == psutil.STATUS_STOPPED
+                child.frozen = child.frozen or _is_stopped(pid)
                 reaping.kill_group(pid)
+
+    def _kill_frozen(self, seconds_passed: float) -> None:
+        """Kill the workers that stay stopped, whose last reported phase may have a long deadline or none."""
+        for pid, child in self._children.items():
+            child.stopped_seconds = (child.stopped_seconds or 0) + seconds_passed if _is_stopped(pid) else None
+            if child.stopped_seconds is not None and child.stopped_seconds > FROZEN_SECONDS:
+                self._kill(child.name)
 
     def _reap(self) -> None:
         ended = []
@@ -131,6 +147,10 @@ class Template:
         for child, returncode in ended:
             printed = child.printed.finish()
             self._node.send(WorkerExited(child.name, returncode, printed, child.state.runs, child.state.edge))
+
+
+def _is_stopped(pid: int) -> bool:
+    return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
 
 
 def main() -> None:
