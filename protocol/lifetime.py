@@ -9,7 +9,6 @@ POLL_SECONDS = 0.1
 LOG_FORMAT = "%(asctime)s tunepool: %(message)s"
 # A worker that exits with this status hit a fault of tunepool's own, which is no verdict on a config.
 INTERNAL_ERROR = 70
-FROZEN_SECONDS = 8  # longer than it takes to pause or resume all of a job's processes
 FAULT_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 

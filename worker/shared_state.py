@@ -1,4 +1,4 @@
-"""What a worker is doing, in memory that its template can read after its death."""
+"""A worker records its progress in shared memory, so that its template can read it after the worker has died."""
 
 import ctypes
 import mmap

@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import subprocess
-import time
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,28 +14,14 @@ import psutil
 
 from tunepool.protocol.folders import PrivateFolder
 from tunepool.protocol.jobs import Device
-from tunepool.protocol.lifetime import FROZEN_SECONDS, describe_exit
+from tunepool.protocol.lifetime import describe_exit
 from tunepool.protocol.routes import Route, socket_path
 from tunepool.protocol.startup import CoordinatorStartup, NodeStartup, Startup
 from tunepool.protocol.transport import Connection
+from tunepool.protocol.watch import FROZEN_SECONDS, Watch
 
 _STOP_SECONDS = 30
 _SILENT_SECONDS = 60  # longer than a coordinator waits for a locked store
-_LONGEST_GAP = 1.0
-
-
-class _Watch:
-    """Measures for how long a condition has held. A gap between two looks counts little: this process may have been
-    paused together with its pool."""
-
-    def __init__(self) -> None:
-        self._seconds = 0.0
-        self._looked_at = time.monotonic()
-
-    def seconds(self, holds: bool) -> float:
-        before, self._looked_at = self._looked_at, time.monotonic()
-        self._seconds = self._seconds + min(self._looked_at - before, _LONGEST_GAP) if holds else 0
-        return self._seconds
 
 
 class Children:
@@ -49,7 +34,7 @@ class Children:
         self.address = f"ipc://{self.folder}/socket"
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._death: str | None = None
-        self._frozen: defaultdict[str, _Watch] = defaultdict(_Watch)  # by role
+        self._frozen: defaultdict[str, Watch] = defaultdict(Watch)  # by role
         atexit.register(self.close)
 
     def start(self, programs: Mapping[str, Startup]) -> None:
@@ -127,7 +112,7 @@ class Daemon(Children):
         super().__init__()
         self._route, self._handover = Route(self.address, private=True), f"{self.folder}/handover"
         self._touched_at: int | None = None
-        self._silence = _Watch()
+        self._silence = Watch()
         if predecessor is not None:
             predecessor._hand_over(self._handover)
         coordinator = CoordinatorStartup(self.owner, self.address, str(home), self._handover)

@@ -33,10 +33,14 @@ class _Fault:
 
 
 class Strays:
+    """This class chooses one search's launches against guard pages, and judges their results.
+
+    It launches every job if `checks_all` is set, and otherwise only as many as it takes to find a winner.
+    """
+
     def __init__(self, checks_all: bool) -> None:
-        """Without `checks_all`, only as many jobs are launched as it takes to find a winner."""
         self._checks_all = checks_all
-        self._untested: dict[int, dict[str, str]] = {}  # of each job that has not faulted: the reasons, by edge
+        self._survivors: dict[int, dict[str, str]] = {}  # for each: why any edge is untested
         self._faults: dict[int, _Fault] = {}
         self._unconfirmed: dict[int, _Fault] = {}  # until the control launch
         self._set_aside: set[int] = set()  # the race goes on without them
@@ -51,7 +55,7 @@ class Strays:
 
     def rejected(self, eligible: Collection[int]) -> dict[int, Outcome]:
         """Return the jobs that have faulted where one of the eligible jobs has passed."""
-        passed = [self._untested[job] for job in self._untested if job in eligible]
+        passed = [self._survivors[job] for job in self._survivors if job in eligible]
         return {
             job: fault.outcome
             for job, fault in self._faults.items()
@@ -66,10 +70,10 @@ class Strays:
         if self._crash_of_all is not None:
             return None
         leader = ranking[0]
-        untried = [job for job in ranking if job not in self._untested and job not in self._faults]
+        untried = [job for job in ranking if job not in self._survivors and job not in self._faults]
         if leader in untried:
             return [self._batch(leader)]
-        if leader in self._untested:
+        if leader in self._survivors:
             return [self._batch(job) for job in untried] if self._checks_all and untried else None
         if leader in (rejected := self.rejected(set(ranking))):
             # Its successor is found first, or each stray among the fastest would cost a race.
@@ -78,6 +82,10 @@ class Strays:
                 return [self._batch(successor)]
             self._set_aside |= rejected.keys()
             return []
+        return self._look_for_a_survivor(ranking, untried)
+
+    def _look_for_a_survivor(self, ranking: Sequence[int], untried: list[int]) -> list[Batch]:
+        """Try one more job after the leader has faulted, or take a fault for the kernel's own if enough were tried."""
         any_survives_a_move = any(fault.is_stray for fault in self._faults.values())
         count = _MOST_TRIED if any_survives_a_move and not self._kernels_own else _FEW_TRIED
         furthest = [job for job in ranking if job in self._got_furthest][:1]
@@ -110,7 +118,7 @@ class Strays:
         if fault is not None and (plan.control or (fault.edge in plan.whole and fault.edge in untested)):
             self._faults[job] = fault
         else:
-            self._untested[job] = untested
+            self._survivors[job] = untested
         return []
 
     def on_death(self, batch: Batch, death: Death) -> list[Batch]:
@@ -125,7 +133,7 @@ class Strays:
             self._unconfirmed[job] = _Fault(death.edge, death.outcome.detail)
             return [_guarded(job, replace(plan, control=death.edge))]
         if not plan.control:
-            self._untested[job] = {_EVERY_EDGE: death.outcome.detail}
+            self._survivors[job] = {_EVERY_EDGE: death.outcome.detail}
         elif plan.alignment < ALLOCATORS_ALIGNMENT:
             return [_guarded(job, replace(plan, control="", alignment=ALLOCATORS_ALIGNMENT))]
         else:
@@ -139,7 +147,7 @@ class Strays:
                 f"every config that was tried reads or writes out of bounds: {', and '.join(self._kernels_own)}. "
                 "The fault is taken to be the kernel's own, and the fastest config is kept"
             )
-        causes = list(self._untested.get(winner, {}).values())
+        causes = list(self._survivors.get(winner, {}).values())
         if self._crash_of_all is not None:
             causes.append(f"the fastest config crashes when its memory is moved: {self._crash_of_all.cause}")
         if causes:

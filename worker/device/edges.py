@@ -51,14 +51,15 @@ class Edges:
     def __init__(
         self, backend: Backend, workspace: Workspace, tensors: Sequence[torch.Tensor], args: list[Any]
     ) -> None:
-        """`tensors` are all those that the job may use. `args` is the list from which it takes its arguments."""
+        """Prepare the edges of a job that may use `tensors`, and that takes its arguments from the list `args`."""
         self._backend, self._workspace, self._args = backend, workspace, args
         self._tensors = list({id(each): each for each in tensors if is_plain_tensor(each)}.values())
 
     def to_try(self, plan: GuardPages, is_callable: bool) -> list[Edge]:
         edges = []
+        regions_by_argument = self._regions_by_argument()
         for side, at_end in _SIDES.items():
-            for names, regions in self._regions_by_argument().items():
+            for names, regions in regions_by_argument.items():
                 name = f"{side} of the storage of {names}"
                 has_zeros = name not in plan.whole and any(map(self._is_large, regions))
                 edges.append(Edge(name, functools.partial(self._moved, regions, at_end, has_zeros), has_zeros))
@@ -115,17 +116,17 @@ def _over_other_storage(tensor: torch.Tensor, storage: torch.UntypedStorage) -> 
     """Change the tensor itself for a while, since hooks, descriptors and modules hold it too."""
 
     @contextmanager
-    def as_it_is() -> Iterator[None]:
+    def allowed_to_set_data() -> Iterator[None]:
         with torch._C.DisableTorchFunction(), torch.inference_mode(tensor.is_inference()):
             yield
 
-    with as_it_is():
+    with allowed_to_set_data():
         original = tensor.data
         tensor.data = over_storage(tensor, storage)
     try:
         yield
     finally:
-        with as_it_is():
+        with allowed_to_set_data():
             tensor.data = original
 
 

@@ -13,7 +13,7 @@ from tunepool.protocol.stopwatch import Stopwatch
 _RELATIVE_NOISE, _NOISE_US = 0.05, 3.0
 _MOST_PAIRS, _EMPTY_SAMPLES = 3, 3
 
-Work = Callable[[], object]
+Launch = Callable[[], object]
 
 
 def can_join_streams() -> bool:
@@ -21,7 +21,7 @@ def can_join_streams() -> bool:
     return cuda.has("cuCtxWaitEvent") and cuda.has("cuCtxRecordEvent")
 
 
-def run_joined(work: Work) -> float:
+def run_joined(work: Launch) -> float:
     """Queue work so that, on whichever stream, it starts after and ends before its neighbours on the current one.
 
     Return for how many microseconds the join may have kept the GPU waiting for the host.
@@ -48,7 +48,7 @@ class AllStreams:
     """
 
     def __init__(
-        self, work: Work, stopwatch_of: Callable[[Work], Stopwatch], joined: Callable[[Work], float] = run_joined
+        self, work: Launch, stopwatch_of: Callable[[Launch], Stopwatch], joined: Callable[[Launch], float] = run_joined
     ) -> None:
         self._work, self._stopwatch_of, self._joined = work, stopwatch_of, joined
         # One stopwatch serves both ways, since it takes several launches to learn that work waits for the GPU.
@@ -91,7 +91,7 @@ class AllStreams:
             self._join_us = max(0.0, empty_join_us - self._least_us(lambda: None))
         return max(0.0, joined_us - self._join_us)
 
-    def _least_us(self, work: Work) -> float:
+    def _least_us(self, work: Launch) -> float:
         stopwatch = self._stopwatch_of(work)
         return min(stopwatch.sample(lambda: None) for _ in range(_EMPTY_SAMPLES))
 

@@ -9,25 +9,23 @@ import os
 import resource
 import signal
 import sys
-import time
 import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import NoReturn
 
 import psutil
 
 from tunepool.protocol import settings
-from tunepool.protocol.lifetime import FROZEN_SECONDS, INTERNAL_ERROR, adopt_orphans, die_with_parent, watch_for_pauses
+from tunepool.protocol.lifetime import INTERNAL_ERROR, adopt_orphans, die_with_parent, watch_for_pauses
 from tunepool.protocol.messages import WorkerExited
 from tunepool.protocol.triton.source_hash import hashed_meanwhile
+from tunepool.protocol.watch import FROZEN_SECONDS, LONGEST_GAP, Watch
 from tunepool.worker.assignment import Assignment, Kind
 from tunepool.worker.node import output, reaping
 from tunepool.worker.shared_state import SharedState
-
-_WATCH_SECONDS = 1.0
 
 
 @dataclass
@@ -36,7 +34,7 @@ class _Child:
     printed: output.WorkerOutput
     state: SharedState
     frozen: bool = False
-    stopped_seconds: float | None = None  # None while it runs
+    stopped_for: Watch = field(default_factory=Watch)
 
 
 def _import_worker(kind: Kind) -> Callable[[Assignment, SharedState], NoReturn]:
@@ -66,20 +64,18 @@ class Template:
 
     def serve(self) -> None:
         """Fork a worker for each Assignment and kill one for each name, until the node is gone."""
+        any_is_stopped = False
         while True:
             pipes = {child.printed.reader: child.printed for child in self._children.values() if child.printed.is_open}
-            is_watching = any(child.stopped_seconds is not None for child in self._children.values())
-            began = time.monotonic()
-            ready = wait([self._node, self._wakeup, *pipes], _WATCH_SECONDS if is_watching else None)
+            ready = wait([self._node, self._wakeup, *pipes], LONGEST_GAP if any_is_stopped else None)
             for descriptor, printed in pipes.items():
                 if descriptor in ready:
                     printed.read()
             if self._wakeup in ready:
                 os.read(self._wakeup, 4096)
                 self._reap()
-            if is_watching or self._wakeup in ready:  # a stop raises SIGCHLD too
-                # A longer wait means that the whole job was paused, which does not count.
-                self._kill_frozen(min(time.monotonic() - began, _WATCH_SECONDS))
+            if any_is_stopped or self._wakeup in ready:  # a stop raises SIGCHLD too
+                any_is_stopped = self._kill_frozen()
             if self._node in ready:
                 request = self._node.recv()
                 if isinstance(request, Assignment):
@@ -126,12 +122,16 @@ class Template:
                 child.frozen = child.frozen or _is_stopped(pid)
                 reaping.kill_group(pid)
 
-    def _kill_frozen(self, seconds_passed: float) -> None:
-        """Kill the workers that stay stopped, whose last reported phase may have a long deadline or none."""
+    def _kill_frozen(self) -> bool:
+        """Kill the workers that have stayed stopped for too long, and return whether any worker is stopped.
+
+        The coordinator's deadline would not do: the phase that a worker has last reported may have a long one, or none.
+        """
+        stopped = set(filter(_is_stopped, self._children))
         for pid, child in self._children.items():
-            child.stopped_seconds = (child.stopped_seconds or 0) + seconds_passed if _is_stopped(pid) else None
-            if child.stopped_seconds is not None and child.stopped_seconds > FROZEN_SECONDS:
+            if child.stopped_for.seconds(pid in stopped) > FROZEN_SECONDS:
                 self._kill(child.name)
+        return bool(stopped)
 
     def _reap(self) -> None:
         ended = []
