@@ -50,6 +50,42 @@ def test_r5_reinterpreted_bytes_are_compared_as_fp8(pool):
     assert failed(kernel) == blocks(200)
 
 
+def block_scaled_product(a, b, c, a_scales, b_scales, K, BM: tl.constexpr, BK: tl.constexpr):
+    """Multiply FP8 matrices with one scale for each 128 steps of K. Each K tile takes the scale of its first step."""
+    rows, columns = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * 64 + tl.arange(0, 64)
+    total = tl.zeros((BM, 64), tl.float32)
+    for start in range(0, K, BK):
+        steps = start + tl.arange(0, BK)
+        product = tl.dot(tl.load(a + rows[:, None] * K + steps), tl.load(b + columns * K + steps[:, None]))
+        a_scale = tl.load(a_scales + rows * (K // 128) + start // 128)
+        b_scale = tl.load(b_scales + columns // 128 * (K // 128) + start // 128)
+        total += product * a_scale[:, None] * b_scale
+    tl.store(c + rows[:, None] * tl.num_programs(1) * 64 + columns, total)
+
+
+def in_fp8_blocks(values, block_rows):
+    """Return the values in FP8, the scale of each block of 128 columns, and what the two stand for."""
+    blocks = values.unflatten(1, (-1, 128)).unflatten(0, (-1, block_rows))
+    scales = blocks.abs().amax((1, 3), keepdim=True) / 448
+    narrow = (blocks / scales).to(torch.float8_e4m3fn)
+    return narrow.view(values.shape), scales.flatten(), (narrow.float() * scales).view(values.shape)
+
+
+@pytest.mark.parametrize("has_reference", [False, True])
+def test_a_k_tile_that_spans_two_blocks_of_fp8_scales_is_rejected(pool, has_reference, caplog):
+    torch.manual_seed(0)
+    a, a_scales, wide_a = in_fp8_blocks(torch.randn(256, 4096, device="cuda"), 1)
+    b, b_scales, wide_b = in_fp8_blocks(torch.randn(1024, 4096, device="cuda"), 128)
+    c, expected = torch.empty(256, 1024, dtype=torch.bfloat16, device="cuda"), wide_a @ wide_b.T
+    configs = [triton.Config({"BM": rows, "BK": steps}) for rows in (16, 64, 128) for steps in (64, 128, 256)]
+    check = tunepool.Check((lambda a, b, c, *_: c.copy_(expected)) if has_reference else None)
+    kernel = tuned(pool, configs, block_scaled_product, check=check)
+    kernel[lambda meta: (256 // meta["BM"], 1024 // 64)](a, b, c, a_scales, b_scales, 4096)
+    assert failed(kernel) == [config for config in configs if config.kwargs["BK"] == 256]
+    assert "3 x wrong_result" in caplog.text
+    assert (c - expected).norm() < 0.005 * expected.norm()
+
+
 @pytest.mark.alone
 def test_r8_with_200_mb_free_the_search_is_in_process_and_marks_nothing_bad(caplog):
     kernel = tuned(None, blocks(512, 1024), force=False)
