@@ -28,7 +28,8 @@ class Health:
 
     def is_spoiled_after(self, order: Message) -> bool:
         try:
-            state, descriptors = self._state(), _open_descriptors()
+            state = self._state()
+            descriptors = _open_descriptors() if isinstance(order, Load | Release) or self._may_have_leaked() else 0
         except (OSError, ValueError, AttributeError):  # no descriptor is left, or a stream is closed or is no file
             return not isinstance(order, Load)
         threads = threading.active_count()
@@ -44,6 +45,11 @@ class Health:
             or threads > self._expected_threads + _SPARE_THREADS
             or _descriptor_limit() < self._descriptor_limit
         )
+
+    def _may_have_leaked(self) -> bool:
+        """Look at one descriptor, since counting all is slow. The lowest free number is always the next to be used."""
+        first_excessive = min(self._expected_descriptors + _SPARE_DESCRIPTORS, self._descriptor_limit - 1)
+        return os.path.lexists(f"/proc/self/fd/{first_excessive}")
 
     def _state(self) -> object:
         # By their files, since a library may harmlessly wrap a stream when it is imported.

@@ -103,7 +103,7 @@ class Post:
 
     def launching(self) -> None:
         """Give the next launch a deadline of its own."""
-        if time.monotonic() - self._reported_at > _PROGRESS_SECONDS:
+        if self._phase is not Phase.RUNNING or time.monotonic() - self._reported_at > _PROGRESS_SECONDS:
             self.report(Phase.RUNNING)
 
     @contextmanager

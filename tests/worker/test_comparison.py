@@ -19,6 +19,23 @@ def differs(actual, expected, before=None, epsilon=0.0):
 def several_pieces(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setattr(comparison, "_AT_ONCE", 300)
+    monkeypatch.setattr(comparison, "_EQUAL_AT_ONCE", 700)
+
+
+@pytest.mark.parametrize("dtype", comparison.ORDINARY_FLOATS)
+@pytest.mark.parametrize("check", [Check(), Check(rtol=1e-2), Check(rtol=1e-3, atol=1e-3), Check(rtol=1e6)])
+def test_the_quick_tests_pass_nothing_that_the_full_comparison_refuses(dtype, check, monkeypatch):
+    rules, wanted = Rules(check, 0), torch.randn(32, 32).to(dtype)
+    rtol = min(rules.tolerance(dtype).rtol, 1)
+    candidates = [(wanted * (1 + rtol * factor)).to(dtype) for factor in torch.linspace(0, 4, 41).tolist()]
+    for index in range(40):
+        candidates.append(wanted.clone())
+        candidates[-1][index % 32, 7] += rtol * index / 4
+    expected = Expected(Output(wanted, None))
+    verdicts = [expected.difference(each, rules) for each in [*candidates, wanted]]
+    monkeypatch.setattr(comparison, "_widest_gap", lambda *_: math.inf)
+    assert verdicts == [Expected(Output(wanted, None)).difference(each, rules) for each in [*candidates, wanted]]
+    assert any(verdicts) == (rtol < 1)
 
 
 @pytest.mark.parametrize("scale", [1e-20, 1, 1e20])

@@ -14,6 +14,7 @@ from tunepool.worker.device.scales import Scales
 from tunepool.worker.device.tolerance import Comparison, Rows, Tolerance
 
 _AT_ONCE = 8 << 20  # elements, which bounds the memory that a comparison takes
+_EQUAL_AT_ONCE = 8 * _AT_ONCE  # a test for equality takes only a byte for each
 ORDINARY_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _LEAST_MASK, _MASK_GAP = 1000, 32
@@ -69,16 +70,27 @@ def _flat(values: torch.Tensor) -> torch.Tensor:
 def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
     if first.dtype != second.dtype or first.numel() != second.numel():
         return False
-    return all(torch.equal(*pair) for pair in _pieces(bits(first), bits(second)))
+    first, second = bits(first), bits(second)
+    if first.shape == second.shape and first.numel() <= _EQUAL_AT_ONCE:
+        return torch.equal(first, second)
+    return all(torch.equal(*pair) for pair in _pieces(first, second, size=_EQUAL_AT_ONCE))
 
 
-def _widest_gap(first: torch.Tensor, second: torch.Tensor) -> float:
-    """Return at least the widest gap between two cells. It is infinite unless all are finite, and of one dtype."""
-    if first.dtype != second.dtype or first.dtype not in ORDINARY_FLOATS:
+def _widest_gap(actual: torch.Tensor, expected: torch.Tensor, rtol: float = 0) -> float:
+    """Return at least the widest gap between two cells, beyond `rtol` of the expected one.
+
+    It is infinite unless all cells are finite, and of one dtype.
+    """
+    if actual.dtype != expected.dtype or actual.dtype not in ORDINARY_FLOATS:
         return math.inf
-    queued = [(ours - theirs).abs_().max() for ours, theirs in _pieces(first, second)]
-    widest = max(math.inf if math.isnan(gap) else gap for gap in map(float, queued))
-    return widest * (1 + torch.finfo(first.dtype).eps)  # the subtraction may have rounded down
+    margin = 1 + 4 * torch.finfo(actual.dtype).eps  # each step below may round in the cell's favour
+    queued = []
+    for found, wanted in _pieces(actual, expected):
+        gaps = (found - wanted).abs_()
+        if rtol:
+            gaps.sub_(wanted.abs(), alpha=min(rtol, 1) / margin)
+        queued.append(gaps.max())
+    return margin * max(math.inf if math.isnan(gap) else gap for gap in map(float, queued))
 
 
 @functools.cache
@@ -134,6 +146,7 @@ class Expected:
         self.values = copy_of(output.values)
         self.before, self._latest_before = output.before, output.latest_before
         self._measured: Scales | None = None
+        self._was_identical = True  # while outputs equal it bit for bit, that quickest test comes first
 
     def is_blank(self) -> bool:
         """Return whether all that was written is zeros and NaNs, as almost any code makes of them, or a flag."""
@@ -257,10 +270,15 @@ class Expected:
             return f"it is {actual.dtype} {tuple(actual.shape)}, not {expected.dtype} {tuple(expected.shape)}"
         if not expected.numel():
             return ""
-        gap = _widest_gap(actual, expected)
-        if gap == 0 or (gap == math.inf and identical(actual, expected)):
-            return ""
+        if self._was_identical:
+            self._was_identical = identical(actual, expected)
+            if self._was_identical:
+                return ""
         tolerance = rules.tolerance(actual.dtype, expected.dtype)
+        gap = _widest_gap(actual, expected, tolerance.rtol)
+        if gap == math.inf and identical(actual, expected):
+            self._was_identical = True
+            return ""
         atol = tolerance.share * self._scales.smallest if tolerance.atol is None else tolerance.atol
         if gap <= atol:  # which settles most comparisons
             return ""

@@ -276,7 +276,7 @@ class LoadedSearch:
 
     def _checked_launch(self, job: int) -> Findings:
         if self._checker is not None:
-            with self._checking(job):
+            with self._checking(job, launches_first=True):
                 return self._checker.examine(job, self._checker.launch(job))
         with self._running(job):
             _once(self._work[job])
@@ -296,15 +296,18 @@ class LoadedSearch:
         self.workspace.note_changes()
 
     @contextmanager
-    def _checking(self, job: int, is_slow: bool = False) -> Iterator[None]:
+    def _checking(self, job: int, is_slow: bool = False, launches_first: bool = False) -> Iterator[None]:
         """Keep checking out of the config's deadline. Saying so takes messages, which a quick check can spare."""
         is_quick = job in self._stopwatches and self._last_check_seconds < _QUICK_CHECK_SECONDS and not is_slow
         self._is_checking_slowly, self._launch_seconds = not is_quick, 0.0
         began = time.monotonic()
+        if not (is_quick or launches_first):
+            self._post.report(Phase.SETUP)
         try:
-            with nullcontext() if is_quick else self._post.setting_up():
-                yield
+            yield
         finally:
+            if not is_quick:
+                self._post.report(Phase.RUNNING)
             self._is_checking_slowly = False
             self._last_check_seconds = time.monotonic() - began - self._launch_seconds
 
@@ -315,10 +318,7 @@ class LoadedSearch:
             yield
             return
         self.current_job, began = job, time.monotonic()
-        if self._is_checking_slowly:
-            self._post.report(Phase.RUNNING)
-        else:
-            self._post.launching()
+        self._post.launching()
         try:
             with self._patches.of(job) if job in self._callables else nullcontext():
                 yield

@@ -4,6 +4,7 @@ A cell is *off* if its error is too large for its own scale. A sound config has 
 cancel. So they count only in the patterns of `Comparison.verdict`, which rounding does not make.
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -33,6 +34,7 @@ class Tolerance:
     least: float = 0  # the dtype's smallest step
 
     @classmethod
+    @functools.cache
     def of_floats(cls, dtype: torch.dtype, epsilon: float, rtol: float | None, atol: float | None) -> "Tolerance":
         """Return the tolerance for work whose coarsest float has this `epsilon`, with what the user has given."""
         step = torch.finfo(dtype).eps
