@@ -31,6 +31,7 @@ def run(folder, body, home="home", **variables):
     return output.strip(), errors
 
 
+@pytest.mark.slow
 def test_a_winner_loads_elsewhere_with_no_compile_and_no_pool_until_it_faults(tmp_path):
     body = """
 paper_gpu.plug_in(faulty_warps={})
@@ -132,6 +133,7 @@ configs = [triton.Config({"BLOCK": 8}, num_warps=warps) for warps in (1, 2)]
 """
 
 
+@pytest.mark.slow
 def test_a_compiler_hook_and_ptxas_options_reach_the_timed_and_the_launched_binary(tmp_path):
     body = """
 paper_gpu.plug_in()
@@ -147,6 +149,7 @@ for mark in (None, 1, 2):
     assert output.splitlines() == list(map(str, expected)), errors
 
 
+@pytest.mark.slow
 def test_a_compiler_hook_reaches_a_callables_kernels(tmp_path):
     body = """
 import pytest
@@ -160,6 +163,7 @@ for mark in (1, 2):
     assert output.splitlines() == [str([str(("worker", None, mark))]) for mark in (1, 2)], errors
 
 
+@pytest.mark.slow
 def test_a_replaced_function_of_tritons_language_is_compiled_in_and_a_replaced_stage_falls_back(tmp_path):
     body = """
 from triton.backends.nvidia.compiler import CUDABackend

@@ -10,6 +10,8 @@ import sys
 import tempfile
 import threading
 import time
+import types
+from unittest import mock
 
 import psutil
 import pytest
@@ -18,7 +20,8 @@ import torch
 import tunepool
 from support import Doorbell, Journal, act, segfault, statuses, tunepool_command
 from tunepool.protocol import cuda, settings
-from tunepool.protocol.jobs import Status
+from tunepool.protocol.jobs import Place, Status
+from tunepool.worker.device import cuda as cuda_backend
 from tunepool.worker.node.host import cgroup_limits
 
 
@@ -55,6 +58,7 @@ def test_pausing_the_whole_pool_costs_a_config_nothing(tmp_path, launch, order):
 
 
 @pytest.mark.parametrize("removed", ["", "tunepool-*/socket"], ids=["the temporary folder", "the socket"])
+@pytest.mark.slow
 def test_a_cleaned_temporary_folder_leads_to_a_new_pool(tmp_path_factory, monkeypatch, removed):
     folder = tmp_path_factory.mktemp("t")
     monkeypatch.setenv("TMPDIR", str(folder))
@@ -251,6 +255,17 @@ def test_mps_is_warned_of_once(tmp_path, monkeypatch, caplog, has_pipe, attribut
     for _ in range(2):
         cuda.warn_if_under_mps()
     assert caplog.text.count("NVIDIA MPS") == (has_pipe or attribute)
+
+
+@pytest.mark.parametrize("is_under_mps", [False, True])
+def test_under_mps_only_host_memory_gets_guard_pages(monkeypatch, is_under_mps):
+    gpu = types.SimpleNamespace(id="a GPU")
+    monkeypatch.setattr(cuda, "visible_gpus", lambda: [gpu])
+    monkeypatch.setattr(cuda, "is_under_mps", lambda: is_under_mps)
+    monkeypatch.setattr(cuda_backend, "flush_buffer", lambda: None)
+    monkeypatch.setattr(cuda_backend, "triton", mock.Mock())
+    backend = cuda_backend.CudaBackend(gpu)
+    assert (backend.pages(Place.GPU) is None, backend.pages(Place.HOST) is None) == (is_under_mps, False)
 
 
 def test_the_version(tmp_path):

@@ -59,6 +59,7 @@ def test_s1_after_everything_is_killed_only_the_rest_is_done(program):
 @pytest.mark.parametrize(
     ("role", "options"), [("coordinator", {}), ("node", {"key": 0}), ("coordinator", {"key": 0, "force": True})]
 )
+@pytest.mark.slow
 def test_a_call_outlives_its_pool_and_repeats_no_trial(cpu_pool, tmp_path, caplog, role, options):
     journal = Journal(tmp_path)
 

@@ -44,6 +44,7 @@ def threads():
     threads.shutdown(wait=False)
 
 
+@pytest.mark.slow
 def test_searches_outlast_a_frozen_node_one_that_leaves_and_a_killed_one(cluster, tmp_path, threads):
     cluster.serve("--heartbeat-timeout", 4)
     nodes = {node.name: node for node in [cluster.node(cores=0, joins=False) for _ in range(3)]}
@@ -73,6 +74,7 @@ def test_searches_outlast_a_frozen_node_one_that_leaves_and_a_killed_one(cluster
     assert (cluster.status().totals.nodes_lost, cluster.status().totals.restarts) == (2, 0)
 
 
+@pytest.mark.slow
 def test_searches_outlast_their_coordinator_and_sigterm_drains(cluster, tmp_path, threads, caplog):
     coordinator, _ = cluster.serve(), cluster.node(cores=0, env={"TMPDIR": str(tmp_path)})
     pool = cluster.connect(home=tmp_path / "home")

@@ -75,6 +75,7 @@ def leftovers(folder):
     return sorted(path.name for path in folder.glob("tunepool-*") if "locks" not in path.name)
 
 
+@pytest.mark.slow
 def test_a_cluster_of_two_nodes_that_loses_one(isolated):
     isolated(lose_a_host)
 

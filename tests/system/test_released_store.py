@@ -39,6 +39,7 @@ def test_it_opens_whole(home):
         pytest.param("callables", {}, ["fast"] * 4, marks=ONLY_3_11),
     ],
 )
+@pytest.mark.slow
 def test_the_program_that_wrote_it_keeps_its_timings_and_is_checked_once_more(home, part, variables, winners):
     environment = os.environ | variables | {"TUNEPOOL_HOME": str(home), "TUNEPOOL_DEVICES": "cpu"}
     command = sys.executable, TESTS / "stored_program.py", part

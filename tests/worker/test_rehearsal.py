@@ -13,7 +13,9 @@ from tunepool.worker.device.rehearsal import rehearse
 from tunepool.worker.growth import Growth
 
 
-def test_it_gives_way_before_any_of_its_kernels_and_can_be_begun_again():
+def test_it_gives_way_before_any_of_its_kernels_and_can_be_begun_again(monkeypatch):
+    monkeypatch.setattr("tunepool.worker.device.rehearsal._BYTES", 16 << 10)  # it is run once for each of its steps
+
     def steps_taken(needed_at):
         steps = itertools.count()
         return rehearse(CpuBackend(), Place.HOST, lambda: next(steps) == needed_at), next(steps)
