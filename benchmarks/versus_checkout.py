@@ -1,6 +1,7 @@
 """Time the four warm searches with this checkout of tunepool and with another, taking turns. Needs a GPU."""
 
 import argparse
+import itertools
 import json
 import logging
 import os
@@ -55,25 +56,32 @@ def start_process(scratch: Path, packages: Path, start: int) -> subprocess.Popen
     return subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
+def finish(process: subprocess.Popen, side: str) -> dict[str, float]:
+    """Let a waiting process search, and return its seconds for each workload, in the order in which they ran."""
+    output, _ = process.communicate("")
+    if process.returncode:
+        sys.exit(f"A search with {side} checkout has failed.")
+    print(side, output.strip(), file=sys.stderr, flush=True)
+    return json.loads(output)
+
+
 def compare(other: Path, rounds: int, scratch: Path) -> dict[tuple[str, str, str], list[float]]:
     """Return the times by their kind, side and workload."""
     sides = {"other": install(other, scratch / "other"), "this": install(Path(__file__).parents[1], scratch / "this")}
-    # Each side's first process only fills the caches of binaries and bytecode.
-    turns = [(side, max(0, each) % len(WORKLOADS)) for each in range(-1, rounds * len(WORKLOADS)) for side in sides]
+    for side, packages in sides.items():  # these runs only fill the caches of binaries and bytecode
+        finish(start_process(scratch, packages, 0), side)
+    turns = list(itertools.product(range(len(WORKLOADS)), sides)) * rounds
+    processes = (start_process(scratch, sides[side], start) for start, side in turns)
     times = defaultdict(list)
-    waiting = start_process(scratch, sides[turns[0][0]], turns[0][1])
-    for index, (side, _) in enumerate(turns):
-        process = waiting
-        for next_side, start in turns[index + 1 : index + 2]:
-            waiting = start_process(scratch, sides[next_side], start)
-        output, _ = process.communicate("")
-        if process.returncode:
-            waiting.kill()
-            sys.exit(f"A search with {side} checkout has failed.")
-        print(side, output.strip(), file=sys.stderr, flush=True)
-        if index >= len(sides):
-            for position, (name, seconds) in enumerate(json.loads(output).items()):
+    waiting = next(processes)
+    try:
+        for _, side in turns:
+            process, waiting = waiting, next(processes, None)
+            for position, (name, seconds) in enumerate(finish(process, side).items()):
                 times[LATER if position else FIRST, side, name].append(seconds)
+    finally:
+        if waiting is not None:
+            waiting.kill()
     return times
 
 

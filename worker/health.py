@@ -29,7 +29,8 @@ class Health:
     def is_spoiled_after(self, order: Message) -> bool:
         try:
             state = self._state()
-            descriptors = _open_descriptors() if isinstance(order, Load | Release) or self._may_have_leaked() else 0
+            needs_count = isinstance(order, Load | Release) or self._may_have_leaked()
+            descriptors = _open_descriptors() if needs_count else self._expected_descriptors
         except (OSError, ValueError, AttributeError):  # no descriptor is left, or a stream is closed or is no file
             return not isinstance(order, Load)
         threads = threading.active_count()

@@ -297,7 +297,10 @@ class LoadedSearch:
 
     @contextmanager
     def _checking(self, job: int, is_slow: bool = False, launches_first: bool = False) -> Iterator[None]:
-        """Keep checking out of the config's deadline. Saying so takes messages, which a quick check can spare."""
+        """Keep checking out of the config's deadline. Saying so takes messages, which a quick check can spare.
+
+        A block that `launches_first` stays under the deadline until that launch has ended, which spares two more.
+        """
         is_quick = job in self._stopwatches and self._last_check_seconds < _QUICK_CHECK_SECONDS and not is_slow
         self._is_checking_slowly, self._launch_seconds = not is_quick, 0.0
         began = time.monotonic()
