@@ -1,63 +1,45 @@
-"""Messages to msgpack and back: `[version, type name, fields]`, checked against the annotations."""
+"""Messages as msgpack frames of `[version, tag, fields]`. msgspec checks the fields against their annotations."""
 
-import dataclasses
-import enum
-import functools
 import reprlib
-import types
-import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import msgpack
+import msgspec
 
-from tunepool.protocol import limits, messages
+from tunepool.protocol import limits
 from tunepool.protocol.jobs import Blob
-from tunepool.protocol.messages import VERSION, Message
+from tunepool.protocol.messages import TAG_FIELD, VERSION, Message
 
 INLINE_BLOB_BYTES = 2048
-_MESSAGE_TYPES: dict[str, Any] = {
-    name: kind
-    for name, kind in vars(messages).items()
-    if isinstance(kind, type) and issubclass(kind, Message) and kind is not Message
-}
+_MESSAGE_TYPES: dict[object, type[Message]] = {kind.__struct_config__.tag: kind for kind in Message.__subclasses__()}
 # Paths and environment variables may hold lone surrogates.
 _UNICODE_ERRORS = "surrogatepass"
 _TOO_DEEP = f"a message is nested deeper than the limit of {limits.NESTING} levels"
-
-_Reader = Callable[[Any, Mapping[str, Blob]], Any]
+_LONGEST_COMPLAINT = 500  # msgspec quotes the value that it refuses, however long that is
 
 
 class ProtocolError(Exception):
-    """Bytes that are not a message of this version."""
+    """The bytes are not a message of this version."""
 
 
 def encode(message: Message) -> tuple[bytes, list[Blob]]:
-    """Return the frame, and the blobs that it only names."""
+    """Return the message's frame, and the large blobs that the frame only names."""
     named: list[Blob] = []
 
-    def flatten(value: Any) -> Any:
-        if not isinstance(value, Blob):
-            return vars(value)
-        if len(value.data) <= INLINE_BLOB_BYTES:
-            return value.data
-        named.append(value)
-        return value.name
+    def write_blob(blob: Blob) -> bytes | str:
+        if len(blob.data) <= INLINE_BLOB_BYTES:
+            return blob.data
+        named.append(blob)
+        return blob.name
 
-    envelope = [VERSION, type(message).__name__, message]
-    return msgpack.packb(envelope, default=flatten, unicode_errors=_UNICODE_ERRORS), named
-
-
-# Most messages are one of these.
-_ROUTINE: dict[object, Message] = {
-    encode(each)[0]: each for each in (*map(messages.Progress, messages.Phase), messages.Heartbeat())
-}
-_LONGEST_ROUTINE = 64
+    fields = msgspec.to_builtins(message, builtin_types=(bytes,), enc_hook=write_blob)
+    tag = fields.pop(TAG_FIELD)
+    return msgpack.packb([VERSION, tag, fields], unicode_errors=_UNICODE_ERRORS), named
 
 
 def decode(frame: bytes | memoryview, blobs: Mapping[str, Blob]) -> Message:
-    if len(frame) < _LONGEST_ROUTINE and frame in _ROUTINE:
-        return _ROUTINE[frame]
+    """Return the message in a frame. `blobs` holds those that have arrived, by name."""
     try:
         envelope = msgpack.unpackb(frame, unicode_errors=_UNICODE_ERRORS)
     except (msgpack.StackError, RecursionError) as error:
@@ -65,23 +47,33 @@ def decode(frame: bytes | memoryview, blobs: Mapping[str, Blob]) -> Message:
     except (ValueError, OverflowError, msgpack.UnpackException) as error:
         raise ProtocolError(f"not a tunepool message: {type(error).__name__}") from error
     try:
-        return _opened(envelope, blobs)
+        return _message_in(envelope, blobs)
     except ProtocolError:
         if _is_too_deep(envelope):  # no well-formed message is, so only the others are measured
             raise ProtocolError(_TOO_DEEP) from None
         raise
 
 
-def _opened(envelope: Any, blobs: Mapping[str, Blob]) -> Message:
+def _message_in(envelope: Any, blobs: Mapping[str, Blob]) -> Message:
     if type(envelope) is not list or len(envelope) != 3 or type(envelope[0]) is not int:
         raise ProtocolError("not a tunepool message: expected a version, a type and its fields")
-    version, name, fields = envelope
+    version, tag, fields = envelope
     if version != VERSION:
         raise ProtocolError(f"the peer speaks protocol {version}, and this side speaks {VERSION}")
-    if _expect(str, name) not in _MESSAGE_TYPES:
-        raise ProtocolError(f"unknown message type {reprlib.repr(name)}")
-    message: Message = _reader(_MESSAGE_TYPES[name])(fields, blobs)
-    return message
+    if not isinstance(tag, str) or tag not in _MESSAGE_TYPES:
+        raise ProtocolError(f"unknown message type {reprlib.repr(tag)}")
+
+    def read_blob(kind: type, value: object) -> Blob:
+        if isinstance(value, bytes):
+            return Blob(value)
+        if not isinstance(value, str) or value not in blobs:
+            raise ProtocolError(f"blob {reprlib.repr(value)} was never sent")
+        return blobs[value]
+
+    try:
+        return msgspec.convert(fields, _MESSAGE_TYPES[tag], builtin_types=(bytes,), dec_hook=read_blob)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise ProtocolError(f"malformed {tag}: {str(error)[:_LONGEST_COMPLAINT]}") from None
 
 
 def _is_too_deep(value: object) -> bool:
@@ -90,64 +82,3 @@ def _is_too_deep(value: object) -> bool:
         containers = (each.values() if type(each) is dict else each for each in level if isinstance(each, list | dict))
         level = [item for container in containers for item in container]
     return any(isinstance(each, list | dict) for each in level)
-
-
-def rebuild(kind: type, fields: object) -> Any:
-    """A dataclass without blobs from plain data, checked as a message is."""
-    return _reader(kind)(fields, {})
-
-
-def _expect(kind: type, value: Any) -> Any:
-    if type(value) is not kind:
-        raise ProtocolError(f"expected {kind.__name__}, got {type(value).__name__}")
-    return value
-
-
-def _read_blob(value: Any, blobs: Mapping[str, Blob]) -> Blob:
-    if isinstance(value, bytes):
-        return Blob(value)
-    if _expect(str, value) not in blobs:
-        raise ProtocolError(f"blob {reprlib.repr(value)} was never sent")
-    return blobs[value]
-
-
-def _read_enum(kind: type[enum.Enum], value: Any) -> enum.Enum:
-    try:
-        return kind(_expect(str, value))
-    except ValueError:
-        raise ProtocolError(f"{reprlib.repr(value)} is no {kind.__name__}") from None
-
-
-def _record_reader(kind: type) -> _Reader:
-    hints = typing.get_type_hints(kind)
-    readers = {field.name: _reader(hints[field.name]) for field in dataclasses.fields(kind)}
-
-    def read(value: Any, blobs: Mapping[str, Blob]) -> Any:
-        if _expect(dict, value).keys() != readers.keys():
-            raise ProtocolError(f"{kind.__name__} has the fields {list(readers)}, not {reprlib.repr(list(value))}")
-        return kind(**{name: reader(value[name], blobs) for name, reader in readers.items()})
-
-    return read
-
-
-@functools.cache
-def _reader(hint: Any) -> _Reader:
-    origin, parameters = typing.get_origin(hint), typing.get_args(hint)
-    if origin is types.UnionType:
-        present = _reader(parameters[0])
-        return lambda value, blobs: None if value is None else present(value, blobs)
-    if origin is tuple:
-        item = _reader(parameters[0])
-        return lambda value, blobs: tuple(item(each, blobs) for each in _expect(list, value))
-    if origin is dict:
-        item = _reader(parameters[1])
-        return lambda value, blobs: {_expect(str, k): item(v, blobs) for k, v in _expect(dict, value).items()}
-    if hint is Blob:
-        return _read_blob
-    if issubclass(hint, enum.Enum):
-        return lambda value, _: _read_enum(hint, value)
-    if dataclasses.is_dataclass(hint):
-        return _record_reader(typing.cast(type, hint))
-    if hint is float:
-        return lambda value, _: float(value) if type(value) is int else _expect(float, value)
-    return lambda value, _: _expect(hint, value)

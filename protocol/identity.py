@@ -32,6 +32,7 @@ from tunepool.protocol.payload.operators import is_users_operator, operator_iden
 from tunepool.protocol.payload.reach import names_used
 from tunepool.protocol.payload.views import is_plain_tensor
 from tunepool.protocol.releases import extension_hash, library_hash, release_of, releases_of_imports
+from tunepool.protocol.tags import TAGS
 from tunepool.protocol.triton.kernels import autotuner_identity, take_apart
 
 _PRIMITIVES = (type(None), bool, int, float, complex, str, bytes, type(...), range)
@@ -88,7 +89,7 @@ class _Walk:
             return repr(value) + (library_hash(value) if is_constant else "")
         if id(value) not in self._seen or (is_constant and _is_small_array(value)):
             self._seen[id(value)] = value, "cycle"
-            self._seen[id(value)] = value, digest(type(value).__qualname__, *self._describe(value, is_constant))
+            self._seen[id(value)] = value, digest(_stored_name(type(value))[1], *self._describe(value, is_constant))
         found = self._seen[id(value)][1]
         if is_constant and has_order and _is_unsorted_dict(value):
             return digest(found, "in this order", *map(self.visit, value))
@@ -130,6 +131,10 @@ class _Walk:
     def _installed(self, module_name: str | None) -> tuple[str, str]:
         return str(module_name), release_of(str(module_name), self._known)
 
+    def _library_name(self, definition: Any) -> tuple[object, ...]:
+        module, name = _stored_name(definition)
+        return self._installed(module), name
+
     def _member(self, member: enum.Enum) -> Iterator[object]:
         yield from (member.name, _Constant(member.value))
         if attributes := {name: value for name, value in vars(member).items() if not _is_pythons_own(name)}:
@@ -139,7 +144,7 @@ class _Walk:
 
     def _function(self, function: types.FunctionType) -> Iterator[object]:
         if _is_librarys(function):
-            yield self._installed(function.__module__), function.__qualname__
+            yield self._library_name(function)
             return
         if function.__code__ is _SINGLEDISPATCH:  # its closure is a cache
             yield dict(vars(function)["registry"]), *_added_attributes(function, vars(functools.singledispatch(int)))
@@ -168,7 +173,7 @@ class _Walk:
 
     def _class(self, kind: type) -> tuple[object, ...]:
         if _is_librarys(kind):
-            return self._installed(kind.__module__), kind.__qualname__
+            return self._library_name(kind)
         attributes = {
             name: value if _is_pythons_own(name) else _Constant(value)
             for name, value in vars(kind).items()
@@ -178,6 +183,15 @@ class _Walk:
             attributes["_value2member_map_"] = {member.value: member for member in kind.__members__.values()}
         metaclass = [type(kind)] if is_local(type(kind).__module__) else []
         return kind.__qualname__, kind.__bases__, attributes, *metaclass
+
+
+def _stored_name(definition: Any) -> tuple[str, str]:
+    """Return the module and name by which a class or function counts. One of tunepool's own counts by its tag."""
+    tag = TAGS.get(f"{definition.__module__}.{definition.__qualname__}")
+    if tag is None:
+        return definition.__module__, definition.__qualname__
+    module, name = tag.split(":")
+    return f"tunepool.{module}", name
 
 
 def _constants(named: Mapping[Any, object]) -> dict[Any, _Constant]:

@@ -3,7 +3,10 @@
 import enum
 import hashlib
 import statistics
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+from msgspec import Struct, field
+from msgspec.structs import force_setattr
 
 from tunepool.protocol.cell_runs import Runs
 
@@ -64,8 +67,7 @@ ABSENT = "absent"  # the group of a gradient or the like that the reference leav
 GROUP_SEPARATOR = "/"  # groups whose names are the same up to it are of one worker
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(Struct, frozen=True):
     """What checking showed about one output of one job. An output without a finding is unchanged."""
 
     group: str = UNCHANGED  # a worker gives the same name to all that agree; other workers have other names
@@ -90,8 +92,7 @@ class Checking:
     zeros: str = ""  # names the inputs that are all zeros: stored findings that tell nothing hold only for the same
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(Struct, frozen=True):
     status: Status
     detail: str = ""
     samples: tuple[float, ...] = ()  # microseconds
@@ -99,7 +100,7 @@ class Outcome:
 
     def __post_init__(self) -> None:
         if "\0" in self.detail:  # many tools take a NUL byte for the end of the text, or the text for binary
-            object.__setattr__(self, "detail", self.detail.replace("\0", ""))
+            force_setattr(self, "detail", self.detail.replace("\0", ""))
 
     @property
     def time_us(self) -> float | None:
@@ -194,8 +195,7 @@ class Job:
     is_callable: bool = False  # it runs any Python, and not just one kernel, so it can keep an earlier result
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(Struct, frozen=True):
     """What a set of stored trials is about."""
 
     id: str

@@ -1,7 +1,9 @@
 """Every message on the wire. A worker takes its orders in turn, and gives each one answer."""
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+
+from msgspec import Struct, field
 
 from tunepool.protocol.jobs import (
     Activity,
@@ -20,32 +22,30 @@ from tunepool.protocol.jobs import (
 from tunepool.protocol.status import PoolStatus
 from tunepool.protocol.versions import Versions
 
-VERSION = 5
+VERSION = 6
+TAG_FIELD = "type"
 HEARTBEAT_SECONDS = 0.25
 
 
-class Message:
-    """The base of all messages."""
+class Message(Struct, frozen=True, forbid_unknown_fields=True, tag_field=TAG_FIELD):
+    """This is the base of all messages. Each has a tag, by which the wire knows it whatever its class is called."""
 
 
 # Between the two ends of any link.
 
 
-@dataclass(frozen=True)
-class Chunk(Message):
+class Chunk(Message, frozen=True, tag="Chunk"):
     """Its bytes follow in a second frame."""
 
     name: str
     last: bool
 
 
-@dataclass(frozen=True)
-class ForgetBlobs(Message):
+class ForgetBlobs(Message, frozen=True, tag="ForgetBlobs"):
     pass
 
 
-@dataclass(frozen=True)
-class Refusal(Message):
+class Refusal(Message, frozen=True, tag="Refusal"):
     """From the coordinator, which reads nothing more of that connection."""
 
     reason: str
@@ -54,8 +54,7 @@ class Refusal(Message):
 # From a client.
 
 
-@dataclass(frozen=True)
-class OpenSearch(Message):
+class OpenSearch(Message, frozen=True, tag="OpenSearch"):
     search: str
     problem: Problem
     stored: bool  # False: nothing is read from the store or written to it
@@ -78,38 +77,32 @@ class OpenSearch(Message):
     sweep: str = ""  # searches of one sweep keep each other's artifacts, and are sent their Timeline
 
 
-@dataclass(frozen=True)
-class AddJobs(Message):
+class AddJobs(Message, frozen=True, tag="AddJobs"):
     """Jobs are numbered from 0, in the order in which they are added."""
 
     search: str
     jobs: tuple[Job, ...]
 
 
-@dataclass(frozen=True)
-class FinishSearch(Message):
+class FinishSearch(Message, frozen=True, tag="FinishSearch"):
     search: str
     impatient: bool = False  # jobs that are still waiting for their first launch are dropped, and get no outcome
 
 
-@dataclass(frozen=True)
-class RegionContents(Message):
+class RegionContents(Message, frozen=True, tag="RegionContents"):
     search: str
     contents: tuple[Blob, ...]
 
 
-@dataclass(frozen=True)
-class Goodbye(Message):
+class Goodbye(Message, frozen=True, tag="Goodbye"):
     """Cancels the client's unfinished searches."""
 
 
-@dataclass(frozen=True)
-class AskStatus(Message):
+class AskStatus(Message, frozen=True, tag="AskStatus"):
     pass
 
 
-@dataclass(frozen=True)
-class Forget(Message):
+class Forget(Message, frozen=True, tag="Forget"):
     """Clears results from the coordinator's store."""
 
     problems: tuple[Problem, ...]
@@ -119,26 +112,22 @@ class Forget(Message):
 # To a client.
 
 
-@dataclass(frozen=True)
-class StatusReport(Message):
+class StatusReport(Message, frozen=True, tag="StatusReport"):
     status: PoolStatus
 
 
-@dataclass(frozen=True)
-class Forgotten(Message):
+class Forgotten(Message, frozen=True, tag="Forgotten"):
     pass
 
 
-@dataclass(frozen=True)
-class Learned(Message):
+class Learned(Message, frozen=True, tag="Learned"):
     """From a daemon, for the client's own store: the lines of a journal."""
 
     search: str
     lines: Blob
 
 
-@dataclass(frozen=True)
-class TrialDone(Message):
+class TrialDone(Message, frozen=True, tag="TrialDone"):
     """Sent again whenever the race learns more about the job."""
 
     search: str
@@ -148,47 +137,41 @@ class TrialDone(Message):
     stored: bool = False  # it has not run in this search
 
 
-@dataclass(frozen=True)
-class Straggling(Message):
+class Straggling(Message, frozen=True, tag="Straggling"):
     """A steered search's job waits for a compile that has taken far longer than its others."""
 
     search: str
     job: int
 
 
-@dataclass(frozen=True)
-class Staffing(Message):
+class Staffing(Message, frozen=True, tag="Staffing"):
     """How many workers the search can have at once, compiling or timing. Sent again whenever that changes."""
 
     search: str
     workers: int
 
 
-@dataclass(frozen=True)
-class Timeline(Message):
+class Timeline(Message, frozen=True, tag="Timeline"):
     """More of it."""
 
     search: str
     activities: tuple[Activity, ...]
 
 
-@dataclass(frozen=True)
-class ContentsWanted(Message):
+class ContentsWanted(Message, frozen=True, tag="ContentsWanted"):
     """The regions cannot be reached through CUDA IPC. Also a worker's answer to Load."""
 
     search: str
 
 
-@dataclass(frozen=True)
-class Notice(Message):
+class Notice(Message, frozen=True, tag="Notice"):
     text: str
     is_error: bool = False
     output: str = ""  # the one that the user may want to have ignored
     once: bool = False  # it is about the kernel, and is not repeated for each of its keys
 
 
-@dataclass(frozen=True)
-class SearchDone(Message):
+class SearchDone(Message, frozen=True, tag="SearchDone"):
     search: str
     winner: int | None
     cache_hit: bool
@@ -197,8 +180,7 @@ class SearchDone(Message):
     reference_us: float | None
 
 
-@dataclass(frozen=True)
-class SearchFailed(Message):
+class SearchFailed(Message, frozen=True, tag="SearchFailed"):
     search: str
     reason: str
 
@@ -206,51 +188,43 @@ class SearchFailed(Message):
 # Between a node and the coordinator.
 
 
-@dataclass(frozen=True)
-class NodeJoined(Message):
+class NodeJoined(Message, frozen=True, tag="NodeJoined"):
     devices: tuple[Device, ...]
     cores: int
     versions: Versions
     name: str  # another one for each connection
 
 
-@dataclass(frozen=True)
-class Welcome(Message):
+class Welcome(Message, frozen=True, tag="Welcome"):
     pass
 
 
-@dataclass(frozen=True)
-class Heartbeat(Message):
+class Heartbeat(Message, frozen=True, tag="Heartbeat"):
     pass
 
 
-@dataclass(frozen=True)
-class NodeLeaving(Message):
+class NodeLeaving(Message, frozen=True, tag="NodeLeaving"):
     """It is dismissed once its workers have finished what they hold."""
 
 
-@dataclass(frozen=True)
-class Dismissed(Message):
+class Dismissed(Message, frozen=True, tag="Dismissed"):
     """The coordinator has forgotten the node and its workers. It may join again."""
 
     reason: str
 
 
-@dataclass(frozen=True)
-class StartWorker(Message):
+class StartWorker(Message, frozen=True, tag="StartWorker"):
     """A name is never used twice, so it is also the worker's generation."""
 
     worker: str
     device: Device | None  # None for a compile worker
 
 
-@dataclass(frozen=True)
-class StopWorker(Message):
+class StopWorker(Message, frozen=True, tag="StopWorker"):
     worker: str
 
 
-@dataclass(frozen=True)
-class WorkerExited(Message):
+class WorkerExited(Message, frozen=True, tag="WorkerExited"):
     """Sent once the worker and all that it started have been reaped."""
 
     worker: str
@@ -263,14 +237,12 @@ class WorkerExited(Message):
 # Orders to a worker.
 
 
-@dataclass(frozen=True)
-class Build(Message):
+class Build(Message, frozen=True, tag="Build"):
     environment: Environment
     compile: Compile
 
 
-@dataclass(frozen=True)
-class Load(Message):
+class Load(Message, frozen=True, tag="Load"):
     search: str
     environment: Environment
     program: Blob
@@ -286,15 +258,13 @@ class Task:
     artifacts: dict[str, Blob]
 
 
-@dataclass(frozen=True)
-class Run(Message):
+class Run(Message, frozen=True, tag="Run"):
     search: str
     tasks: tuple[Task, ...]
     effort: Effort
 
 
-@dataclass(frozen=True)
-class Release(Message):
+class Release(Message, frozen=True, tag="Release"):
     """Frees what a search left in the worker. It has no answer."""
 
     search: str
@@ -303,8 +273,7 @@ class Release(Message):
 # From a worker.
 
 
-@dataclass(frozen=True)
-class Ready(Message):
+class Ready(Message, frozen=True, tag="Ready"):
     """The worker has started, or has carried out a Load."""
 
     memory_short: bool = False
@@ -317,25 +286,21 @@ class Phase(str, enum.Enum):
     RUNNING = "running"
 
 
-@dataclass(frozen=True)
-class Progress(Message):
+class Progress(Message, frozen=True, tag="Progress"):
     """Restarts the clock, with the deadline that belongs to the phase."""
 
     phase: Phase
 
 
-@dataclass(frozen=True)
-class Bloated(Message):
+class Bloated(Message, frozen=True, tag="Bloated"):
     """The worker asks to be replaced once it is idle. It is no answer."""
 
 
-@dataclass(frozen=True)
-class Built(Message):
+class Built(Message, frozen=True, tag="Built"):
     artifact: Blob
 
 
-@dataclass(frozen=True)
-class Timed(Message):
+class Timed(Message, frozen=True, tag="Timed"):
     samples: tuple[tuple[float, ...], ...]  # microseconds, per task
     findings: tuple[Findings, ...]
     launched: tuple[tuple[str, ...], ...] = ()  # per task, the artifacts of its Triton kernels
@@ -343,15 +308,13 @@ class Timed(Message):
     warnings: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class CompileWanted(Message):
+class CompileWanted(Message, frozen=True, tag="CompileWanted"):
     job: int
     compile: Compile
     launched: tuple[str, ...] = ()  # the artifacts of the kernels that came before it
 
 
-@dataclass(frozen=True)
-class Failed(Message):
+class Failed(Message, frozen=True, tag="Failed"):
     """The order failed and the worker is healthy."""
 
     outcome: Outcome
@@ -359,8 +322,7 @@ class Failed(Message):
     ends_search: bool = False  # the fault is the check's own
 
 
-@dataclass(frozen=True)
-class Broken(Message):
+class Broken(Message, frozen=True, tag="Broken"):
     """The worker cannot go on, and waits to be stopped.
 
     Were it to exit, the node's report could overtake this one.

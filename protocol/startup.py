@@ -6,7 +6,9 @@ import sys
 from dataclasses import asdict, dataclass
 from typing import ClassVar, TypeVar
 
-from tunepool.protocol import codec, settings
+import msgspec
+
+from tunepool.protocol import settings
 from tunepool.protocol.jobs import Device
 from tunepool.protocol.routes import Route
 
@@ -31,8 +33,7 @@ class Startup:
 
     @classmethod
     def take(cls: type[_Self]) -> _Self:
-        startup: _Self = codec.rebuild(cls, json.loads(settings.take_startup()))
-        return startup
+        return msgspec.convert(json.loads(settings.take_startup()), cls)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import enum
 import types
 import typing
 
+import msgspec
 from hypothesis import settings
 from hypothesis import strategies as st
 
@@ -30,7 +31,7 @@ def values_of(hint):
         return st.lists(values_of(parameters[0]), max_size=2).map(tuple)
     if origin is dict:
         return st.dictionaries(LEAVES[str], values_of(parameters[1]), max_size=2)
-    if dataclasses.is_dataclass(hint):
+    if dataclasses.is_dataclass(hint) or issubclass(hint, msgspec.Struct):
         return st.builds(hint, **{name: values_of(each) for name, each in typing.get_type_hints(hint).items()})
     return st.sampled_from(hint) if issubclass(hint, enum.Enum) else LEAVES[hint]
 

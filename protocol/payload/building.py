@@ -1,13 +1,16 @@
 """What a `build` function is told, and what it can answer."""
 
+import io
 import pickle
 import re
+import types
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
 import msgpack
 
+from tunepool.protocol import tags
 from tunepool.protocol.jobs import Blob, Target
 from tunepool.protocol.payload.code import CannotSend, CodePickler
 
@@ -45,7 +48,7 @@ def call_build(build: Callable[[Any], object], request: tuple[object, Target | N
     finally:
         _target.reset(token)
     if type(built) is not Files:
-        return CodePickler().pack(built, "the result of build")
+        return _StoredPickler().pack(built, "the result of build")
     if not built:
         raise CannotSend("build returned Files without any file")
     for name, data in built.items():
@@ -63,4 +66,27 @@ def files_in(artifact: bytes) -> Files | None:
 
 
 def result_of_build(artifact: bytes) -> Any:
-    return files_in(artifact) or pickle.loads(artifact)
+    """Return what `build` returned, from the bytes that `call_build` made of it."""
+    return files_in(artifact) or _StoredUnpickler(io.BytesIO(artifact)).load()
+
+
+class _StoredPickler(CodePickler):
+    """This pickler names tunepool's own classes and functions by their tags, since its pickles go into the store."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type | types.FunctionType):
+            tag = tags.TAGS.get(f"{value.__module__}.{value.__qualname__}")
+            if tag is not None:
+                return tags.find, (tag,)
+        return super().reducer_override(value)
+
+
+class _StoredUnpickler(pickle.Unpickler):
+    """This unpickler also reads the pickles that name a tag as if it were a module path, as older stores have them."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        package, _, path = module.partition(".")
+        tag = f"{path}:{name}"
+        if package == "tunepool" and tag in tags.LOCATIONS:
+            return tags.find(tag)
+        return super().find_class(module, name)

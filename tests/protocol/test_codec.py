@@ -72,8 +72,8 @@ def test_nesting_is_refused_by_its_limit(depth):
     [
         ([7, "Goodbye", {}], f"protocol 7, and this side speaks {VERSION}"),
         ([VERSION, "Blob", {}], "unknown message type 'Blob'"),
-        ([VERSION, "Release", {}], "has the fields"),
-        ([VERSION, "Release", {"search": 3}], "expected str, got int"),
+        ([VERSION, "Release", {}], "missing required field `search`"),
+        ([VERSION, "Release", {"search": 3}], "Expected `str`, got `int` - at `..search`"),
         ([VERSION, "Built", {"artifact": "abc"}], "never sent"),
     ],
 )

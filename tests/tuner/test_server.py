@@ -8,6 +8,7 @@ import msgpack
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
+from msgspec import structs
 
 from simulation import PROBLEM, job_of
 from strategies import any_message, seeded, values_of
@@ -95,7 +96,7 @@ def assert_refused(rig, messages, words, connection=None):
 
 
 def opened(**changes):
-    return dataclasses.replace(OPEN, **changes)
+    return structs.replace(OPEN, **changes)
 
 
 @pytest.mark.parametrize(
@@ -107,8 +108,11 @@ def opened(**changes):
         ([[bytes(limits.MESSAGE_BYTES + 1)]], "67,108,865 bytes is over the limit of 64.0 MiB"),
         ([opened(program=Blob(bytes(11 << 20)))], r"over its limit of 10.0 MiB \(--max-queued-mib\)"),
         ([opened(versions=Versions("2.7", "x"))], "this client has Python 2.7, and the coordinator has Python 3"),
-        ([dataclasses.replace(NODE, versions=Versions(own_versions().python, "1.0"))], "Triton 1.0, and .* Triton 3"),
-        ([dataclasses.replace(NODE, cores=10**9)], "from 0 to 4,096 cores"),
+        (
+            [structs.replace(NODE, versions=Versions(own_versions().python, "1.0"))],
+            "Triton 1.0, and .* Triton 3",
+        ),
+        ([structs.replace(NODE, cores=10**9)], "from 0 to 4,096 cores"),
         ([opened(timeout=float("nan"))], "must be positive"),
         ([opened(known=Blob(b"[" * 5000 + b"\n"))], "damaged"),
         ([OPEN, OPEN], "a search of that id is open"),
@@ -148,7 +152,7 @@ def test_a_stored_timing_without_samples_is_timed_again(rig):
 def test_more_workers_than_descriptors_are_refused(tmp_path_factory):
     with rigged(tmp_path_factory, workers=5) as rig:
         rig.say(rig.connect(), NODE)
-        assert_refused(rig, [dataclasses.replace(NODE, name="second")], "descriptors for 5 workers")
+        assert_refused(rig, [structs.replace(NODE, name="second")], "descriptors for 5 workers")
 
 
 def test_only_a_far_smaller_search_of_the_same_problem_does_not_wait(rig):
@@ -189,7 +193,7 @@ def aimed(message):
     """At the search that is open, and at its jobs, so that it gets past the first checks."""
     changes = {"search": "search", "versions": own_versions(), "problem": PROBLEM, "timeout": 1, "compile_timeout": 1}
     changes |= {"job": message.job % 3} if getattr(message, "job", None) else {}
-    return dataclasses.replace(message, **{name: value for name, value in changes.items() if hasattr(message, name)})
+    return structs.replace(message, **{name: value for name, value in changes.items() if hasattr(message, name)})
 
 
 ANSWERS = st.one_of([values_of(kind) for kind in (m.Timed, m.Failed, m.Broken, m.CompileWanted, m.Built, m.Ready)])

@@ -126,13 +126,14 @@ def test_a_trial_outlives_a_coordinator_that_never_reached_the_database(tmp_path
 
 
 def test_a_journal_is_read_up_to_any_tear_and_past_a_damaged_line(tmp_path):
-    first, second = journal.line_of(timing("first")), journal.line_of(timing("a\nb\udc80"))
+    plain, odd = timing("first"), timing("a\nb\udc80")
+    first, second = journal.line_of(plain), journal.line_of(odd)
     path, complaints = tmp_path / "journal", []
     for length in range(len(second)):
         path.write_bytes(first + second[:length])
-        assert journal.changes_in(path, pytest.fail) == [timing("first")]
+        assert journal.changes_in(path, pytest.fail) == [plain]
     path.write_bytes(b'\0\0\xff\n["SaveRecord", {}]\n' + second)
-    assert journal.changes_in(path, complaints.append) == [timing("a\nb\udc80")]
+    assert journal.changes_in(path, complaints.append) == [odd]
     assert [text[:6] for text in complaints] == ["line 1", "line 2"]
 
 

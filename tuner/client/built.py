@@ -1,10 +1,9 @@
 """How the result of `build` lies in a winner's folder."""
 
-import pickle
 from collections.abc import Mapping
 from typing import Any
 
-from tunepool.protocol.payload.building import Files, files_in
+from tunepool.protocol.payload.building import Files, files_in, result_of_build
 
 _PICKLE, _PREFIX = "build.pickle", "build-"
 
@@ -20,5 +19,5 @@ def among(folder: Mapping[str, bytes]) -> dict[str, bytes]:
 
 def from_files(files: Mapping[str, bytes]) -> Any:
     if _PICKLE in files:
-        return pickle.loads(files[_PICKLE])
+        return result_of_build(files[_PICKLE])
     return Files({name.removeprefix(_PREFIX): data for name, data in files.items()}) or None

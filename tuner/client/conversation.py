@@ -4,7 +4,8 @@ import time
 import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import replace
+
+from msgspec import structs
 
 from tunepool.client.mirror import Mirror
 from tunepool.client.plan import Plan
@@ -54,7 +55,7 @@ class Conversation:
         daemon, self._mirror = venue.daemon(), mirror
         while True:
             self.transcript, known = Transcript(self._plan), mirror.known if mirror else None
-            ending = self._attempt(daemon, replace(request, search=uuid.uuid4().hex, known=known))
+            ending = self._attempt(daemon, structs.replace(request, search=uuid.uuid4().hex, known=known))
             if isinstance(ending, m.SearchDone):
                 return ending
             fruitless = fruitless + 1 if self.transcript.trials.keys() <= settled else 0
@@ -66,7 +67,7 @@ class Conversation:
                 raise PoolKeepsDying(f"cannot tune {self._name}: {fruitless} times without a new trial, {ending}")
             renewed = "connection" if venue.shared else "pool"
             logger.warning("%s: the search goes on with a new %s, since %s", self._name, renewed, ending)
-            request, daemon = replace(request, resumes=began), daemon if venue.shared else venue.daemon()
+            request, daemon = structs.replace(request, resumes=began), daemon if venue.shared else venue.daemon()
 
     def _attempt(self, daemon: Reachable, request: m.OpenSearch) -> m.SearchDone | str:
         """The result, or how the pool died."""

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import replace
 
+from msgspec import structs
 from triton import knobs
 
 from tunepool.client import built
@@ -71,7 +72,7 @@ class Driver:
                 raise Cancelled
             if (conclusion := self.recall(self._options.since)) is not None:
                 return conclusion
-            request, mirror = replace(self._request(), regions=regions), None
+            request, mirror = structs.replace(self._request(), regions=regions), None
             if self._venue.shared:
                 request, mirror = self._for_a_daemon(request), Mirror(self._shelf, self._options.since)
             with closing(self._progress) if self._alone else nullcontext():
@@ -138,7 +139,7 @@ class Driver:
         compiler = settings.portable(compiler) | {name: compiler[name] for name in compiler.keys() & variables}
         environment = replace(request.environment, settings=compiler, variables=variables, modules=pack_noted())
         # Its clock is not this host's. What has been found since a relaunch began is in the mirror.
-        return replace(request, environment=environment, devices=(), since=math.inf if request.since else 0)
+        return structs.replace(request, environment=environment, devices=(), since=math.inf if request.since else 0)
 
     def _request(self) -> m.OpenSearch:
         client = f"{socket.gethostname()}:{os.getpid()}:{_PROCESS}"

@@ -1,7 +1,9 @@
 """Judging a search's outputs: which jobs are checked again, which are wrong, and whether the winner is verified."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec import structs
 
 from tunepool.coordinator import vote
 from tunepool.coordinator.race import Batch
@@ -41,7 +43,9 @@ def with_unsteadiness(known: Findings, others: Findings) -> Findings:
         if other.varies or not other.steady:
             old = known.get(name, NOTHING)
             varies = cell_runs.union(old.varies, other.varies)
-            merged[name] = replace(old, steady=old.steady and other.steady, varies=varies, difference=other.difference)
+            merged[name] = structs.replace(
+                old, steady=old.steady and other.steady, varies=varies, difference=other.difference
+            )
     return merged
 
 
@@ -98,7 +102,7 @@ class Jury:
 
         def moved(output: str, old: Finding) -> Finding:
             new = moves.get((output, old.group), old)
-            kept = replace(new, steady=old.steady, difference=old.difference, varies=old.varies)
+            kept = structs.replace(new, steady=old.steady, difference=old.difference, varies=old.varies)
             return kept if new.steady else old
 
         return {

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 
+from msgspec import structs
+
 from tunepool.coordinator.effects import Effect, Remember
 from tunepool.coordinator.race import are_times
 from tunepool.protocol.digest import digest
@@ -76,7 +78,7 @@ class Ledger:
             # Another shape may be compiled otherwise, and is then another trial of the same config.
             is_same = record.trial == job.id or not job.label.endswith(CUT_SHORT)
             if record.launch != job.launch and is_same:
-                return replace(record.outcome, detail=f"{record.outcome.detail}\n{_OTHER_LAUNCH}")
+                return structs.replace(record.outcome, detail=f"{record.outcome.detail}\n{_OTHER_LAUNCH}")
         return None
 
     def _holds(self, record: Record) -> bool:

@@ -6,8 +6,9 @@ Otherwise a node that lacks a package would fail most of a search: it fails fast
 import heapq
 import itertools
 from collections.abc import Collection, Iterator
-from dataclasses import replace
 from typing import Generic, TypeVar
+
+from msgspec import structs
 
 from tunepool.coordinator.effects import Effect, Send
 from tunepool.coordinator.roster import Node
@@ -74,4 +75,4 @@ class Standing:
         node = max(reversed(failures), key=self.proven.__contains__)
         if (outcome := failures[node]).status.condemns or not names_node:
             return outcome
-        return replace(outcome, detail=f"{outcome.detail}\n(on the node {node.name})")
+        return structs.replace(outcome, detail=f"{outcome.detail}\n(on the node {node.name})")

@@ -4,6 +4,8 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+from msgspec import structs
+
 from tunepool.coordinator.artifacts import Artifacts, Needs
 from tunepool.coordinator.blame import ATTEMPTS, Death
 from tunepool.coordinator.effects import Effect, Send
@@ -316,7 +318,7 @@ class Search:
         trial = self._trials[index]
         assert trial.outcome is not None
         if findings != trial.outcome.findings:
-            trial.outcome = replace(trial.outcome, findings=findings)
+            trial.outcome = structs.replace(trial.outcome, findings=findings)
             self._ledger.note(trial.job, trial.outcome, launched=True)
         self._anything_ran = True
 

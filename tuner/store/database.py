@@ -5,10 +5,12 @@ import json
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import astuple
 from pathlib import Path
 
-from tunepool.protocol.jobs import Finding, Findings, Outcome, Problem, Status
+import msgspec
+from msgspec.structs import astuple
+
+from tunepool.protocol.jobs import Findings, Outcome, Problem, Status
 from tunepool.store import records as r
 from tunepool.store.errors import UnknownFormat
 from tunepool.store.schema import FORMAT, TABLES, UPGRADES
@@ -136,7 +138,7 @@ class Database:
             for launch in change.replaces:
                 self._erase(problem, record.trial, launch)
             result = outcome.status.value, outcome.detail, json.dumps(outcome.samples), record.deadline
-            checks = record.check, r.to_json(outcome.findings)
+            checks = record.check, json.dumps(msgspec.to_builtins(outcome.findings))
             self._write("trials", problem, record.trial, record.launch, record.label, *result, change.at, *checks)
         elif isinstance(change, r.EraseRecord):
             self._erase(problem, change.trial, change.launch)
@@ -165,7 +167,7 @@ class Database:
 def _outcome(status: str, detail: str, samples: str, findings: str) -> Outcome:
     try:
         return Outcome(Status(status), detail, tuple(map(float, json.loads(samples))), dict(_findings(findings)))
-    except (TypeError, AttributeError) as error:
+    except (TypeError, msgspec.ValidationError) as error:
         raise ValueError(f"a trial is malformed: {error}") from error
 
 
@@ -176,5 +178,4 @@ def _sample(configs: str, chosen_by: str, spent: str) -> r.Sample:
 
 @functools.lru_cache  # trials that agree have the same ones
 def _findings(text: str) -> Findings:
-    stored = json.loads(text).items()
-    return {name: Finding(**fields | {"varies": tuple(map(int, fields.get("varies", ())))}) for name, fields in stored}
+    return msgspec.convert(json.loads(text), Findings)

@@ -5,6 +5,8 @@ from contextlib import closing
 from dataclasses import replace
 from typing import NoReturn
 
+from msgspec import structs
+
 from tunepool.protocol.codec import ProtocolError
 from tunepool.protocol.jobs import Problem
 from tunepool.store import journal
@@ -22,7 +24,7 @@ def lines_of(problem: Problem, stored: Recollection) -> bytes:
 
 def results_in(lines: bytes, now: float) -> list[Change]:
     """Dated by this host's clock."""
-    return [replace(change, at=now) for change in _changes_in(lines) if isinstance(change, RESULTS)]
+    return [structs.replace(change, at=now) for change in _changes_in(lines) if isinstance(change, RESULTS)]
 
 
 def merged(problem: Problem, stored: Recollection, lines: bytes) -> tuple[Recollection, bytes]:

@@ -10,21 +10,22 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
-from tunepool.protocol import codec
-from tunepool.protocol.jobs import Finding
+import msgspec
+
 from tunepool.store.files import sync_folder
 from tunepool.store.locks import Lock
-from tunepool.store.records import Change, to_json
+from tunepool.store.records import Change
 
 _FOLDER, _SUFFIX = "journals", ".jsonl"
-_DEFAULT_FINDING = json.loads(to_json(Finding()))
-_KINDS = {kind.__name__: kind for kind in Change.__subclasses__()}
+_KINDS: dict[object, type[Change]] = {kind.__struct_config__.tag: kind for kind in Change.__subclasses__()}
 
 
 def line_of(change: Change) -> bytes:
-    return to_json([type(change).__name__, change]).encode() + b"\n"
+    fields = msgspec.to_builtins(change)
+    tag = fields.pop("type")
+    # msgspec's own JSON would refuse a lone surrogate, and turn an infinite time into null.
+    return json.dumps([tag, fields]).encode() + b"\n"
 
 
 def changes_in(path: Path, complain: Callable[[str], None]) -> list[Change]:
@@ -37,19 +38,10 @@ def changes_from(text: bytes, origin: object, complain: Callable[[str], None]) -
     for number, line in enumerate(lines, 1):
         try:
             kind, fields = json.loads(line)
-            changes.append(codec.rebuild(_KINDS[kind], _upgraded(fields)))
-        except (ValueError, TypeError, LookupError, OverflowError, RecursionError, codec.ProtocolError) as error:
+            changes.append(msgspec.convert(fields, _KINDS[kind]))
+        except (ValueError, TypeError, LookupError, OverflowError, RecursionError, msgspec.ValidationError) as error:
             complain(f"line {number} of {origin} is damaged, and is skipped: {error}")
     return changes
-
-
-def _upgraded(fields: Any) -> Any:
-    """Add what a line of store format 3 or 4 lacks."""
-    fields["problem"] = {"triton": ""} | fields["problem"]
-    findings = fields["record"]["outcome"]["findings"] if "record" in fields else {}
-    for output in findings:
-        findings[output] = _DEFAULT_FINDING | findings[output]
-    return fields
 
 
 def new_path(home: Path) -> Path:

@@ -1,12 +1,13 @@
 """What goes into the store and what comes out."""
 
-import json
 import time
 from dataclasses import dataclass, field
 
+import msgspec
+from msgspec import Struct
+
 from tunepool.protocol.jobs import Outcome, Problem, Status
 
-to_json = json.JSONEncoder(default=vars, check_circular=False).encode
 ANY_LAUNCH = ""
 # In place of a launch: it faulted in a caller's own process. That holds for every launch, since a second try
 # would cost the program again.
@@ -21,8 +22,7 @@ GIVEN_UP = Outcome(
 )
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(Struct, frozen=True):
     """A trial's outcome. `launch` is ANY_LAUNCH for a timing and for a compiler's verdict."""
 
     trial: str
@@ -34,14 +34,12 @@ class Record:
     check: str = ""
 
 
-@dataclass(frozen=True)
-class Suspect:
+class Suspect(Struct, frozen=True):
     label: str
     strikes: int  # how often it was in flight when a pool went down
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(Struct, frozen=True):
     """The part of a larger space that is searched."""
 
     positions: tuple[int, ...] = ()
@@ -77,40 +75,40 @@ class Recollection:
         return Recollection(self.records | newer.records, self.winners | newer.winners, self.suspects | newer.suspects)
 
 
-@dataclass(frozen=True)
-class Change:
-    """Making one twice is the same as making it once."""
+class _Dated(Struct, frozen=True, kw_only=True):
+    at: float = msgspec.field(default_factory=time.time)
+
+
+class Change(_Dated, frozen=True):
+    """A change is one write to the store, and making it twice is the same as making it once.
+
+    Journals know a change by its tag and its fields' stored names, which must stay as they are.
+    """
 
     problem: Problem
-    at: float = field(default_factory=time.time, kw_only=True, compare=False)
 
 
-@dataclass(frozen=True)
-class SaveRecord(Change):
+class SaveRecord(Change, frozen=True, tag="SaveRecord"):
     record: Record
     replaces: tuple[str, ...] = ()  # the launches whose earlier failures this outcome overrules
 
 
-@dataclass(frozen=True)
-class EraseRecord(Change):
+class EraseRecord(Change, frozen=True, tag="EraseRecord"):
     trial: str
     launch: str
 
 
-@dataclass(frozen=True)
-class SaveWinner(Change):
+class SaveWinner(Change, frozen=True, tag="SaveWinner"):
     field: str
     trial: str
 
 
-@dataclass(frozen=True)
-class SaveSuspect(Change):
+class SaveSuspect(Change, frozen=True, tag="SaveSuspect"):
     """With no strikes, it is a suspect no more."""
 
     trial: str
     suspect: Suspect
 
 
-@dataclass(frozen=True)
-class SaveSample(Change):
+class SaveSample(Change, frozen=True, tag="SaveSample"):
     sample: Sample

@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
+from msgspec import structs
+
 from tunepool.protocol.jobs import UNCHANGED, UNREADABLE, Finding, Findings
 from tunepool.protocol.payload.check import Check
 from tunepool.protocol.payload.entries import Entry, Work, finished
@@ -122,9 +124,9 @@ class Checker:
     def _judged(self, job: int, produced: Produced, again: Callable[[], Produced] | None) -> Findings:
         findings = self._judge.judge(job, produced, self._rules, again)
         if self._outputs.others_are_zeros(produced.changed):
-            findings = {name: replace(each, telling=False, fills=False) for name, each in findings.items()}
+            findings = {name: structs.replace(each, telling=False, fills=False) for name, each in findings.items()}
         if any(each.is_nan for each in findings.values()) and not self._outputs.others_are_finite(produced.changed):
-            findings = {name: replace(each, is_nan=False) for name, each in findings.items()}
+            findings = {name: structs.replace(each, is_nan=False) for name, each in findings.items()}
         return findings | {name: Finding(UNREADABLE, difference=why) for name, why in produced.unreadable.items()}
 
     def _written_as_they_were(self, job: int, findings: Findings) -> Iterator[str]:

@@ -3,7 +3,9 @@
 import itertools
 import uuid
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+
+from msgspec import structs
 
 from tunepool.protocol.jobs import GROUP_SEPARATOR, UNCHANGED, Finding, Findings
 from tunepool.worker.device import partial_sums
@@ -71,7 +73,7 @@ class _Groups:
             return exemplar.finding
         if self._joined is None:
             self._joined = self._join_partial_sums(rules)
-        return replace(exemplar.finding, group=self._joined[exemplar], is_tentative=True)
+        return structs.replace(exemplar.finding, group=self._joined[exemplar], is_tentative=True)
 
     def _join_partial_sums(self, rules: Rules) -> dict[_Exemplar, str]:
         """Return each exemplar's group. Those that hold the same sums for different tiles share one."""
@@ -148,11 +150,11 @@ class Grouping:
             exemplar = exemplar or groups.add(strangers[name], rules.of(name))
             if not unsteady.get(name) and (name not in first_groups or groups.named(first_groups[name]) is None):
                 first_groups[name] = exemplar.finding.group
-            finding = replace(groups.enter(job, exemplar, rules.of(name)), difference=difference)
+            finding = structs.replace(groups.enter(job, exemplar, rules.of(name)), difference=difference)
             findings[name] = self._variation.added_to(finding, job, name)
         for name, difference in unsteady.items():
             if difference:
-                findings[name] = replace(findings.get(name, Finding()), steady=False, difference=difference)
+                findings[name] = structs.replace(findings.get(name, Finding()), steady=False, difference=difference)
         return findings
 
     def _change(self, job: int, output: Output | None, now: _Exemplar | None, rules: Rules, excuses: bool) -> str:

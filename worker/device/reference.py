@@ -3,9 +3,9 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import replace
 
 import torch
+from msgspec import structs
 
 from tunepool.protocol.jobs import ABSENT, UNCHANGED, UNREADABLE, Finding, Findings
 from tunepool.protocol.output_names import RETURNED, is_within
@@ -56,7 +56,9 @@ class Reference:
             else:  # its first launch agreed
                 for name, difference in differing.items():
                     self._variation.note(job, self._expected[name], outputs[name].values, rules_of[name], difference)
-        findings |= {name: replace(findings[name], difference=difference) for name, difference in differing.items()}
+        findings |= {
+            name: structs.replace(findings[name], difference=difference) for name, difference in differing.items()
+        }
         differing = differences(self._variation.difference) if differing else {}
         if differing or wrong:
             lines = [f"{name}: {difference}" for name, difference in (differing | wrong).items()]
@@ -122,4 +124,4 @@ class Reference:
         finding = self._findings[name]
         if finding.group == UNCHANGED or output.values.dtype == self._expected[name].values.dtype:
             return finding
-        return replace(finding, group=f"{_GROUP}, in {output.values.dtype}")
+        return structs.replace(finding, group=f"{_GROUP}, in {output.values.dtype}")

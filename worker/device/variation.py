@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 import torch
+from msgspec import structs
 
 from tunepool.protocol import cell_runs
 from tunepool.protocol.cell_runs import MOST_RUNS, Runs
@@ -77,7 +77,7 @@ class Variation:
     def added_to(self, finding: Finding, job: int, output: str) -> Finding:
         if job not in self._cells[output]:
             return finding
-        return replace(finding, varies=self._cells[output][job], difference=self._examples[output, job])
+        return structs.replace(finding, varies=self._cells[output][job], difference=self._examples[output, job])
 
 
 def _with_whole_rows(cells: torch.Tensor, row_length: int | None) -> torch.Tensor:

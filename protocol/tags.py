@@ -1,0 +1,83 @@
+"""The permanent names of tunepool's own classes and functions in stored ids and stored pickles.
+
+A tag never changes, although it looks like a module path. To move or rename one of these, change only its location
+below. The attributes of a tagged class are stored by name too, so they cannot be renamed.
+
+Stored pickles call `find` by its module path, so this file is the one that cannot move.
+"""
+
+import pkgutil
+from typing import Any
+
+LOCATIONS = {
+    # What a fingerprint meets in the values that tunepool itself builds.
+    "protocol.payload.entries:Program": "tunepool.protocol.payload.entries.Program",
+    "protocol.payload.entries:Timer": "tunepool.protocol.payload.entries.Timer",
+    "protocol.payload.modes:TorchModes": "tunepool.protocol.payload.modes.TorchModes",
+    "protocol.triton.launch:Hooks": "tunepool.protocol.triton.launch.Hooks",
+    "protocol.triton.launch:ZeroArguments": "tunepool.protocol.triton.launch.ZeroArguments",
+    "protocol.triton.compiler_setup:StagesHook": "tunepool.protocol.triton.compiler_setup.StagesHook",
+    "api.autotune:PoolAutotuner": "tunepool.api.autotune.PoolAutotuner",
+    "api.triton_kernel:_Hinted": "tunepool.api.triton_kernel._Hinted",
+    "adapters.helion_candidate:Candidate": "tunepool.adapters.helion_candidate.Candidate",
+    "adapters.helion_candidate:Runner": "tunepool.adapters.helion_candidate.Runner",
+    "adapters.tilelang_build:Build": "tunepool.adapters.tilelang_build.Build",
+    "adapters.tilelang_factory:Factory": "tunepool.adapters.tilelang_factory.Factory",
+    "adapters.tilelang_factory:_DecoratedLater": "tunepool.adapters.tilelang_factory._DecoratedLater",
+    "adapters.tilelang_kernel:_launch": "tunepool.adapters.tilelang_kernel._launch",
+    # Public names, which a user's code may read and a `build` may return.
+    "api.autotune:autotune": "tunepool.api.autotune.autotune",
+    "api.install:install": "tunepool.api.install.install",
+    "api.install:uninstall": "tunepool.api.install.uninstall",
+    "api.tune:sweep": "tunepool.api.tune.sweep",
+    "api.tune:tune": "tunepool.api.tune.tune",
+    "client.pool:Pool": "tunepool.client.pool.Pool",
+    "client.pool:connect": "tunepool.client.pool.connect",
+    "client.results:NoValidConfig": "tunepool.client.results.NoValidConfig",
+    "client.results:Result": "tunepool.client.results.Result",
+    "client.results:Trial": "tunepool.client.results.Trial",
+    "protocol.jobs:Status": "tunepool.protocol.jobs.Status",
+    "protocol.jobs:Target": "tunepool.protocol.jobs.Target",
+    "protocol.payload.building:Files": "tunepool.protocol.payload.building.Files",
+    "protocol.payload.building:TooLarge": "tunepool.protocol.payload.building.TooLarge",
+    "protocol.payload.building:build_target": "tunepool.protocol.payload.building.build_target",
+    "protocol.payload.check:Check": "tunepool.protocol.payload.check.Check",
+    "search.space:Space": "tunepool.search.space.Space",
+    "search.strategy:Scope": "tunepool.search.strategy.Scope",
+    "search.strategy:Strategy": "tunepool.search.strategy.Strategy",
+    "compat.exhaustive:exhaustive_search": "tunepool.compat.exhaustive.exhaustive_search",
+    "compat.launch:TunedResult": "tunepool.compat.launch.TunedResult",
+    "compat.launch:autotune_launch": "tunepool.compat.launch.autotune_launch",
+    "compat.launch:clear_autotune_cache": "tunepool.compat.launch.clear_autotune_cache",
+    "reports.json_file:to_json": "tunepool.reports.json_file.to_json",
+    "reports.page:to_html": "tunepool.reports.page.to_html",
+    "reports.spreadsheet:to_csv": "tunepool.reports.spreadsheet.to_csv",
+    "reports.vllm:to_vllm": "tunepool.reports.vllm.to_vllm",
+    "adapters.helion:autotuner": "tunepool.adapters.helion.autotuner",
+    "adapters.helion_provider:TunepoolProvider": "tunepool.adapters.helion_provider.TunepoolProvider",
+    "adapters.tilelang:Tuned": "tunepool.adapters.tilelang.Tuned",
+    "adapters.tilelang:load": "tunepool.adapters.tilelang.load",
+    "adapters.tilelang:tune": "tunepool.adapters.tilelang.tune",
+    # What a pickle of the user's code calls in order to rebuild it.
+    "protocol.payload.code:_blank_module": "tunepool.protocol.payload.code._blank_module",
+    "protocol.payload.code:_cached_property": "tunepool.protocol.payload.code._cached_property",
+    "protocol.payload.code:_ignore_state": "tunepool.protocol.payload.code._ignore_state",
+    "protocol.payload.code:_load_code": "tunepool.protocol.payload.code._load_code",
+    "protocol.payload.code:_lru_cached": "tunepool.protocol.payload.code._lru_cached",
+    "protocol.payload.operators:Definition": "tunepool.protocol.payload.operators.Definition",
+    "protocol.payload.operators:_declare": "tunepool.protocol.payload.operators._declare",
+    "protocol.payload.operators:_define": "tunepool.protocol.payload.operators._define",
+    "protocol.payload.operators:_from_torch_ops": "tunepool.protocol.payload.operators._from_torch_ops",
+    "protocol.payload.operators:_imported": "tunepool.protocol.payload.operators._imported",
+    "protocol.triton.kernels:Parts": "tunepool.protocol.triton.kernels.Parts",
+    "protocol.triton.kernels:_blank": "tunepool.protocol.triton.kernels._blank",
+    "protocol.triton.kernels:_imported": "tunepool.protocol.triton.kernels._imported",
+    "protocol.triton.kernels:_put_together": "tunepool.protocol.triton.kernels._put_together",
+}
+TAGS = {location: tag for tag, location in LOCATIONS.items()}
+
+
+def find(tag: str) -> Any:
+    """Return the class or function that has this tag."""
+    module, _, name = LOCATIONS[tag].rpartition(".")
+    return pkgutil.resolve_name(f"{module}:{name}")
