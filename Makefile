@@ -35,7 +35,7 @@ lint: install
 
 # A strict editable install links each file, so it is repeated when the folders' contents change.
 install: $(VENV)/.installed-$(EXTRAS)
-$(VENV)/.installed-$(EXTRAS): pyproject.toml $(shell find protocol tuner worker -type d -not -name __pycache__)
+$(VENV)/.installed-$(EXTRAS): pyproject.toml $(shell find protocol runtime tuner worker -type d -not -name __pycache__)
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet $(PIPFLAGS) '$(TORCH)' --editable '.[$(EXTRAS)]' --config-settings editable_mode=strict
 	touch $@

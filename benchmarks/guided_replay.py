@@ -5,7 +5,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from tunepool.search.policy import GUIDED, RANDOM, Policy
+from tunepool.options import GUIDED, RANDOM, SearchPolicy
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from replay import Landscape, gemm, replay, valley, workloads
@@ -27,7 +27,7 @@ HEADINGS = (
 
 
 def figures(landscape: Landscape, strategy: str, options: argparse.Namespace) -> list[str]:
-    policy, space = Policy(strategy, options.max_trials or None), landscape.space
+    policy, space = SearchPolicy(strategy, options.max_trials or None), landscape.space
     seeds = range(options.first_seed, options.first_seed + options.seeds)
     runs = [replay(landscape, policy, seed, options.workers, options.noise) for seed in seeds]
     misses = [miss for run in runs for miss in run.misses(landscape)]

@@ -12,11 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from tunepool.client.shelf import Shelf
 from tunepool.coordinator.race import SCREENING
-from tunepool.protocol.digest import digest
-from tunepool.protocol.jobs import Finding, Outcome, Problem, Status
-from tunepool.store.records import ANY_LAUNCH, Record, SaveRecord, SaveWinner
+from tunepool.protocol.types import Outcome, OutputCheck, Problem, Status, digest
+from tunepool.store.records import LaunchScope, Record, SaveRecord, SaveWinner
+from tunepool.store.store import ProblemStore
 
 TRIALS, LOOKUPS, BINARY_BYTES = 100_000, 1000, 200_000
 
@@ -31,18 +30,18 @@ def fill(home: Path, number: int, configs: int, chance: random.Random) -> Proble
     records = [
         Record(
             digest(str(rank)),
-            ANY_LAUNCH,
+            LaunchScope.ANY,
             f"BLOCK_M: {rank}, BLOCK_N: 128, BLOCK_K: 64, num_warps: 4, num_ctas: 1, num_stages: 3",
             Outcome(
                 Status.OK,
                 samples=tuple(chance.uniform(100, 101) for _ in range(samples_of(rank))),
-                findings={"out": Finding(digest("group"), telling=True)},
+                output_checks={"out": OutputCheck(digest("group"), informative=True)},
             ),
             check=digest("check"),
         )
         for rank in range(configs)
     ]
-    shelf = Shelf(home, problem)
+    shelf = ProblemStore(home, problem)
     shelf.save(*(SaveRecord(problem, each) for each in records), SaveWinner(problem, "field", records[0].trial))
     shelf.publish(records[0].trial, {"binary": chance.randbytes(BINARY_BYTES), "result.json": json.dumps({}).encode()})
     return problem
@@ -50,8 +49,8 @@ def fill(home: Path, number: int, configs: int, chance: random.Random) -> Proble
 
 def lookup_ms(home: Path, problem: Problem, configs: int) -> float:
     began = time.perf_counter()
-    shelf = Shelf(home, problem)
-    stored, published = shelf.recall(0), shelf.published()
+    shelf = ProblemStore(home, problem)
+    stored, published = shelf.load(0), shelf.published()
     elapsed = time.perf_counter() - began
     if len(stored.records) != configs or set(stored.winners.values()) != published.keys():
         sys.exit("A lookup did not find what was stored.")

@@ -113,7 +113,7 @@ def swept(task: moe.Task, options: argparse.Namespace) -> dict:
 
 def trials_run(result: tunepool.Result) -> int:
     """Those that this process has timed, and did not get from the store."""
-    return len({each.subject for each in result.timeline if each.doing == "trial" and not each.failure})
+    return len({each.subject for each in result.timeline if each.kind == "trial" and not each.failure})
 
 
 def picks(task: moe.Task, options: argparse.Namespace) -> dict:

@@ -7,8 +7,8 @@ import statistics
 import tunepool
 from bench import machine, require_gpu
 from daemons import daemon
-from tunepool.client.remote import status_of
-from tunepool.protocol.routes import route_to
+from tunepool.pool.remote import status_of
+from tunepool.runtime.host.addresses import endpoint_for
 from workloads import WORKLOADS
 
 SEARCHES_ALONE, FAULTY_SEARCHES, FAULTS_EACH = 5, 4, 6
@@ -62,7 +62,7 @@ def main() -> None:
             together.append(search("gemm_4096", configs))
         assert neighbour.exitcode == 0
         again = [search("gemm_4096", configs) for _ in range(SEARCHES_ALONE)]
-        deaths = status_of(route_to(None)).totals.restarts
+        deaths = status_of(endpoint_for(None)).totals.restarts
     print(f"{deaths} workers died; the best config takes {min(alone[0].values()):.1f} us")
     compare("Beside the faults", together, alone)
     compare("Alone again", again, alone)

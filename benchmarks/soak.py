@@ -24,7 +24,7 @@ from pathlib import Path
 import psutil
 
 from daemons import TUNEPOOL
-from tunepool.protocol.lifetime import adopt_orphans
+from tunepool.runtime.host.processes import adopt_orphans
 
 # Spared, so that a leak has time to show. The daemon's coordinator is spared after the first third.
 SURVIVORS = "coordinator", "node-1", "daemon-client-1", "private-client-1"

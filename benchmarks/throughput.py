@@ -15,10 +15,22 @@ import zmq
 
 from daemons import daemon
 from tunepool.protocol import messages as m
-from tunepool.protocol.jobs import Blob, Builder, Checking, Compile, Device, Environment, Finding, Job, Problem
-from tunepool.protocol.routes import route_to
 from tunepool.protocol.transport import Connection
-from tunepool.protocol.versions import own_versions
+from tunepool.protocol.types import (
+    Blob,
+    Builder,
+    Checking,
+    Compile,
+    Device,
+    Environment,
+    Job,
+    OutputCheck,
+    PoolKind,
+    Problem,
+    TimingMode,
+)
+from tunepool.runtime.host.addresses import endpoint_for
+from tunepool.runtime.host.env import own_versions
 
 NODES, WORKERS, CLIENT_PROCESSES = 4, 64, 4
 MODEL = "paper GPU"
@@ -28,16 +40,18 @@ PHASES = {m.Run: [m.Phase.RUNNING, m.Phase.SETUP] * 2, m.Build: [m.Phase.RUNNING
 
 def answer(order: m.Message, worker: str) -> m.Message | None:
     if isinstance(order, m.Run):
-        samples = tuple((float(task.entry.data),) * order.effort.samples for task in order.tasks)
-        return m.Timed(samples, ({"out": Finding(worker, telling=True)},) * len(samples))  # each names its own groups
+        samples = tuple((float(task.entry.data),) * order.sampling.samples for task in order.tasks)
+        return m.Timed(
+            samples, ({"out": OutputCheck(worker, informative=True)},) * len(samples)
+        )  # each names its own groups
     if isinstance(order, m.Build):
         return m.Built(Blob(random.randbytes(20_000)))
     return m.ForgetBlobs() if isinstance(order, m.Release) else m.Ready()
 
 
 def node(devices: int, cores: int) -> None:
-    route, name = route_to(None), uuid.uuid4().hex
-    own, poller, connections, workers = Connection(route, name), zmq.Poller(), {}, {}
+    endpoint, name = endpoint_for(None), uuid.uuid4().hex
+    own, poller, connections, workers = Connection(endpoint, name), zmq.Poller(), {}, {}
 
     def listen_to(connection: Connection, greeting: m.Message) -> Connection:
         connections[connection.sources[0]] = connection
@@ -55,7 +69,7 @@ def node(devices: int, cores: int) -> None:
             if socket not in connections or (order := connections[socket].receive(0)) is None:
                 continue
             if isinstance(order, m.StartWorker):
-                workers[order.worker] = listen_to(Connection(route, order.worker), m.Ready())
+                workers[order.worker] = listen_to(Connection(endpoint, order.worker), m.Ready())
             elif isinstance(order, m.StopWorker):
                 with closing(workers.pop(order.worker)) as worker:
                     poller.unregister(worker.sources[0])
@@ -71,9 +85,18 @@ def search(task: tuple[int, int, bool]) -> int:
     seed, configs, compiles = task
     name, chance = uuid.uuid4().hex, random.Random(seed)
     problem, environment = Problem(name, "kernel", str(seed), MODEL), Environment("client", {}, {}, (), "/")
-    options = 30, 120, True, Checking("check", by_reference=False), True, own_versions(), Blob(b"")
+    options = (
+        30,
+        120,
+        True,
+        Checking("check", by_reference=False),
+        TimingMode.RACE,
+        own_versions(),
+        PoolKind.DAEMON,
+        Blob(b""),
+    )
     timed = set()
-    with closing(Connection(route_to(None), name)) as connection:
+    with closing(Connection(endpoint_for(None), name)) as connection:
         connection.send(m.OpenSearch(name, problem, True, 0, None, (), (), environment, Blob(b""), (), *options))
         for number in range(configs):
             trial, entry = uuid.uuid4().hex, Blob(f"{chance.uniform(100, 1000):<1000}".encode())

@@ -44,7 +44,7 @@ def search_all(start: int) -> dict[str, float]:
 def install(checkout: Path, folder: Path) -> Path:
     """Lay out a checkout's packages in a folder, as installing it would."""
     shutil.copytree(checkout / "tuner", folder / "tunepool")
-    for part in ("protocol", "worker"):
+    for part in ("protocol", "runtime", "worker"):
         shutil.copytree(checkout / part, folder / "tunepool" / part)
     return folder
 

@@ -19,8 +19,8 @@ import tunepool
 from tunepool.api import kernel_search
 from tunepool.coordinator.jury import AUDIT
 from tunepool.coordinator.race import FINALISTS, SCREENING, SEMIFINAL
-from tunepool.protocol.jobs import Activity, Doing
-from tunepool.protocol.stopwatch import flush_buffer
+from tunepool.protocol.types import Activity, ActivityKind
+from tunepool.runtime.timers import flush_buffer
 from workloads import WORKLOADS, Inputs, Workload
 
 BEFORE, SCREEN, RACE, IDLE, AFTER = PHASES = (
@@ -34,12 +34,14 @@ BEFORE, SCREEN, RACE, IDLE, AFTER = PHASES = (
 
 def phases(timeline: list[Activity], began: float, ended: float) -> dict[str, float]:
     """The seconds between the two times, by what the one device worker was doing. They add up to the whole."""
-    trials = sorted((each for each in timeline if each.doing in (Doing.TRIAL, Doing.RACE)), key=lambda each: each.ended)
+    trials = sorted(
+        (each for each in timeline if each.kind in (ActivityKind.TRIAL, ActivityKind.RACE)), key=lambda each: each.ended
+    )
     seconds, reached = Counter({BEFORE: trials[0].began - began}), trials[0].began
     for each in trials:
         start = max(each.began, reached)  # an order may be sent ahead
         seconds[IDLE] += start - reached
-        seconds[SCREEN if each.doing is Doing.TRIAL else RACE] += each.ended - start
+        seconds[SCREEN if each.kind is ActivityKind.TRIAL else RACE] += each.ended - start
         reached = each.ended
     seconds[AFTER] = ended - reached
     return {phase: seconds[phase] for phase in PHASES}

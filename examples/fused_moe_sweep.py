@@ -72,16 +72,16 @@ def align_routes(choices, slots, routes, block_size, EXPERTS: tl.constexpr, CHUN
     counts = tl.zeros((EXPERTS,), tl.int32)
     start = 0
     while start < routes:
-        route = start + tl.arange(0, CHUNK)
-        chosen = tl.load(choices + route, mask=route < routes, other=-1)
+        endpoint = start + tl.arange(0, CHUNK)
+        chosen = tl.load(choices + endpoint, mask=endpoint < routes, other=-1)
         counts += tl.sum((chosen[:, None] == experts[None, :]).to(tl.int32), axis=0)
         start += CHUNK
     free_slot = tl.sum(tl.where(experts < expert, tl.cdiv(counts, block_size), 0)) * block_size
     start = 0
     while start < routes:
-        route = start + tl.arange(0, CHUNK)
-        mine = (tl.load(choices + route, mask=route < routes, other=-1) == expert).to(tl.int32)
-        tl.store(slots + free_slot + tl.cumsum(mine, axis=0) - 1, route, mask=mine == 1)
+        endpoint = start + tl.arange(0, CHUNK)
+        mine = (tl.load(choices + endpoint, mask=endpoint < routes, other=-1) == expert).to(tl.int32)
+        tl.store(slots + free_slot + tl.cumsum(mine, axis=0) - 1, endpoint, mask=mine == 1)
         free_slot += tl.sum(mine)
         start += CHUNK
 
@@ -112,25 +112,25 @@ def grouped_matmul(
     if first_route < 0:
         return
     expert = tl.load(choices + first_route).to(tl.int64)
-    route = tl.load(block_slots + tl.arange(0, BLOCK_SIZE_M)).to(tl.int64)[:, None]
+    endpoint = tl.load(block_slots + tl.arange(0, BLOCK_SIZE_M)).to(tl.int64)[:, None]
     column = (place // band_height * BLOCK_SIZE_N + tl.arange(0, BLOCK_SIZE_N))[None, :]
     depth = tl.arange(0, BLOCK_SIZE_K)
-    left = inputs + route // ROUTES_PER_INPUT * K + depth[None, :]
+    left = inputs + endpoint // ROUTES_PER_INPUT * K + depth[None, :]
     right = weights + (expert * N + column) * K + depth[:, None]
     total = tl.zeros((BLOCK_SIZE_M, BLOCK_SIZE_N), tl.float32)
     for start in range(0, K, BLOCK_SIZE_K):
-        left_tile = tl.load(left + start, mask=(route >= 0) & (depth[None, :] < K - start), other=0.0)
+        left_tile = tl.load(left + start, mask=(endpoint >= 0) & (depth[None, :] < K - start), other=0.0)
         right_tile = tl.load(right + start, mask=(column < N) & (depth[:, None] < K - start), other=0.0)
         total = tl.dot(left_tile, right_tile, total)
-    tl.store(outputs + route * N + column, total, mask=(route >= 0) & (column < N))
+    tl.store(outputs + endpoint * N + column, total, mask=(endpoint >= 0) & (column < N))
 
 
 @triton.jit
 def silu_and_multiply(gate_up, outputs, N: tl.constexpr, CHUNK: tl.constexpr):
-    route, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    gate = tl.load(gate_up + route * 2 * N + column, mask=column < N).to(tl.float32)
-    up = tl.load(gate_up + route * 2 * N + N + column, mask=column < N).to(tl.float32)
-    tl.store(outputs + route * N + column, gate * tl.sigmoid(gate) * up, mask=column < N)
+    endpoint, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    gate = tl.load(gate_up + endpoint * 2 * N + column, mask=column < N).to(tl.float32)
+    up = tl.load(gate_up + endpoint * 2 * N + N + column, mask=column < N).to(tl.float32)
+    tl.store(outputs + endpoint * N + column, gate * tl.sigmoid(gate) * up, mask=column < N)
 
 
 @triton.jit
@@ -138,8 +138,8 @@ def weighted_sum(answers, shares, outputs, N: tl.constexpr, TOP: tl.constexpr, C
     token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     total = tl.zeros((CHUNK,), tl.float32)
     for choice in tl.static_range(TOP):
-        route = token * TOP + choice
-        total += tl.load(shares + route) * tl.load(answers + route * N + column, mask=column < N).to(tl.float32)
+        endpoint = token * TOP + choice
+        total += tl.load(shares + endpoint) * tl.load(answers + endpoint * N + column, mask=column < N).to(tl.float32)
     tl.store(outputs + token * N + column, total, mask=column < N)
 
 

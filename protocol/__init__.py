@@ -1,1 +1,1 @@
-"""What clients, coordinators and workers must agree on."""
+"""What crosses a socket between clients, coordinators and workers."""

@@ -1,15 +1,15 @@
 """Messages as msgpack frames of `[version, tag, fields]`. msgspec checks the fields against their annotations."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import msgpack
 import msgspec
 
-from tunepool.protocol import limits
-from tunepool.protocol.jobs import Blob
-from tunepool.protocol.messages import TAG_FIELD, VERSION, Message
+from tunepool.protocol import codec, limits
+from tunepool.protocol.messages import TAG_FIELD, VERSION, Chunk, ForgetBlobs, Load, Message, Release, StoreUpdates
+from tunepool.protocol.types import Blob
 
 INLINE_BLOB_BYTES = 2048
 _MESSAGE_TYPES: dict[object, type[Message]] = {kind.__struct_config__.tag: kind for kind in Message.__subclasses__()}
@@ -82,3 +82,49 @@ def _is_too_deep(value: object) -> bool:
         containers = (each.values() if type(each) is dict else each for each in level if isinstance(each, list | dict))
         level = [item for container in containers for item in container]
     return any(isinstance(each, list | dict) for each in level)
+
+
+CHUNK_BYTES = 4 << 20
+
+# What ZeroMQ delivers at once: a message, and after a Chunk its bytes, which are sent without being copied.
+Frames = Sequence[bytes | memoryview]
+
+
+class Link:
+    def __init__(self) -> None:
+        self._sent: set[str] = set()
+        self._received: dict[str, Blob] = {}
+        self._chunks: list[bytes | memoryview] = []
+
+    def write(self, message: Message) -> Iterator[Frames]:
+        frame, blobs = codec.encode(message)
+        for blob in blobs:
+            if blob.name not in self._sent:
+                self._sent.add(blob.name)
+                for start in range(0, len(blob.data), CHUNK_BYTES):
+                    end = start + CHUNK_BYTES
+                    yield codec.encode(Chunk(blob.name, end >= len(blob.data)))[0], memoryview(blob.data)[start:end]
+        yield (frame,)
+        # What came with these is not needed again.
+        if isinstance(message, Load | Release) or (blobs and isinstance(message, StoreUpdates)):
+            yield from self.write(ForgetBlobs())
+        elif isinstance(message, ForgetBlobs):
+            self._sent.clear()
+
+    def read(self, parts: Frames) -> Message | None:
+        """Return None for what is the link's own business."""
+        if len(parts) == 1 and not parts[0]:
+            return None  # a probe, for whether the connection is still there
+        message = codec.decode(parts[0], self._received)
+        if len(parts) != (expected := 2 if isinstance(message, Chunk) else 1):
+            raise codec.ProtocolError(f"{type(message).__name__} has {expected} frames, not {len(parts)}")
+        if isinstance(message, ForgetBlobs):
+            self._received.clear()
+        elif isinstance(message, Chunk):
+            self._chunks.append(parts[1])
+            if message.last:
+                self._received[message.name] = Blob(b"".join(self._chunks), message.name)
+                self._chunks.clear()
+        else:
+            return message
+        return None

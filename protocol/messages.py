@@ -5,22 +5,24 @@ from dataclasses import dataclass
 
 from msgspec import Struct, field
 
-from tunepool.protocol.jobs import (
+from tunepool.protocol.status import PoolStatus
+from tunepool.protocol.types import (
     Activity,
     Blob,
     Checking,
     Compile,
     Device,
-    Effort,
     Environment,
-    Findings,
     Job,
     Outcome,
+    OutputChecks,
+    PoolKind,
     Problem,
     Region,
+    SamplingPlan,
+    TimingMode,
+    Versions,
 )
-from tunepool.protocol.status import PoolStatus
-from tunepool.protocol.versions import Versions
 
 VERSION = 6
 TAG_FIELD = "type"
@@ -69,12 +71,13 @@ class OpenSearch(Message, frozen=True, tag="OpenSearch"):
     compile_timeout: float
     wants_artifacts: bool
     checking: Checking | None
-    race: bool  # False: each job is timed once, by the program's own timer
+    timing: TimingMode
     versions: Versions
+    pool: PoolKind = PoolKind.PRIVATE
     known: Blob | None = None  # for a daemon: what the client's own store has, as the lines of a journal
-    thorough: bool = False  # every job gets a finalist's samples and a winner's checks
     steered: bool = False  # the client adds jobs as results come in, and is told the Staffing
-    sweep: str = ""  # searches of one sweep keep each other's artifacts, and are sent their Timeline
+    sweep: str = ""  # searches of one sweep keep each other's artifacts
+    wants_timeline: bool = False
 
 
 class AddJobs(Message, frozen=True, tag="AddJobs"):
@@ -86,7 +89,7 @@ class AddJobs(Message, frozen=True, tag="AddJobs"):
 
 class FinishSearch(Message, frozen=True, tag="FinishSearch"):
     search: str
-    impatient: bool = False  # jobs that are still waiting for their first launch are dropped, and get no outcome
+    drop_pending: bool = False  # jobs that are still waiting for their first launch are dropped, and get no outcome
 
 
 class RegionContents(Message, frozen=True, tag="RegionContents"):
@@ -120,7 +123,7 @@ class Forgotten(Message, frozen=True, tag="Forgotten"):
     pass
 
 
-class Learned(Message, frozen=True, tag="Learned"):
+class StoreUpdates(Message, frozen=True, tag="StoreUpdates"):
     """From a daemon, for the client's own store: the lines of a journal."""
 
     search: str
@@ -144,7 +147,7 @@ class Straggling(Message, frozen=True, tag="Straggling"):
     job: int
 
 
-class Staffing(Message, frozen=True, tag="Staffing"):
+class WorkerCount(Message, frozen=True, tag="WorkerCount"):
     """How many workers the search can have at once, compiling or timing. Sent again whenever that changes."""
 
     search: str
@@ -176,13 +179,17 @@ class SearchDone(Message, frozen=True, tag="SearchDone"):
     winner: int | None
     cache_hit: bool
     artifacts: dict[str, Blob] | None  # None if they are not wanted, or if the client's folder is up to date
-    doubt: str  # why the checks do not vouch for the winner; empty if they do
+    unverified_reason: str  # why the checks do not vouch for the winner; empty if they do
     reference_us: float | None
 
 
 class SearchFailed(Message, frozen=True, tag="SearchFailed"):
+    """The search cannot go on, through no fault of any config."""
+
     search: str
     reason: str
+    # Loading the inputs or running the check has failed, other than for lack of memory. Both may run the user's code.
+    in_users_code: bool = False
 
 
 # Between a node and the coordinator.
@@ -261,7 +268,7 @@ class Task:
 class Run(Message, frozen=True, tag="Run"):
     search: str
     tasks: tuple[Task, ...]
-    effort: Effort
+    sampling: SamplingPlan
 
 
 class Release(Message, frozen=True, tag="Release"):
@@ -292,7 +299,7 @@ class Progress(Message, frozen=True, tag="Progress"):
     phase: Phase
 
 
-class Bloated(Message, frozen=True, tag="Bloated"):
+class RestartRequested(Message, frozen=True, tag="RestartRequested"):
     """The worker asks to be replaced once it is idle. It is no answer."""
 
 
@@ -302,7 +309,7 @@ class Built(Message, frozen=True, tag="Built"):
 
 class Timed(Message, frozen=True, tag="Timed"):
     samples: tuple[tuple[float, ...], ...]  # microseconds, per task
-    findings: tuple[Findings, ...]
+    output_checks: tuple[OutputChecks, ...]
     launched: tuple[tuple[str, ...], ...] = ()  # per task, the artifacts of its Triton kernels
     untested_edges: dict[str, str] = field(default_factory=dict)  # why each could not be given guard pages
     warnings: tuple[str, ...] = ()
@@ -322,7 +329,7 @@ class Failed(Message, frozen=True, tag="Failed"):
     ends_search: bool = False  # the fault is the check's own
 
 
-class Broken(Message, frozen=True, tag="Broken"):
+class Fatal(Message, frozen=True, tag="Fatal"):
     """The worker cannot go on, and waits to be stopped.
 
     Were it to exit, the node's report could overtake this one.

@@ -1,20 +1,13 @@
 """What the programs of a pool are told as they start."""
 
-import json
-import os
-import sys
-from dataclasses import asdict, dataclass
-from typing import ClassVar, TypeVar
+from dataclasses import dataclass
+from typing import ClassVar
 
-import msgspec
-
-from tunepool.protocol import settings
-from tunepool.protocol.jobs import Device
-from tunepool.protocol.routes import Route
+from tunepool.protocol.endpoints import Endpoint
+from tunepool.protocol.types import Device
 
 WORKER_GROWTH_MIB = 2048
 REFUSED = 77  # the exit status of a node that its coordinator will not have
-_Self = TypeVar("_Self", bound="Startup")
 
 
 @dataclass(frozen=True)
@@ -22,18 +15,6 @@ class Startup:
     """It goes through the environment, since any user can read a command line."""
 
     module: ClassVar[str]
-
-    @property
-    def command(self) -> list[str]:
-        return [sys.executable, "-m", self.module]
-
-    @property
-    def environment(self) -> dict[str, str]:
-        return settings.for_program(json.dumps(asdict(self)), import_path())
-
-    @classmethod
-    def take(cls: type[_Self]) -> _Self:
-        return msgspec.convert(json.loads(settings.take_startup()), cls)
 
 
 @dataclass(frozen=True)
@@ -53,12 +34,24 @@ class NodeStartup(Startup):
     module: ClassVar[str] = "tunepool.worker.node"
 
     owner: int | None
-    route: Route
+    endpoint: Endpoint
     devices: tuple[Device, ...]
     cores: int | None = None  # None: all that are usable
     growth_mib: int = WORKER_GROWTH_MIB  # a worker that grows by more is replaced
     folder: str | None = None  # the owner's, for temporary files; the node removes it if it outlives the owner
 
 
-def import_path() -> tuple[str, ...]:
-    return tuple(os.path.abspath(entry) for entry in sys.path)
+@dataclass(frozen=True)
+class RayRequest:
+    address: str
+    devices: tuple[str, ...] | None  # "cuda" or "cpu", one for each node; None for every GPU that the cluster has
+
+
+@dataclass(frozen=True)
+class RayPoolStartup(Startup):
+    module: ClassVar[str] = "tunepool.daemon.ray_pool"
+
+    owner: int
+    address: str  # a Unix socket, in a folder that is removed if the owner dies
+    home: str
+    request: RayRequest

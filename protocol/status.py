@@ -2,8 +2,7 @@
 
 from dataclasses import dataclass
 
-from tunepool.protocol.jobs import Device
-from tunepool.protocol.versions import Versions
+from tunepool.protocol.types import Device, Versions
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,10 @@
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
-from tunepool.protocol import limits, routes
-from tunepool.protocol.codec import ProtocolError
-from tunepool.protocol.link import Link, Parts
+from tunepool.protocol import endpoints, limits
+from tunepool.protocol.codec import Frames, Link, ProtocolError
+from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.messages import Message, Refusal
-from tunepool.protocol.routes import Route
 
 _HANDSHAKE_SECONDS = 10
 _PING_SECONDS, _SILENCE_SECONDS = 2, 30
@@ -35,7 +34,7 @@ def new_socket(kind: int) -> "zmq.Socket[bytes]":
     return socket
 
 
-def send_parts(socket: "zmq.Socket[bytes]", parts: Parts) -> None:
+def send_parts(socket: "zmq.Socket[bytes]", parts: Frames) -> None:
     *leading, last = parts
     for part in leading:
         socket.send(part, _MORE)
@@ -59,8 +58,8 @@ class Connection:
     A connection to a daemon is never made again once it breaks: what was on its way is lost, so both ends start over.
     """
 
-    def __init__(self, route: Route, name: str) -> None:
-        self._route = route
+    def __init__(self, endpoint: Endpoint, name: str) -> None:
+        self._endpoint = endpoint
         self._link = Link()
         self._monitor: zmq.Socket[bytes] | None = None
         self.broken = False
@@ -68,9 +67,9 @@ class Connection:
         self._socket.routing_id = name.encode()
         self._poller = zmq.Poller()
         try:
-            if route.private:
+            if endpoint.private:
                 self._socket.reconnect_ivl = 10  # the coordinator may still be starting
-                self._socket.connect(route.address)
+                self._socket.connect(endpoint.address)
             else:
                 self._dial()
         except BaseException:
@@ -86,8 +85,8 @@ class Connection:
 
     def send(self, message: Message) -> None:
         for parts in self._link.write(message):
-            if len(parts[0]) > limits.MESSAGE_BYTES and not self._route.private:
-                raise Refused(f"cannot send to {self._route.address}: {limits.message_too_large(len(parts[0]))}")
+            if len(parts[0]) > limits.MESSAGE_BYTES and not self._endpoint.private:
+                raise Refused(f"cannot send to {self._endpoint.address}: {limits.message_too_large(len(parts[0]))}")
             try:
                 send_parts(self._socket, parts)
             except zmq.Again:
@@ -122,26 +121,33 @@ class Connection:
 
     def _lost(self) -> Disconnected:
         self.broken = True
-        return Disconnected(f"the connection to the coordinator at {self._route.address} is lost")
+        return Disconnected(f"the connection to the coordinator at {self._endpoint.address} is lost")
 
     def _refused(self, reason: str) -> Refused:
         self.broken = True
-        return Refused(f"refused by the coordinator at {self._route.address}: {reason}")
+        return Refused(f"refused by the coordinator at {self._endpoint.address}: {reason}")
 
     def _dial(self) -> None:
-        route, socket, unreachable = self._route, self._socket, f"no coordinator answers at {self._route.address}"
+        endpoint, socket, unreachable = (
+            self._endpoint,
+            self._socket,
+            f"no coordinator answers at {self._endpoint.address}",
+        )
         try:
-            if routes.is_tcp(address := route.address):
-                address = routes.resolved(address)
+            if endpoints.is_tcp(address := endpoint.address):
+                address = endpoints.resolved(address)
             else:
-                routes.require_private_folder(address)
+                endpoints.require_private_folder(address)
         except PermissionError as error:
             raise Refused(str(error)) from error
         except OSError as error:
             raise Disconnected(f"{unreachable}: {error.strerror or error}") from error
-        if route.keys is not None and route.server_key is not None:
-            socket.curve_publickey, socket.curve_secretkey = route.keys.public.encode(), route.keys.secret.encode()
-            socket.curve_serverkey = route.server_key.encode()
+        if endpoint.keys is not None and endpoint.server_key is not None:
+            socket.curve_publickey, socket.curve_secretkey = (
+                endpoint.keys.public.encode(),
+                endpoint.keys.secret.encode(),
+            )
+            socket.curve_serverkey = endpoint.server_key.encode()
         socket.ipv6 = address.startswith("tcp://[")
         socket.reconnect_ivl = _NEVER_MS  # with -1, what has arrived would be dropped with the connection
         # ZeroMQ's own thread pings and answers, however busy Python is.
@@ -152,10 +158,10 @@ class Connection:
         if not self._monitor.poll(_HANDSHAKE_SECONDS * 1000):
             raise Disconnected(f"{unreachable} within {_HANDSHAKE_SECONDS} s")
         event = recv_monitor_message(self._monitor)["event"]
-        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH and route.keys is not None:
-            raise self._refused(f"the public key {route.keys.public} is not in its --allow folder")
+        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH and endpoint.keys is not None:
+            raise self._refused(f"the public key {endpoint.keys.public} is not in its --allow folder")
         if event & endings:
-            cause = "the server key is not its public key, or " if route.keys else ""
-            raise HandshakeFailed(f"the handshake with {route.address} failed: {cause}it is no running coordinator")
+            cause = "the server key is not its public key, or " if endpoint.keys else ""
+            raise HandshakeFailed(f"the handshake with {endpoint.address} failed: {cause}it is no running coordinator")
         if event != zmq.EVENT_HANDSHAKE_SUCCEEDED:
             raise Disconnected(f"{unreachable}: is `tunepool serve` running there?")

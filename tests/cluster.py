@@ -14,8 +14,8 @@ import pytest
 
 import tunepool
 from support import PATIENCE, survivors, tunepool_command
-from tunepool.client.remote import status_of
-from tunepool.protocol.routes import route_to
+from tunepool.pool.remote import status_of
+from tunepool.runtime.host.addresses import endpoint_for
 
 _POLL_SECONDS = 0.02
 
@@ -135,11 +135,11 @@ class Cluster:
             return tunepool.connect(self.address, key=self.key(key), server_key=self.server_key, **options)
 
     @property
-    def route(self):
-        return route_to(self.address, self.key("client"), self.server_key)
+    def endpoint(self):
+        return endpoint_for(self.address, self.key("client"), self.server_key)
 
     def status(self):
-        return status_of(self.route)
+        return status_of(self.endpoint)
 
     def close(self):
         """Two signals end each at once, and let it remove its files."""

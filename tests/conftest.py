@@ -83,7 +83,7 @@ def pool(request, device):
 @pytest.fixture
 def default_pool(pool, monkeypatch):
     """As inside `with pool:`, but it stays open for other tests."""
-    monkeypatch.setattr("tunepool.client.pool._entered", [pool])
+    monkeypatch.setattr("tunepool.pool.pool._entered", [pool])
     return pool
 
 

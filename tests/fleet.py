@@ -4,10 +4,10 @@ import itertools
 
 from simulation import World
 from tunepool.coordinator.machine import Coordinator
-from tunepool.coordinator.terms import Terms
+from tunepool.coordinator.terms import DaemonConfig
 from tunepool.protocol import messages as m
-from tunepool.protocol.jobs import Device
-from tunepool.protocol.versions import own_versions
+from tunepool.protocol.types import Device
+from tunepool.runtime.host.env import own_versions
 
 TIMEOUT = 5
 _SECONDS = {m.StartWorker: 0.5, m.Load: 0.25, m.Run: 0.25, m.Build: 0.5}
@@ -17,7 +17,7 @@ class Fleet(World):
     def __init__(self, seed):
         super().__init__(seed, devices=0)
         self.links.clear()
-        self.coordinator = Coordinator(Terms(heartbeat_timeout=TIMEOUT))
+        self.coordinator = Coordinator(DaemonConfig(heartbeat_timeout=TIMEOUT))
         self.nodes, self.hosts = {}, {}  # what each node offers; the node of each worker
         self.silent_until = {}  # by node or worker
         self.ended_at = {}

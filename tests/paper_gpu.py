@@ -7,10 +7,10 @@ import torch
 import triton
 
 from support import Journal
-from tunepool.client.pool import venue_for
-from tunepool.protocol import cuda
-from tunepool.protocol.jobs import Target
-from tunepool.protocol.triton.compile import NamedGpu
+from tunepool.pool.pool import venue_for
+from tunepool.protocol.types import Target
+from tunepool.runtime.backends import cuda_driver
+from tunepool.runtime.triton.compile import NamedGpu
 
 H100 = Target(90, 232_448)
 
@@ -78,7 +78,7 @@ def plug_in(faulty_warps=None):
     def launch(metadata):
         Journal(".").add(metadata.num_warps)
         if metadata.num_warps == faulty_warps:
-            faults.append(cuda.DriverError("CUDA error 700: an illegal memory access was encountered", 700))
+            faults.append(cuda_driver.DriverError("CUDA error 700: an illegal memory access was encountered", 700))
 
     def synchronize():
         for fault in faults:
@@ -88,5 +88,5 @@ def plug_in(faulty_warps=None):
     be_the_caller(setattr)
     triton.runtime.driver.set_active(PaperDriver(launch))
     triton.JITFunction._do_compile = None
-    cuda.synchronize = torch.cuda.synchronize = synchronize
+    cuda_driver.synchronize = torch.cuda.synchronize = synchronize
     torch.cuda.current_stream = lambda: types.SimpleNamespace(record_event=lambda: event)

@@ -1,4 +1,4 @@
-"""Replays a sweep through the real `Steering` on a simulated clock, over recorded or made-up times."""
+"""Replays a sweep through the real `StrategyRunner` on a simulated clock, over recorded or made-up times."""
 
 import csv
 import heapq
@@ -12,12 +12,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tunepool.client.results import Trial
 from tunepool.coordinator.stragglers import is_straggling
-from tunepool.protocol.jobs import Status
-from tunepool.search.policy import Policy
-from tunepool.search.space import Listed, Space
-from tunepool.search.steering import Steering
+from tunepool.options import SearchPolicy
+from tunepool.protocol.types import Status
+from tunepool.results import Trial
+from tunepool.search.strategy_runner import StrategyRunner
+from tunepool.strategies.space import Listed, Space
 
 DATA = Path(__file__).parent / "data"
 TRIAL_SECONDS, LAUNCHES = 0.005, 4  # a trial holds the device for this long, and for these launches
@@ -58,7 +58,7 @@ def replay(landscape, policy, seed=0, compilers=16, noise=0.0, leads=()):
     space, cases, chance = landscape.space, range(landscape.cases), random.Random(seed)
     run = Replay([[] for _ in cases], [[] for _ in cases])
     options = {"leads": leads, "voters": policy.voters(space, seed), "clock": lambda: run.seconds}
-    steering = Steering(policy, policy.new_strategy(), space, seed, len(cases), **options)
+    steering = StrategyRunner(policy, policy.new_strategy(), space, seed, len(cases), **options)
     steering.workers = compilers + 1
     compilers_free, device_free, compiles, events, order = [0.0] * compilers, 0.0, {}, [], itertools.count()
 
@@ -115,7 +115,7 @@ def replay(landscape, policy, seed=0, compilers=16, noise=0.0, leads=()):
 
 
 def guided(landscape, seed=0, max_trials=None, time_budget=None, **options):
-    return replay(landscape, Policy("guided", max_trials, time_budget), seed, **options)
+    return replay(landscape, SearchPolicy("guided", max_trials, time_budget), seed, **options)
 
 
 def _recorded(configs, compile_seconds, times):

@@ -3,7 +3,7 @@
 import statistics
 
 from tunepool import Result, Trial
-from tunepool.protocol.jobs import Activity, Doing, Status
+from tunepool.protocol.types import Activity, ActivityKind, Status
 
 START = 1_700_000_000
 
@@ -27,7 +27,7 @@ def failed_case(error, *trials):
 
 
 def did(doing, place, worker, began, ended, subject="", failure=""):
-    return Activity(Doing(doing), place, worker, START + began, START + ended, subject, failure)
+    return Activity(ActivityKind(doing), place, worker, START + began, START + ended, subject, failure)
 
 
 def small_sweep():

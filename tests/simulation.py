@@ -9,21 +9,22 @@ import pytest
 from tunepool.coordinator.effects import Remember, Send
 from tunepool.coordinator.machine import Coordinator
 from tunepool.protocol import messages as m
-from tunepool.protocol.jobs import (
+from tunepool.protocol.types import (
     Blob,
     Builder,
     Checking,
     Compile,
     Device,
     Environment,
-    Finding,
     Job,
     Outcome,
+    OutputCheck,
     Problem,
     Status,
+    TimingMode,
 )
-from tunepool.protocol.versions import own_versions
-from tunepool.store.home import Home
+from tunepool.runtime.host.env import own_versions
+from tunepool.store.store import Store
 
 PROBLEM = Problem("problem", "kernel", "()", "model")
 KERNELS = 3  # configs of one behaviour share these
@@ -81,9 +82,9 @@ class PoolDown(Exception):
 
 
 def remembered(changes, folder):
-    home = Home(folder, pytest.fail)
+    home = Store(folder, pytest.fail)
     home.apply(changes)
-    return home.recall(PROBLEM.id)
+    return home.load(PROBLEM.id)
 
 
 @dataclass
@@ -118,7 +119,8 @@ class World:
     ):
         devices = tuple(device.id for device in self.devices)
         environment = Environment(owner or client, {}, {}, (), "/")
-        options = timeout, 120, True, checking, True, own_versions()
+        options = timeout, 120, True, checking, fields.pop("timing", TimingMode.RACE), own_versions()
+        fields["wants_timeline"] = "sweep" in fields
         store = True, 0, None, tuple(stored.winners.values()) if published is None else published
         request = m.OpenSearch(client, PROBLEM, *store, devices, environment, Blob(b""), (), *options, **fields)
         self.coordinator.open(client, request, stored)
@@ -231,7 +233,7 @@ class World:
         assert order.search in process.loaded
         self.runs.append((process.device.id, order))
         process.runs += 1
-        samples, findings, launched = [], [], []
+        samples, output_checks, launched = [], [], []
         for task in order.tasks:
             behaviour, time_us = task.entry.data.decode().split(":")
             launched.append((compile_of(behaviour, int(time_us) % KERNELS).id,))
@@ -240,27 +242,29 @@ class World:
                 if (wanted := compile_of("good", f"for {time_us}")).id not in task.artifacts:
                     return self.say(name, m.CompileWanted(task.job, wanted, launched[-1]))
                 launched[-1] += (wanted.id,)
-            if behaviour == "host killer" or (behaviour == "host killer in the race" and order.effort.samples > 3):
+            if behaviour == "host killer" or (behaviour == "host killer in the race" and order.sampling.samples > 3):
                 raise PoolDown
             if behaviour == "raise":
                 return self.say(name, m.Failed(Outcome(Status.ERROR, "raised"), task.job))
             if behaviour == "segfault" or (behaviour == "clash" and len(order.tasks) > 1):
                 return self.end(name, -11)
-            if (plan := order.effort.guard_pages) and (edge := fatal_edge(behaviour, plan)):
+            if (plan := order.sampling.guard_pages) and (edge := fatal_edge(behaviour, plan)):
                 return self.end(name, -11, edge=edge)
             if behaviour == "spin":
                 process.hung = True
                 return None
-            late = behaviour == "late fault" and order.effort.samples > 3
+            late = behaviour == "late fault" and order.sampling.samples > 3
             if behaviour == "fault" or late or (behaviour == "fault in company" and len(order.tasks) > 1):
                 process.hung = True
-                return self.say(name, m.Broken(Outcome(Status.CRASHED, "illegal access"), task.job))
-            samples.append((float(time_us),) * order.effort.samples)
-            findings.append({"out": self.finding(name, behaviour, order.effort)})
-        untested = untested_edges(behaviour, plan) if (plan := order.effort.guard_pages) else {}
-        return self.say(name, m.Timed(tuple(samples), tuple(findings), tuple(launched), untested))
+                return self.say(name, m.Fatal(Outcome(Status.CRASHED, "illegal access"), task.job))
+            samples.append((float(time_us),) * order.sampling.samples)
+            output_checks.append({"out": self.output_check(name, behaviour, order.sampling)})
+        untested = untested_edges(behaviour, plan) if (plan := order.sampling.guard_pages) else {}
+        return self.say(name, m.Timed(tuple(samples), tuple(output_checks), tuple(launched), untested))
 
-    def finding(self, worker, behaviour, effort):
+    def output_check(self, worker, behaviour, sampling):
         """Each worker has names of its own for the groups."""
         answer = behaviour if behaviour.startswith("wrong") else "right"
-        return Finding(f"{answer} to {worker}", telling=True, steady=behaviour != "flaky" or effort.checks < 10)
+        return OutputCheck(
+            f"{answer} to {worker}", informative=True, deterministic=behaviour != "flaky" or sampling.checks < 10
+        )

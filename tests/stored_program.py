@@ -17,7 +17,7 @@ import triton.language as tl
 
 import paper_gpu
 import tunepool
-from tunepool.client import devices
+from tunepool.pool import local
 
 NAPS = {"fast": 0, "slow": 0.02}
 
@@ -76,7 +76,7 @@ def compiled():
 
 
 if __name__ == "__main__":
-    devices._processor = lambda: "any"
+    local._processor = lambda: "any"
     torch.__version__, triton.__version__ = "2.13.0", "3.9.0"
     winners = globals()[sys.argv[1]]()
     print(json.dumps([winners, "pool" if psutil.Process().children() else "no pool"]))

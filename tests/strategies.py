@@ -10,7 +10,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from tunepool.protocol import messages
-from tunepool.protocol.jobs import Blob
+from tunepool.protocol.types import Blob
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 LEAVES = {

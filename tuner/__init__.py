@@ -3,19 +3,19 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tunepool.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from tunepool import compat, export
     from tunepool.api.autotune import autotune
     from tunepool.api.install import install, uninstall
     from tunepool.api.tune import sweep, tune
-    from tunepool.client.pool import Pool, connect
-    from tunepool.client.results import NoValidConfig, Result, Trial
-    from tunepool.protocol.payload.building import Files, TooLarge, build_target
-    from tunepool.protocol.payload.check import Check
-    from tunepool.search.space import Space
-    from tunepool.search.strategy import Strategy
-
-__version__ = "0.1.0"
+    from tunepool.pool.pool import Pool, connect
+    from tunepool.results import NoValidConfig, Result, Trial
+    from tunepool.runtime.build import Files, TooLarge, build_target
+    from tunepool.runtime.check import Check
+    from tunepool.strategies.base import Strategy
+    from tunepool.strategies.space import Space
 
 __all__ = [
     "Check",
@@ -45,17 +45,17 @@ _MODULES = {
     "sweep": "api.tune",
     "install": "api.install",
     "uninstall": "api.install",
-    "Check": "protocol.payload.check",
-    "Files": "protocol.payload.building",
-    "TooLarge": "protocol.payload.building",
-    "build_target": "protocol.payload.building",
-    "Pool": "client.pool",
-    "connect": "client.pool",
-    "NoValidConfig": "client.results",
-    "Result": "client.results",
-    "Trial": "client.results",
-    "Space": "search.space",
-    "Strategy": "search.strategy",
+    "Check": "runtime.check",
+    "Files": "runtime.build",
+    "TooLarge": "runtime.build",
+    "build_target": "runtime.build",
+    "Pool": "pool.pool",
+    "connect": "pool.pool",
+    "NoValidConfig": "results",
+    "Result": "results",
+    "Trial": "results",
+    "Space": "strategies.space",
+    "Strategy": "strategies.base",
 }
 
 

@@ -3,8 +3,8 @@
 import enum
 from dataclasses import dataclass
 
-from tunepool.protocol.jobs import Device
-from tunepool.protocol.routes import Route
+from tunepool.protocol.endpoints import Endpoint
+from tunepool.protocol.types import Device
 
 
 class Kind(str, enum.Enum):
@@ -24,7 +24,7 @@ class Kind(str, enum.Enum):
 @dataclass(frozen=True)
 class Assignment:
     name: str
-    route: Route
+    endpoint: Endpoint
     device: Device | None
     visible_gpu: str
     locks: tuple[str, ...]  # the worker holds one of these files while it works

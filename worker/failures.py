@@ -6,8 +6,8 @@ import sys
 import traceback
 from collections.abc import Iterator
 
-from tunepool.protocol.jobs import Outcome, Status
-from tunepool.protocol.payload.building import TooLarge
+from tunepool.protocol.types import Outcome, Status
+from tunepool.runtime.build import TooLarge
 
 _DETAIL_CHARACTERS = 4000
 _SHELL_CANNOT_RUN = (126, 127)
@@ -63,7 +63,9 @@ def _is(error: BaseException, module: str, name: str) -> bool:
 
 
 def outcome_of(error: BaseException, otherwise: Status) -> Outcome:
-    return Outcome(_status_of(error) or otherwise, describe(error))
+    """Return the outcome of work that raised this error. It has the status `otherwise` unless the error implies one."""
+    names = tuple(type(each).__name__ for each in _chain(error))
+    return Outcome(_status_of(error) or otherwise, describe(error), exceptions=names)
 
 
 def _status_of(error: BaseException) -> Status | None:

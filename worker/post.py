@@ -10,14 +10,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NoReturn
 
-from tunepool.protocol import settings
-from tunepool.protocol.folders import own_folder
-from tunepool.protocol.imports import sent_modules
-from tunepool.protocol.jobs import Environment
-from tunepool.protocol.lifetime import INTERNAL_ERROR
-from tunepool.protocol.messages import Bloated, Broken, ForgetBlobs, Message, Phase, Progress, Ready, Release, Run
-from tunepool.protocol.ownership import is_local
+from tunepool.protocol.messages import (
+    Fatal,
+    ForgetBlobs,
+    Message,
+    Phase,
+    Progress,
+    Ready,
+    Release,
+    RestartRequested,
+    Run,
+)
 from tunepool.protocol.transport import Connection
+from tunepool.protocol.types import Environment
+from tunepool.runtime.host import env
+from tunepool.runtime.host.files import own_folder
+from tunepool.runtime.host.processes import INTERNAL_ERROR
+from tunepool.runtime.payload.user_code import is_local, sent_modules
 from tunepool.worker.assignment import Assignment
 from tunepool.worker.growth import Growth
 from tunepool.worker.health import Health
@@ -38,10 +47,10 @@ class Post:
     def __init__(self, assignment: Assignment, state: SharedState) -> None:
         self.is_spent = False  # it asks to be replaced after its answer
         self.shared_state = state
-        self._connection = Connection(assignment.route, assignment.name)
+        self._connection = Connection(assignment.endpoint, assignment.name)
         self._output = os.dup(sys.stderr.fileno())  # the code being tuned may close or replace the stream
         self._growth_bytes = assignment.growth_bytes
-        self._host_variables = {} if assignment.route.private else settings.host_variables()
+        self._host_variables = {} if assignment.endpoint.private else env.host_variables()
         self._locks = [Path(path) for path in assignment.locks]
         self._modules_at_start = set(sys.modules)
         self._phase, self._reported_at = Phase.SETUP, 0.0
@@ -70,7 +79,7 @@ class Post:
             if self.is_spent:
                 chore = None
             if growth.is_excessive_after(order) or self.is_spent:
-                self._send(Bloated())
+                self._send(RestartRequested())
             if answer is not None:
                 self._send(answer)
             if isinstance(order, Release):
@@ -79,19 +88,19 @@ class Post:
             del order, answer  # they may hold gigabytes
 
     def adopt(self, environment: Environment) -> None:
-        settings.adopt(self._host_variables | environment.variables | environment.settings)
+        env.adopt(self._host_variables | environment.variables | environment.settings)
         if environment.modules is not None:
             sent_modules.use(environment.modules)
         sys.path[:] = dict.fromkeys([*environment.path, *sys.path])
         if os.path.isdir(environment.folder) and os.access(environment.folder, os.X_OK):
             os.chdir(environment.folder)
         if (triton := sys.modules.get("triton")) is not None:
-            from tunepool.protocol.triton.compiler_setup import adopt_ptxas_options
+            from tunepool.runtime.triton.compile import adopt_ptxas_options
 
             triton.knobs.refresh_knobs()
             adopt_ptxas_options()
 
-    def give_up(self, report: Broken) -> NoReturn:
+    def give_up(self, report: Fatal) -> NoReturn:
         """Wait to be stopped, still holding any lock: nobody should time while this context lingers."""
         self._send(report)
         while True:

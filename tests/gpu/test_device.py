@@ -13,7 +13,7 @@ import triton.language as tl
 
 import tunepool
 from support import Doorbell, Journal, run_script, start_script, statuses, survivors
-from tunepool.protocol.payload.memory import Exporter
+from tunepool.runtime.payload.tensors import Exporter
 from tunepool.worker.device.streams import can_join_streams
 
 pytestmark = pytest.mark.gpu
@@ -111,10 +111,10 @@ def test_arguments_are_made_on_the_gpu_and_restored(gpu_pool):
 def test_r9_f11_without_ipc_and_with_a_uuid_for_a_device(tmp_path):
     source = """
     import os, torch, tunepool
-    from tunepool.protocol.payload.memory import Exporter
+    from tunepool.runtime.payload.tensors import Exporter
 
     x = torch.arange(30_000_000, device="cuda")
-    assert Exporter({"x": x}).regions()[0].share is None
+    assert Exporter({"x": x}).regions()[0].ipc is None
     mine = os.environ["CUDA_VISIBLE_DEVICES"]
 
     def fn(config, x):

@@ -10,7 +10,7 @@ import triton.language as tl
 import tunepool
 from kernels import failed, tuned
 from support import Journal, statuses
-from tunepool.protocol import cuda
+from tunepool.runtime.backends import cuda_driver
 
 pytestmark = pytest.mark.gpu
 
@@ -27,7 +27,7 @@ def test_a_cuda_view_of_host_memory_stays_one(gpu_pool, made_in_the_worker):
         return host, cuda_view(host)
 
     def fn(amount, host, view):
-        assert view.is_cuda and cuda.is_pinned(view.data_ptr()) and view.data_ptr() == host.data_ptr()
+        assert view.is_cuda and cuda_driver.is_pinned(view.data_ptr()) and view.data_ptr() == host.data_ptr()
         view.add_(min(amount, 2))
 
     result = tunepool.tune(fn, [1, 2, 3], make if made_in_the_worker else make(), pool=gpu_pool)

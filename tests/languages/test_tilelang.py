@@ -17,8 +17,8 @@ import torch
 import paper_gpu
 import tunepool
 from support import FAR, PATIENCE, Journal, run_script, statuses
-from tunepool.protocol.identity import fingerprint
-from tunepool.protocol.payload.building import call_build
+from tunepool.runtime.build import call_build
+from tunepool.runtime.payload.fingerprint import fingerprint
 
 tilelang = pytest.importorskip("tilelang")
 

@@ -8,11 +8,11 @@ from hypothesis import strategies as st
 from strategies import any_data, any_message, seeded
 from tunepool.coordinator.listener import Listener
 from tunepool.protocol import codec, limits, messages
-from tunepool.protocol.jobs import Blob
-from tunepool.protocol.link import CHUNK_BYTES, Link
+from tunepool.protocol.codec import CHUNK_BYTES, Link
+from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.messages import VERSION
-from tunepool.protocol.routes import Route
 from tunepool.protocol.transport import Connection
+from tunepool.protocol.types import Blob
 
 
 def assert_read_or_refused(parts):
@@ -91,7 +91,7 @@ def test_a_blob_travels_in_chunks_and_once_until_it_is_released():
 
 def test_no_message_is_dropped_on_the_way_to_a_slow_reader(tmp_path_factory):
     address = f"ipc://{tmp_path_factory.mktemp('s')}/socket"
-    connection, listener = Connection(Route(address, private=True), "reader"), Listener()
+    connection, listener = Connection(Endpoint(address, private=True), "reader"), Listener()
     listener.bind(address)
     connection.send(messages.Ready())
     listener.wait(30)

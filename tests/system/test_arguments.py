@@ -15,10 +15,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import tunepool
 from kernels import SIZE, blocks, failed, grid, tuned
 from support import FAR, statuses
-from tunepool.api.addresses import holder_of_addresses, holder_of_distances
-from tunepool.api.call import leaves_of
-from tunepool.protocol.payload.reach import names_read_by
-from tunepool.protocol.triton.stand_ins import StandIns
+from tunepool.runtime.payload.arguments import StandIns, find_pointer_distance, find_raw_pointer, leaves_of
+from tunepool.runtime.payload.user_code import names_read_by
 
 pytestmark = pytest.mark.seam
 
@@ -100,7 +98,7 @@ def test_a_descriptors_hook_reads_attributes_in_the_caller_too(device, pool, str
 
 
 def test_a_large_storage_is_copied_for_a_hook_only_if_it_needs_the_values(monkeypatch):
-    monkeypatch.setattr("tunepool.protocol.triton.stand_ins._LARGE_BYTES", 64)
+    monkeypatch.setattr("tunepool.runtime.payload.arguments._LARGE_BYTES", 64)
     large, small, stand_ins = torch.ones(16), torch.ones(2), StandIns()
     assert stand_ins.call(lambda pair: [each.zero_().is_meta for each in pair], (large, small)) == [True, False]
     assert stand_ins.call(lambda pair: pair[0].add_(1).sum().item(), (large, small)) == 32
@@ -176,18 +174,18 @@ def test_a_heuristic_may_compute_the_distance(device, pool, caplog):
 def test_a_lazy_module_elsewhere_in_the_program_does_not_disturb_the_look_for_addresses():
     _lazy = torch.nn.LazyBatchNorm1d()
     leaves = [("x", torch.zeros(4)), ("seed", 1 << 56)]
-    assert (holder_of_addresses(leaves, on_gpu=False), holder_of_distances(leaves, sizes=())) == (None, None)
+    assert (find_raw_pointer(leaves, on_gpu=False), find_pointer_distance(leaves, sizes=())) == (None, None)
 
 
 def test_sizes_strides_and_small_indices_are_no_distances():
     memory = numpy.zeros(1024, numpy.float32)
     first, _neighbour = (torch.from_numpy(half) for half in numpy.split(memory, 2))
     leaves = [("x", first), ("n", 512)]
-    assert holder_of_distances(leaves, sizes=()) == "n"
-    assert holder_of_distances([("x", first), ("table", torch.tensor([0, 512]).int())], sizes=()) == "table"
-    assert holder_of_distances(leaves, sizes={"n"}) is None
-    assert holder_of_distances([*leaves, ("rows", torch.zeros(2, 512))], sizes=()) is None
-    assert holder_of_distances([("x", first), ("index", torch.tensor([3, 512, FAR]))], sizes=()) is None
+    assert find_pointer_distance(leaves, sizes=()) == "n"
+    assert find_pointer_distance([("x", first), ("table", torch.tensor([0, 512]).int())], sizes=()) == "table"
+    assert find_pointer_distance(leaves, sizes={"n"}) is None
+    assert find_pointer_distance([*leaves, ("rows", torch.zeros(2, 512))], sizes=()) is None
+    assert find_pointer_distance([("x", first), ("index", torch.tensor([3, 512, FAR]))], sizes=()) is None
 
 
 class Pointer:
@@ -208,7 +206,7 @@ POINTERS = pytest.mark.parametrize(("field", "follows"), [("base", False), ("_ba
 def test_a_pointer_that_keeps_its_address_is_a_raw_address(field, follows):
     pointer = Pointer(torch.zeros(4), field, follows)
     for argument in (pointer, (1, pointer), types.SimpleNamespace(base=pointer, block_shape=[1])):
-        assert holder_of_addresses(leaves_of({"x": argument}), on_gpu=False) == (None if follows else "x")
+        assert find_raw_pointer(leaves_of({"x": argument}), on_gpu=False) == (None if follows else "x")
 
 
 @POINTERS

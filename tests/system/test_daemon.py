@@ -24,10 +24,10 @@ from support import FAR, PATIENCE, Doorbell, Journal, act, segfault, start_fork,
 from tunepool.compat import autotune_launch, clear_autotune_cache
 from tunepool.protocol import codec, limits
 from tunepool.protocol import messages as m
-from tunepool.protocol.jobs import Outcome, Status
-from tunepool.protocol.versions import own_versions
-from tunepool.store.home import Home
-from tunepool.store.records import IN_CALLER, Record, SaveRecord
+from tunepool.protocol.types import Outcome, Status
+from tunepool.runtime.host.env import own_versions
+from tunepool.store.records import LaunchScope, Record, SaveRecord
+from tunepool.store.store import Store
 
 
 @pytest.fixture(scope="module")
@@ -155,10 +155,10 @@ def test_a_fault_in_one_caller_costs_the_winner_its_place_there_alone(team, tmp_
             return tunepool.tune(treacherous, [1, 20], key=0).best.config
 
     assert winner("unlucky") == 1
-    with (home := Home(tmp_path / "unlucky", pytest.fail)).up_to_date("read") as database:
+    with (home := Store(tmp_path / "unlucky", pytest.fail)).up_to_date("read") as database:
         (problem,) = database.problems()
-    (trial,) = home.recall(problem.id).winners.values()
-    home.apply([SaveRecord(problem, Record(trial, IN_CALLER, "1", Outcome(Status.CRASHED)))])
+    (trial,) = home.load(problem.id).winners.values()
+    home.apply([SaveRecord(problem, Record(trial, LaunchScope.IN_CALLER, "1", Outcome(Status.CRASHED)))])
     assert [winner(home) for home in ("unlucky", "other", "unlucky")] == [20, 1, 20]
 
 

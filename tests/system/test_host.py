@@ -19,8 +19,9 @@ import torch
 
 import tunepool
 from support import Doorbell, Journal, act, segfault, statuses, tunepool_command
-from tunepool.protocol import cuda, settings
-from tunepool.protocol.jobs import Place, Status
+from tunepool.protocol.types import MemoryKind, Status
+from tunepool.runtime.backends import cuda_driver
+from tunepool.runtime.host import env
 from tunepool.worker.device import cuda as cuda_backend
 from tunepool.worker.node.host import cgroup_limits
 
@@ -78,7 +79,7 @@ def test_a_cleaned_temporary_folder_leads_to_a_new_pool(tmp_path_factory, monkey
     ],
 )
 def test_a_frozen_program_leads_to_a_new_pool(monkeypatch, caplog, role, limit, words):
-    monkeypatch.setattr(f"tunepool.client.daemon.{limit}", 3)
+    monkeypatch.setattr(f"tunepool.pool.local.{limit}", 3)
     with tunepool.Pool(["cpu"]) as pool:
         tunepool.tune(act, [0, 1])
         old = processes_of(pool)
@@ -231,7 +232,7 @@ def test_the_limits_of_every_cgroup_above_the_process_count(tmp_path, membership
 
 
 def test_the_watchdogs_error_is_a_timeout():
-    found = [cuda.DriverError("", code).status for code in (702, 700, 999)]
+    found = [cuda_driver.DriverError("", code).status for code in (702, 700, 999)]
     assert found == [Status.TIMEOUT, Status.CRASHED, Status.ERROR]
 
 
@@ -240,32 +241,32 @@ def test_the_limit_on_shared_memory_comes_from_tritons_attribute():
     import triton
 
     has_oversized = tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 8)
-    assert cuda._shared_memory_attribute(10, 7) == (150 if has_oversized else 97)
-    assert cuda._shared_memory_attribute(9, 0) == 97
+    assert cuda_driver._shared_memory_attribute(10, 7) == (150 if has_oversized else 97)
+    assert cuda_driver._shared_memory_attribute(9, 0) == 97
 
 
 @pytest.mark.parametrize(("has_pipe", "attribute"), [(False, 0), (True, 0), (False, 1)])
 def test_mps_is_warned_of_once(tmp_path, monkeypatch, caplog, has_pipe, attribute):
-    monkeypatch.setattr(settings, "mps_pipe_folder", lambda: tmp_path)
-    monkeypatch.setattr(cuda, "visible_gpus", lambda: ["a GPU"])
-    monkeypatch.setattr(cuda, "_integer", lambda function, *arguments: attribute * (arguments[0] == 133))
+    monkeypatch.setattr(env, "mps_pipe_folder", lambda: tmp_path)
+    monkeypatch.setattr(cuda_driver, "visible_gpus", lambda: ["a GPU"])
+    monkeypatch.setattr(cuda_driver, "_integer", lambda function, *arguments: attribute * (arguments[0] == 133))
     if has_pipe:
         (tmp_path / "control").touch()
-    cuda.warn_if_under_mps.cache_clear()
+    cuda_driver.warn_if_under_mps.cache_clear()
     for _ in range(2):
-        cuda.warn_if_under_mps()
+        cuda_driver.warn_if_under_mps()
     assert caplog.text.count("NVIDIA MPS") == (has_pipe or attribute)
 
 
 @pytest.mark.parametrize("is_under_mps", [False, True])
 def test_under_mps_only_host_memory_gets_guard_pages(monkeypatch, is_under_mps):
     gpu = types.SimpleNamespace(id="a GPU")
-    monkeypatch.setattr(cuda, "visible_gpus", lambda: [gpu])
-    monkeypatch.setattr(cuda, "is_under_mps", lambda: is_under_mps)
+    monkeypatch.setattr(cuda_driver, "visible_gpus", lambda: [gpu])
+    monkeypatch.setattr(cuda_driver, "is_under_mps", lambda: is_under_mps)
     monkeypatch.setattr(cuda_backend, "flush_buffer", lambda: None)
     monkeypatch.setattr(cuda_backend, "triton", mock.Mock())
     backend = cuda_backend.CudaBackend(gpu)
-    assert (backend.pages(Place.GPU) is None, backend.pages(Place.HOST) is None) == (is_under_mps, False)
+    assert (backend.pages(MemoryKind.GPU) is None, backend.pages(MemoryKind.HOST) is None) == (is_under_mps, False)
 
 
 def test_the_version(tmp_path):

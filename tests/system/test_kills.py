@@ -14,7 +14,7 @@ import torch
 
 import tunepool
 from support import PATIENCE, Doorbell, Journal, act, segfault, start_fork, statuses, survivors, tunepool_command
-from tunepool.client.shelf import Shelf
+from tunepool.store.store import ProblemStore
 
 PROGRAMS = {"coordinator": "tunepool.coordinator", "node": "tunepool.worker.node"}
 
@@ -97,7 +97,7 @@ def test_a_kill_at_any_moment_loses_nothing_and_blames_no_good_config(kill_round
     space = chance.sample(sorted(verdicts), len(verdicts))
     # A step is a build or a launch. About 30 screen the configs, and 80 check the winner. Then it is saved.
     moment, delay = chance.randint(1, chance.choice([30, 110, 300])), chance.uniform(0, 0.2) ** 2
-    seen, publish = Doorbell(tmp_path, "seen"), Shelf.publish
+    seen, publish = Doorbell(tmp_path, "seen"), ProblemStore.publish
     bell, steps, report = Doorbell(tmp_path), str(tmp_path / "steps"), tmp_path / "report"
     monkeypatch.setenv("TUNEPOOL_HOME", str(tmp_path / "home"))
 
@@ -131,7 +131,7 @@ def test_a_kill_at_any_moment_loses_nothing_and_blames_no_good_config(kill_round
         report.unlink()
 
     with monkeypatch.context() as patch:
-        patch.setattr(Shelf, "publish", publish_when_seen)
+        patch.setattr(ProblemStore, "publish", publish_when_seen)
         first = start_fork(client)
     worker, family = int(bell.wait()), first.children(recursive=True)
     targets = {role: next(p for p in first.children() if name in p.cmdline()) for role, name in PROGRAMS.items()}

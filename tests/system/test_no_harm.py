@@ -162,7 +162,7 @@ def broken(*args, **kwargs):
         "tunepool.api.site.problem_on",
         "tunepool.client.conversation.Conversation._hear",
         "tunepool.client.campaign.Campaign.trial_at",  # which the fallback calls too
-        "tunepool.protocol.identity._Walk.visit",
+        "tunepool.runtime.payload.fingerprint._Walk.visit",
     ],
 )
 def test_an_error_in_tunepool_falls_back_and_asks_for_a_bug_report(installed, device, monkeypatch, caplog, place, kind):
@@ -211,12 +211,12 @@ def test_a_wrong_variable_is_an_error_and_no_fallback(device, monkeypatch, name,
 
 
 def test_an_error_of_the_users_strategy_is_raised(device, pool):
-    class Broken(tunepool.Strategy):
+    class Fatal(tunepool.Strategy):
         def ask(self, *args):
             raise KeyError("mine")
 
     with pytest.raises(KeyError, match="mine"):
-        launched(tuned(pool, blocks(64, 128, 256, 512, 1024), strategy=Broken(), max_trials=5), device)
+        launched(tuned(pool, blocks(64, 128, 256, 512, 1024), strategy=Fatal(), max_trials=5), device)
 
 
 def test_what_a_signal_handler_raises_during_a_search_is_raised(device, pool):

@@ -23,7 +23,7 @@ import pytest
 import tunepool
 from cluster import Cluster, Service, until
 from support import Doorbell, Journal, act, start_script, statuses, survivors, tunepool_command
-from tunepool.client.remote import status_of
+from tunepool.pool.remote import status_of
 
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 
@@ -139,7 +139,7 @@ def a_search_loses_a_host(folder, cluster, hosts):
     with tunepool.Pool(["cpu", "cpu"], ray_address=cluster.address) as pool, ThreadPoolExecutor(1) as thread:
 
         def status():
-            return status_of(pool._workers._route)
+            return status_of(pool._workers._endpoint)
 
         until(lambda: len(status().nodes) == 2)
         first = {node.name for node in status().nodes}
@@ -156,7 +156,7 @@ def a_search_loses_its_daemon(folder, address):
     with tunepool.Pool(["cpu"], ray_address=address), ThreadPoolExecutor(1) as thread:
         search = thread.submit(tunepool.tune, fn, ["pause", "fast"], timeout=200)
         reached.wait()
-        (daemon,) = programs("tunepool.service.ray_pool")
+        (daemon,) = programs("tunepool.daemon.ray_pool")
         daemon.kill()
         assert statuses(search.result()) == ["ok"] * 2
 
@@ -210,7 +210,7 @@ def all_ends_with_the_caller(folder, address):
     """
     caller = start_script(folder, source, stdin=subprocess.PIPE)
     assert caller.stdout.readline() == "False\n"
-    family = until(nodes) + programs("tunepool.service.ray_pool")
+    family = until(nodes) + programs("tunepool.daemon.ray_pool")
     caller.kill()
     caller.communicate()
     assert survivors(family) == []

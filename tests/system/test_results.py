@@ -18,9 +18,9 @@ import triton
 
 import tunepool
 from support import act, contents, segfault, statuses, tunepool_command
-from tunepool.store import manifest
-from tunepool.store.home import Home
-from tunepool.store.records import Sample
+from tunepool.store import winners
+from tunepool.store.records import ConfigSelection
+from tunepool.store.store import Store
 
 DATA = Path(__file__).parents[1] / "data"
 ODD_KEY = "[bold]'; DROP TABLE trials; \x1b[2J"
@@ -117,7 +117,7 @@ def test_exported_results_are_hits_elsewhere(home, tmp_path, monkeypatch):
         assert results(elsewhere, "import", archive) == {"imported": exported}
         assert without_folders(results(elsewhere, "show")) == without_folders(results(home, "show", *chosen))
     assert len(list(elsewhere.glob("winners/*/*"))) == 2
-    monkeypatch.setattr("tunepool.client.embedded.Daemon", lambda *_: pytest.fail("a pool was started"))
+    monkeypatch.setattr("tunepool.pool.local.Daemon", lambda *_: pytest.fail("a pool was started"))
     assert search("plain", elsewhere, monkeypatch).cache_hit
 
 
@@ -149,9 +149,9 @@ def test_a_damaged_archive_changes_nothing(home, tmp_path):
 def test_an_archive_with_good_checksums_and_bad_contents_changes_nothing(home, tmp_path, change, words):
     results(home, "export", archive := tmp_path / "archive")
     with zipfile.ZipFile(archive) as zipped:
-        files = {name: zipped.read(name) for name in zipped.namelist() if name != manifest.NAME} | change
+        files = {name: zipped.read(name) for name in zipped.namelist() if name != winners.MANIFEST} | change
     with zipfile.ZipFile(archive, "w") as zipped:
-        for name, data in ({manifest.NAME: manifest.of(files)} | files).items():
+        for name, data in ({winners.MANIFEST: winners.manifest_of(files)} | files).items():
             zipped.writestr(name, data)
     before = contents(tmp_path)
     assert words in tunepool_command(tmp_path / "elsewhere", "results", "import", archive, status=1)
@@ -189,7 +189,7 @@ def test_a_store_of_format_4_opens_with_its_strategys_choices(tmp_path):
         connection.executescript((DATA / "store_format_4.sql").read_text())
     (shown,) = results(tmp_path, "show")
     assert (shown["origin"], shown["key"], shown["timed"], shown["best"]["config"]) == ("sweep", "1['small']", 2, "1")
-    (sample,) = Home(tmp_path, pytest.fail).recall(shown["id"]).samples.values()
+    (sample,) = Store(tmp_path, pytest.fail).load(shown["id"]).samples.values()
     assert (sample.positions, sample.spent) == ((0, 1), "2 60.0")
 
 
@@ -201,7 +201,9 @@ def test_a_store_of_format_3_opens_whole_with_its_folder_journal_and_archive(tmp
         (shown,) = results(tmp_path / name, "show")
         assert {trial["config"]: trial["status"] for trial in shown["trials"]} == expected
         assert (shown["best"]["time_us"], shown["best"]["reference_us"], shown["origin"]) == (2, 9, "autotune_launch")
-        assert Home(tmp_path / name, pytest.fail).recall(shown["id"]).sample() == Sample((0, 2), ("first", "third"))
+        assert Store(tmp_path / name, pytest.fail).load(shown["id"]).selection() == ConfigSelection(
+            (0, 2), ("first", "third")
+        )
 
 
 def test_list_gives_the_triton_version_and_a_hit_counts_as_a_use(home, monkeypatch):

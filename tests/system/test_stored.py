@@ -31,7 +31,7 @@ from support import (
     statuses,
     tunepool_command,
 )
-from tunepool.protocol.identity import fingerprint
+from tunepool.runtime.payload.fingerprint import fingerprint
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("default_cpu_pool")
 
 @pytest.fixture
 def default_cpu_pool(cpu_pool, monkeypatch):
-    monkeypatch.setattr("tunepool.client.pool._entered", [cpu_pool])
+    monkeypatch.setattr("tunepool.pool.pool._entered", [cpu_pool])
 
 
 def nearest(config, target):
@@ -84,8 +84,8 @@ def test_cases_share_devices_and_builds_and_a_failed_one_ends_no_other(tmp_path,
     assert results["x"].error.startswith("No valid config for fn['x']")
     assert statuses(results["x"]) == ["crashed"] * 4
     activities = [each for result in results.values() for each in result.timeline]
-    assert {each.place for each in activities if each.doing == "trial"} == {"cpu:0", "cpu:1"}
-    assert sum(each.doing == "restart" for each in activities) == 6
+    assert {each.place for each in activities if each.kind == "trial"} == {"cpu:0", "cpu:1"}
+    assert sum(each.kind == "restart" for each in activities) == 6
     assert "x as fast as the baseline" in caplog.text
     page = tunepool.export.to_html(results, tmp_path / "page.html").read_text()
     assert all(words in page for words in ("6 restarts", "4 compiles", "SIGSEGV", "ZeroDivisionError"))
@@ -109,7 +109,7 @@ def test_a_triton_binary_is_compiled_once_for_all_cases_and_devices(tmp_path):
         cases = {size: functools.partial(lambda size: (torch.zeros(size),), size) for size in (16, 32, 48, 7)}
         with tunepool.Pool(["cpu", "cpu"]):
             results = tunepool.sweep(fn, [1, 2], cases, check=None).values()
-        print([each.best.config for each in results], sum(a.doing == "compile" for r in results for a in r.timeline))
+        print([each.best.config for each in results], sum(a.kind == "compile" for r in results for a in r.timeline))
         """,
     )
     assert output.strip() == "[1, 1, 1, 1] 4"  # a multiple of 16 is another specialization
@@ -306,13 +306,13 @@ def test_a_baseline_that_fails_has_no_gain_and_one_that_is_added_later_is_raced(
 
 
 def test_an_error_of_the_strategy_or_an_interrupt_ends_every_case_and_frees_the_pool(tmp_path):
-    class Broken(Descent):
+    class Fatal(Descent):
         def tell(self, case, trial):
             raise KeyError("the strategy's own")
 
     cases, threads = {n: (n,) for n in range(3)}, set(threading.enumerate())
     with pytest.raises(KeyError, match="the strategy's own"):
-        tunepool.sweep(nearest, range(4), cases, strategy=Broken())
+        tunepool.sweep(nearest, range(4), cases, strategy=Fatal())
 
     def interrupt(config, case, caller=os.getpid(), journal=Journal(tmp_path)):  # noqa: B008
         if journal.first_time("signal"):

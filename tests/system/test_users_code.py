@@ -15,7 +15,7 @@ import torch
 
 import tunepool
 from support import run_script, statuses
-from tunepool.protocol.ownership import is_installed
+from tunepool.runtime.payload.user_code import is_installed
 
 
 @torch.library.custom_op("tunepool_tests::double", mutates_args=())

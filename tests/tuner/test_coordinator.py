@@ -9,9 +9,9 @@ import pytest
 from simulation import MAJORITY, VERDICTS, World, job_of, remembered
 from tunepool.coordinator.jury import HEARING
 from tunepool.protocol import messages as m
-from tunepool.store.records import Recollection, SaveRecord
+from tunepool.store.records import SaveRecord, StoredResults
 
-NOTHING = Recollection()
+NOTHING = StoredResults()
 
 
 def random_configs(chance):
@@ -63,7 +63,9 @@ def test_no_number_of_kills_from_outside_marks_a_good_config_bad(seed):
     world = World(seed, devices=2)
     search(world, [("good", 1000 + n) for n in range(20)])
     world.run(killer(world, kills=1000))
-    assert not any(change.record.outcome.status.condemns for change in world.changes if isinstance(change, SaveRecord))
+    assert not any(
+        change.record.outcome.status.is_config_fault for change in world.changes if isinstance(change, SaveRecord)
+    )
     assert world.ending("client")
 
 
@@ -117,7 +119,9 @@ def test_a_config_seen_to_fault_only_in_company_neither_wins_nor_is_remembered_a
     search(world, [("fault in company", 1000), ("good", 1001)])
     world.run()
     assert [outcome.status for outcome in world.outcomes("client")] == ["error", "ok"]
-    assert not any(record.outcome.status.condemns for record in remembered(world.changes, tmp_path).records.values())
+    assert not any(
+        record.outcome.status.is_config_fault for record in remembered(world.changes, tmp_path).records.values()
+    )
 
 
 def test_a_device_whose_workers_cannot_start_is_retired_and_its_work_moves():
@@ -189,7 +193,7 @@ def test_no_wrong_config_wins_and_no_right_one_is_outvoted_whichever_workers_ran
         assert (outcome.status == "wrong_result") == (behaviour in odd)
     done = world.ending("client")
     assert configs[done.winner] == min((c for c in configs if VERDICTS.get(c[0]) == "ok"), key=lambda c: c[1])
-    assert done.doubt == ""
+    assert done.unverified_reason == ""
 
 
 @pytest.mark.parametrize(
@@ -201,14 +205,14 @@ def test_a_clear_majority_is_more_than_half_and_twice_the_next_group(right, wron
     search(world, [(behaviour, 1000 - n) for n, behaviour in enumerate(behaviours)])
     world.run()
     assert [outcome.status for outcome in world.outcomes("client")].count("ok") == (right if clear else len(behaviours))
-    assert (world.ending("client").doubt == "") == clear
+    assert (world.ending("client").unverified_reason == "") == clear
 
 
 def test_agreeing_workers_are_compared_through_one_config_each():
     world = World(0, devices=3)
     search(world, [("good", 1000 + n) for n in range(30)])
     world.run()
-    assert [len(order.tasks) for _, order in world.runs if order.effort is HEARING] == [3]
+    assert [len(order.tasks) for _, order in world.runs if order.sampling is HEARING] == [3]
 
 
 def test_a_store_of_format_1_opens_whole_and_its_timings_count_as_unchecked(tmp_path):

@@ -5,8 +5,8 @@ import subprocess
 import pytest
 
 from support import run_script
-from tunepool.client import devices
-from tunepool.protocol.jobs import Device, Target
+from tunepool.pool import local
+from tunepool.protocol.types import Device, Target
 
 # What the driver shows under CUDA_VISIBLE_DEVICES=3,1, where GPU 1 is a MIG instance.
 DRIVER = """
@@ -48,9 +48,9 @@ def test_f11_the_callers_current_device_is_chosen_by_uuid_at_each_search(tmp_pat
 def test_one_search_uses_one_model(monkeypatch):
     models = ["NVIDIA H100", "NVIDIA H200", "NVIDIA H100", "NVIDIA H100 NVL"]
     pool = [Device(f"GPU-{n}", model, Target(90, 1)) for n, model in enumerate(models)]
-    monkeypatch.setattr(devices, "current_gpu", lambda: pool[1])
-    assert devices.of_one_model(pool, None) == (pool[1],)
-    assert devices.of_one_model(pool, "NVIDIA H100") == (pool[0], pool[2])
-    assert devices.of_one_model(pool, "nvl") == (pool[3],)
+    monkeypatch.setattr(local, "current_gpu", lambda: pool[1])
+    assert local.of_one_model(pool, None) == (pool[1],)
+    assert local.of_one_model(pool, "NVIDIA H100") == (pool[0], pool[2])
+    assert local.of_one_model(pool, "nvl") == (pool[3],)
     with pytest.raises(ValueError, match="'H100' matches several models"):
-        devices.of_one_model(pool, "H100")
+        local.of_one_model(pool, "H100")

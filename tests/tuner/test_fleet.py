@@ -8,13 +8,13 @@ from fleet import TIMEOUT, Fleet
 from simulation import VERDICTS, job_of
 from tunepool.coordinator.machine import ABSENCE_SECONDS
 from tunepool.protocol import messages as m
-from tunepool.protocol.jobs import Outcome, Status
-from tunepool.store.records import Recollection, SaveRecord, SaveSuspect, Suspect
+from tunepool.protocol.types import Outcome, Status
+from tunepool.store.records import InFlight, SaveInFlight, SaveRecord, StoredResults
 
 
 def search(fleet, client, behaviours, **options):
     jobs = [job_of(behaviour, 1000 + 100 * n) for n, behaviour in enumerate(behaviours)]
-    fleet.search(client, jobs, Recollection(), **options)
+    fleet.search(client, jobs, StoredResults(), **options)
 
 
 def statuses(fleet, client):
@@ -58,7 +58,9 @@ def test_no_amount_of_upheaval_marks_a_good_config_bad(seed):
     fleet.join(), fleet.join()
     search(fleet, "client", ["good"] * 20, timeout=1)
     fleet.run(upheaval(fleet, times=100))
-    assert not any(change.record.outcome.status.condemns for change in fleet.changes if isinstance(change, SaveRecord))
+    assert not any(
+        change.record.outcome.status.is_config_fault for change in fleet.changes if isinstance(change, SaveRecord)
+    )
     assert isinstance(fleet.ending("client"), m.SearchDone)
 
 
@@ -84,7 +86,7 @@ def test_a_node_that_leaves_finishes_what_it_holds():
     fleet.run(seconds=3)
     fleet.say(leaver, m.NodeLeaving())
     fleet.run()
-    screened = Counter(task.job for _, order in fleet.runs if order.effort.samples == 3 for task in order.tasks)
+    screened = Counter(task.job for _, order in fleet.runs if order.sampling.samples == 3 for task in order.tasks)
     assert screened == Counter(range(30))
     assert (leaver in fleet.nodes, fleet.coordinator.roster.tally.nodes_lost) == (False, 0)
 
@@ -147,7 +149,7 @@ def test_a_bloated_worker_is_replaced_between_orders_and_nothing_runs_twice():
     launch = fleet.launch
 
     def launch_and_grow(name, process, order):
-        fleet.say(name, m.Bloated())
+        fleet.say(name, m.RestartRequested())
         launch(name, process, order)
 
     fleet.launch = launch_and_grow
@@ -217,10 +219,10 @@ def test_a_last_strike_is_not_earned_beside_another_clients_work(neighbours, mos
     for client in neighbours:
         search(fleet, client, ["good"] * 100)
     fleet.run(seconds=2)
-    fleet.search("client", [job], Recollection(suspects={job.id: Suspect("", 2)}))
+    fleet.search("client", [job], StoredResults(in_flight={job.id: InFlight("", 2)}))
     fleet.run(seconds=8)
     assert "client" in fleet.ended_at
-    assert max(each.suspect.strikes for each in fleet.changes if isinstance(each, SaveSuspect)) == most
+    assert max(each.suspect.crash_count for each in fleet.changes if isinstance(each, SaveInFlight)) == most
 
 
 def test_a_search_waits_for_its_one_good_node_to_come_back():

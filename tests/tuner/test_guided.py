@@ -13,14 +13,14 @@ import pytest
 import triton
 
 from replay import Landscape, gemm, guided, replay, valley, workloads
-from tunepool.client.results import Trial
-from tunepool.protocol.jobs import Status
-from tunepool.search import model
-from tunepool.search.compiles import Compiles
-from tunepool.search.guided import SPREAD, Guided
-from tunepool.search.policy import Policy
-from tunepool.search.space import Listed, Space
-from tunepool.search.strategy import Scope
+from tunepool.options import SearchPolicy
+from tunepool.protocol.types import Status
+from tunepool.results import Trial
+from tunepool.strategies import surrogate
+from tunepool.strategies.base import Scope
+from tunepool.strategies.guided import SPREAD, Guided
+from tunepool.strategies.history import Compiles
+from tunepool.strategies.space import Listed, Space
 
 GRID = Space({"x": range(40), "y": range(40)})
 
@@ -71,7 +71,7 @@ def test_the_recorded_sweep_finds_the_best_for_a_fifth_of_the_compile_time():
 def test_it_beats_random_on_other_kernels_with_noisy_times():
     def total_miss(strategy):
         pairs = itertools.product(workloads().values(), range(10))
-        return sum(replay(each, Policy(strategy, 32), seed, 4, 0.02).misses(each)[0] for each, seed in pairs)
+        return sum(replay(each, SearchPolicy(strategy, 32), seed, 4, 0.02).misses(each)[0] for each, seed in pairs)
 
     assert total_miss("guided") < total_miss("random")
 
@@ -79,7 +79,9 @@ def test_it_beats_random_on_other_kernels_with_noisy_times():
 def test_it_beats_random_among_a_million_points():
     landscape = valley()
     assert landscape.space.size == 1_000_000
-    (miss,), (random_miss,) = (replay(landscape, Policy(name, 200)).misses(landscape) for name in ("guided", "random"))
+    (miss,), (random_miss,) = (
+        replay(landscape, SearchPolicy(name, 200)).misses(landscape) for name in ("guided", "random")
+    )
     assert miss < random_miss / 4
 
 
@@ -127,7 +129,7 @@ def test_neighbouring_winners_and_leads_follow_the_spread():
     assert strategy.ask(2, 3) == [left, right, lead]
 
 
-@pytest.mark.parametrize("status", [status for status in Status if status.condemns])
+@pytest.mark.parametrize("status", [status for status in Status if status.is_config_fault])
 def test_it_keeps_away_from_failures(status):
     def outcome(config):  # the nearer to the failures, the faster
         return status if config["x"] >= 20 else 100 - config["x"] + abs(config["y"] - 7)
@@ -157,7 +159,7 @@ def test_it_learns_from_another_cases_failures():
 @pytest.fixture
 def no_model(monkeypatch):
     """All configs are worth the same, so only the local search can improve on a lead."""
-    monkeypatch.setattr(model.Model, "worth", lambda self, case, positions, daring: np.zeros(len(positions)))
+    monkeypatch.setattr(surrogate.Model, "worth", lambda self, case, positions, daring: np.zeros(len(positions)))
 
 
 @pytest.mark.parametrize("max_trials", [None, 60])
@@ -252,8 +254,8 @@ def test_when_all_fail_it_gives_up_unless_it_has_a_budget():
 
 
 def test_it_fits_lazily_and_on_few_rows(monkeypatch):
-    rows, forest = [], model.Forest
-    monkeypatch.setattr(model, "Forest", lambda table, *rest: rows.append(len(table)) or forest(table, *rest))
+    rows, forest = [], surrogate.Forest
+    monkeypatch.setattr(surrogate, "Forest", lambda table, *rest: rows.append(len(table)) or forest(table, *rest))
     strategy = started()
     answer(strategy, spread(1000), lambda config: 10)
     for _ in range(40):

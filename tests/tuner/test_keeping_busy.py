@@ -6,7 +6,7 @@ import pytest
 
 from simulation import World, compile_of, job_of
 from tunepool.protocol import messages as m
-from tunepool.store.records import Recollection
+from tunepool.store.records import StoredResults
 
 SOUND = [job_of("good", 1000 + n) for n in range(12)]
 
@@ -16,7 +16,7 @@ SOUND = [job_of("good", 1000 + n) for n in range(12)]
 def test_a_death_with_an_order_sent_ahead_is_blamed_on_the_one_that_was_running(seed, behaviour):
     world, most_in_flight = World(seed, cores=4), 0
     jobs = [*SOUND[:6], job_of(behaviour, 2000), *SOUND[6:]]
-    world.search("client", jobs, Recollection())
+    world.search("client", jobs, StoredResults())
 
     def meddle():
         nonlocal most_in_flight
@@ -31,13 +31,13 @@ def test_a_death_with_an_order_sent_ahead_is_blamed_on_the_one_that_was_running(
 def kernels_asked_for(**second):
     """How often the second of two cases has to stop for a kernel that the first has met."""
     world, jobs = World(0), [job_of("lazy", 1000 + n) for n in range(5)]
-    world.search("first", jobs, Recollection(), owner="owner", sweep="sweep", finish=False)
+    world.search("first", jobs, StoredResults(), owner="owner", sweep="sweep", finish=False)
     asked, say = [], world.say
 
     def meddle():
         if not asked and sum(isinstance(each, m.TrialDone) for each in world.heard["first"]) == len(jobs):
             asked.append(0)
-            world.search("second", jobs, Recollection(), **second)
+            world.search("second", jobs, StoredResults(), **second)
             world.say("first", m.FinishSearch("first"))
 
     def noting(peer, message):
@@ -63,7 +63,7 @@ def test_a_job_that_is_begun_has_its_next_kernel_compiled_before_the_backlog(see
     backlog = [job_of("good", 2000 + n) for n in range(100)]
     backlog = [replace(job, compiles=(*job.compiles, compile_of("good", job.id))) for job in backlog]
     world = World(seed, cores=1)
-    world.search("client", [], Recollection(), finish=False)
+    world.search("client", [], StoredResults(), finish=False)
     world.say("client", m.AddJobs("client", (job_of("lazy", 1000), *backlog)))
     world.say("client", m.FinishSearch("client"))
     world.run()
@@ -75,7 +75,7 @@ def test_frequent_faults_bring_a_second_standby(faults, workers):
     most = 0
     for seed in range(10):
         world = World(seed)
-        world.search("client", [*(job_of("segfault", n) for n in range(faults)), *SOUND], Recollection())
+        world.search("client", [*(job_of("segfault", n) for n in range(faults)), *SOUND], StoredResults())
 
         def meddle(world=world):
             nonlocal most

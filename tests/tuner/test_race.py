@@ -17,11 +17,11 @@ def replay(samples, seed, slowdowns):
     """Return the winner, and the microseconds of timing that it took."""
     chance, spent = random.Random(seed), 0
 
-    def time(jobs, effort):
+    def time(jobs, sampling):
         nonlocal spent
         device = chance.choice(list(slowdowns))
         for job in jobs:
-            taken = tuple(sample * slowdowns[device] for sample in chance.choices(samples[job], k=effort.samples))
+            taken = tuple(sample * slowdowns[device] for sample in chance.choices(samples[job], k=sampling.samples))
             readings[job], spent = Reading(taken, device), spent + sum(taken)
 
     readings, contest = {}, Race()
@@ -30,7 +30,7 @@ def replay(samples, seed, slowdowns):
     while isinstance(step := contest.next_round(readings), list):
         last_round = step
         for batch in step:
-            time(batch.jobs, batch.effort)
+            time(batch.jobs, batch.sampling)
     (final,) = last_round
     assert step in final.jobs
     assert len(final.jobs) <= 8
@@ -64,8 +64,8 @@ def test_only_a_close_semifinal_is_followed_by_a_final(runner_up, efforts):
     readings = {job: Reading((time,) * 3, "a") for job, time in enumerate(times)}
     while isinstance(step := contest.next_round(readings), list):
         (batch,) = step
-        rounds.append(batch.effort)
-        readings |= {job: Reading((times[job],) * batch.effort.samples, "a") for job in batch.jobs}
+        rounds.append(batch.sampling)
+        readings |= {job: Reading((times[job],) * batch.sampling.samples, "a") for job in batch.jobs}
     assert (step, rounds) == (1, efforts)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from simulation import VERDICTS, PoolDown, World, job_of, remembered
 from tunepool.protocol import messages as m
-from tunepool.store.records import MOST_STRIKES, WHOLE_SEARCH, Recollection, SaveSuspect
+from tunepool.store.records import MAX_CRASH_COUNT, WHOLE_SEARCH, SaveInFlight, StoredResults
 
 KILLERS = ["host killer", "host killer in the race", "host killer in compiling"]
 
@@ -60,16 +60,16 @@ def test_a_search_that_goes_down_twice_ends_as_an_unbroken_one_would(seed, tmp_p
     chance = random.Random(seed)
     configs = configs_with(chance, chance.choices([each for each in VERDICTS if each != "lazy"], k=5))
     host = Host(seed, configs, tmp_path, loses_power=seed % 3 == 0)
-    for _ in range(MOST_STRIKES - 1):
+    for _ in range(MAX_CRASH_COUNT - 1):
         host.attempt(lifetime=chance.randrange(200))
-    condemned = {record.trial for record in host.stored.records.values() if record.outcome.status.condemns}
+    condemned = {record.trial for record in host.stored.records.values() if record.outcome.status.is_config_fault}
     outcomes = host.until_done(most_deaths=2)
     assert [outcome.status for outcome in outcomes] == [VERDICTS[behaviour] for behaviour, _ in configs]
     assert configs[host.world.ending("client").winner] == min(
         (c for c in configs if VERDICTS[c[0]] == "ok"), key=lambda c: c[1]
     )
     assert not condemned & host.launched()
-    assert not host.stored.suspects
+    assert not host.stored.in_flight
 
 
 @pytest.mark.parametrize("loses_power", [False, True])
@@ -79,7 +79,7 @@ def test_a_config_that_takes_the_host_down_is_given_up_and_no_other_with_it(seed
     killers = chance.choices(KILLERS, k=chance.randint(1, 2))
     configs = configs_with(chance, killers)
     host = Host(seed, configs, tmp_path, loses_power)
-    outcomes = host.until_done(most_deaths=MOST_STRIKES * len(killers) + loses_power)
+    outcomes = host.until_done(most_deaths=MAX_CRASH_COUNT * len(killers) + loses_power)
     assert [outcome.status for outcome in outcomes] == ["ok" if each == "good" else "error" for each, _ in configs]
     assert all("pool or host went down" in outcome.detail for outcome in outcomes if outcome.status == "error")
     assert configs[host.world.ending("client").winner] == ("good", 1010)
@@ -94,15 +94,15 @@ def test_what_is_in_flight_is_written_down_before_it_is_ordered(seed):
 
     def perform_and_check(effects):
         perform(effects)  # the server, too, writes a step's changes before it sends
-        strikes = {c.trial: c.suspect.strikes for c in world.changes if isinstance(c, SaveSuspect)}
+        crash_count = {c.trial: c.suspect.crash_count for c in world.changes if isinstance(c, SaveInFlight)}
         for order in (getattr(effect, "message", None) for effect in effects):
             if isinstance(order, m.Run):
                 orders.append(order)
-                assert world.synced and strikes[WHOLE_SEARCH]
-                assert all(strikes[jobs[task.job].id] == 1 for task in order.tasks)
+                assert world.synced and crash_count[WHOLE_SEARCH]
+                assert all(crash_count[jobs[task.job].id] == 1 for task in order.tasks)
 
     world.perform = perform_and_check
-    world.search("client", jobs, Recollection())
+    world.search("client", jobs, StoredResults())
     world.run()
     assert len(orders) >= len(jobs)
 
@@ -113,4 +113,4 @@ def test_a_client_that_leaves_casts_no_suspicion(seed, tmp_path):
     world.search("client", [job_of("good", 1000 + n) for n in range(9)], remembered([], tmp_path))
     countdown = iter(range(20 + seed * 3, -100_000, -1))
     world.run(lambda: next(countdown) == 0 and world.say("client", m.Goodbye()))
-    assert not remembered(world.changes, tmp_path).suspects
+    assert not remembered(world.changes, tmp_path).in_flight

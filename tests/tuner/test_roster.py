@@ -2,7 +2,7 @@ import pytest
 
 from tunepool.coordinator.roster import SETUP_SECONDS, Roster
 from tunepool.protocol import messages as m
-from tunepool.protocol.versions import own_versions
+from tunepool.runtime.host.env import own_versions
 
 
 @pytest.mark.parametrize(

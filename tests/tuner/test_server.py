@@ -15,22 +15,33 @@ from strategies import any_message, seeded, values_of
 from support import PATIENCE
 from tunepool.coordinator.listener import Listener
 from tunepool.coordinator.server import Server
-from tunepool.coordinator.terms import Terms
+from tunepool.coordinator.terms import DaemonConfig
 from tunepool.protocol import limits
 from tunepool.protocol import messages as m
-from tunepool.protocol.jobs import Blob, Device, Environment, Outcome, Place, Region, Status
-from tunepool.protocol.routes import Route
+from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.transport import Connection, Refused, send_parts
-from tunepool.protocol.versions import Versions, own_versions
-from tunepool.store.exchange import lines_of, merged, results_in
+from tunepool.protocol.types import (
+    Blob,
+    Device,
+    Environment,
+    MemoryKind,
+    Outcome,
+    PoolKind,
+    Region,
+    Status,
+    TimingMode,
+    Versions,
+)
+from tunepool.runtime.host.env import own_versions
 from tunepool.store.journal import line_of
-from tunepool.store.keeper import Keeper
-from tunepool.store.records import Recollection, Record, SaveRecord
+from tunepool.store.keeper import AsyncWriter
+from tunepool.store.records import Record, SaveRecord, StoredResults
+from tunepool.store.sync import lines_of, merged, results_in
 
 NODE = m.NodeJoined((Device("gpu", "model"),), 1, own_versions(), "host")
 OPEN = m.OpenSearch(
     *("search", PROBLEM, False, 0, None, (), (), Environment("client", {}, {}, (), "/"), Blob(b""), ()),
-    *(30, 30, True, None, True, own_versions(), Blob(b"")),
+    *(30, 30, True, None, TimingMode.RACE, own_versions(), PoolKind.DAEMON, Blob(b"")),
 )
 JOBS = m.AddJobs("search", (job_of("good", 1), job_of("good", 2)))
 names = (f"peer-{number}" for number in itertools.count())
@@ -38,10 +49,10 @@ names = (f"peer-{number}" for number in itertools.count())
 
 class Rig:
     def __init__(self, folder, stack, **terms):
-        self._route, self._stack = Route(f"ipc://{folder}/socket", private=True), stack
+        self._endpoint, self._stack = Endpoint(f"ipc://{folder}/socket", private=True), stack
         self.listener = stack.enter_context(closing(Listener(heartbeat_timeout=PATIENCE)))
-        self.listener.bind(self._route.address)
-        self.server = Server(self.listener, Keeper(folder / "home", None), Terms(PATIENCE, **terms))
+        self.listener.bind(self._endpoint.address)
+        self.server = Server(self.listener, AsyncWriter(folder / "home", None), DaemonConfig(PATIENCE, **terms))
         self._unread = 0
         receive = self.listener.receive
 
@@ -52,7 +63,7 @@ class Rig:
         self.listener.receive = receive_and_count
 
     def connect(self, name=None):
-        return self._stack.enter_context(closing(Connection(self._route, name or next(names))))
+        return self._stack.enter_context(closing(Connection(self._endpoint, name or next(names))))
 
     def say(self, connection, *messages):
         """And let the server deal with them. A list stands for frames, which are sent as they are."""
@@ -137,7 +148,7 @@ def test_a_search_takes_orders_only_from_its_client(rig):
 
 def test_inputs_over_the_limit_are_refused_before_they_are_sent(rig):
     node, job = rig.say(rig.connect(), NODE), dataclasses.replace(JOBS.jobs[0], compiles=())
-    client = rig.say(rig.connect(), opened(regions=(Region(Place.HOST, 0, 1 << 40),)), m.AddJobs("search", (job,)))
+    client = rig.say(rig.connect(), opened(regions=(Region(MemoryKind.HOST, 0, 1 << 40),)), m.AddJobs("search", (job,)))
     rig.say(rig.hire(node), m.ContentsWanted("search"))
     assert_refused(rig, [], "1,024.0 GiB more", client)
 
@@ -174,14 +185,14 @@ def test_a_client_is_told_the_suspects_that_no_store_will_tell_the_next_coordina
     rig.hire(node), rig.hire(node)  # a device worker and a compile worker
     rig.say(client, m.AskStatus())
     heard = itertools.takewhile(lambda each: not isinstance(each, m.StatusReport), iter(client.receive, None))
-    lines = b"".join(each.lines.data for each in heard if isinstance(each, m.Learned))
-    assert merged(PROBLEM, Recollection(), lines)[0].strikes(JOBS.jobs[0].id) == told
+    lines = b"".join(each.lines.data for each in heard if isinstance(each, m.StoreUpdates))
+    assert merged(PROBLEM, StoredResults(), lines)[0].crash_count(JOBS.jobs[0].id) == told
 
 
 def test_a_clients_winner_does_not_outlive_its_timings():
     def store(winner, **times):
         records = {(name, ""): Record(name, "", "", Outcome(Status.OK, samples=(us,))) for name, us in times.items()}
-        return Recollection(records, winner)
+        return StoredResults(records, winner)
 
     old, new = store({"field": "a"}, a=1.0, b=2.0), store({"wider field": "b"}, a=9.0, b=2.0, c=3.0)
     both, news = merged(PROBLEM, new, lines_of(PROBLEM, old))
@@ -196,7 +207,7 @@ def aimed(message):
     return structs.replace(message, **{name: value for name, value in changes.items() if hasattr(message, name)})
 
 
-ANSWERS = st.one_of([values_of(kind) for kind in (m.Timed, m.Failed, m.Broken, m.CompileWanted, m.Built, m.Ready)])
+ANSWERS = st.one_of([values_of(kind) for kind in (m.Timed, m.Failed, m.Fatal, m.CompileWanted, m.Built, m.Ready)])
 SAMPLES = st.lists(st.floats(), max_size=2).map(lambda samples: m.Timed((tuple(samples),), ({},)))
 ROLES = "client", "node", "device", "compiler", "stranger"
 

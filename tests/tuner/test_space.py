@@ -11,8 +11,7 @@ import pytest
 import triton
 
 from tunepool import Space
-from tunepool.search.parameters import parameters_of
-from tunepool.search.space import Listed, space_of
+from tunepool.strategies.space import Listed, parameters_of, space_of
 
 
 def random_space(chance):

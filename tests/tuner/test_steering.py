@@ -6,9 +6,9 @@ import pytest
 
 from tunepool import Space, Strategy, Trial
 from tunepool.client.dissent import Dissent
-from tunepool.protocol.jobs import Finding, Outcome, Status
-from tunepool.search.policy import Policy
-from tunepool.search.steering import Steering
+from tunepool.options import SearchPolicy
+from tunepool.protocol.types import Outcome, OutputCheck, Status
+from tunepool.search.strategy_runner import StrategyRunner
 
 SPACE = Space({"n": range(60)})
 
@@ -30,7 +30,7 @@ class Careless(Strategy):
 class Run:
     def __init__(self, policy, cases=1, workers=4, baseline=None, voters=()):
         self.now, self.strategy = 0.0, policy.new_strategy()
-        self.steering = Steering(policy, self.strategy, SPACE, 0, cases, baseline, (), voters, lambda: self.now)
+        self.steering = StrategyRunner(policy, self.strategy, SPACE, 0, cases, baseline, (), voters, lambda: self.now)
         self.steering.workers, self.open, self.most_in_flight = workers, set(range(cases)), 0
         self.asked = {case: [] if baseline is None else [baseline] for case in self.open}
         for case in self.open:
@@ -62,7 +62,7 @@ class Run:
 def test_each_case_gets_its_budget_of_distinct_configs_and_every_result_is_told(seed):
     chance = random.Random(seed)
     budget, cases, workers = chance.choice([1, 7, 59, 60, 500, None]), chance.randint(1, 5), chance.randint(1, 12)
-    run = Run(Policy(Careless(), budget), cases, workers, baseline=chance.choice([None, 3, 60]))
+    run = Run(SearchPolicy(Careless(), budget), cases, workers, baseline=chance.choice([None, 3, 60]))
     extra = len(run.asked[0])
     assert run.go(lambda position: chance.uniform(0.1, 2)) == []
     for case, asked in run.asked.items():
@@ -80,19 +80,19 @@ def test_a_straggler_holds_up_neither_the_others_nor_the_end():
         run.steering.note_straggler(0, position)
         return 500
 
-    slow, run = [], Run(Policy(Careless(), 40))
+    slow, run = [], Run(SearchPolicy(Careless(), 40))
     left = run.go(seconds_of)
     assert (left, len(run.asked[0]), run.now < 30) == (slow, 40, True)
 
 
 def test_time_runs_from_the_first_trial_and_not_out_on_the_baseline_or_before_a_first_success():
-    run = Run(Policy("random", time_budget=3))
+    run = Run(SearchPolicy("random", time_budget=3))
     assert run.go(lambda position: 2)
     assert 5 <= run.now < 5.4
-    run = Run(Policy("random", time_budget=3), baseline=60)
+    run = Run(SearchPolicy("random", time_budget=3), baseline=60)
     run.go(lambda position: 9 if position == 60 else 2)
     assert 9 <= run.now < 9.3
-    run = Run(Policy("exhaustive", time_budget=1), workers=1)
+    run = Run(SearchPolicy("exhaustive", time_budget=1), workers=1)
     assert run.go(lambda position: 5 + position, succeeds=lambda position: position > 8) == [10]
 
 
@@ -104,7 +104,7 @@ def test_voters_come_first_and_a_strategy_that_has_nothing_new_is_not_pestered()
             self.asks += 1
             return [{"n": 7}, {"n": 8}]
 
-    run = Run(Policy(Stuck()), voters=[3, 8, 5])
+    run = Run(SearchPolicy(Stuck()), voters=[3, 8, 5])
     run.go(lambda position: 1)
     assert (run.asked, run.strategy.asks < 20) == ({0: [3, 8, 5, 7]}, True)
 
@@ -115,19 +115,21 @@ def test_a_config_from_outside_the_space_is_refused_by_name():
             return [{"n": -1}]
 
     with pytest.raises(ValueError, match=r"Wild.ask gave {'n': -1}, which is not in the space"):
-        Run(Policy(Wild())).go(lambda position: 1)
+        Run(SearchPolicy(Wild())).go(lambda position: 1)
 
 
-def standings(findings, voters=range(24)):
+def standings(output_checks, voters=range(24)):
     dissent, told = Dissent(voters.__contains__), {}
-    for position, finding in enumerate(findings):
-        outcome = Outcome(Status.OK, samples=(1.0,), findings={} if finding is None else {"out": finding})
+    for position, output_check in enumerate(output_checks):
+        outcome = Outcome(
+            Status.OK, samples=(1.0,), output_checks={} if output_check is None else {"out": output_check}
+        )
         told |= dissent.verdicts(position, outcome, Trial(position, Status.OK, 1.0))
     return [position for position, trial in sorted(told.items()) if trial.status == "wrong_result"]
 
 
 def test_a_strategy_hears_early_of_configs_that_disagree_with_most():
-    right, wrong, elsewhere = Finding("a/1"), Finding("a/0"), Finding("b/0")
+    right, wrong, elsewhere = OutputCheck("a/1"), OutputCheck("a/0"), OutputCheck("b/0")
     assert standings([wrong, right, right, None, elsewhere, *[right] * 22, *[wrong] * 30]) == [0, 3, *range(27, 57)]
     assert standings([right, elsewhere] * 10) == []
-    assert standings([Finding(f"a/{layout % 3}") for layout in range(20)]) == []
+    assert standings([OutputCheck(f"a/{layout % 3}") for layout in range(20)]) == []

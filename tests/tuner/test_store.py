@@ -14,13 +14,13 @@ from contextlib import closing
 import pytest
 
 from support import Doorbell, contents, in_a_fork
-from tunepool.protocol.jobs import Outcome, Problem, Status
+from tunepool.protocol.types import Outcome, Problem, Status
+from tunepool.runtime.host.files import Lock
 from tunepool.store import journal, winners
 from tunepool.store.errors import StoreError, UnknownFormat
-from tunepool.store.home import Home
-from tunepool.store.keeper import Keeper
-from tunepool.store.locks import Lock
+from tunepool.store.keeper import AsyncWriter
 from tunepool.store.records import Record, SaveRecord, SaveWinner
+from tunepool.store.store import Store
 
 PROBLEM = Problem("problem", "kernel", "()", "model")
 OLD = {"result.json": b"old", "binary": b"old" * 9000, "only in the old": b""}
@@ -35,7 +35,7 @@ def timing(trial, time_us=1.0):
 
 
 def trials_in(folder):
-    return {trial for trial, _ in Home(folder, pytest.fail).recall(PROBLEM.id).records}
+    return {trial for trial, _ in Store(folder, pytest.fail).load(PROBLEM.id).records}
 
 
 def faulted(save, number, fault):
@@ -88,16 +88,16 @@ def test_a_fault_at_any_write_of_a_winner_leaves_the_old_folder_or_the_new(tmp_p
 def test_a_fault_at_any_write_of_trials_leaves_all_of_them_or_none(tmp_path, through, fault):
     changes, seen = [timing("old", 2.0), timing("new"), SaveWinner(PROBLEM, "field", "new")], []
     for number in itertools.count():
-        home = Home(tmp_path / str(number), print)
+        home = Store(tmp_path / str(number), print)
         home.apply([timing("old")])
         if through == "a journal":
             (path := journal.new_path(home.folder)).parent.mkdir()
             path.write_bytes(b"".join(map(journal.line_of, changes)))
         if not faulted(
-            lambda home=home: home.recall("") if through == "a journal" else home.apply(changes), number, fault
+            lambda home=home: home.load("") if through == "a journal" else home.apply(changes), number, fault
         ):
             break
-        stored = home.recall(PROBLEM.id)
+        stored = home.load(PROBLEM.id)
         seen.append(({trial: each.outcome.time_us for (trial, _), each in stored.records.items()}, stored.winners))
     old, new = ({"old": 1}, {}), ({"old": 2, "new": 1}, {"field": "new"})
     assert seen and all(each in ([new] if through == "a journal" else [old, new]) for each in seen)
@@ -112,12 +112,12 @@ def test_a_part_that_goes_missing_while_it_is_saved_publishes_nothing(tmp_path, 
 
 
 def test_a_trial_outlives_a_coordinator_that_never_reached_the_database(tmp_path):
-    Home(tmp_path, pytest.fail).apply([timing("first")])
+    Store(tmp_path, pytest.fail).apply([timing("first")])
 
     def coordinator():
         with closing(sqlite3.connect(tmp_path / "trials.sqlite")) as rival:
             rival.execute("BEGIN EXCLUSIVE")
-            Keeper(tmp_path, tmp_path / "handover").save([timing("second")], journal.line_of(timing("second")))
+            AsyncWriter(tmp_path, tmp_path / "handover").save([timing("second")], journal.line_of(timing("second")))
             os.kill(os.getpid(), signal.SIGKILL)
 
     assert in_a_fork(coordinator) == -signal.SIGKILL
@@ -146,7 +146,7 @@ def test_a_live_writers_journal_is_left_alone(tmp_path):
 
 
 def test_readers_that_start_together_all_see_what_a_dead_process_left(tmp_path):
-    Home(tmp_path, pytest.fail).apply([timing("first")])
+    Store(tmp_path, pytest.fail).apply([timing("first")])
     together = threading.Barrier(8)
 
     def reader(_):
@@ -154,7 +154,7 @@ def test_readers_that_start_together_all_see_what_a_dead_process_left(tmp_path):
         return trials_in(tmp_path)
 
     for trial in map(str, range(5)):
-        journal.LastWords(tmp_path).leave(journal.line_of(timing(trial)))
+        journal.CrashEntry(tmp_path).leave(journal.line_of(timing(trial)))
         with ThreadPoolExecutor(8) as threads:
             assert all(trial in seen for seen in threads.map(reader, range(8)))
 
@@ -183,7 +183,7 @@ def test_a_damaged_database_is_set_aside_whole(tmp_path):
     (tmp_path / "trials.sqlite").write_bytes(b"rubbish" * 999)
     with pytest.raises(StoreError, match=r"not a database\. It is now trials\.sqlite\.damaged-"):
         trials_in(tmp_path)
-    Home(tmp_path, pytest.fail).apply([timing("first")])
+    Store(tmp_path, pytest.fail).apply([timing("first")])
     assert trials_in(tmp_path) == {"first"}
     assert [path.read_bytes() for path in tmp_path.glob("*.damaged-*")] == [b"rubbish" * 999]
 
@@ -191,9 +191,9 @@ def test_a_damaged_database_is_set_aside_whole(tmp_path):
 def test_a_newer_database_is_refused_by_name_and_left_alone_with_its_journals(tmp_path):
     with closing(sqlite3.connect(tmp_path / "trials.sqlite")) as connection:
         connection.execute("PRAGMA user_version = 99")
-    journal.LastWords(tmp_path).leave(b'["SomethingNew", {}]\n')
-    home, before = Home(tmp_path, pytest.fail), contents(tmp_path)
-    for use in (lambda: home.recall("problem"), lambda: home.apply([timing("first")])):
+    journal.CrashEntry(tmp_path).leave(b'["SomethingNew", {}]\n')
+    home, before = Store(tmp_path, pytest.fail), contents(tmp_path)
+    for use in (lambda: home.load("problem"), lambda: home.apply([timing("first")])):
         with pytest.raises(UnknownFormat, match=r"trials\.sqlite has format 99"):
             use()
     assert contents(tmp_path) == before

@@ -4,7 +4,8 @@ import pytest
 
 from simulation import ON_ZEROS, World, job_of, remembered
 from tunepool.protocol import messages as m
-from tunepool.store.records import Recollection
+from tunepool.protocol.types import TimingMode
+from tunepool.store.records import StoredResults
 
 OK, STRAY = "ok", "out_of_bounds"
 X, Y, BOTH = "strays at x", "strays at y", "strays at x y"
@@ -14,7 +15,7 @@ def searched(behaviours, world=None, stored=None, meddle=lambda: None, **fields)
     """The configs are in the order of their speed."""
     world = world or World(0)
     jobs = [job_of(behaviour, 1000 + 10 * n) for n, behaviour in enumerate(behaviours)]
-    world.search("client", jobs, stored or Recollection(), **fields)
+    world.search("client", jobs, stored or StoredResults(), **fields)
     world.run(meddle)
     return world
 
@@ -28,7 +29,7 @@ def warnings(world):
 
 
 def guarded(world):
-    return [order.tasks[0].job for _, order in world.runs if order.effort.guard_pages]
+    return [order.tasks[0].job for _, order in world.runs if order.sampling.guard_pages]
 
 
 def test_a_sound_leader_is_the_only_one_to_be_tried():
@@ -37,7 +38,7 @@ def test_a_sound_leader_is_the_only_one_to_be_tried():
 
 
 def test_a_thorough_search_tries_all():
-    world = searched(["good", X, "good", Y], thorough=True)
+    world = searched(["good", X, "good", Y], timing=TimingMode.FULL)
     assert statuses(world) == [OK, STRAY, OK, STRAY]
 
 
@@ -67,7 +68,7 @@ def test_the_fastest_config_that_stays_in_bounds_wins_whatever_is_killed(seed, t
 
 def test_strays_among_the_fastest_cost_one_more_race_in_all():
     one, many = (searched([X] * count + ["good"] * 20) for count in (1, 6))
-    finals = [sum(order.effort.samples == 90 for _, order in world.runs) for world in (one, many)]
+    finals = [sum(order.sampling.samples == 90 for _, order in world.runs) for world in (one, many)]
     assert finals == [2, 2]
 
 

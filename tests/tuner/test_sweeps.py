@@ -7,10 +7,10 @@ import pytest
 from simulation import VERDICTS, PoolDown, World, job_of
 from tunepool.coordinator.race import FULL
 from tunepool.protocol import messages as m
-from tunepool.protocol.jobs import Outcome, Status
-from tunepool.store.records import Recollection, SaveSuspect, Suspect
+from tunepool.protocol.types import Outcome, Status, TimingMode
+from tunepool.store.records import InFlight, SaveInFlight, StoredResults
 
-NOTHING = Recollection()
+NOTHING = StoredResults()
 
 
 class Cramped(World):
@@ -64,7 +64,7 @@ def test_a_timeline_has_every_compile_trial_and_restart_once(seed):
     sweep(world, 3, configs := some_configs(world.chance))
     world.run()
     heard = [each for messages in world.heard.values() for each in messages if isinstance(each, m.Timeline)]
-    doings = [activity.doing for each in heard for activity in each.activities]
+    doings = [activity.kind for each in heard for activity in each.activities]
     kinds = [kind for kind, _ in configs]
     assert doings.count("compile") == len(world.builds)
     assert doings.count("trial") == 3 * (len(kinds) - kinds.count("bad source"))
@@ -97,14 +97,14 @@ def test_an_impatient_end_drops_what_waits_but_never_the_baseline_or_the_only_ho
 
     def finish():
         if sum(isinstance(each, m.TrialDone) for each in world.heard["client"]) >= after and not said:
-            said.append(world.say("client", m.FinishSearch("client", impatient=True)))
+            said.append(world.say("client", m.FinishSearch("client", drop_pending=True)))
 
     world.run(finish)
     done = {each.job: each.outcome for each in world.heard["client"] if isinstance(each, m.TrialDone)}
     assert done[11].status == "ok"
     assert 0 not in done or not after
     assert world.ending("client").winner == min(job for job in done if job)
-    staffing = [each.workers for each in world.heard["client"] if isinstance(each, m.Staffing)]
+    staffing = [each.workers for each in world.heard["client"] if isinstance(each, m.WorkerCount)]
     assert staffing[-1] == 4 + len(world.devices)
 
 
@@ -112,8 +112,8 @@ def test_an_impatient_end_drops_what_waits_but_never_the_baseline_or_the_only_ho
 def test_a_steered_searchs_suspects_run_alone_before_all_are_added(seed):
     world = World(seed, devices=2, cores=3)
     jobs = [job_of(*config) for config in some_configs(world.chance)]
-    suspects = {job.id: Suspect(job.label, 1) for job in world.chance.sample(jobs, 3)}
-    world.search("client", jobs, Recollection(suspects=suspects), finish=False, steered=True)
+    suspects = {job.id: InFlight(job.label, 1) for job in world.chance.sample(jobs, 3)}
+    world.search("client", jobs, StoredResults(in_flight=suspects), finish=False, steered=True)
     said = []
 
     def finish_once_all_are_in():
@@ -121,7 +121,7 @@ def test_a_steered_searchs_suspects_run_alone_before_all_are_added(seed):
         running = [jobs[work.batch.jobs[0]].id for work in running if getattr(work, "batch", None)]
         assert said or len(running) == 1 or suspects.keys().isdisjoint(running)
         if len({each.job for each in world.heard["client"] if isinstance(each, m.TrialDone)}) == 13 and not said:
-            said.append(world.say("client", m.FinishSearch("client", impatient=True)))
+            said.append(world.say("client", m.FinishSearch("client", drop_pending=True)))
 
     world.run(finish_once_all_are_in)
     assert world.ending("client").winner is not None
@@ -132,9 +132,9 @@ def test_a_steered_searchs_suspects_run_alone_before_all_are_added(seed):
 def test_the_baseline_is_timed_beside_the_winner(seed, thorough):
     world = World(seed, devices=1 + seed % 3)
     jobs = [replace(job_of("good", 3000), is_baseline=True), *(job_of("good", 1000 + seed * n) for n in range(1, 15))]
-    world.search("client", jobs, NOTHING, thorough=thorough)
+    world.search("client", jobs, NOTHING, timing=TimingMode.FULL if thorough else TimingMode.RACE)
     world.run()
-    last = [order for _, order in world.runs if order.effort.samples][-1]
+    last = [order for _, order in world.runs if order.sampling.samples][-1]
     assert {0, world.ending("client").winner} <= {task.job for task in last.tasks}
     assert len(last.tasks) <= 8
     assert all(len(each.samples) == FULL.samples for each in world.outcomes("client")) == thorough
@@ -148,14 +148,14 @@ def test_wrong_configs_that_a_strategy_has_gathered_do_not_outvote_the_first_one
     world.search("client", jobs, NOTHING)
     world.run()
     assert [each.status for each in world.outcomes("client")] == ["ok"] * 13 + ["wrong_result"] * 60
-    assert (world.ending("client").winner, world.ending("client").doubt) == (12, "")
+    assert (world.ending("client").winner, world.ending("client").unverified_reason) == (12, "")
 
 
 def test_a_vote_without_enough_voters_verifies_nothing():
     world = World(0)
     world.search("client", [replace(job_of("good", 100 + n), votes=n < 2) for n in range(9)], NOTHING)
     world.run()
-    assert "too few of the configs that were drawn at random ran" in world.ending("client").doubt
+    assert "too few of the configs that were drawn at random ran" in world.ending("client").unverified_reason
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -166,14 +166,16 @@ def test_a_config_that_takes_the_host_down_costs_no_other_case_a_config(seed):
         world = World(seed * 100 + attempt, devices=2 + seed % 2)
         for case, extra in enumerate(poisons):
             jobs = [job_of(kind, 100 + n) for n, kind in enumerate(["good", "good", *extra, "good"])]
-            world.search(f"case {case}", jobs, Recollection(suspects=dict(suspects[case])), owner="sweeper", sweep="s")
+            world.search(
+                f"case {case}", jobs, StoredResults(in_flight=dict(suspects[case])), owner="sweeper", sweep="s"
+            )
         try:
             world.run()
             break
         except PoolDown:
             for search, change in zip(world.searches_of_changes, world.changes, strict=True):
-                if isinstance(change, SaveSuspect):
-                    suspects[int(search[-1])][change.trial] = change.suspect
+                if isinstance(change, SaveInFlight):
+                    suspects[int(search[-1])][change.trial] = change.in_flight
     for case, extra in enumerate(poisons):
         assert [each.status for each in world.outcomes(f"case {case}")] == ["ok", "ok", *["error"] * len(extra), "ok"]
 

@@ -5,13 +5,13 @@ import random
 import pytest
 
 from tunepool.client.dissent import Dissent
-from tunepool.client.results import Trial
 from tunepool.coordinator.jury import FULL_HEARING, Hearing, Jury
-from tunepool.protocol import cell_runs
-from tunepool.protocol.jobs import Blob, Checking, Finding, Job, Outcome, Status
+from tunepool.protocol.types import Blob, Checking, Job, Outcome, OutputCheck, Status
+from tunepool.results import Trial
+from tunepool.runtime import cell_runs
 
-RIGHT, OTHER = Finding("w/0", telling=True, fills=True), Finding("w/1", telling=True, fills=True)
-ALL_NAN = Finding("w/2", is_nan=True)
+RIGHT, OTHER = OutputCheck("w/0", informative=True, fills=True), OutputCheck("w/1", informative=True, fills=True)
+ALL_NAN = OutputCheck("w/2", is_nan=True)
 
 
 def random_ballots(chance):
@@ -31,7 +31,7 @@ def test_only_a_real_output_can_win_where_there_is_one(seed):
     chance = random.Random(seed)
     for _ in range(300):
         ballots = random_ballots(chance)
-        real = {job for job, findings in ballots.items() if findings.get("out", ALL_NAN).telling}
+        real = {job for job, output_checks in ballots.items() if output_checks.get("out", ALL_NAN).informative}
         jury = final_jury(ballots, voters=chance.choice([range(3), range(12)]))
         assert set() < jury.eligible(ballots) <= (real or set(ballots))
         assert not real or real - jury.outvoted(ballots).keys()
@@ -44,7 +44,7 @@ def test_a_strategy_hears_in_the_end_what_the_final_vote_decides(seed):
         ballots, voters = random_ballots(chance), set(chance.sample(range(12), chance.randint(3, 12)))
         dissent, told = Dissent(voters.__contains__), {}
         for job in chance.sample(list(ballots), len(ballots)):
-            outcome = Outcome(Status.OK, samples=(1.0,), findings=ballots[job])
+            outcome = Outcome(Status.OK, samples=(1.0,), output_checks=ballots[job])
             told |= dissent.verdicts(job, outcome, Trial(job, Status.OK, 1.0))
         heard = {job for job, trial in told.items() if trial.status is Status.WRONG_RESULT}
         assert heard == final_jury(ballots, voters).outvoted(ballots).keys(), (ballots, voters)

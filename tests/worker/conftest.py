@@ -3,7 +3,7 @@ from contextlib import closing
 import pytest
 
 from tunepool.coordinator.listener import Listener
-from tunepool.protocol.routes import Route
+from tunepool.protocol.endpoints import Endpoint
 from tunepool.worker.assignment import Assignment
 from tunepool.worker.post import Post
 from tunepool.worker.shared_state import SharedState
@@ -15,7 +15,7 @@ def linked(tmp_path_factory):
     folder = tmp_path_factory.mktemp("s")
     address, path = f"ipc://{folder}/socket", tmp_path_factory.mktemp("locks") / "gpu"
     post = Post(
-        Assignment("worker", Route(address, private=True), None, "", (str(path),), str(folder), 0), SharedState()
+        Assignment("worker", Endpoint(address, private=True), None, "", (str(path),), str(folder), 0), SharedState()
     )
     with closing(Listener()) as coordinator, closing(post._connection):
         coordinator.bind(address)

@@ -5,9 +5,9 @@ import random
 import pytest
 import torch
 
-from tunepool.protocol.jobs import Blob, Place, Region
-from tunepool.protocol.payload.check import Check
-from tunepool.protocol.payload.views import View, tensor_layout
+from tunepool.protocol.types import Blob, MemoryKind, Region
+from tunepool.runtime.check import Check
+from tunepool.runtime.payload.tensors import View, tensor_layout
 from tunepool.worker.device.comparison import Rules
 from tunepool.worker.device.copies import BLOCK_BYTES, BlockCopy, WholeCopy
 from tunepool.worker.device.cpu import CpuBackend
@@ -27,7 +27,7 @@ class Loaded:
         self.original = torch.randn(ROWS, WIDTH, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
         data = self.original.numpy().tobytes()
         self.workspace = Workspace(CpuBackend())
-        assert self.workspace.fill((Region(Place.GPU, 1024, len(data)),), (Blob(data),))
+        assert self.workspace.fill((Region(MemoryKind.GPU, 1024, len(data)),), (Blob(data),))
         for name, index in views.items():
             view = self.original[index]
             self.workspace.views.append(View(name, 0, view.storage_offset() * 8, tensor_layout(view)))
@@ -83,7 +83,7 @@ def test_a_reference_judges_blocks_that_it_has_not_written(monkeypatch):
     for wrong in ([(50, 1), (7, 1)], []):
         with pytest.raises(WrongResult, match="pool: in the parts of its storage that are written"):
             judge.judge(0, loaded.launch(*wrong), RULES)
-    assert judge.judge(0, loaded.launch((50, 1)), RULES)["pool"].telling
+    assert judge.judge(0, loaded.launch((50, 1)), RULES)["pool"].informative
 
 
 def test_a_large_argument_that_is_handed_back_is_not_copied(monkeypatch):

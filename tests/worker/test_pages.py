@@ -9,9 +9,9 @@ import pytest
 import torch
 import triton
 
-from tunepool.protocol import cuda
-from tunepool.protocol.jobs import GuardPages
-from tunepool.protocol.payload.memory import as_bytes
+from tunepool.protocol.types import GuardPages
+from tunepool.runtime.backends import cuda_driver
+from tunepool.runtime.payload.tensors import as_bytes
 from tunepool.worker.device.cuda_pages import CudaPages, GpuMemory
 from tunepool.worker.device.pages import UNMAPPED_BYTES, HostPages, copy_to_edge
 
@@ -36,7 +36,7 @@ def free_bytes(paper_library, monkeypatch):
         array.owner = memory
         return torch.frombuffer(array, dtype=torch.uint8)
 
-    monkeypatch.setattr(cuda, "_driver", lambda: paper_library)
+    monkeypatch.setattr(cuda_driver, "_driver", lambda: paper_library)
     monkeypatch.setattr(GpuMemory, "as_tensor", as_tensor)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     free = ctypes.c_size_t.in_dll(paper_library, "free_bytes")
@@ -58,8 +58,8 @@ def pages(request):
 def is_readable(pages, address):
     if pages.device == "cuda":
         try:
-            cuda.read(address, 1)
-        except cuda.DriverError:
+            cuda_driver.read(address, 1)
+        except cuda_driver.DriverError:
             return False
         return True
     reader, writer = os.pipe()
@@ -113,7 +113,7 @@ def test_pages_last_as_long_as_any_view_and_are_freed_when_memory_runs_out(free_
     kept = pages.allocate(1, False, False).untyped_storage()[8:16]
     for _ in range(5):
         pages.allocate(4 * MIB, False, False).fill_(1)
-    with pytest.raises(cuda.DriverError, match="out of memory"):
+    with pytest.raises(cuda_driver.DriverError, match="out of memory"):
         pages.allocate(6 * MIB, False, False)
     pages.release()
     assert (as_bytes(kept).fill_(7).sum(), free_bytes.value) == (56, 4 * MIB)

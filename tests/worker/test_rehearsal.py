@@ -5,9 +5,9 @@ import sys
 
 import pytest
 
-from tunepool.protocol.cuda import DriverError
-from tunepool.protocol.jobs import Place
 from tunepool.protocol.messages import Load, Ready, Release
+from tunepool.protocol.types import MemoryKind
+from tunepool.runtime.backends.cuda_driver import DriverError
 from tunepool.worker.device.cpu import CpuBackend
 from tunepool.worker.device.rehearsal import rehearse
 from tunepool.worker.growth import Growth
@@ -18,7 +18,7 @@ def test_it_gives_way_before_any_of_its_kernels_and_can_be_begun_again(monkeypat
 
     def steps_taken(needed_at):
         steps = itertools.count()
-        return rehearse(CpuBackend(), Place.HOST, lambda: next(steps) == needed_at), next(steps)
+        return rehearse(CpuBackend(), MemoryKind.HOST, lambda: next(steps) == needed_at), next(steps)
 
     finished, steps = steps_taken(None)
     assert finished
@@ -51,7 +51,7 @@ def test_a_standby_without_the_memory_to_rehearse_lives_on():
         def allocate(self, place, size):
             raise DriverError("CUDA error 2: out of memory", 2)
 
-    assert rehearse(Full(), Place.HOST, lambda: False)
+    assert rehearse(Full(), MemoryKind.HOST, lambda: False)
 
 
 def test_a_chore_is_no_growth_and_hides_none(monkeypatch):

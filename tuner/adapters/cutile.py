@@ -19,14 +19,12 @@ from tunepool.adapters import cutile_binary as binary
 from tunepool.adapters.cutile_binary import Blueprint, Order
 from tunepool.api import winner_files
 from tunepool.api.subject import Candidate, Outdated, Recorded, Subject
-from tunepool.client import built
-from tunepool.protocol.digest import digest
-from tunepool.protocol.identity import fingerprint
-from tunepool.protocol.jobs import Blob, Builder, Compile, Target
-from tunepool.protocol.ownership import is_local
-from tunepool.protocol.payload.building import pack_for_build
-from tunepool.protocol.payload.containers import map_leaves
-from tunepool.store.manifest import Files
+from tunepool.protocol.types import Blob, Builder, Compile, Target, digest
+from tunepool.runtime.build import build_files_in, build_from_files, pack_for_build
+from tunepool.runtime.payload.arguments import map_leaves
+from tunepool.runtime.payload.fingerprint import fingerprint
+from tunepool.runtime.payload.user_code import is_local
+from tunepool.store.winners import FolderContents
 
 
 class TileKernel(Subject):
@@ -109,11 +107,11 @@ class _Recorded(Recorded):
         request = pack_for_build((self._order, self._target), f"the kernel {self._order.blueprint.function.__name__}")
         return (Compile(self._id, Builder.PYTHON, pack_for_build(binary.build, "build"), request),)
 
-    def files(self, artifacts: Mapping[str, Blob]) -> Files:
+    def files(self, artifacts: Mapping[str, Blob]) -> FolderContents:
         return winner_files.of_built_kernel(self._order.blueprint.function, self._described, artifacts[self._id])
 
-    def install(self, files: Files) -> Any:
-        if not self._order.is_source_of(compiled := built.from_files(built.among(files))):
+    def install(self, files: FolderContents) -> Any:
+        if not self._order.is_source_of(compiled := build_from_files(build_files_in(files))):
             raise Outdated("the kernel compiles to other code in this process than it did in a compile worker")
         return self._order.blueprint.over(compiled, may_compile=True)
 

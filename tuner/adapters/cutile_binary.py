@@ -18,15 +18,14 @@ from cuda.tile._cext import TileContext, default_tile_context, get_compute_capab
 from cuda.tile._passes.ast2hir import HirMode, get_function_hir
 from cuda.tile.compilation import CallingConvention, KernelSignature
 
-from tunepool.protocol import settings
-from tunepool.protocol.cuda import GRID_LIMITS
-from tunepool.protocol.digest import digest
-from tunepool.protocol.folders import worker_folder
-from tunepool.protocol.jobs import Blob
-from tunepool.protocol.payload.building import Files, TooLarge, build_target, result_of_build
+from tunepool.protocol.types import Blob, digest
+from tunepool.runtime.backends.cuda_driver import GRID_LIMITS
+from tunepool.runtime.build import Files, TooLarge, build_target, result_of_build
+from tunepool.runtime.host import env
+from tunepool.runtime.host.files import worker_folder
 
 if TYPE_CHECKING:  # a compile worker does without torch
-    from tunepool.protocol.payload.entries import Work
+    from tunepool.runtime.payload.entries import Work
 
 _GRID_LIMITS = 2**24 - 1, *GRID_LIMITS[1:]  # the first is cuTile's own
 _CUBIN, _SYMBOL, _ARCH, _BYTECODE = "kernel.cubin", "symbol.txt", "arch.txt", "bytecode.txt"
@@ -167,7 +166,7 @@ def _own_folder() -> Path:
     """cuTile makes one on import and leaves it to `atexit`, which no worker lives to see."""
     scratch = worker_folder()
     assert scratch is not None
-    if "CUDA_TILE_TEMP_DIR" not in settings.compiler_settings():
+    if "CUDA_TILE_TEMP_DIR" not in env.compiler_settings():
         shutil.rmtree(default_tile_context.config.temp_dir, ignore_errors=True)
         default_tile_context.config.temp_dir = scratch  # a later job may use cuTile by itself
     return Path(scratch, "cutile")

@@ -9,8 +9,8 @@ from typing import Any
 
 import psutil
 
-from tunepool.client.options import Options
-from tunepool.client.pool import Pool
+from tunepool.options import Options
+from tunepool.pool.pool import Pool
 
 _VERSIONS = "1.5.0", "1.5.1", "1.5.2", "1.6.0", "1.6.1"  # it leans on internals, which change even in a patch release
 

@@ -7,8 +7,8 @@ from typing import Any
 
 import triton
 
-from tunepool.protocol.digest import digest
-from tunepool.protocol.imports import remember_lines
+from tunepool.protocol.types import digest
+from tunepool.runtime.payload.user_code import remember_lines
 
 
 class Candidate:

@@ -8,7 +8,7 @@ from typing import Any
 from helion.runtime.triton import launcher
 
 from tunepool.adapters.helion_candidate import Candidate, Runner
-from tunepool.protocol.triton.kernels import trimmed
+from tunepool.runtime.triton.kernels import trimmed
 
 _IMPORT = re.compile(r"^(?:from (?!__future__)\S+ )?import .*?(\w+)\n", re.MULTILINE)
 _ANNOTATION = re.compile(r": (hl|helion)\.[\w.]+(?=[,)]|\s?=)")  # never evaluated

@@ -15,10 +15,10 @@ from tunepool.adapters.helion_candidate import Candidate
 from tunepool.adapters.helion_linking import Linker
 from tunepool.adapters.helion_rendering import render, render_all
 from tunepool.adapters.helion_trials import Trials
-from tunepool.client.pool import Pool
-from tunepool.client.progress import log_failures, logger
-from tunepool.client.results import Trial, no_valid_config
-from tunepool.protocol.jobs import Status
+from tunepool.log import log_failures, logger
+from tunepool.pool.pool import Pool
+from tunepool.protocol.types import Status
+from tunepool.results import Trial, no_valid_config
 
 _VOTERS = 8
 _BETWEEN_BUDGET_CHECKS = 32  # configs

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from tunepool.client.progress import logger
+from tunepool.log import logger
 
 _CONFIGS_PER_FORK = 8  # a fork costs about as much as one or two of them
 

@@ -10,12 +10,11 @@ from helion.autotuner.base_cache import should_skip_cache
 from tunepool.adapters.helion_candidate import Candidate
 from tunepool.adapters.helion_linking import Linker
 from tunepool.api.tune import tune
-from tunepool.client.pool import Pool
-from tunepool.client.progress import logger
-from tunepool.client.results import NoValidConfig, Result, Trial
-from tunepool.protocol.digest import digest
-from tunepool.protocol.jobs import Status
-from tunepool.protocol.payload.check import Check
+from tunepool.log import logger
+from tunepool.pool.pool import Pool
+from tunepool.protocol.types import Status, digest
+from tunepool.results import NoValidConfig, Result, Trial
+from tunepool.runtime.check import Check
 
 _JUST_BEHIND = 1.0001
 

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 
 from tunepool.api.callable_search import Arguments
 from tunepool.api.tune import tune as tune_callable
-from tunepool.client import built
-from tunepool.client.progress import logger
-from tunepool.client.results import Result
-from tunepool.search.space import SpaceLike
-from tunepool.store import manifest
+from tunepool.log import logger
+from tunepool.results import Result
+from tunepool.runtime.build import build_files_in, build_from_files
+from tunepool.store import winners
+from tunepool.strategies.space import SpaceLike
 
 try:
     from tunepool.adapters import tilelang_kernel
@@ -74,7 +74,7 @@ def tune(
 def load(folder: str | os.PathLike[str]) -> Any:
     """The `tilelang.JITKernel` in a winner's folder. That takes neither the factory nor a compiler."""
     names = {name for name in os.listdir(folder) if not name.startswith(".")}
-    files = manifest.verified(f"the winner's folder {folder}", names, lambda name: Path(folder, name).read_bytes())
+    files = winners.verified_files(f"the winner's folder {folder}", names, lambda name: Path(folder, name).read_bytes())
     if not any(name.endswith(tilelang_kernel.OPTIONS) for name in files):
         raise ValueError(f"the winner in {folder} is no TileLang kernel")
-    return tilelang_kernel.from_files(built.from_files(built.among(files)))
+    return tilelang_kernel.from_files(build_from_files(build_files_in(files)))

@@ -18,10 +18,9 @@ from tilelang.transform.pass_config import normalize_pass_configs
 
 from tunepool.adapters import tilelang_kernel, tilelang_toolchain
 from tunepool.adapters.tilelang_factory import Factory
-from tunepool.protocol.digest import digest
-from tunepool.protocol.identity import fingerprint
-from tunepool.protocol.jobs import Target
-from tunepool.protocol.payload.building import Files, TooLarge, build_target
+from tunepool.protocol.types import Target, digest
+from tunepool.runtime.build import Files, TooLarge, build_target
+from tunepool.runtime.payload.fingerprint import fingerprint
 
 _OWN_PASS_CONFIGS = "__pass_configs__"  # in a config, as for TileLang's autotuner
 # Of each kind of target, the one that compiles and links without a device.

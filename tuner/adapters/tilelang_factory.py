@@ -19,9 +19,9 @@ from tilelang.autotuner.tuner import AutoTuneImpl
 from tilelang.jit import JITImpl
 from tilelang.language.eager.builder import Macro, macro
 
-from tunepool.protocol.jobs import Blob
-from tunepool.protocol.ownership import is_local
-from tunepool.protocol.payload.code import CodePickler
+from tunepool.protocol.types import Blob
+from tunepool.runtime.payload.code import CodePickler
+from tunepool.runtime.payload.user_code import is_local
 
 _JIT_OPTIONS = ("out_idx", "target", "target_host", "execution_backend", "pass_configs", "compile_flags")
 

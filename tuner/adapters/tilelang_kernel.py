@@ -12,7 +12,7 @@ from tilelang import tvm
 from tilelang.engine.lower import extrac_params
 from tilelang.jit.adapter import CachedTextSource
 
-from tunepool.protocol.payload.building import Files, TooLarge
+from tunepool.runtime.build import Files, TooLarge
 
 OPTIONS = "tilelang.json"
 _DEVICE, _HOST, _LIBRARY, _PARAMETERS = "device.cu", "host.cc", "library.so", "parameters.json"

@@ -13,8 +13,8 @@ from unittest.mock import patch
 from tilelang import env
 from tilelang.contrib.cc import get_cplus_compiler
 
-from tunepool.protocol.folders import temporary_files_end_with_the_worker
-from tunepool.protocol.payload.building import TooLarge
+from tunepool.runtime.build import TooLarge
+from tunepool.runtime.host.files import temporary_files_end_with_the_worker
 
 _VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 _SHELL_SIGNALS = 128  # nvcc runs its stages through a shell, which adds this to the signal that ended one

@@ -9,15 +9,14 @@ from triton.runtime import Autotuner
 
 from tunepool.api import kernel_settings, takeover
 from tunepool.api.keys import Bucketing, Buckets, bucketings
-from tunepool.client.options import Options
-from tunepool.client.pool import Pool
-from tunepool.client.results import label
-from tunepool.protocol import settings
-from tunepool.protocol.payload.check import DEFAULT_CHECK, Check, ignored_names
-from tunepool.protocol.triton.kernels import innermost_kernel
-from tunepool.search.parameters import is_same
-from tunepool.search.policy import Policy
-from tunepool.search.strategy import Strategy
+from tunepool.options import Options, SearchPolicy
+from tunepool.pool.pool import Pool
+from tunepool.results import label
+from tunepool.runtime.check import DEFAULT_CHECK, Check, ignored_names
+from tunepool.runtime.host import env
+from tunepool.runtime.triton.kernels import innermost_kernel
+from tunepool.strategies.base import Strategy
+from tunepool.strategies.space import is_same
 
 
 def autotune(
@@ -54,7 +53,7 @@ def autotune(
     upper bounds, or to a function that gives a value's bucket. The other keyword-only options are those of
     `tunepool.tune`.
     """
-    policy = Policy(strategy, max_trials, time_budget, seed)
+    policy = SearchPolicy(strategy, max_trials, time_budget, seed)
     options = Options(timeout, compile_timeout, force, pool, check, policy, baseline, timer, race)
     if options.method and (use_cuda_graph or any(each is not None for each in (do_bench, warmup, rep))):
         raise ValueError("timer and race have no effect beside do_bench, warmup, rep or use_cuda_graph")
@@ -67,7 +66,7 @@ def autotune(
         innermost_kernel(fn)
         if check is not None:
             ignored_names(check, fn.arg_names)
-        disabled = settings.disabled()
+        disabled = env.disabled()
         tuner = (Autotuner if disabled else PoolAutotuner)(
             fn,
             fn.arg_names,

@@ -1,7 +1,7 @@
 """One call of an autotuned kernel with a new key, and what Triton's `Autotuner` says is to be done about it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -10,8 +10,7 @@ import triton.testing
 from triton import Config
 from triton.runtime import Autotuner
 
-from tunepool.protocol.payload.containers import leaves
-from tunepool.protocol.triton.launch import Hooks, ZeroArguments
+from tunepool.runtime.triton.launch import Hooks, ZeroArguments
 
 Timings = dict[Config, Any]  # as in `Autotuner.configs_timings`: the least wins
 FAILED = (math.inf,) * 3
@@ -77,47 +76,6 @@ class KernelCall:
         return ZeroArguments(tuple(self.tuner.reset_to_zero)) if self.tuner.reset_to_zero else None
 
 
-def leaves_of(named: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """What a kernel gets, out of its tuples and wrappers, each with the name of its argument."""
-    return ((name, leaf) for name, value in named.items() for leaf in _leaves(value))
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple):
-        for item in value:
-            yield from _leaves(item)
-        return
-    inside = list(leaves(value))
-    has_tensors = any(hasattr(leaf, "data_ptr") for leaf in inside)  # one without is a constant
-    for leaf in inside if has_tensors else [value]:
-        yield from _unwrapped(leaf)
-
-
-def _unwrapped(value: Any) -> Iterator[Any]:
-    """Give the tensors of a descriptor or of a pointer that follows them, such as a `triton.reinterpret`."""
-    import torch
-
-    if isinstance(value, torch.Tensor):
-        yield value
-    elif not hasattr(value, "data_ptr"):
-        base = getattr(value, "base", value)
-        yield from _unwrapped(base) if hasattr(base, "data_ptr") else [base]
-    else:
-        yield from (field for field in getattr(value, "__dict__", {}).values() if isinstance(field, torch.Tensor))
-        if not _follows_its_tensors(value):
-            yield value
-
-
-def _follows_its_tensors(pointer: Any) -> bool:
-    """Return whether its address would move with its tensors. Many keep the address as a number."""
-    from tunepool.protocol.triton.stand_ins import on_meta, on_other_storages
-
-    try:
-        return bool(on_other_storages(pointer, on_meta).data_ptr() != pointer.data_ptr())
-    except Exception:  # what cannot be copied here cannot be rebuilt in a worker either
-        return False
-
-
 def _is_tritons(hook: object) -> bool:
     """Subclasses replace hooks without setting `user_defined_pre_hook`."""
     return bool(getattr(hook, "__module__", None) == Autotuner.__module__)
@@ -128,9 +86,3 @@ def own_do_bench(tuner: Autotuner) -> Callable[..., Any] | None:
     assigned = vars(tuner).get("do_bench", triton.testing.do_bench) is not triton.testing.do_bench
     overridden = type(tuner).do_bench is not Autotuner.do_bench
     return tuner.do_bench if assigned or overridden or tuner._do_bench is not None else None
-
-
-def quantiles_ms(samples_us: tuple[float, ...]) -> list[float]:
-    """The median and the 20th and 80th percentiles, as Triton keeps them."""
-    ordered = sorted(samples_us) or [math.inf]
-    return [ordered[int(len(ordered) * fraction)] / 1000 for fraction in (0.5, 0.2, 0.8)]

@@ -12,25 +12,25 @@ from typing import Any
 from triton import Config
 from triton.runtime import Autotuner
 
-from tunepool.api.addresses import holder_of_addresses, holder_of_distances
-from tunepool.api.call import FAILED, KernelCall, leaves_of, own_do_bench
-from tunepool.api.docket import imprint
+from tunepool.api.call import FAILED, KernelCall, own_do_bench
 from tunepool.api.fallback import cause_of
-from tunepool.api.in_process import frugal_do_bench, put_back_afterwards, time_in_process
+from tunepool.api.in_process import put_back_afterwards, time_in_process
 from tunepool.api.kernel_search import FAILURES_AT_LAUNCH, KernelSearch
 from tunepool.api.kernel_settings import settings_of
 from tunepool.api.ranking import Obstacle, Ranking
 from tunepool.api.site import DECORATOR, Site
 from tunepool.api.subject import Candidate
 from tunepool.api.triton_kernel import TritonKernel
-from tunepool.client.options import EVENTS, Options
-from tunepool.client.results import NoValidConfig, Trial
-from tunepool.protocol.invisible import without_traces
-from tunepool.protocol.jobs import Outcome, Status
-from tunepool.protocol.payload.entries import Timer
-from tunepool.protocol.triton.kernels import is_interpreted, is_kernel, take_apart
-from tunepool.protocol.triton.launch import HookFailed, Hooks
-from tunepool.protocol.triton.record import Recorder
+from tunepool.options import EVENTS, Options
+from tunepool.protocol.types import Outcome, Status
+from tunepool.results import NoValidConfig, Trial
+from tunepool.runtime.payload.arguments import find_pointer_distance, find_raw_pointer, input_signature, leaves_of
+from tunepool.runtime.payload.entries import UserTimer
+from tunepool.runtime.timers import low_memory_do_bench
+from tunepool.runtime.torch_modes import without_traces
+from tunepool.runtime.triton.kernels import is_interpreted, is_kernel, take_apart
+from tunepool.runtime.triton.launch import HookFailed, Hooks
+from tunepool.runtime.triton.record import Recorder
 
 _EXCEPTION = re.compile(r"\w+:")  # how a trial's detail begins if it raised, and its worker was not lost
 
@@ -43,14 +43,14 @@ def in_a_pool(call: KernelCall, configs: Sequence[Config], leads: Sequence[Confi
     except TypeError as error:
         return Obstacle(str(error))
     do_bench = own_do_bench(tuner)
-    timer = None if do_bench is None else Timer(do_bench, restores=bool(tuner.restore_value))
+    timer = None if do_bench is None else UserTimer(do_bench, restores=bool(tuner.restore_value))
     site = Site(subject, call.key, DECORATOR, options, timer)
     candidates = [
         Candidate(each, each.all_kwargs(), call.args, call.kwargs | each.all_kwargs(), call.hooks(each), _bulk(each))
         for each in configs
     ]
     inputs = call.without_grid
-    before_any_reset = imprint(inputs)
+    before_any_reset = input_signature(inputs)
     search = KernelSearch(site, candidates, inputs, options.check, lambda index: before_any_reset)
     try:
         return _run(call, subject, search, leads)
@@ -88,9 +88,9 @@ def _addresses_in_launch(call: KernelCall, subject: TritonKernel, config: Config
     launch = Recorder(call.tuner.fn, None).record(call.args, call.kwargs | values, Hooks()).launch
     named = dict(zip(subject.arg_names, launch.args, strict=False)) | launch.kwargs
     leaves = [(name, leaf) for name, leaf in leaves_of(named) if name not in values]
-    if holder := holder_of_addresses(leaves, on_gpu=not is_interpreted(subject.kernel)):
+    if holder := find_raw_pointer(leaves, on_gpu=not is_interpreted(subject.kernel)):
         return f"the argument {holder} holds raw addresses, which mean nothing in another process"
-    if holder := holder_of_distances(leaves, _names_of_sizes(subject.kernel)):
+    if holder := find_pointer_distance(leaves, _names_of_sizes(subject.kernel)):
         return f"the argument {holder} holds the distance between two tensors, which differs in another process"
     return ""
 
@@ -144,7 +144,7 @@ class WithTimer:
 
     def __init__(self, tuner: Autotuner) -> None:
         self._tuner = tuner
-        self._timer = own_do_bench(tuner) or frugal_do_bench()
+        self._timer = own_do_bench(tuner) or low_memory_do_bench()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._tuner, name)

@@ -12,25 +12,22 @@ from tunepool.api import winner_files
 from tunepool.client.campaign import Campaign
 from tunepool.client.course import Course
 from tunepool.client.driver import compiler_settings
-from tunepool.client.options import GRAPH, Options
 from tunepool.client.plan import Plan
-from tunepool.client.pool import venue_for
-from tunepool.client.results import label
-from tunepool.client.shelf import Shelf, problem_on
-from tunepool.client.venue import Venue
-from tunepool.protocol.arguments import check_function
-from tunepool.protocol.digest import digest
-from tunepool.protocol.identity import fingerprint
-from tunepool.protocol.jobs import Blob, Builder, Compile, Device, Job
-from tunepool.protocol.payload.building import pack_for_build
-from tunepool.protocol.payload.check import argument_names, ignored_names
-from tunepool.protocol.payload.entries import Brief, BuiltCall, Call, Program
-from tunepool.protocol.payload.memory import Exporter
-from tunepool.protocol.triton.compile import compiler_identity
-from tunepool.protocol.triton.compiler_setup import StagesHook, current_stages_hook, ptxas_options
-from tunepool.search.policy import EXHAUSTIVE
-from tunepool.search.space import SpaceLike, space_of
-from tunepool.store.manifest import Files
+from tunepool.options import EXHAUSTIVE, GRAPH, Options
+from tunepool.pool.base import PoolHandle
+from tunepool.pool.pool import venue_for
+from tunepool.protocol.types import Blob, Builder, Compile, Device, Job, digest
+from tunepool.results import label
+from tunepool.runtime.build import pack_for_build
+from tunepool.runtime.check import argument_names, ignored_names
+from tunepool.runtime.payload.entries import BuiltCall, Call, Program, WorkloadPayload
+from tunepool.runtime.payload.fingerprint import fingerprint
+from tunepool.runtime.payload.tensors import Exporter
+from tunepool.runtime.triton.compile import StagesHook, compiler_identity, current_stages_hook, ptxas_options
+from tunepool.runtime.validation import check_function
+from tunepool.store.store import ProblemStore, problem_on
+from tunepool.store.winners import FolderContents
+from tunepool.strategies.space import SpaceLike, space_of
 
 Arguments = tuple[Any, ...] | Callable[[], tuple[Any, ...]]
 
@@ -73,7 +70,7 @@ class CallableSearch:
         return build if self._stages_hook is None else functools.partial(self._stages_hook.call_with, build)
 
     @functools.cached_property
-    def venue(self) -> Venue:
+    def venue(self) -> PoolHandle:
         return venue_for(self._options.pool, self._gpu)
 
     def plan(self, args: Arguments, case: int = 0, case_label: str | None = None) -> Plan:
@@ -95,13 +92,13 @@ class CallableSearch:
         made = {position: self._job(position, inputs) for position in campaign.fixed or ()}  # so errors come at once
         program = Program(fn, args)
         graph = self._options.timer == GRAPH
-        brief = Brief(program, inputs.views(), parameters, check, graph=graph, stages_hook=self._stages_hook)
+        brief = WorkloadPayload(program, inputs.views(), parameters, check, graph=graph, stages_hook=self._stages_hook)
         shelf = self._shelf(program, case_label)
 
         def job_of(position: int) -> Job:
             return made.pop(position, None) or self._job(position, inputs)
 
-        def files_of(winner: int, artifacts: Mapping[str, Blob]) -> Files:
+        def files_of(winner: int, artifacts: Mapping[str, Blob]) -> FolderContents:
             build = self._candidates[winner].build
             return winner_files.of_callable(fn, campaign.config_at(winner), named, artifacts, build.id if build else "")
 
@@ -109,14 +106,14 @@ class CallableSearch:
         needs_files = key is not None or self._build is not None
         return Plan(shelf, inputs, packed, course, job_of, files_of if needs_files else None, traced=True)
 
-    def _shelf(self, program: Program, case_label: str | None) -> Shelf:
+    def _shelf(self, program: Program, case_label: str | None) -> ProblemStore:
         device, identity = self.venue.devices[0], None
         if self._key is not None:
             code, key = fingerprint((program, self._build)), fingerprint(self._key, contents=True)
             identity = digest(code, key, _compiler(device, self._stages_hook), *self._options.method)
         case = "" if case_label is None else f"[{case_label}]"
         problem = problem_on(device, identity, self.name, label(self._key) + case, "sweep" if case else "tune")
-        return Shelf(self.venue.home, problem, self._key is not None, self.name + case)
+        return ProblemStore(self.venue.home, problem, self._key is not None, self.name + case)
 
     def _job(self, position: int, inputs: Exporter) -> Job:
         # Cases' threads may get here together, and must end up with the same compile.

@@ -2,24 +2,21 @@
 
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
 
-from tunepool.api.call import leaves_of
 from tunepool.api.fatal_signals import on_fault
-from tunepool.client.progress import logger
-from tunepool.client.shelf import Shelf
-from tunepool.protocol import cuda, settings
-from tunepool.protocol.digest import digest
-from tunepool.protocol.jobs import Outcome, Status
-from tunepool.protocol.lifetime import FAULT_SIGNALS, describe_exit
-from tunepool.protocol.payload.contents import small_integers
-from tunepool.protocol.payload.views import is_plain_tensor
+from tunepool.log import logger
+from tunepool.protocol.types import Outcome, Status
+from tunepool.runtime.backends import cuda_driver
+from tunepool.runtime.host import env
+from tunepool.runtime.host.processes import FAULT_SIGNALS, describe_exit
 from tunepool.store import journal
-from tunepool.store.records import ANY_LAUNCH, IN_CALLER, PARDONED, Change, EraseRecord, Record, SaveRecord
+from tunepool.store.records import Change, EraseRecord, LaunchScope, Record, SaveRecord
+from tunepool.store.store import ProblemStore
 
 _STDERR = 2
 _PARDON = Outcome(Status.ERROR, "faulted in the caller's own process, but on other inputs: it gets one more try")
@@ -34,22 +31,9 @@ class Names:
     label: str
 
 
-def imprint(named: Mapping[str, object]) -> str:
-    """A hash of what can lead a sound kernel astray: sizes, strides and indices."""
-    facts: list[object] = []
-    for _, leaf in leaves_of(named):
-        if isinstance(leaf, int):
-            facts.append(leaf)
-        elif is_plain_tensor(leaf):
-            facts += leaf.shape, leaf.stride()
-            if leaf.dtype in (torch.int32, torch.int64) and (values := small_integers(leaf)) is not None:
-                facts += int(values.min()), int(values.max()), int(values.sum(dtype=values.dtype))
-    return digest(repr(facts))
-
-
 @dataclass
 class Docket:
-    shelf: Shelf
+    shelf: ProblemStore
     on_gpu: bool
     imprint_of: Callable[[int], str]  # of the inputs that a config is launched on in this process
     names: dict[int, Names] = field(default_factory=dict)  # by the config's index
@@ -58,23 +42,29 @@ class Docket:
 
     def review(self, name_all: Callable[[], None]) -> None:
         """A config that faulted on unproven inputs gets one more try once they have changed."""
-        records = self.shelf.recall(0).records
-        self._pardoned = {trial for trial, launch in records if launch == PARDONED}
+        records = self.shelf.load(0).records
+        self._pardoned = {trial for trial, launch in records if launch == LaunchScope.RETRIED}
         doubtful = {
-            trial: each.check for (trial, launch), each in records.items() if launch == IN_CALLER and each.check
+            trial: each.check
+            for (trial, launch), each in records.items()
+            if launch == LaunchScope.IN_CALLER and each.check
         }
         if not doubtful:
             return
-        if (first_launched := settings.first_launched_at()) is not None:  # a relaunch has mended nothing
-            for trial, _ in self.shelf.recall(first_launched).records:
+        if (first_launched := env.first_launched_at()) is not None:  # a relaunch has mended nothing
+            for trial, _ in self.shelf.load(first_launched).records:
                 doubtful.pop(trial, None)
         name_all()
         for index, names in self.names.items():
             if names.trial in doubtful and doubtful[names.trial] != self.imprint_of(index):
                 # Without its timing, it has to run in a worker first.
-                erasures = (EraseRecord(self.shelf.problem, names.trial, each) for each in (IN_CALLER, ANY_LAUNCH))
+                erasures = (
+                    EraseRecord(self.shelf.problem, names.trial, each)
+                    for each in (LaunchScope.IN_CALLER, LaunchScope.ANY)
+                )
                 self.shelf.save(
-                    *erasures, SaveRecord(self.shelf.problem, Record(names.trial, PARDONED, names.label, _PARDON))
+                    *erasures,
+                    SaveRecord(self.shelf.problem, Record(names.trial, LaunchScope.RETRIED, names.label, _PARDON)),
                 )
                 self._pardoned.add(names.trial)
 
@@ -90,7 +80,7 @@ class Docket:
         def verdict_of(cause: str, status: Status = Status.CRASHED) -> SaveRecord:
             outcome = Outcome(status, f"faulted in the caller's own process: {cause}")
             deadline = sys.float_info.max if status is Status.TIMEOUT else None  # no `timeout` overrules the watchdog
-            record = Record(names.trial, IN_CALLER, names.label, outcome, deadline, inputs)
+            record = Record(names.trial, LaunchScope.IN_CALLER, names.label, outcome, deadline, inputs)
             return SaveRecord(self.shelf.problem, record)
 
         lines: dict[int, bytes] = {n: journal.line_of(verdict_of(f"it {describe_exit(-n)}")) for n in FAULT_SIGNALS}
@@ -99,7 +89,7 @@ class Docket:
             f"`tunepool results clear {self.shelf.problem.id[:8]} --trial {names.trial[:8]}` undoes that"
         )
         encoded_news = f"tunepool: {news}\n".encode(errors="backslashreplace")
-        last_words, report = journal.LastWords(self.shelf.home), settings.fault_report()
+        last_words, report = journal.CrashEntry(self.shelf.home), env.fault_report()
 
         def on_signal(number: int) -> None:
             if report is not None:
@@ -121,11 +111,11 @@ class Docket:
 
     def report(self, change: Change) -> None:
         """Tell `tunepool run`, if it is listening. It stores the change before it launches the command again."""
-        if (report := settings.fault_report()) is not None:
+        if (report := env.fault_report()) is not None:
             try:
                 journal.append_to(report, journal.line_of(change))
             except OSError as error:
-                self.shelf.complain(f"cannot report to `tunepool run`: {error}")
+                self.shelf.log_error(f"cannot report to `tunepool run`: {error}")
 
     def _wait_for_stream(self) -> None:
         if self.on_gpu:
@@ -133,11 +123,11 @@ class Docket:
             torch.cuda.current_stream().record_event().synchronize()
 
 
-def _kernel_fault() -> cuda.DriverError | None:
+def _kernel_fault() -> cuda_driver.DriverError | None:
     """Return the driver's error, if a kernel has killed this context."""
     try:
-        cuda.synchronize()
-    except cuda.DriverError as error:
-        if error.status.condemns:
+        cuda_driver.synchronize()
+    except cuda_driver.DriverError as error:
+        if error.status.is_config_fault:
             return error
     return None

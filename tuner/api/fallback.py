@@ -4,13 +4,13 @@ import signal
 import sys
 import traceback
 
-from tunepool import __version__
-from tunepool.client.progress import logger
-from tunepool.client.results import NoValidConfig
-from tunepool.protocol import settings
-from tunepool.protocol.cuda import DriverError
+from tunepool.log import logger
 from tunepool.protocol.errors import BadState, PoolKeepsDying, UsageError
-from tunepool.search.strategy import Strategy
+from tunepool.results import NoValidConfig
+from tunepool.runtime.backends.cuda_driver import DriverError
+from tunepool.runtime.host import env
+from tunepool.strategies.base import Strategy
+from tunepool.version import __version__
 
 _FRAMES_SHOWN = 3
 
@@ -22,7 +22,7 @@ def announce_fallback(name: str, cause: str, quietly: bool = False) -> None:
 
 
 def refuse_if_strict(name: str, cause: str) -> None:
-    if settings.strict():
+    if env.strict():
         raise BadState(f"cannot tune {name} in isolation, and TUNEPOOL_STRICT is set: {cause}")
 
 
@@ -30,7 +30,7 @@ def cause_of(error: Exception, tuner: object) -> str:
     """Return why this error leads to the fallback. Raise it if it is the program's own, or under TUNEPOOL_STRICT."""
     # A program that uses the decorator knows of its daemon. One that runs under `install` knows only Triton.
     expects_it = isinstance(error, ConnectionError) and "tunepool_options" in vars(tuner)
-    if expects_it or _is_the_programs(error) or settings.strict():
+    if expects_it or _is_the_programs(error) or env.strict():
         raise error
     if isinstance(error, OSError | PoolKeepsDying):
         return f"the pool cannot be used: {error}"
@@ -44,7 +44,7 @@ def _is_the_programs(error: Exception) -> bool:
     # A kernel that the program launched earlier has killed its context.
     if isinstance(error, getattr(sys.modules.get("torch"), "AcceleratorError", ())):
         return True
-    if isinstance(error, DriverError) and error.status.condemns:
+    if isinstance(error, DriverError) and error.status.is_config_fault:
         return True
     # A signal handler, such as that of a timeout, raises wherever the program happens to be.
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]

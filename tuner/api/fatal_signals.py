@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tunepool.protocol.lifetime import FAULT_SIGNALS
+from tunepool.runtime.host.processes import FAULT_SIGNALS
 
 _SA_SIGINFO = 4
 

@@ -10,7 +10,7 @@ from triton import Config
 from tunepool.api.call import FAILED, KernelCall, Timings
 from tunepool.api.fallback import announce_fallback, cause_of
 from tunepool.api.ranking import Obstacle, Ranking
-from tunepool.protocol import settings
+from tunepool.runtime.host import env
 
 if TYPE_CHECKING:  # `install` loads this file, and must not load torch
     from tunepool.api.docket import Docket
@@ -85,7 +85,7 @@ class GuardedSearch:
         if obstacle.otherwise is None:
             self.announce(call.name, obstacle.cause)
             return self._in_this_process(call, configs, obstacle)
-        if settings.strict():
+        if env.strict():
             raise obstacle.otherwise
         try:
             ranking = self._in_this_process(call, configs, obstacle)

@@ -4,34 +4,27 @@ Ranks may depend on each other here, through a hook or a peer's addresses. So no
 another's timings while that one runs.
 """
 
-import functools
-import time
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy
-import torch
-from triton import knobs
 
-from tunepool.api.call import FAILED, leaves_of, quantiles_ms
+from tunepool.api.call import FAILED
 from tunepool.api.docket import Docket
 from tunepool.api.ranking import Obstacle, Ranking
 from tunepool.client.campaign import Campaign
 from tunepool.client.course import Course
-from tunepool.client.options import Options
-from tunepool.client.progress import logger
-from tunepool.client.results import Trial, no_valid_config
-from tunepool.protocol import settings
-from tunepool.protocol.digest import digest
-from tunepool.protocol.jobs import Outcome, Status
-from tunepool.protocol.payload.contents import elements_of, storage_span
-from tunepool.protocol.payload.views import is_plain_tensor, tensor_layout
-from tunepool.protocol.stopwatch import HeldEvents, WallClock, flush_buffer
-from tunepool.search.space import Listed
-from tunepool.store.records import GIVEN_UP, IN_CALLER, EraseRecord, Recollection, Record, SaveRecord
+from tunepool.log import logger
+from tunepool.options import Options
+from tunepool.protocol.types import Outcome, Status, digest
+from tunepool.results import Trial, no_valid_config
+from tunepool.runtime.host import env
+from tunepool.runtime.payload.arguments import leaves_of
+from tunepool.runtime.payload.tensors import elements_of, is_plain_tensor, storage_span, tensor_layout
+from tunepool.store.records import GIVEN_UP, EraseRecord, LaunchScope, Record, SaveRecord, StoredResults
+from tunepool.strategies.space import Listed
 
-_SAMPLES, _SECONDS = 30, 0.1
 _KEPT_BYTES = 2 << 30
 _SKIPPED_BY_TRITON = Outcome(Status.ERROR, "it did not compile, or is too large; TRITON_PRINT_AUTOTUNING=1 says which")
 
@@ -62,7 +55,9 @@ def time_in_process(
     times = {index: time_us for index in sorted(trials) if (time_us := trials[index].time_us) is not None}
     if not times:
         if docket is not None:  # the inputs were probably at fault
-            docket.shelf.save(*(EraseRecord(docket.shelf.problem, n.trial, IN_CALLER) for n in docket.names.values()))
+            docket.shelf.save(
+                *(EraseRecord(docket.shelf.problem, n.trial, LaunchScope.IN_CALLER) for n in docket.names.values())
+            )
         raise no_valid_config(name, in_order, stored=False, budgeted=options.policy.has_budget)
     return Ranking(min(times, key=times.__getitem__), list(map(timings.get, range(len(configs)))), docket, in_order)
 
@@ -73,11 +68,11 @@ def _outcome_of(timing: Any) -> Outcome:
 
 
 def _stored_failures(docket: Docket, since: float) -> dict[int, Outcome]:
-    stored, failures = docket.shelf.recall(since), {}
+    stored, failures = docket.shelf.load(since), {}
     for index, names in docket.names.items():
         if stored.gave_up_on(names.trial):
             failures[index] = GIVEN_UP
-        elif (record := stored.about(names.trial, names.launch)) and record.outcome.status.condemns:
+        elif (record := stored.about(names.trial, names.launch)) and record.outcome.status.is_config_fault:
             failures[index] = record.outcome
     return failures
 
@@ -87,9 +82,9 @@ class _Watched:
 
     def __init__(self, docket: Docket, bench: Callable[[Any], Any], since: float) -> None:
         self._docket, self._bench = docket, bench
-        self._overruled = docket.shelf.recall(0) if since > 0 else Recollection()
-        first_launched = settings.first_launched_at()
-        self._earlier = Recollection() if first_launched is None else docket.shelf.recall(first_launched)
+        self._overruled = docket.shelf.load(0) if since > 0 else StoredResults()
+        first_launched = env.first_launched_at()
+        self._earlier = StoredResults() if first_launched is None else docket.shelf.load(first_launched)
 
     def time(self, index: int, config: object) -> Any:
         shelf, names = self._docket.shelf, self._docket.names[index]
@@ -99,9 +94,9 @@ class _Watched:
         with self._docket.watching(index):
             timing = self._bench(config)
         self._docket.inputs_proven |= timing != list(FAILED)
-        if (names.trial, IN_CALLER) in self._overruled.records:
-            shelf.save(EraseRecord(shelf.problem, names.trial, IN_CALLER))
-        if settings.fault_report() is None or timing == list(FAILED):
+        if (names.trial, LaunchScope.IN_CALLER) in self._overruled.records:
+            shelf.save(EraseRecord(shelf.problem, names.trial, LaunchScope.IN_CALLER))
+        if env.fault_report() is None or timing == list(FAILED):
             return timing
         outcome = _outcome_of(timing)
         self._docket.report(SaveRecord(shelf.problem, Record(trial, names.launch, names.label, outcome)))
@@ -129,19 +124,3 @@ def put_back_afterwards(name: str, named: Mapping[str, Any], declared: Container
             span = storage_span(storage).part(offset, len(before))  # a hook may have resized it, and so moved it
             if span.size == len(before) and span.read() != before:  # others may be reading an input
                 span.write(before)
-
-
-def frugal_do_bench() -> Callable[..., list[float]]:
-    """Triton's own timer needs a GPU with 256 MB to spare."""
-    flush = None if knobs.runtime.interpret else flush_buffer(most_bytes=torch.cuda.mem_get_info()[0] // 2)
-    return functools.partial(_do_bench, flush)
-
-
-def _do_bench(flush: torch.Tensor | None, launch: Callable[[], object], quantiles: object = None) -> list[float]:
-    launch()
-    stopwatch = WallClock(launch) if flush is None else HeldEvents(launch, flush)
-    samples: list[float] = []
-    out_of_time = time.monotonic() + _SECONDS
-    while len(samples) < _SAMPLES and (not samples or time.monotonic() < out_of_time):
-        samples.append(stopwatch.sample(lambda: None))
-    return quantiles_ms(tuple(samples))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tunepool.protocol import settings
+from tunepool.runtime.host import env
 
 # Triton is imported late: under `tunepool run`, importing it calls `install`.
 
@@ -19,7 +19,7 @@ def install(**options: Any) -> None:
 
     kernel_settings.tables()  # so that a mistake in the file shows before any work is done
     kernel_settings.use_for_tritons_autotuners(options)
-    if not (settings.in_worker() or settings.disabled()):
+    if not (env.in_worker() or env.disabled()):
         for name, ours in (("run", takeover.run), ("_bench", takeover.bench)):
             takeover.displaced.setdefault(name, getattr(Autotuner, name))
             setattr(Autotuner, name, ours)

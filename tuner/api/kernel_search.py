@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 
-from tunepool.api.addresses import holder_of_addresses
-from tunepool.api.call import leaves_of, quantiles_ms
 from tunepool.api.docket import Docket, Names
 from tunepool.api.ranking import Obstacle, Ranking
 from tunepool.api.site import Site
@@ -20,22 +18,23 @@ from tunepool.client.campaign import Campaign
 from tunepool.client.conversation import NoWorker
 from tunepool.client.course import Course
 from tunepool.client.driver import Driver
-from tunepool.client.options import GRAPH
 from tunepool.client.plan import Conclusion, Plan
-from tunepool.client.progress import logger
-from tunepool.client.results import NoValidConfig, Trial, label
+from tunepool.log import logger
+from tunepool.options import GRAPH
 from tunepool.protocol.errors import BadType
-from tunepool.protocol.identity import fingerprint
-from tunepool.protocol.jobs import Blob, Job, Outcome, Status
-from tunepool.protocol.payload.check import Check
-from tunepool.protocol.payload.code import CannotSend
-from tunepool.protocol.payload.entries import Brief, Program
-from tunepool.protocol.payload.memory import Exporter
-from tunepool.protocol.payload.reach import names_read_by
-from tunepool.protocol.triton.launch import HookFailed, TimerFailed
-from tunepool.protocol.triton.record import NeverLaunched
-from tunepool.search.space import Listed
-from tunepool.store.manifest import Files
+from tunepool.protocol.types import Blob, Job, Outcome, Status, quantiles_ms
+from tunepool.results import NoValidConfig, Trial, label
+from tunepool.runtime.check import Check
+from tunepool.runtime.payload.arguments import find_raw_pointer, leaves_of
+from tunepool.runtime.payload.code import CannotSend
+from tunepool.runtime.payload.entries import Program, WorkloadPayload
+from tunepool.runtime.payload.fingerprint import fingerprint
+from tunepool.runtime.payload.tensors import Exporter
+from tunepool.runtime.payload.user_code import names_read_by
+from tunepool.runtime.triton.launch import HookFailed, TimerFailed
+from tunepool.runtime.triton.record import NeverLaunched
+from tunepool.store.winners import FolderContents
+from tunepool.strategies.space import Listed
 
 _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "MemoryError")
 _CANNOT_ISOLATE = (CannotSend, NeverLaunched, torch.OutOfMemoryError)
@@ -87,7 +86,7 @@ class KernelSearch:
         known_bad = {
             index: Outcome(trial.status, trial.detail)
             for index, trial in self.trials.items()
-            if trial.status.condemns and (trusts_launches or trial.status not in FAILURES_AT_LAUNCH)
+            if trial.status.is_config_fault and (trusts_launches or trial.status not in FAILURES_AT_LAUNCH)
         }
         return Obstacle(cause, self._docket, known_bad)
 
@@ -117,7 +116,7 @@ class KernelSearch:
 
     def _driver(self, leads: Iterable[Any]) -> Driver:
         site, subject = self._site, self._subject
-        if (holder := holder_of_addresses(leaves_of(self._inputs), self._docket.on_gpu)) is not None:
+        if (holder := find_raw_pointer(leaves_of(self._inputs), self._docket.on_gpu)) is not None:
             raise CannotSend(f"the argument {holder} holds raw addresses, which mean nothing in another process")
         inputs = Exporter(self._inputs, lambda name: f"the argument {name}", self._attributes_read())
         names, graph = tuple(subject.arg_names), self._options.timer == GRAPH
@@ -125,14 +124,14 @@ class KernelSearch:
         hook = None if site.target is None else subject.stages_hook()
         inputs.pack(hook, "Triton's add_stages_inspection_hook")
         program, check = Program(subject.shared), self._check(inputs)
-        brief = Brief(program, inputs.views(), names, check, site.timer, compiled, graph, hook)
+        brief = WorkloadPayload(program, inputs.views(), names, check, site.timer, compiled, graph, hook)
         packed = inputs.pack(brief, "the kernel" if site.timer is None else "the kernel, or its do_bench,")
 
         def urgency(index: int) -> int:
             # With a user's timer a tie goes to the first in the list, as in Triton.
             return self._candidates[index].bulk if site.timer is None else 0
 
-        def files_of(winner: int, artifacts: Mapping[str, Blob]) -> Files:
+        def files_of(winner: int, artifacts: Mapping[str, Blob]) -> FolderContents:
             return self._recordings[winner].files(artifacts)
 
         space = Listed([candidate.config for candidate in self._candidates])

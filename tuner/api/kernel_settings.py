@@ -12,14 +12,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunepool.api.keys import Bucketing
-from tunepool.client.progress import logger
-from tunepool.protocol import settings
+from tunepool.log import logger
 from tunepool.protocol.errors import BadValue
+from tunepool.runtime.host import env
 
 if TYPE_CHECKING:
     from tunepool.api.overrides import Overrides
     from tunepool.api.settings_file import Table
-    from tunepool.client.options import Options
+    from tunepool.options import Options
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ def use_for_tritons_autotuners(options: Mapping[str, Any]) -> None:
 
 def tables() -> list["Table"]:
     """Return the settings file's tables. It is read once, so a program may change its working folder later."""
-    path = settings.settings_file()
-    return [] if path is None or settings.in_worker() or settings.disabled() else _read(path)
+    path = env.settings_file()
+    return [] if path is None or env.in_worker() or env.disabled() else _read(path)
 
 
 @functools.cache
@@ -81,7 +81,7 @@ def _worked_out(tuner: Any) -> KernelSettings:
 
 
 def _with_layers(own: KernelSettings, layers: list["Overrides"], tuner: Any) -> KernelSettings:
-    from tunepool.client.options import Options
+    from tunepool.options import Options
 
     options, buckets, skip = own.options or Options(), dict(own.buckets), False
     policy: dict[str, Any] = {}

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunepool.client import advice
-from tunepool.client.progress import logger
-from tunepool.protocol.arguments import plain_number
+from tunepool.log import logger
+from tunepool.runtime.validation import plain_number
 
 Bucketing = Callable[[Any], Hashable]
 Buckets = Bucketing | Iterable[float]

@@ -9,13 +9,12 @@ from dataclasses import replace
 from typing import Any
 
 from tunepool.api.keys import Bucketing, bucketings
-from tunepool.client.options import Options
+from tunepool.options import Options, SearchPolicy
 from tunepool.protocol.errors import BadValue
-from tunepool.protocol.payload.check import DEFAULT_CHECK, Check, can_exist, outputs_named, with_paths
-from tunepool.search.policy import Policy
+from tunepool.runtime.check import DEFAULT_CHECK, Check, can_exist, outputs_named, with_paths
 
 _CHECK_FIELDS = tuple(each.name for each in dataclasses.fields(Check))
-_POLICY_FIELDS = tuple(each.name for each in dataclasses.fields(Policy))
+_POLICY_FIELDS = tuple(each.name for each in dataclasses.fields(SearchPolicy))
 _TIMING_FIELDS = "timeout", "compile_timeout", "timer", "race", "force"
 _OPTION_FIELDS = *_TIMING_FIELDS, "pool", "baseline"
 _FIELDS_OF_INSTALL = "buckets", "check", *_POLICY_FIELDS, *_OPTION_FIELDS
@@ -38,7 +37,7 @@ class Overrides:
     def of_install(cls, options: Mapping[str, Any]) -> "Overrides":
         for name in options.keys() - _FIELDS_OF_INSTALL:
             raise TypeError(f"install() has no option {name!r}{_suggestion(name, _FIELDS_OF_INSTALL)}")
-        Options(policy=Policy(**_among(options, _POLICY_FIELDS)), **_among(options, ("check", *_OPTION_FIELDS)))
+        Options(policy=SearchPolicy(**_among(options, _POLICY_FIELDS)), **_among(options, ("check", *_OPTION_FIELDS)))
         buckets = options.get("buckets") or {}
         fields = {**options, "buckets": bucketings(buckets, buckets)}
         if "check" in options:
@@ -134,7 +133,7 @@ def _validate(name: str, value: Any) -> None:
         Check(**{name: value})
     elif name in _POLICY_FIELDS:
         with_a_budget: dict[str, Any] = {"max_trials": 1, name: value}
-        Policy(**with_a_budget)
+        SearchPolicy(**with_a_budget)
     elif name in _TIMING_FIELDS:
         Options(**{name: value})
     else:

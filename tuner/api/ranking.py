@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from tunepool.client.results import NoValidConfig, Trial
-from tunepool.protocol.jobs import Outcome
+from tunepool.protocol.types import Outcome
+from tunepool.results import NoValidConfig, Trial
 
 if TYPE_CHECKING:  # `install` loads this file, and must not load torch
     from tunepool.api.docket import Docket

@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from tunepool.protocol.jobs import Blob, Compile, Target
-from tunepool.protocol.payload.entries import Entry
-from tunepool.protocol.triton.compiler_setup import StagesHook
-from tunepool.protocol.triton.launch import Hooks
-from tunepool.store.manifest import Files
+from tunepool.protocol.types import Blob, Compile, Target
+from tunepool.runtime.payload.entries import Runnable
+from tunepool.runtime.triton.compile import StagesHook
+from tunepool.runtime.triton.launch import Hooks
+from tunepool.store.winners import FolderContents
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,16 @@ class Outdated(Exception):
 class Recorded(Protocol):
     """One candidate's launch, reduced to data."""
 
-    entry: Entry
+    entry: Runnable
     identity: tuple[object, ...]  # of its trial, besides the candidate's values
     extent: tuple[object, ...]  # the arguments and grid for which a failure at launch holds
 
     def compiles(self) -> tuple[Compile, ...]: ...
 
-    def files(self, artifacts: Mapping[str, Blob]) -> Files:
+    def files(self, artifacts: Mapping[str, Blob]) -> FolderContents:
         """For the winner's folder."""
 
-    def install(self, files: Files) -> Any:
+    def install(self, files: FolderContents) -> Any:
         """Spare the caller's launch its compile. Return the kernel to launch, if that takes a new one.
 
         Raises `Outdated`, in a language whose kernels can depend on what their identity does not show.

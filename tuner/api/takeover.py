@@ -25,10 +25,10 @@ from tunepool.api.guarded_search import Answer, GuardedSearch
 from tunepool.api.kernel_settings import settings_of
 from tunepool.api.keys import KeyWatch, tuning_key
 from tunepool.api.vendors import is_for_another_vendor
-from tunepool.client.progress import logger
-from tunepool.client.results import NoValidConfig
-from tunepool.protocol import settings
-from tunepool.protocol.triton.kernels import innermost_kernel
+from tunepool.log import logger
+from tunepool.results import NoValidConfig
+from tunepool.runtime.host import env
+from tunepool.runtime.triton.kernels import innermost_kernel
 
 displaced: dict[str, Callable[..., Any]] = {}  # Triton's methods, while ours are installed
 _TIMES_A_LONE_CONFIG = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8)
@@ -72,7 +72,7 @@ def _state_of(tuner: Autotuner) -> _State:
 
 def _left_to_triton(tuner: Autotuner) -> bool:
     # A worker never opens a pool, and is isolated already.
-    return settings.in_worker() or settings.disabled() or settings_of(tuner).skip or is_for_another_vendor(tuner)
+    return env.in_worker() or env.disabled() or settings_of(tuner).skip or is_for_another_vendor(tuner)
 
 
 def run(tuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,7 +103,7 @@ def _launch(tuner: Autotuner, config: Config, args: tuple[Any, ...], kwargs: dic
 
 def bench(tuner: Autotuner, /, *args: Any, config: Config, **kwargs: Any) -> Any:
     """For subclasses that ask about one config at a time. The first question starts the search for them all."""
-    if settings.in_worker():
+    if env.in_worker():
         from tunepool.api.call_search import WithTimer
 
         return _tritons("_bench")(WithTimer(tuner), *args, config=config, **kwargs)
@@ -124,7 +124,7 @@ def bench(tuner: Autotuner, /, *args: Any, config: Config, **kwargs: Any) -> Any
 
 def _call_with_its_own_key(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> KernelCall:
     """Add the launch to the key, since a subclass may have a finer one than Triton's."""
-    from tunepool.protocol.identity import fingerprint
+    from tunepool.runtime.payload.fingerprint import fingerprint
 
     launch = fingerprint((args, {name: value for name, value in kwargs.items() if name != "grid"}))
     return KernelCall(tuner, (*tuning_key(tuner, args, kwargs, settings_of(tuner).buckets), launch), args, kwargs)
@@ -211,7 +211,7 @@ def _watch(call: KernelCall, answer: Answer) -> Iterator[None]:
 
 
 def _outside_torch_modes() -> AbstractContextManager[None]:
-    from tunepool.protocol.invisible import outside_torch_modes
+    from tunepool.runtime.torch_modes import outside_torch_modes
 
     return outside_torch_modes()
 

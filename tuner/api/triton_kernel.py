@@ -10,15 +10,20 @@ from triton.runtime.errors import OutOfResources, PTXASError
 
 from tunepool.api import winner_files
 from tunepool.api.subject import Candidate, Recorded, Subject
-from tunepool.protocol.identity import fingerprint
-from tunepool.protocol.jobs import Blob, Compile, Target
-from tunepool.protocol.payload.code import CannotSend
-from tunepool.protocol.triton import load
-from tunepool.protocol.triton.compile import compiler_identity, pack_kernel
-from tunepool.protocol.triton.compiler_setup import StagesHook, current_stages_hook, replaced_stage
-from tunepool.protocol.triton.kernels import innermost_kernel, is_interpreted
-from tunepool.protocol.triton.record import Recorder, Recording
-from tunepool.store.manifest import Files
+from tunepool.protocol.types import Blob, Compile, Target
+from tunepool.runtime.payload.code import CannotSend
+from tunepool.runtime.payload.fingerprint import fingerprint
+from tunepool.runtime.triton import record
+from tunepool.runtime.triton.compile import (
+    StagesHook,
+    compiler_identity,
+    current_stages_hook,
+    pack_kernel,
+    replaced_stage,
+)
+from tunepool.runtime.triton.kernels import innermost_kernel, is_interpreted
+from tunepool.runtime.triton.record import RecordedCall, Recorder
+from tunepool.store.winners import FolderContents
 
 
 class TritonKernel(Subject):
@@ -70,7 +75,7 @@ class _Hinted(KernelInterface):  # type: ignore[misc]
 
 
 class _Recorded(Recorded):
-    def __init__(self, subject: TritonKernel, recording: Recording) -> None:
+    def __init__(self, subject: TritonKernel, recording: RecordedCall) -> None:
         self._subject, self._kernel, self._recording = subject, subject.kernel, recording
         self._specialization = specialization = recording.specialization
         self.entry = launch = recording.launch
@@ -80,11 +85,11 @@ class _Recorded(Recorded):
     def compiles(self) -> tuple[Compile, ...]:
         return () if self._specialization is None else (self._specialization.task(self._kernel, self._subject.packed),)
 
-    def files(self, artifacts: Mapping[str, Blob]) -> Files:
+    def files(self, artifacts: Mapping[str, Blob]) -> FolderContents:
         own = [] if self._specialization is None else [self._specialization.compile_id(self._kernel)]
         # A hook's kernels are among the artifacts too.
         return winner_files.of_kernel(self._kernel, self._recording.launch, {name: artifacts[name] for name in own})
 
-    def install(self, files: Files) -> None:
+    def install(self, files: FolderContents) -> None:
         if self._specialization is not None:
-            load.install(self._kernel, self._recording.key, self._specialization, winner_files.binary_in(files))
+            record.install(self._kernel, self._recording.key, self._specialization, winner_files.binary_in(files))

@@ -8,16 +8,15 @@ from typing import Any, TypeVar
 from tunepool.api.callable_search import Arguments, CallableSearch
 from tunepool.client.cases import run_together
 from tunepool.client.driver import Driver
-from tunepool.client.options import Options
 from tunepool.client.plan import Plan
-from tunepool.client.pool import Pool
-from tunepool.client.progress import Progress, log_failures, logger
-from tunepool.client.results import Result, label
-from tunepool.protocol.invisible import outside_torch_modes
-from tunepool.protocol.payload.check import DEFAULT_CHECK, Check
-from tunepool.search.policy import Policy
-from tunepool.search.space import SpaceLike
-from tunepool.search.strategy import Strategy
+from tunepool.log import Progress, log_failures, logger
+from tunepool.options import Options, SearchPolicy
+from tunepool.pool.pool import Pool
+from tunepool.results import Result, label
+from tunepool.runtime.check import DEFAULT_CHECK, Check
+from tunepool.runtime.torch_modes import outside_torch_modes
+from tunepool.strategies.base import Strategy
+from tunepool.strategies.space import SpaceLike
 
 _Label = TypeVar("_Label", bound=Hashable)
 
@@ -69,7 +68,7 @@ def tune(
     Raises:
         NoValidConfig: every config failed.
     """
-    policy = Policy(strategy, max_trials, time_budget, seed)
+    policy = SearchPolicy(strategy, max_trials, time_budget, seed)
     options = Options(timeout, compile_timeout, force, pool, check, policy, baseline, timer, race)
     search = CallableSearch(fn, space, build, key, gpu, options)
     return Driver(search.plan(args), search.venue, options).run().result
@@ -106,7 +105,7 @@ def sweep(
         raise TypeError(f"cases must be a dict of each case's args by its label, not {type(cases).__name__}")
     if not cases:
         raise ValueError("cases is empty")
-    policy = Policy(strategy, max_trials, time_budget, seed)
+    policy = SearchPolicy(strategy, max_trials, time_budget, seed)
     options = Options(timeout, compile_timeout, force, pool, check, policy, baseline, timer, race)
     search = CallableSearch(fn, space, build, key, gpu, options, len(cases))
     plans = [search.plan(args, case, label(name)) for case, (name, args) in enumerate(cases.items())]

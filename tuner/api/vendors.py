@@ -7,9 +7,9 @@ from triton.backends import backends
 from triton.runtime import Autotuner, driver
 
 from tunepool.api.fallback import refuse_if_strict
-from tunepool.client.progress import logger
-from tunepool.protocol import settings
-from tunepool.protocol.triton.kernels import is_interpreted
+from tunepool.log import logger
+from tunepool.runtime.host import env
+from tunepool.runtime.triton.kernels import is_interpreted
 
 
 def is_for_another_vendor(tuner: Autotuner) -> bool:
@@ -27,7 +27,7 @@ def is_for_another_vendor(tuner: Autotuner) -> bool:
 
 def _active_backend() -> str | None:
     """Return the name of the one that launches kernels, or None without any GPU."""
-    if getattr(driver, "_active", None) is None and settings.tritons_chosen_backend() is None:
+    if getattr(driver, "_active", None) is None and env.tritons_chosen_backend() is None:
         # Asking NVIDIA's driver would build it, which the workers do while the kernels compile.
         active = [name for name, backend in backends.items() if backend.driver.is_active()]
         if active in ([], ["nvidia"]):

@@ -11,36 +11,36 @@ from typing import Any
 
 import torch
 
-from tunepool.client.built import to_files
-from tunepool.client.results import label
-from tunepool.protocol.jobs import Blob
-from tunepool.protocol.triton.compile import Binary
-from tunepool.protocol.triton.dependencies import full_source
-from tunepool.protocol.triton.launch import Launch
-from tunepool.store.manifest import Files
+from tunepool.protocol.types import Blob
+from tunepool.results import label
+from tunepool.runtime.build import build_to_files
+from tunepool.runtime.triton.compile import Binary
+from tunepool.runtime.triton.kernels import full_source
+from tunepool.runtime.triton.launch import Launch
+from tunepool.store.winners import FolderContents
 
 _SOURCE, _LAUNCH = "source.py", "launch.json"
 
 
-def of_kernel(kernel: Any, launch: Launch, artifacts: Mapping[str, Blob]) -> Files:
+def of_kernel(kernel: Any, launch: Launch, artifacts: Mapping[str, Blob]) -> FolderContents:
     named = dict(zip(kernel.arg_names, launch.args, strict=False)) | launch.kwargs
     return _described(full_source(kernel), {"grid": launch.grid, "arguments": named}) | _binaries(artifacts)
 
 
 def of_callable(
     fn: Any, config: object, named: Mapping[str, object], artifacts: Mapping[str, Blob], built: str
-) -> Files:
+) -> FolderContents:
     """`built` is the id of the artifact that holds the result of `build`, if there is one."""
     files = _described(_source_of(fn), {"config": config, "arguments": named})
     files |= _binaries({name: artifact for name, artifact in artifacts.items() if name != built})
-    return files | (to_files(artifacts[built].data) if built in artifacts else {})
+    return files | (build_to_files(artifacts[built].data) if built in artifacts else {})
 
 
-def of_built_kernel(function: Any, launch: Mapping[str, object], artifact: Blob) -> Files:
-    return _described(_source_of(function), launch) | to_files(artifact.data)
+def of_built_kernel(function: Any, launch: Mapping[str, object], artifact: Blob) -> FolderContents:
+    return _described(_source_of(function), launch) | build_to_files(artifact.data)
 
 
-def binary_in(files: Files) -> Binary:
+def binary_in(files: FolderContents) -> Binary:
     """That of a kernel's folder."""
     own = {name.removeprefix(_prefix(0)): data for name, data in files.items() if name.startswith(_prefix(0))}
     metadata = json.loads(next(data for name, data in own.items() if name.endswith(".json")))
@@ -58,12 +58,12 @@ def _prefix(number: int) -> str:
     return f"binary{number}-"
 
 
-def _binaries(artifacts: Mapping[str, Blob]) -> Files:
+def _binaries(artifacts: Mapping[str, Blob]) -> FolderContents:
     binaries: list[Binary] = [pickle.loads(artifact.data) for artifact in artifacts.values()]
     return {_prefix(n) + name: data for n, binary in enumerate(binaries) for name, data in binary.files.items()}
 
 
-def _described(source: str, launch: Mapping[str, object]) -> Files:
+def _described(source: str, launch: Mapping[str, object]) -> FolderContents:
     return {_SOURCE: source.encode(errors="backslashreplace"), _LAUNCH: json.dumps(_plain(launch), indent=2).encode()}
 
 

@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from tunepool import __version__
 from tunepool.cli.demo import demo
 from tunepool.cli.keygen import keygen
 from tunepool.cli.report import report
@@ -13,6 +12,7 @@ from tunepool.cli.run import run
 from tunepool.cli.serve import serve
 from tunepool.cli.status import status
 from tunepool.cli.worker import worker
+from tunepool.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo)

@@ -2,19 +2,19 @@
 
 import typer
 
-from tunepool.client import devices
-from tunepool.client.pool import Pool
-from tunepool.protocol import settings
+from tunepool.pool import local
+from tunepool.pool.pool import Pool
+from tunepool.runtime.host import env
 
 
 def demo() -> None:
     """Tune a Triton kernel that has a crashing config among its candidates."""
     import torch
 
-    gpu = devices.current_gpu() if torch.cuda.is_available() and not settings.interpreting() else None
+    gpu = local.current_gpu() if torch.cuda.is_available() and not env.interpreting() else None
     if gpu is None:
         typer.echo("No GPU is in use: tuning on two cpu workers, in Triton's interpreter.")
-        settings.start_interpreting()
+        env.start_interpreting()
     else:
         typer.echo(f"Tuning on the GPU: {gpu.model}.")
     typer.echo("One config stores a terabyte out of bounds, and will kill its worker.")

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 import typer
 
-from tunepool.protocol.cuda import DriverError
+from tunepool.runtime.backends.cuda_driver import DriverError
 from tunepool.store.errors import StoreError
 
 

@@ -9,7 +9,7 @@ import typer
 from zmq.auth.certs import create_certificates
 
 from tunepool.cli.failure import setup_errors_explained
-from tunepool.protocol.keys import PUBLIC_SUFFIX, SECRET_SUFFIX
+from tunepool.protocol.endpoints import PUBLIC_SUFFIX, SECRET_SUFFIX
 
 
 @setup_errors_explained()

@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from tunepool.client import devices as inventory
-from tunepool.protocol import limits, settings
-from tunepool.protocol.jobs import Device
+from tunepool.pool import local as inventory
+from tunepool.protocol import limits
+from tunepool.protocol.types import Device
+from tunepool.runtime.host import env
 
 Connect = Annotated[
     str | None,
@@ -34,6 +35,6 @@ Growth = Annotated[int, typer.Option(metavar="MIB", min=1, help="Replace a worke
 
 def devices_of_this_host(names: str | None) -> tuple[Device, ...]:
     """Never a cpu device unasked: clients that name no model would be timed on it."""
-    if (names := settings.devices() if names is None else names) is None:
+    if (names := env.devices() if names is None else names) is None:
         return inventory.gpus()
     return () if names == "none" else inventory.resolve(names)

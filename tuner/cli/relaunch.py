@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from tunepool.cli.failure import fail, say
-from tunepool.protocol import settings
-from tunepool.protocol.lifetime import FAULT_SIGNALS, describe_exit, die_with_parent
+from tunepool.runtime.host import env
+from tunepool.runtime.host.processes import FAULT_SIGNALS, describe_exit, die_with_parent
 from tunepool.store import journal
-from tunepool.store.home import Home
-from tunepool.store.records import IN_CALLER, SaveRecord
+from tunepool.store.records import LaunchScope, SaveRecord
+from tunepool.store.store import Store
 
 _ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _AWAITED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGCHLD}
@@ -23,17 +23,19 @@ _AWAITED = {*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIG
 
 def run_with_relaunches(command: list[str], environment: Mapping[str, str], checkpoint: Path, attempts: int) -> int:
     """Return the last attempt's return code."""
-    home, began = Home(checkpoint, say), time.time()
+    home, began = Store(checkpoint, say), time.time()
     with home.up_to_date("write", create=True):
         pass  # a store that cannot be used is refused before the command has done any work
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, the exit status would be lost
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     for attempt in range(1, attempts + 1):
         with tempfile.NamedTemporaryFile(prefix="tunepool-report-") as report:
-            variables = settings.for_attempt(checkpoint, Path(report.name), began if attempt > 1 else None)
+            variables = env.for_attempt(checkpoint, Path(report.name), began if attempt > 1 else None)
             returncode, told_to_end = _attempt(command, {**environment, **variables}, mask)
             changes = journal.changes_in(Path(report.name), say)
-        faults = [each for each in changes if isinstance(each, SaveRecord) and each.record.launch == IN_CALLER]
+        faults = [
+            each for each in changes if isinstance(each, SaveRecord) and each.record.launch == LaunchScope.IN_CALLER
+        ]
         killed = returncode < 0 and -returncode not in FAULT_SIGNALS
         if returncode == 0 or not faults or killed or told_to_end or signal.sigpending() & _ENDING:
             return returncode

@@ -12,13 +12,13 @@ import typer
 
 from tunepool.cli.failure import fail, say, setup_errors_explained, store_errors_explained
 from tunepool.cli.tables import print_table, printable
-from tunepool.client.pool import also_in_daemon
-from tunepool.protocol import settings
-from tunepool.protocol.jobs import Problem
+from tunepool.pool.pool import also_in_daemon
+from tunepool.protocol.types import Problem
+from tunepool.runtime.host import env
 from tunepool.store import archive, overview
 from tunepool.store.clearing import forget_problems, forget_trial
-from tunepool.store.home import Home
-from tunepool.store.records import Recollection
+from tunepool.store.records import StoredResults
+from tunepool.store.store import Store
 
 results = typer.Typer(
     no_args_is_help=True, help="Look into the store in TUNEPOOL_HOME, clear it, or carry it elsewhere."
@@ -61,7 +61,7 @@ def _row(summary: dict[str, Any]) -> list[object]:
 @store_errors_explained()
 def show(chosen: Chosen = None, as_json: AsJson = False) -> None:
     """Each trial, and for a bad one the reason."""
-    found = [overview.details(settings.home(), *each, say) for each in _recalled(chosen)]
+    found = [overview.details(env.home(), *each, say) for each in _recalled(chosen)]
     if as_json:
         _print_json(found)
         return
@@ -147,7 +147,7 @@ def export(
 ) -> None:
     """Write results, all by default, into one file."""
     if not (problems := _problems(chosen)):
-        fail(f"nothing is stored in {settings.home()}")
+        fail(f"nothing is stored in {env.home()}")
     archive.write(_home(), problems, file, say)
     _print_done("exported", problems, as_json)
 
@@ -159,8 +159,8 @@ def import_results(file: Path, as_json: AsJson = False) -> None:
     _print_done("imported", archive.read_into(_home(), file), as_json)
 
 
-def _home() -> Home:
-    return Home(settings.home(), say)
+def _home() -> Store:
+    return Store(env.home(), say)
 
 
 def _begins(identifier: str, start: str) -> bool:
@@ -175,17 +175,17 @@ def _problems(chosen: list[str] | None, with_empty: bool = False) -> list[Proble
         if not (matches := [problem for problem in problems if problem.name == name]):
             matches = [problem for problem in problems if _begins(problem.id, name)]
             if len(matches) != 1:
-                fail(f"{len(matches) or 'no'} results in {settings.home()} have the name or id {name!r}")
+                fail(f"{len(matches) or 'no'} results in {env.home()} have the name or id {name!r}")
         picked.update(matches)
     return [problem for problem in problems if problem in picked or not chosen]
 
 
-def _recalled(chosen: list[str] | None) -> Iterable[tuple[Problem, Recollection, float]]:
+def _recalled(chosen: list[str] | None) -> Iterable[tuple[Problem, StoredResults, float]]:
     """Give each chosen result, with all that is stored of it and the time of its last use."""
     last_used = overview.last_used(_home(), _problems(chosen))
     with _home().up_to_date("read") as database:
         for problem, used_at in last_used.items():
-            yield problem, database.recall(problem.id), used_at
+            yield problem, database.load(problem.id), used_at
 
 
 def _time(microseconds: float | None) -> str:
@@ -193,7 +193,7 @@ def _time(microseconds: float | None) -> str:
 
 
 def _print_nothing() -> None:
-    typer.echo(f"Nothing is stored in {settings.home()}.")
+    typer.echo(f"Nothing is stored in {env.home()}.")
 
 
 def _print_json(value: object) -> None:

@@ -9,8 +9,8 @@ import typer
 
 from tunepool.cli.failure import fail, store_errors_explained
 from tunepool.cli.relaunch import end_as, run_with_relaunches
-from tunepool.protocol import settings
 from tunepool.protocol.errors import BadValue
+from tunepool.runtime.host import env
 
 _USAGE, _NOT_RUNNABLE, _NOT_FOUND = 2, 126, 127  # as in a shell
 _ATTEMPTS = 10
@@ -32,9 +32,9 @@ def run(
     """Run a command so that Triton's autotuners search through tunepool, in it and in every Python that it starts."""
     if max_attempts is not None and checkpoint_dir is None:
         fail("--max-attempts needs --checkpoint-dir: without that, nothing is launched again", _USAGE)
-    environment = settings.with_python_path(Path(__file__).absolute().with_name("boot"))
-    if chosen := settings_file or settings.settings_file():
-        environment[settings.SETTINGS_FILE] = str(_validated(Path(chosen).expanduser().absolute()))
+    environment = env.with_python_path(Path(__file__).absolute().with_name("boot"))
+    if chosen := settings_file or env.settings_file():
+        environment[env.SETTINGS_FILE] = str(_validated(Path(chosen).expanduser().absolute()))
     try:
         if checkpoint_dir is not None:
             checkpoint = checkpoint_dir.expanduser().absolute()

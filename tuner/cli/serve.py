@@ -10,14 +10,15 @@ import typer
 
 from tunepool.cli import options
 from tunepool.cli.failure import setup_errors_explained
-from tunepool.client.ray_request import ray_request
-from tunepool.coordinator.terms import DRAIN_SECONDS, HEARTBEAT_TIMEOUT, Terms
-from tunepool.protocol import limits, routes, settings
-from tunepool.protocol.keys import PUBLIC_SUFFIX, read_pair
-from tunepool.protocol.lifetime import LOG_FORMAT, Lifetime
+from tunepool.coordinator.terms import DRAIN_SECONDS, HEARTBEAT_TIMEOUT, DaemonConfig
+from tunepool.daemon import daemon
+from tunepool.daemon.doors import Guard
+from tunepool.pool.ray import ray_request
+from tunepool.protocol import endpoints, limits
+from tunepool.protocol.endpoints import PUBLIC_SUFFIX, read_pair
 from tunepool.protocol.startup import WORKER_GROWTH_MIB
-from tunepool.service import daemon
-from tunepool.service.doors import Guard
+from tunepool.runtime.host import env
+from tunepool.runtime.host.processes import LOG_FORMAT, Lifetime
 
 
 @setup_errors_explained()
@@ -58,17 +59,17 @@ def serve(
     logging.basicConfig(format=LOG_FORMAT, level=logging.INFO)
     if math.isnan(heartbeat_timeout + drain_timeout):
         raise ValueError("a timeout must be a number of seconds")
-    addresses = tuple(map(routes.checked, listen or [routes.default_address()]))
+    addresses = tuple(map(endpoints.checked, listen or [endpoints.default_address()]))
     setup = daemon.Setup(
         addresses,
-        _guard(key, allow, any(map(routes.is_tcp, addresses))),
-        settings.home(),
-        Terms(heartbeat_timeout, drain_timeout, max_queued_mib << 20),
+        _guard(key, allow, any(map(endpoints.is_tcp, addresses))),
+        env.home(),
+        DaemonConfig(heartbeat_timeout, drain_timeout, max_queued_mib << 20),
         options.devices_of_this_host(devices) if ray is None else (),
         cores,
         max_worker_growth_mib,
         None if metrics is None else _host_and_port(metrics),
-        None if ray is None else ray_request(ray, settings.devices() if devices is None else devices),
+        None if ray is None else ray_request(ray, env.devices() if devices is None else devices),
     )
     daemon.run(setup, Lifetime(None))
 
@@ -78,7 +79,7 @@ def _guard(key: Path | None, allow: Path | None, on_tcp: bool) -> Guard | None:
         if key is not None or allow is not None:
             raise ValueError("--key and --allow are for TCP: add --listen tcp://HOST:PORT")
         return None
-    if (secret := key or settings.key()) is None or allow is None:
+    if (secret := key or env.key()) is None or allow is None:
         raise ValueError(
             "whoever connects can run code here, so TCP needs --key, the coordinator's secret key from "
             "`tunepool keygen`, and --allow, a folder of the public keys that may connect"

@@ -14,11 +14,11 @@ import typer
 from tunepool.cli import options
 from tunepool.cli.failure import say, setup_errors_explained
 from tunepool.cli.tables import print_table, printable
-from tunepool.client.remote import status_of
+from tunepool.pool.remote import status_of
 from tunepool.protocol import limits
-from tunepool.protocol.routes import route_to
 from tunepool.protocol.status import PoolStatus
 from tunepool.protocol.transport import Disconnected
+from tunepool.runtime.host.addresses import endpoint_for
 
 _WATCH_SECONDS = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -34,8 +34,8 @@ def status(
     server_key: options.ServerKey = None,
 ) -> None:
     """Show a daemon's devices, workers, restarts, queue and searches. It fails if the daemon does not answer."""
-    route = route_to(connect, key, server_key)
-    found: PoolStatus | None = status_of(route)
+    endpoint = endpoint_for(connect, key, server_key)
+    found: PoolStatus | None = status_of(endpoint)
     while True:
         if found is not None and as_json:
             typer.echo(json.dumps(asdict(found)))
@@ -47,7 +47,7 @@ def status(
             return
         time.sleep(_WATCH_SECONDS)
         try:
-            found = status_of(route)
+            found = status_of(endpoint)
         except Disconnected as error:  # it may be restarting
             found = None
             say(str(error))

@@ -4,8 +4,9 @@ import os
 
 from tunepool.cli import options
 from tunepool.cli.failure import setup_errors_explained
-from tunepool.protocol.routes import route_to
 from tunepool.protocol.startup import WORKER_GROWTH_MIB, NodeStartup
+from tunepool.runtime.host.addresses import endpoint_for
+from tunepool.runtime.host.processes import command_of, environment_of
 
 
 @setup_errors_explained()
@@ -18,8 +19,8 @@ def worker(
     max_worker_growth_mib: options.Growth = WORKER_GROWTH_MIB,
 ) -> None:
     """Add this host's GPUs and cores to a daemon; with --devices none, only its cores."""
-    route, offered = route_to(connect, key, server_key), options.devices_of_this_host(devices)
+    endpoint, offered = endpoint_for(connect, key, server_key), options.devices_of_this_host(devices)
     if not offered and cores == 0:
         raise ValueError("with no device and --cores 0, this node has nothing to add")
-    startup = NodeStartup(None, route, offered, cores, max_worker_growth_mib)
-    os.execve(startup.command[0], startup.command, startup.environment)
+    startup = NodeStartup(None, endpoint, offered, cores, max_worker_growth_mib)
+    os.execve(command_of(startup)[0], command_of(startup), environment_of(startup))

@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from tunepool.client.options import Options
-from tunepool.client.results import Trial
-from tunepool.protocol.identity import fingerprint
-from tunepool.protocol.jobs import Outcome
-from tunepool.search.policy import RANDOM
-from tunepool.search.space import MOST_LISTED, Listed, Space
-from tunepool.search.steering import Steering
+from tunepool.options import RANDOM, Options
+from tunepool.protocol.types import Outcome
+from tunepool.results import Trial
+from tunepool.runtime.payload.fingerprint import fingerprint
+from tunepool.search.strategy_runner import StrategyRunner
+from tunepool.strategies.space import MOST_LISTED, Listed, Space
 
 
 class Campaign:
@@ -78,7 +77,7 @@ class Campaign:
             self._hits.append((case, trials))
 
     @contextmanager
-    def steering(self) -> Iterator[Steering]:
+    def steering(self) -> Iterator[StrategyRunner]:
         """For one thread at a time."""
         with self._lock:
             while self._hits:
@@ -88,9 +87,9 @@ class Campaign:
             yield self._steering
 
     @functools.cached_property
-    def _steering(self) -> Steering:
+    def _steering(self) -> StrategyRunner:
         chooser = self.policy, self.policy.new_strategy(), self.space, self._seed
-        return Steering(*chooser, self.cases, self.baseline, self._leads, self._voters)
+        return StrategyRunner(*chooser, self.cases, self.baseline, self._leads, self._voters)
 
     def order(self) -> Iterator[int]:
         in_order = self.policy.strategy != RANDOM and not self.policy.learns

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from tunepool.client.campaign import Campaign
 from tunepool.client.conversation import NoWorker
 from tunepool.client.driver import Driver
-from tunepool.client.progress import logger
-from tunepool.client.results import NoValidConfig, Result
+from tunepool.log import logger
 from tunepool.protocol.errors import PoolKeepsDying
-from tunepool.search.steering import CASES_AT_ONCE
+from tunepool.results import NoValidConfig, Result
+from tunepool.search.strategy_runner import CASES_AT_ONCE
 
 _PARTING_SECONDS = 2.0
 

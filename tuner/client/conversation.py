@@ -7,18 +7,18 @@ from contextlib import suppress
 
 from msgspec import structs
 
-from tunepool.client.mirror import Mirror
 from tunepool.client.plan import Plan
-from tunepool.client.progress import Progress, logger
 from tunepool.client.transcript import Transcript
-from tunepool.client.venue import Reachable, Venue
+from tunepool.log import Progress, logger
+from tunepool.pool.base import Coordinator, PoolHandle
 from tunepool.protocol import limits
 from tunepool.protocol import messages as m
 from tunepool.protocol.errors import BadState, PoolKeepsDying
-from tunepool.protocol.jobs import Activity, Job, Outcome
-from tunepool.protocol.lifetime import POLL_SECONDS
 from tunepool.protocol.transport import Connection, Disconnected
-from tunepool.store.records import MOST_STRIKES
+from tunepool.protocol.types import Activity, Job, Outcome
+from tunepool.runtime.host.processes import POLL_SECONDS
+from tunepool.store.records import MAX_CRASH_COUNT
+from tunepool.store.sync import StoreSync
 
 _GOODBYE_SECONDS = 10  # it may be queued behind the inputs
 _FRUITLESS_DEATHS = 10
@@ -46,10 +46,10 @@ class Conversation:
         self.transcript = Transcript(plan)  # of the last attempt
         self.timeline: list[Activity] = []
         self._plan, self._course, self._jobs, self._progress = plan, plan.course, jobs, progress
-        self._mirror: Mirror | None = None
+        self._mirror: StoreSync | None = None
         self._name = plan.shelf.title
 
-    def hold(self, venue: Venue, request: m.OpenSearch, mirror: Mirror | None) -> m.SearchDone:
+    def hold(self, venue: PoolHandle, request: m.OpenSearch, mirror: StoreSync | None) -> m.SearchDone:
         """There is a mirror if the pool is a daemon."""
         began, settled, fruitless = time.time(), set[int](), 0
         daemon, self._mirror = venue.daemon(), mirror
@@ -63,13 +63,13 @@ class Conversation:
             if daemon.closed:
                 raise BadState(f"cannot tune {self._name}: {ending}")
             # Each other case may have to give up on a config first.
-            if fruitless == _FRUITLESS_DEATHS + MOST_STRIKES * (self._course.campaign.cases - 1):
+            if fruitless == _FRUITLESS_DEATHS + MAX_CRASH_COUNT * (self._course.campaign.cases - 1):
                 raise PoolKeepsDying(f"cannot tune {self._name}: {fruitless} times without a new trial, {ending}")
             renewed = "connection" if venue.shared else "pool"
             logger.warning("%s: the search goes on with a new %s, since %s", self._name, renewed, ending)
             request, daemon = structs.replace(request, resumes=began), daemon if venue.shared else venue.daemon()
 
-    def _attempt(self, daemon: Reachable, request: m.OpenSearch) -> m.SearchDone | str:
+    def _attempt(self, daemon: Coordinator, request: m.OpenSearch) -> m.SearchDone | str:
         """The result, or how the pool died."""
         connection = daemon.connect(f"client-{request.search}")
         try:
@@ -86,7 +86,7 @@ class Conversation:
             if self._mirror is not None:
                 self._mirror.save()
 
-    def _converse(self, daemon: Reachable, connection: Connection, request: m.OpenSearch) -> m.SearchDone | str:
+    def _converse(self, daemon: Coordinator, connection: Connection, request: m.OpenSearch) -> m.SearchDone | str:
         def add(positions: Iterable[int]) -> None:
             for job in self.transcript.enter(self._jobs(positions)):
                 self._end_if_cancelled()
@@ -101,11 +101,11 @@ class Conversation:
                 while chosen := self._course.more(limits.CONFIGS_PER_SEARCH if self._mirror else None):
                     add(chosen)
                 if not (adding := chosen is not None):
-                    connection.send(m.FinishSearch(request.search, impatient=request.steered))
+                    connection.send(m.FinishSearch(request.search, drop_pending=request.steered))
             message = connection.receive(POLL_SECONDS if not adding else 0 if message else _STEERING_SECONDS)
             if isinstance(message, m.ContentsWanted):
                 connection.send(m.RegionContents(request.search, self._plan.inputs.contents()))
-            elif isinstance(message, m.Staffing):
+            elif isinstance(message, m.WorkerCount):
                 add(self._course.staff(message.workers))
             elif message is None and (trouble := daemon.trouble()) is not None:
                 return trouble
@@ -113,7 +113,7 @@ class Conversation:
         return message
 
     def _hear(self, message: m.Message | None) -> None:
-        if isinstance(message, m.Learned) and self._mirror is not None:
+        if isinstance(message, m.StoreUpdates) and self._mirror is not None:
             self._mirror.learn(message.lines)
         elif isinstance(message, m.Timeline):
             self.timeline += message.activities

@@ -2,17 +2,17 @@
 
 from tunepool.client.campaign import Campaign
 from tunepool.client.dissent import Dissent
-from tunepool.client.progress import logger
-from tunepool.client.results import Trial
-from tunepool.client.shelf import Shelf
+from tunepool.log import logger
 from tunepool.protocol import limits
-from tunepool.protocol.identity import fingerprint
-from tunepool.protocol.jobs import Outcome
-from tunepool.store.records import Recollection, Sample, SaveSample
+from tunepool.protocol.types import Outcome
+from tunepool.results import Trial
+from tunepool.runtime.payload.fingerprint import fingerprint
+from tunepool.store.records import ConfigSelection, SaveSelection, StoredResults
+from tunepool.store.store import ProblemStore
 
 
 class Course:
-    def __init__(self, campaign: Campaign, case: int = 0, shelf: Shelf | None = None) -> None:
+    def __init__(self, campaign: Campaign, case: int = 0, shelf: ProblemStore | None = None) -> None:
         self.campaign, self.case = campaign, case
         self.positions = campaign.fixed or campaign.with_baseline([])  # those chosen so far
         self.is_settled = campaign.fixed is not None  # no more will be
@@ -24,11 +24,11 @@ class Course:
         policy = campaign.policy
         self._budget = f"{policy.max_trials} {policy.time_budget and float(policy.time_budget)}"
 
-    def resume(self, stored: Recollection) -> None:
+    def resume(self, stored: StoredResults) -> None:
         """Take up the choices of an earlier search with the same strategy, seed and space."""
         campaign, most = self.campaign, self.campaign.policy.max_trials
         if campaign.fixed is None:
-            sample = stored.sample(campaign.chosen_by)
+            sample = stored.selection(campaign.chosen_by)
             earlier = zip(sample.positions, sample.fingerprints, strict=True)
             kept = [n for n, name in earlier if campaign.space.allows(n) and self._fingerprint(n) == name]
             others = [position for position in kept if position != campaign.baseline]
@@ -98,8 +98,8 @@ class Course:
     def _save(self, positions: list[int], spent: str = "") -> None:
         if self._shelf is not None:
             inside = tuple(position for position in positions if position < self.campaign.space.size)
-            sample = Sample(inside, tuple(map(self._fingerprint, inside)), self.campaign.chosen_by, spent)
-            self._shelf.save(SaveSample(self._shelf.problem, sample))
+            sample = ConfigSelection(inside, tuple(map(self._fingerprint, inside)), self.campaign.chosen_by, spent)
+            self._shelf.save(SaveSelection(self._shelf.problem, sample))
 
     def _fingerprint(self, position: int) -> str:
         if position not in self._fingerprints:

@@ -13,34 +13,34 @@ from dataclasses import replace
 from msgspec import structs
 from triton import knobs
 
-from tunepool.client import built
 from tunepool.client.conversation import Cancelled, Conversation
-from tunepool.client.mirror import Mirror
-from tunepool.client.options import Options
 from tunepool.client.plan import Conclusion, Plan
-from tunepool.client.progress import Progress, log_failures
-from tunepool.client.replay import replay, with_failures_settled
-from tunepool.client.results import Result, Trial, label, no_valid_config
 from tunepool.client.transcript import Transcript
-from tunepool.client.venue import Venue
-from tunepool.protocol import limits, settings
+from tunepool.coordinator.cache_lookup import answer_from_store, with_failures_settled
+from tunepool.log import Progress, log_failures
+from tunepool.options import Options
+from tunepool.pool.base import PoolHandle
+from tunepool.protocol import limits
 from tunepool.protocol import messages as m
-from tunepool.protocol.digest import digest
 from tunepool.protocol.errors import BadValue
-from tunepool.protocol.identity import fingerprint
-from tunepool.protocol.imports import pack_noted
-from tunepool.protocol.jobs import Checking, Environment, Job, Outcome
-from tunepool.protocol.startup import import_path
-from tunepool.protocol.triton.compiler_setup import ptxas_options
-from tunepool.protocol.versions import own_versions
-from tunepool.store.records import Recollection
+from tunepool.protocol.types import Checking, Environment, Job, Outcome, PoolKind, TimingMode, digest
+from tunepool.results import Result, Trial, label, no_valid_config
+from tunepool.runtime.build import build_files_in
+from tunepool.runtime.host import env
+from tunepool.runtime.host.env import own_versions
+from tunepool.runtime.host.processes import import_path
+from tunepool.runtime.payload.fingerprint import fingerprint
+from tunepool.runtime.payload.user_code import pack_noted
+from tunepool.runtime.triton.compile import ptxas_options
+from tunepool.store.records import StoredResults
+from tunepool.store.sync import StoreSync
 from tunepool.store.winners import RESULT, Winner
 
 _PROCESS = uuid.uuid4().hex[:12]  # containers may agree in both host name and process id
 
 
 class Driver:
-    def __init__(self, plan: Plan, venue: Venue, options: Options, progress: Progress | None = None) -> None:
+    def __init__(self, plan: Plan, venue: PoolHandle, options: Options, progress: Progress | None = None) -> None:
         """With `progress` it is one case of a sweep, which has that."""
         self._plan, self._shelf, self._venue, self._options = plan, plan.shelf, venue, options
         self._course, self._campaign = plan.course, plan.course.campaign
@@ -67,24 +67,24 @@ class Driver:
             self._check_size()
         # This waits for the GPU, whose work may be waiting for another rank: that must not happen during a turn.
         regions = self._plan.inputs.regions()
-        with self._shelf.turn():
+        with self._shelf.locked():
             if self._campaign.cancelled.is_set():
                 raise Cancelled
             if (conclusion := self.recall(self._options.since)) is not None:
                 return conclusion
             request, mirror = structs.replace(self._request(), regions=regions), None
             if self._venue.shared:
-                request, mirror = self._for_a_daemon(request), Mirror(self._shelf, self._options.since)
+                request, mirror = self._for_a_daemon(request), StoreSync(self._shelf, self._options.since)
             with closing(self._progress) if self._alone else nullcontext():
                 done = self._conversation.hold(self._venue, request, mirror)
             return self._conclude(self._conversation.transcript, done)
 
     def recall(self, since: float) -> Conclusion | None:
         """The result, if nothing has to run for it."""
-        stored, retries = self._shelf.recall(since), self._plan.retries
+        stored, retries = self._shelf.load(since), self._plan.retries
         if self._concluded_at not in (None, stored.concluded_at):
             # Another process has searched since this one asked, and all that waited for it get its answer.
-            stored, retries = self._shelf.recall(0), False
+            stored, retries = self._shelf.load(0), False
         self._concluded_at = stored.concluded_at
         self._published = self._shelf.published() if stored.records else {}
         self._course.resume(stored)
@@ -94,14 +94,14 @@ class Driver:
         """What a sweep has to show for a case that has ended with it."""
         return replace(self._result(self.trials, None, cache_hit=False), error=str(error))
 
-    def _replay(self, stored: Recollection, retries: bool) -> Conclusion | None:
+    def _replay(self, stored: StoredResults, retries: bool) -> Conclusion | None:
         transcript, jobs = Transcript(self._plan), self._jobs(self._course.positions)
         if (outline_of := self._plan.outline_of) is not None:
             jobs = (
                 (position, self._in_its_role(outline_of(position), position)) for position in self._course.positions
             )
         jobs = jobs if retries else with_failures_settled(jobs, stored)
-        for message in replay(self._request(), transcript.enter(jobs), stored) or ():
+        for message in answer_from_store(self._request(), transcript.enter(jobs), stored) or ():
             if isinstance(message, m.SearchDone):
                 return self._conclude(transcript, message)
             transcript.hear(message)
@@ -135,11 +135,13 @@ class Driver:
         list(self._jobs(self._course.positions or itertools.islice(self._campaign.order(), 1)))
         if not self._course.is_settled:
             self._plan.inputs.pack(self._campaign.space.parts, "a config")
-        variables, compiler = settings.shared_variables(), request.environment.settings
-        compiler = settings.portable(compiler) | {name: compiler[name] for name in compiler.keys() & variables}
+        variables, compiler = env.shared_variables(), request.environment.settings
+        compiler = env.portable(compiler) | {name: compiler[name] for name in compiler.keys() & variables}
         environment = replace(request.environment, settings=compiler, variables=variables, modules=pack_noted())
         # Its clock is not this host's. What has been found since a relaunch began is in the mirror.
-        return structs.replace(request, environment=environment, devices=(), since=math.inf if request.since else 0)
+        return structs.replace(
+            request, environment=environment, pool=PoolKind.DAEMON, devices=(), since=math.inf if request.since else 0
+        )
 
     def _request(self) -> m.OpenSearch:
         client = f"{socket.gethostname()}:{os.getpid()}:{_PROCESS}"
@@ -151,18 +153,20 @@ class Driver:
             resumes=None,
             published=tuple(self._published),
             devices=tuple(device.id for device in self._venue.devices),
-            environment=Environment(
-                client, compiler_settings(), settings.other_variables(), import_path(), os.getcwd()
-            ),
+            environment=Environment(client, compiler_settings(), env.other_variables(), import_path(), os.getcwd()),
             program=self._plan.brief,
             regions=(),
             timeout=self._options.timeout,
             compile_timeout=self._options.compile_timeout,
             wants_artifacts=self._plan.files_of is not None,
             checking=self._checking,
-            race=self._plan.race,
+            timing=TimingMode.USER_TIMER
+            if not self._plan.race
+            else TimingMode.RACE
+            if self._options.race
+            else TimingMode.FULL,
             versions=own_versions(),
-            thorough=not self._options.race,
+            wants_timeline=self._plan.traced,
             steered=not self._course.is_settled,
             sweep=self._campaign.id if self._plan.traced else "",
         )
@@ -174,11 +178,11 @@ class Driver:
             raise no_valid_config(self._shelf.title, list(trials.values()), stored, self._options.policy.has_budget)
         winner, job = transcript.jobs[done.winner]
         result = self._result(trials, winner, done.cache_hit)
-        if (check := self._options.check) is not None and not done.doubt:
+        if (check := self._options.check) is not None and not done.unverified_reason:
             result = replace(result, verified="majority" if check.reference is None else "reference")
         dropped = len(self._course.positions) - len(trials)
         if not self._options.quiet:
-            self._progress.summarize(self._shelf.title, result, done.doubt, dropped)
+            self._progress.summarize(self._shelf.title, result, done.unverified_reason, dropped)
         self._progress.finish(self._course.case, len(trials), len(transcript.failed))
         if self._alone and not result.cache_hit and not self._options.quiet:
             log_failures(self._shelf.title, result.trials)
@@ -191,7 +195,7 @@ class Driver:
         else:
             files = self._plan.files_of(winner, done.artifacts) | {RESULT: self._account(result, done.reference_us)}
             self._shelf.publish(job.id, files)
-        result = replace(result, built_files=built.among(files))
+        result = replace(result, built_files=build_files_in(files))
         return Conclusion(result, trials, winner, files, done.artifacts is not None and not done.cache_hit)
 
     def _result(self, trials: dict[int, Trial], winner: int | None, cache_hit: bool) -> Result:
@@ -222,7 +226,7 @@ class Driver:
 
 
 def compiler_settings() -> dict[str, str]:
-    found = settings.compiler_settings()
+    found = env.compiler_settings()
     # Triton reads these two once, on import. A program may set the knob, or change the variables, afterwards.
     found["TRITON_DEBUG"] = str(int(knobs.runtime.debug))
     found["PTXAS_OPTIONS"] = ptxas_options() or ""

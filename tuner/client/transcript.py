@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 
 from tunepool.client import advice
 from tunepool.client.plan import Plan
-from tunepool.client.progress import logger
-from tunepool.client.results import Trial
+from tunepool.log import logger
 from tunepool.protocol import messages as m
-from tunepool.protocol.jobs import Job, Outcome, Status
-from tunepool.protocol.output_names import path_of
+from tunepool.protocol.types import Job, Outcome, Status
+from tunepool.results import Trial
+from tunepool.runtime.output_names import path_of
 
 _said_once: set[tuple[str, str]] = set()  # the kernel or sweep, and the warning
 
@@ -36,7 +36,7 @@ class Transcript:
         elif isinstance(message, m.Straggling):
             self._plan.course.note_straggler(self.jobs[message.job][0])
         elif isinstance(message, m.Notice) and message.is_error:
-            self._plan.shelf.complain(message.text)
+            self._plan.shelf.log_error(message.text)
         elif isinstance(message, m.Notice):
             self._warn(message)
 

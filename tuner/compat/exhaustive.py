@@ -11,16 +11,16 @@ from typing import Any
 from tunepool.api.fallback import announce_fallback
 from tunepool.api.ranking import Obstacle, Ranking
 from tunepool.api.site import Site
-from tunepool.client.options import EVENTS, GRAPH, Options
-from tunepool.client.results import Trial, no_valid_config
 from tunepool.compat.launch import default_key
 from tunepool.compat.recipe import Recipe
 from tunepool.compat.streams import on_stream
-from tunepool.protocol import settings
-from tunepool.protocol.invisible import outside_torch_modes
-from tunepool.protocol.jobs import Status
-from tunepool.protocol.payload.check import DEFAULT_CHECK, Check
-from tunepool.search.policy import check_seconds
+from tunepool.options import EVENTS, GRAPH, Options
+from tunepool.protocol.types import Status
+from tunepool.results import Trial, no_valid_config
+from tunepool.runtime.check import DEFAULT_CHECK, Check
+from tunepool.runtime.host import env
+from tunepool.runtime.torch_modes import outside_torch_modes
+from tunepool.runtime.validation import check_seconds
 
 _ORIGIN = "exhaustive_search"
 _Z_95 = 1.96
@@ -110,7 +110,7 @@ def _with_arguments(recipe: Recipe, configs: list[Any]) -> tuple[list[Any], list
 
 
 def _rank(recipe: Recipe, configs: list[Any], options: Options) -> Ranking:
-    if settings.in_worker():  # it is isolated already, and never opens a pool
+    if env.in_worker():  # it is isolated already, and never opens a pool
         return recipe.in_this_process(configs, Obstacle(""), options)
     site = Site(recipe.subject, default_key(recipe.tensors(configs[0])), _ORIGIN, options)
     if isinstance(ranking := recipe.search(site, configs, keyed=False).run(), Ranking):

@@ -11,28 +11,26 @@ from typing import Any
 import torch
 from triton.runtime import Autotuner
 
-from tunepool.api.call import leaves_of
-from tunepool.api.docket import imprint
 from tunepool.api.ranking import Obstacle
 from tunepool.api.site import Site
 from tunepool.api.subject import Subject
 from tunepool.api.triton_kernel import TritonKernel
-from tunepool.client.options import Options
-from tunepool.client.pool import also_in_daemon, current_home
-from tunepool.client.progress import logger
 from tunepool.compat.recipe import Recipe
 from tunepool.compat.sample_search import search_sample
 from tunepool.compat.streams import on_stream
-from tunepool.protocol import settings
-from tunepool.protocol.arguments import plain_number
-from tunepool.protocol.identity import fingerprint
-from tunepool.protocol.invisible import outside_torch_modes
-from tunepool.protocol.payload.check import DEFAULT_CHECK, Check
-from tunepool.search.policy import check_seconds
+from tunepool.log import logger
+from tunepool.options import Options
+from tunepool.pool.pool import also_in_daemon, current_home
+from tunepool.runtime.check import DEFAULT_CHECK, Check
+from tunepool.runtime.host import env
+from tunepool.runtime.payload.arguments import input_signature, leaves_of
+from tunepool.runtime.payload.fingerprint import fingerprint
+from tunepool.runtime.torch_modes import outside_torch_modes
+from tunepool.runtime.validation import check_seconds, plain_number
 from tunepool.search.population import Population
-from tunepool.search.space import SpaceLike
 from tunepool.store.clearing import forget_problems
-from tunepool.store.home import Home
+from tunepool.store.store import Store
+from tunepool.strategies.space import SpaceLike
 
 _ORIGIN = "autotune_launch/"
 
@@ -113,7 +111,7 @@ def autotune_launch(
         if force_retune or (choice := known.get(place)) is None:
             origin = _origin(subject, key)
             with outside_torch_modes():
-                if settings.in_worker():  # it is isolated already, and never opens a pool
+                if env.in_worker():  # it is isolated already, and never opens a pool
                     configs = population.at(population.samples(max_iter, seed or 0)[0])
                     ranking = recipe.in_this_process(configs, Obstacle(""), Options())
                 else:
@@ -132,7 +130,7 @@ def autotune_launch(
         )
         grid, args = recipe.grid(choice.config), recipe.args(choice.config, for_real=True)
         if docket is not None:
-            docket.imprint_of = lambda index: imprint({"": subject.as_tensors(args)})
+            docket.imprint_of = lambda index: input_signature({"": subject.as_tensors(args)})
             docket.inputs_proven &= launch_args_fn is None
         with docket.watching(winner) if docket else nullcontext():
             subject.launch(hinted, grid, args)
@@ -148,7 +146,7 @@ def clear_autotune_cache(kernel: Any = None, key: Hashable | None = None) -> Non
         for place, choice in list(known.items()):
             if choice.origin.startswith(prefix):
                 known.pop(place, None)
-    home = Home(current_home(), lambda text: logger.error("%s", text))
+    home = Store(current_home(), lambda text: logger.error("%s", text))
     with home.up_to_date("read") as database:
         problems = [problem for problem in database.problems() if problem.origin.startswith(prefix)]
     with also_in_daemon(problems):

@@ -8,19 +8,20 @@ from typing import Any
 from triton.runtime.errors import OutOfResources
 
 from tunepool.api.call import FAILED
-from tunepool.api.docket import imprint
-from tunepool.api.in_process import frugal_do_bench, put_back_afterwards, time_in_process
+from tunepool.api.in_process import put_back_afterwards, time_in_process
 from tunepool.api.kernel_search import KernelSearch
 from tunepool.api.ranking import Obstacle, Ranking
 from tunepool.api.site import Site
 from tunepool.api.subject import Candidate, Subject
-from tunepool.client.options import Options
-from tunepool.client.progress import logger
-from tunepool.client.results import label
 from tunepool.compat.trial_arguments import TrialArguments
-from tunepool.protocol.identity import fingerprint
-from tunepool.protocol.jobs import Outcome, Status
-from tunepool.protocol.payload.check import ignored_names
+from tunepool.log import logger
+from tunepool.options import Options
+from tunepool.protocol.types import Outcome, Status
+from tunepool.results import label
+from tunepool.runtime.check import ignored_names
+from tunepool.runtime.payload.arguments import input_signature
+from tunepool.runtime.payload.fingerprint import fingerprint
+from tunepool.runtime.timers import low_memory_do_bench
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,7 @@ class Recipe:
             candidates.append(Candidate(config, values if keyed else (values, args, grid), args, kwargs))
 
         def imprint_of(index: int) -> str:
-            return imprint({"": self.tensors(configs[index], for_real=True)})
+            return input_signature({"": self.tensors(configs[index], for_real=True)})
 
         if (check := site.options.check) is not None:
             ignored = ignored_names(check, self.subject.arg_names) | set(arguments.config_dependent)
@@ -80,7 +81,7 @@ class Recipe:
         return KernelSearch(site, candidates, arguments.inputs, check, imprint_of, retries)
 
     def in_this_process(self, configs: Sequence[Any], obstacle: Obstacle, options: Options) -> Ranking:
-        subject, do_bench, failures = self.subject, frugal_do_bench(), list[Outcome]()
+        subject, do_bench, failures = self.subject, low_memory_do_bench(), list[Outcome]()
 
         def bench(config: object) -> list[float]:
             args, grid, hints = self.tensors(config), self.grid(config), self.hints(config)

@@ -8,11 +8,11 @@ import torch
 from tunepool.api.fallback import announce_fallback
 from tunepool.api.ranking import Obstacle, Ranking
 from tunepool.api.site import Site
-from tunepool.client.progress import log_failures, logger
-from tunepool.client.results import NoValidConfig, Trial, no_valid_config
 from tunepool.compat.recipe import Recipe
+from tunepool.log import log_failures, logger
+from tunepool.results import NoValidConfig, Trial, no_valid_config
 from tunepool.search.population import MOST_READ, Population
-from tunepool.store.records import Recollection, Sample, SaveSample
+from tunepool.store.records import ConfigSelection, SaveSelection, StoredResults
 
 _warned_of_fallback: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
@@ -22,15 +22,15 @@ def search_sample(
 ) -> tuple[list[Any], Ranking]:
     """The configs that took part, and how they did."""
     since, name = site.options.since, site.shelf.problem.name
-    before = site.shelf.recall(since)
+    before = site.shelf.load(since)
     if (found := _recall(site, recipe, population, before, since)) is not None:
         return found
     if site.target is not None:
         torch.cuda.synchronize()  # not during the turn: the GPU's work may be waiting for another rank
-    with site.shelf.turn("-sample"):
+    with site.shelf.locked("-sample"):
         # If another process has searched since this one asked, all that waited for it get its answer.
-        if (stored := site.shelf.recall(since)).concluded_at != before.concluded_at:
-            stored, since = site.shelf.recall(0), 0
+        if (stored := site.shelf.load(since)).concluded_at != before.concluded_at:
+            stored, since = site.shelf.load(0), 0
         if (found := _recall(site, recipe, population, stored, since)) is not None:
             return found
         # Unless it is told otherwise, an interrupted search comes back to the same samples.
@@ -39,7 +39,7 @@ def search_sample(
         configs = population.at(positions)
         if isinstance(ranking, Ranking):
             fingerprints = tuple(map(population.fingerprint_at, positions))
-            site.shelf.save(SaveSample(site.shelf.problem, Sample(tuple(positions), fingerprints)))
+            site.shelf.save(SaveSelection(site.shelf.problem, ConfigSelection(tuple(positions), fingerprints)))
             return configs, ranking
     announce_fallback(name, ranking.cause, quietly=site.subject.kernel in _warned_of_fallback)
     _warned_of_fallback.add(site.subject.kernel)
@@ -65,9 +65,9 @@ def _first_with_a_winner(
 
 
 def _recall(
-    site: Site, recipe: Recipe, population: Population, stored: Recollection, since: float
+    site: Site, recipe: Recipe, population: Population, stored: StoredResults, since: float
 ) -> tuple[list[Any], Ranking] | None:
-    if not stored.sample().positions or (positions := population.find(stored.sample())) is None:
+    if not stored.selection().positions or (positions := population.find(stored.selection())) is None:
         return None
     configs = population.at(positions)
     ranking = recipe.search(site, configs, retries=False).recall(since)

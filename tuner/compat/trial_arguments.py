@@ -10,10 +10,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tunepool.api.call import leaves_of
-from tunepool.protocol.payload.contents import storage_span
-from tunepool.protocol.payload.views import UNINITIALIZED, is_plain_tensor
-from tunepool.protocol.triton.stand_ins import on_other_storages
+from tunepool.runtime.payload.arguments import leaves_of, on_other_storages
+from tunepool.runtime.payload.tensors import UNINITIALIZED, is_plain_tensor, storage_span
 
 
 class _Zeroed(TorchFunctionMode):

@@ -7,18 +7,18 @@ from pathlib import Path
 
 from tunepool.coordinator.listener import Listener
 from tunepool.coordinator.server import Server
-from tunepool.protocol.lifetime import Lifetime
-from tunepool.protocol.routes import socket_path
+from tunepool.protocol.endpoints import socket_path
 from tunepool.protocol.startup import CoordinatorStartup
-from tunepool.store.keeper import Keeper
+from tunepool.runtime.host.processes import Lifetime, take_startup
+from tunepool.store.keeper import AsyncWriter
 
 
 def main() -> None:
-    startup = CoordinatorStartup.take()
+    startup = take_startup(CoordinatorStartup)
     lifetime = Lifetime(startup.owner)
     with closing(Listener()) as listener:
         listener.bind(startup.address)
-        server = Server(listener, Keeper(Path(startup.home), Path(startup.handover)))
+        server = Server(listener, AsyncWriter(Path(startup.home), Path(startup.handover)))
         server.serve(lifetime, [lambda: _touch(socket_path(startup.address))])
 
 

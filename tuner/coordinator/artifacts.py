@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from tunepool.coordinator.stragglers import is_straggling
 from tunepool.coordinator.trails import Trails
-from tunepool.protocol.jobs import Blob, Compile, Job, Outcome
 from tunepool.protocol.messages import CompileWanted
+from tunepool.protocol.types import Blob, Compile, Job, Outcome
 
 _MOST_KERNELS = 256
 

@@ -3,9 +3,9 @@
 import signal
 from dataclasses import dataclass
 
-from tunepool.protocol.jobs import Outcome, Status
-from tunepool.protocol.lifetime import describe_exit, is_crash
-from tunepool.protocol.messages import Broken, WorkerExited
+from tunepool.protocol.messages import Fatal, WorkerExited
+from tunepool.protocol.types import Outcome, Status
+from tunepool.runtime.host.processes import describe_exit, is_crash
 
 # How often work is started again after a death that says nothing about it.
 ATTEMPTS = 3
@@ -28,7 +28,7 @@ class Death:
         return Outcome(Status.ERROR, f"lost its worker {ATTEMPTS} times; the last time: {self.outcome.detail}")
 
 
-def explain(exited: WorkerExited, report: Broken | None, overdue: float | None, compiling: bool) -> Death:
+def explain(exited: WorkerExited, report: Fatal | None, overdue: float | None, compiling: bool) -> Death:
     """`report` is the worker's own; `overdue` is the config's deadline, if the worker was stopped for missing it."""
     if report is not None:
         status, cause = report.outcome.status, report.outcome.detail
@@ -39,11 +39,12 @@ def explain(exited: WorkerExited, report: Broken | None, overdue: float | None, 
         crashed = Status.COMPILE_CRASH if compiling else Status.CRASHED
         status = crashed if is_crash(exited.returncode) else Status.ERROR
         cause = f"the worker {describe_exit(exited.returncode)}"
-    outcome = Outcome(status, f"{cause}\n{exited.output}".strip())
+    exceptions = () if report is None else report.outcome.exceptions
+    outcome = Outcome(status, f"{cause}\n{exited.output}".strip(), exceptions=exceptions)
     return Death(outcome, report.job if report else None, edge=exited.edge)
 
 
-def with_its_node(reason: str, report: Broken | None, alone: bool) -> Death:
+def with_its_node(reason: str, report: Fatal | None, alone: bool) -> Death:
     """Only what the worker had lived to tell counts. A missed deadline does not: its host may have stood still."""
     if report is not None:
         return Death(report.outcome, report.job)

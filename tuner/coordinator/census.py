@@ -4,7 +4,6 @@ from tunepool.coordinator.devices import DeviceWork
 from tunepool.coordinator.lobby import Lobby, Ticket
 from tunepool.coordinator.machine import Coordinator
 from tunepool.coordinator.roster import Crew, Node, Worker
-from tunepool.protocol.jobs import Status
 from tunepool.protocol.status import (
     About,
     DeviceStatus,
@@ -15,6 +14,7 @@ from tunepool.protocol.status import (
     Totals,
     WorkerStatus,
 )
+from tunepool.protocol.types import Status
 
 
 def status_of(coordinator: Coordinator, lobby: Lobby, about: About, now: float) -> PoolStatus:

@@ -14,8 +14,8 @@ from tunepool.coordinator.opinions import Failures, Lanes, Standing
 from tunepool.coordinator.roster import Crew, Node, Roster, Worker, binding
 from tunepool.coordinator.search import Search
 from tunepool.coordinator.shares import SLICE_SECONDS
-from tunepool.protocol.jobs import Blob, Compile, Outcome, Status
 from tunepool.protocol.messages import Build
+from tunepool.protocol.types import Blob, Compile, Outcome, Status
 
 
 @dataclass(eq=False)

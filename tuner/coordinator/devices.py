@@ -11,7 +11,6 @@ from tunepool.coordinator.residence import Residence
 from tunepool.coordinator.roster import Crew, Node, Roster, Worker, binding
 from tunepool.coordinator.search import Search
 from tunepool.coordinator.shares import Shares
-from tunepool.protocol.jobs import Blob, Status
 from tunepool.protocol.messages import (
     CompileWanted,
     ContentsWanted,
@@ -20,9 +19,10 @@ from tunepool.protocol.messages import (
     Message,
     Notice,
     Ready,
-    Staffing,
     Timed,
+    WorkerCount,
 )
+from tunepool.protocol.types import Blob, Outcome, Status
 
 # A round trip matters only to batches this quick. So many in a row keep nobody else waiting for long.
 _QUICK_SECONDS, _MOST_AHEAD_IN_A_ROW = 0.02, 16
@@ -49,7 +49,8 @@ class _Placement:
     awaiting_contents: set[str] = field(default_factory=set)
     loads_lost: dict[str, int] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)  # why a device cannot take part
-    broken_check: str = ""  # what it has raised
+    load_failures: list[Outcome] = field(default_factory=list)
+    broken_check: Outcome | None = None  # what it has raised
     staffing: int | None = None  # as last reported
     quick: bool = False  # its last batch was
 
@@ -121,10 +122,10 @@ class Devices:
         elif isinstance(answer, CompileWanted):
             search.on_compile_wanted(work.batch, answer)
         elif isinstance(answer, Failed) and answer.ends_search:
-            placement.broken_check = answer.outcome.detail
+            placement.broken_check = answer.outcome
         elif isinstance(answer, Failed) and answer.job is not None:
             retry = _Retry(work.batch, answer.job, work.failures | {node: answer.outcome})
-            if answer.outcome.status.condemns:
+            if answer.outcome.status.is_config_fault:
                 search.on_failed(work.batch, answer.job, answer.outcome)
             elif placement.standing.is_settled(retry.failures):
                 self._fail(placement, retry)
@@ -162,7 +163,7 @@ class Devices:
                 workers = sum(crew.room for crew in self._roster.compilers) + len(list(self._willing(placement)))
                 if workers != placement.staffing:
                     placement.staffing = workers
-                    self._effects.append(Send(search.client, Staffing(search.request.search, workers)))
+                    self._effects.append(Send(search.client, WorkerCount(search.request.search, workers)))
 
     def settle_retries(self) -> None:
         """Those that no node is left to try."""
@@ -178,7 +179,7 @@ class Devices:
     def _on_loaded(self, worker: Worker, work: DeviceWork, answer: Message) -> None:
         placement = work.placement
         if isinstance(answer, Failed):
-            self._refuse(placement, work.device, f"cannot load the inputs: {answer.outcome.detail}")
+            self._fail_load(placement, work.device, answer.outcome)
         elif isinstance(answer, ContentsWanted):
             worker.searches.remove(answer.search)
             if placement.contents is None:
@@ -207,7 +208,11 @@ class Devices:
             return
         placement.loads_lost[work.device] = placement.loads_lost.get(work.device, 0) + 1
         if death.stalled or not death.from_outside or placement.loads_lost[work.device] == ATTEMPTS:
-            self._refuse(placement, work.device, f"cannot load the inputs: {death.outcome.detail}")
+            self._fail_load(placement, work.device, death.outcome)
+
+    def _fail_load(self, placement: _Placement, device: str, outcome: Outcome) -> None:
+        placement.load_failures.append(outcome)
+        self._refuse(placement, device, f"cannot load the inputs: {outcome.detail}")
 
     def _refuse(self, placement: _Placement, device: str, reason: str) -> None:
         placement.refusals[device] = reason
@@ -233,8 +238,8 @@ class Devices:
         for search, placement in self._placements.items():
             for crew in filter(placement.can_use, broken):
                 self._refuse(placement, crew.name, f"its worker cannot start: {crew.complaint}")
-            if placement.broken_check:
-                reasons[search] = placement.broken_check
+            if placement.broken_check is not None:
+                reasons[search] = placement.broken_check.detail
             elif len(placement.nodes_lost) > ATTEMPTS:  # by then, a compile that was the cause has been given up
                 last = next(reversed(placement.nodes_lost.values()))
                 reasons[search] = f"every node that loads the inputs goes down; the last time, {last}"
@@ -242,6 +247,12 @@ class Devices:
                 by_reason = {reason: device for device, reason in placement.refusals.items()}
                 reasons[search] = "\n".join(f"{device}: {reason}" for reason, device in by_reason.items())
         return reasons
+
+    def failed_in_users_code(self, search: Search) -> bool:
+        """Return whether loading the inputs or running the check has failed, other than for lack of memory."""
+        placement = self._placements[search]
+        failures = placement.load_failures if placement.broken_check is None else [placement.broken_check]
+        return bool(failures) and all(each.status is not Status.OUT_OF_MEMORY for each in failures)
 
     def dispatch(self) -> None:
         paused = self._roster.paused

@@ -8,16 +8,25 @@ from msgspec import structs
 from tunepool.coordinator import vote
 from tunepool.coordinator.race import Batch
 from tunepool.coordinator.vote import NOTHING, Ballots, Tally
-from tunepool.protocol import cell_runs
-from tunepool.protocol.jobs import ABSENT, UNCHANGED, UNREADABLE, Checking, Effort, Finding, Findings, Job
 from tunepool.protocol.messages import Notice
+from tunepool.protocol.types import (
+    ABSENT,
+    UNCHANGED,
+    UNREADABLE,
+    Checking,
+    Job,
+    OutputCheck,
+    OutputChecks,
+    SamplingPlan,
+)
+from tunepool.runtime import cell_runs
 
-HEARING = Effort(samples=0, at_least=1, seconds=0, checks=1)
+HEARING = SamplingPlan(samples=0, at_least=1, seconds=0, checks=1)
 # The worker judges the second launch of each job with what it has seen of all the others.
-FULL_HEARING = Effort(samples=0, at_least=2, seconds=0, checks=2)
+FULL_HEARING = SamplingPlan(samples=0, at_least=2, seconds=0, checks=2)
 # All of them miss a config that is wrong on one launch in ten about once in 5,000 searches.
-AUDIT = Effort(samples=0, at_least=20, seconds=2, checks=80)
-PROBE = Effort(samples=0, at_least=1, seconds=0, probes=True)
+AUDIT = SamplingPlan(samples=0, at_least=20, seconds=2, checks=80)
+PROBE = SamplingPlan(samples=0, at_least=1, seconds=0, probes=True)
 _NAMED = 4  # configs of each group, in a warning
 
 
@@ -36,15 +45,15 @@ class Probe(Batch):
     """
 
 
-def with_unsteadiness(known: Findings, others: Findings) -> Findings:
+def with_unsteadiness(known: OutputChecks, others: OutputChecks) -> OutputChecks:
     """Add to a job's findings where other launches of it have varied. That stands, whatever else is found."""
     merged = dict(known)
     for name, other in others.items():
-        if other.varies or not other.steady:
+        if other.varies or not other.deterministic:
             old = known.get(name, NOTHING)
             varies = cell_runs.union(old.varies, other.varies)
             merged[name] = structs.replace(
-                old, steady=old.steady and other.steady, varies=varies, difference=other.difference
+                old, deterministic=old.deterministic and other.deterministic, varies=varies, difference=other.difference
             )
     return merged
 
@@ -79,7 +88,9 @@ class Jury:
         everyone = Hearing(tuple(ballots), FULL_HEARING, of_all=True)
         if self._by_reference:
             return everyone if any(map(_has_several_dtypes, self._tallies(ballots))) else None
-        if any(finding.is_tentative for findings in ballots.values() for finding in findings.values()):
+        if any(
+            output_check.is_tentative for output_checks in ballots.values() for output_check in output_checks.values()
+        ):
             return everyone if self._checking is not None else None
         split = [tally for tally in self._votes(ballots) if tally.is_split]
         if not split:
@@ -90,20 +101,20 @@ class Jury:
             return Hearing(tuple(spokesmen), HEARING)
         return everyone
 
-    def heard(self, hearing: Hearing, ballots: Ballots, found: Ballots) -> dict[int, Findings]:
+    def heard(self, hearing: Hearing, ballots: Ballots, found: Ballots) -> dict[int, OutputChecks]:
         """Every job's findings after a hearing. A group goes where its spokesman went."""
         self._spokesmen_heard, self._all_heard = True, hearing.of_all
         moves = {
             (output, old.group): found[job].get(output, NOTHING)
             for job in found
             for output, old in ballots[job].items()
-            if old.telling  # on other inputs, those that agreed on nothing much may well differ
+            if old.informative  # on other inputs, those that agreed on nothing much may well differ
         }
 
-        def moved(output: str, old: Finding) -> Finding:
+        def moved(output: str, old: OutputCheck) -> OutputCheck:
             new = moves.get((output, old.group), old)
-            kept = structs.replace(new, steady=old.steady, difference=old.difference, varies=old.varies)
-            return kept if new.steady else old
+            kept = structs.replace(new, deterministic=old.deterministic, difference=old.difference, varies=old.varies)
+            return kept if new.deterministic else old
 
         return {
             job: with_unsteadiness(found[job], old)
@@ -119,13 +130,13 @@ class Jury:
             return vote.losers(clear, len(ballots), self._all_heard)
         reasons = {}
         for tally in self._tallies(ballots):
-            is_produced = any(finding.telling for finding in tally.findings.values())
-            for job, finding in tally.findings.items():
+            is_produced = any(output_check.informative for output_check in tally.output_checks.values())
+            for job, output_check in tally.output_checks.items():
                 if not tally.is_steady(job):
                     reasons[job] = (
-                        f"disagrees with the reference on some launches\n{tally.output}: {finding.difference}"
+                        f"disagrees with the reference on some launches\n{tally.output}: {output_check.difference}"
                     )
-                elif finding.group == ABSENT and is_produced:
+                elif output_check.group == ABSENT and is_produced:
                     reasons[job] = f"disagrees with the reference\n{tally.output}: it does not produce it, as others do"
         return reasons
 
@@ -145,7 +156,7 @@ class Jury:
             return bool(ballots[winner])
         return any(tally.has_majority and tally.is_steady(winner) for tally in self._votes(ballots))
 
-    def doubt(self, ballots: Ballots, winner: int) -> str:
+    def unverified_reason(self, ballots: Ballots, winner: int) -> str:
         """Return why the winner is not verified. It is empty if it is."""
         if self._checking is None:
             return "checks are off"
@@ -158,14 +169,14 @@ class Jury:
                 return f"no clear majority agrees with it on {tally.output}"
             if not tally.is_steady(winner):
                 return f"{tally.output} differs from launch to launch"
-        for output, finding in ballots[winner].items():
-            if finding.group == UNREADABLE:
-                return f"{output} cannot be compared: {finding.difference}"
-        for output, finding in (pair for findings in ballots.values() for pair in findings.items()):
+        for output, output_check in ballots[winner].items():
+            if output_check.group == UNREADABLE:
+                return f"{output} cannot be compared: {output_check.difference}"
+        for output, output_check in (pair for output_checks in ballots.values() for pair in output_checks.items()):
             # Some config changes it, but by less than the tolerance.
-            if finding.group == ballots[winner].get(output, NOTHING).group == UNCHANGED:
+            if output_check.group == ballots[winner].get(output, NOTHING).group == UNCHANGED:
                 return f"on these inputs, doing nothing to {output} would pass too"
-        if not any(finding.telling for finding in ballots[winner].values()):
+        if not any(output_check.informative for output_check in ballots[winner].values()):
             return "on these inputs, doing nothing or writing zeros would pass too"
         return ""
 
@@ -203,11 +214,13 @@ class Jury:
             yield f"    and {len(jobs) - _NAMED} more"
 
 
-def _is_excused(finding: Finding) -> bool:
+def _is_excused(output_check: OutputCheck) -> bool:
     """Return whether an output agrees with the reference only because racing cells are left out."""
-    return bool(finding.difference) and finding.group != UNREADABLE
+    return bool(output_check.difference) and output_check.group != UNREADABLE
 
 
 def _has_several_dtypes(tally: Tally) -> bool:
     """Return whether configs that agree with the reference differ in their dtype, which is then their group."""
-    return len({finding.group for finding in tally.findings.values()} - {UNCHANGED, UNREADABLE, ABSENT}) > 1
+    return (
+        len({output_check.group for output_check in tally.output_checks.values()} - {UNCHANGED, UNREADABLE, ABSENT}) > 1
+    )

@@ -8,19 +8,17 @@ from msgspec import structs
 
 from tunepool.coordinator.effects import Effect, Remember
 from tunepool.coordinator.race import are_times
-from tunepool.protocol.digest import digest
-from tunepool.protocol.jobs import CUT_SHORT, Checking, Job, Outcome, Status
 from tunepool.protocol.messages import OpenSearch
+from tunepool.protocol.types import CUT_SHORT, Checking, Job, Outcome, PoolKind, Status, TimingMode, digest
 from tunepool.store.records import (
-    ANY_LAUNCH,
     GIVEN_UP,
-    IN_CALLER,
     Change,
     EraseRecord,
-    Recollection,
+    LaunchScope,
     Record,
     SaveRecord,
     SaveWinner,
+    StoredResults,
 )
 
 _FAULTS = Status.WRONG_RESULT, Status.OUT_OF_BOUNDS, Status.CRASHED
@@ -30,7 +28,7 @@ _OTHER_LAUNCH = "That was on another launch of this key."
 
 
 class Ledger:
-    def __init__(self, request: OpenSearch, stored: Recollection, effects: list[Effect]) -> None:
+    def __init__(self, request: OpenSearch, stored: StoredResults, effects: list[Effect]) -> None:
         self._request = request
         self._problem = request.problem
         self._checking = self._under_old_rules = request.checking
@@ -44,7 +42,7 @@ class Ledger:
         self._inputs_proven = False
         self._faults: defaultdict[str, list[Record]] = defaultdict(list)  # by the config's label
         for record in stored.records.values():
-            if record.outcome.status in _FAULTS and record.launch != IN_CALLER and self._holds(record):
+            if record.outcome.status in _FAULTS and record.launch != LaunchScope.IN_CALLER and self._holds(record):
                 self._faults[record.label].append(record)
 
     def recall(self, job: Job) -> Outcome | None:
@@ -58,15 +56,21 @@ class Ledger:
         outcome = record.outcome
         if outcome.status is Status.OK:
             is_checked = self._checking is None or record.check == self._check_of(outcome)
-            return outcome if is_checked and are_times(outcome.samples, self._request.race) else None
-        return outcome if outcome.status.condemns and self._holds(record) else None
+            return (
+                outcome
+                if is_checked and are_times(outcome.samples, self._request.timing is not TimingMode.USER_TIMER)
+                else None
+            )
+        return outcome if outcome.status.is_config_fault and self._holds(record) else None
 
     def samples_under_old_rules(self, job: Job) -> tuple[float, ...]:
         """Return the job's stored timing, if it has passed this same check under the rules of an earlier release."""
         record, old = self._stored.about(job.id, job.launch), self._under_old_rules
         if record is None or old is None or record.check not in (old.id, digest(old.id, old.zeros)):
             return ()
-        is_timed = record.outcome.status is Status.OK and are_times(record.outcome.samples, self._request.race)
+        is_timed = record.outcome.status is Status.OK and are_times(
+            record.outcome.samples, self._request.timing is not TimingMode.USER_TIMER
+        )
         return record.outcome.samples if is_timed else ()
 
     def winner_under_old_rules(self, field: Iterable[Job]) -> str | None:
@@ -90,7 +94,9 @@ class Ledger:
     def _check_of(self, outcome: Outcome) -> str:
         if self._checking is None:
             return ""
-        tells = outcome.status is not Status.OK or any(finding.telling for finding in outcome.findings.values())
+        tells = outcome.status is not Status.OK or any(
+            output_check.informative for output_check in outcome.output_checks.values()
+        )
         return self._checking.id if tells else digest(self._checking.id, self._checking.zeros)
 
     def recall_winner(self, field: Iterable[Job]) -> str | None:
@@ -98,15 +104,17 @@ class Ledger:
             return None  # running the final again shows whether the inputs are sound
         winner = self._stored.winners.get(_field_id(field, self._checking))
         # A new folder takes a new final, but not in a daemon: its clients have stores of their own, and one answer.
-        return winner if winner in self._request.published or self._request.known is not None else None
+        return winner if winner in self._request.published or self._request.pool is PoolKind.DAEMON else None
 
     def note(self, job: Job, outcome: Outcome, launched: bool) -> None:
         """An outcome that is no verdict is kept too, to be shown."""
-        timed, condemned = outcome.status is Status.OK, outcome.status.condemns
-        scope = ANY_LAUNCH if timed or (condemned and not launched) else job.launch
+        timed, condemned = outcome.status is Status.OK, outcome.status.is_config_fault
+        scope = LaunchScope.ANY if timed or (condemned and not launched) else job.launch
         record = Record(job.id, scope, job.label, outcome, self._deadlines.get(outcome.status), self._check_of(outcome))
         forced = timed and self._request.since > 0
-        change = SaveRecord(self._problem, record, replaces=(job.launch, IN_CALLER) if forced else (job.launch,))
+        change = SaveRecord(
+            self._problem, record, replaces=(job.launch, LaunchScope.IN_CALLER) if forced else (job.launch,)
+        )
         if timed and not self._inputs_proven:
             self._inputs_proven = True
             self._remember(*self._launch_failures)
@@ -121,7 +129,7 @@ class Ledger:
     def close_without_winner(self, jobs: Iterable[Job]) -> None:
         """The inputs were probably at fault, and so they were when a winner faulted in its caller."""
         doubtful = [saved.record for saved in self._launch_failures if self._inputs_proven]
-        doubtful += filter(None, (self._stored.records.get((job.id, IN_CALLER)) for job in jobs))
+        doubtful += filter(None, (self._stored.records.get((job.id, LaunchScope.IN_CALLER)) for job in jobs))
         self._remember(*(EraseRecord(self._problem, record.trial, record.launch) for record in doubtful))
 
     def _remember(self, *changes: Change) -> None:

@@ -9,10 +9,9 @@ from typing import NamedTuple
 import zmq
 from zmq.utils import z85
 
-from tunepool.protocol import limits, routes
-from tunepool.protocol.codec import ProtocolError
-from tunepool.protocol.keys import KeyPair
-from tunepool.protocol.link import Link, Parts
+from tunepool.protocol import endpoints, limits
+from tunepool.protocol.codec import Frames, Link, ProtocolError
+from tunepool.protocol.endpoints import KeyPair
 from tunepool.protocol.messages import Message, Refusal
 from tunepool.protocol.transport import new_socket, receive_parts, send_parts
 
@@ -62,7 +61,7 @@ class Listener:
 
     def bind(self, address: str) -> None:
         """A Unix socket."""
-        assert not routes.is_tcp(address)
+        assert not endpoints.is_tcp(address)
         self._socket.curve_server = False  # each binding keeps the options of its time
         self._socket.bind(address)
 
@@ -70,7 +69,7 @@ class Listener:
         """Return the address with its port, which is a free one in place of 0."""
         self._is_allowed = is_allowed
         self._socket.curve_secretkey, self._socket.curve_server = keys.secret.encode(), True
-        self._socket.ipv6 = (numeric := routes.resolved(address)).startswith("tcp://[")
+        self._socket.ipv6 = (numeric := endpoints.resolved(address)).startswith("tcp://[")
         self._socket.bind(numeric)
         port = self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
         return f"{address.rpartition(':')[0]}:{port}"
@@ -122,7 +121,7 @@ class Listener:
         self._zap.close(linger=0)
         context.term()
 
-    def _send(self, name: str, parts: Parts) -> bool:
+    def _send(self, name: str, parts: Frames) -> bool:
         try:
             send_parts(self._socket, (name.encode("latin-1"), *parts))
         except zmq.ZMQError as error:

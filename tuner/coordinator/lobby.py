@@ -8,11 +8,11 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from tunepool.coordinator.terms import Terms
+from tunepool.coordinator.terms import DaemonConfig
 from tunepool.protocol import limits
 from tunepool.protocol import messages as m
 from tunepool.protocol.codec import ProtocolError
-from tunepool.store.records import Suspect
+from tunepool.store.records import InFlight
 
 _FAR_LARGER = 4
 FromClient = m.AddJobs | m.FinishSearch | m.RegionContents
@@ -28,14 +28,14 @@ class Ticket:
     held: list[FromClient] = field(default_factory=list)
     configs: int = 0
     finished: bool = False
-    suspects: dict[str, Suspect] = field(default_factory=dict)  # the stored ones, when it was admitted
+    suspects: dict[str, InFlight] = field(default_factory=dict)  # the stored ones, when it was admitted
 
     def overtakes(self, earlier: "Ticket") -> bool:
         return self.finished and self.configs * _FAR_LARGER < earlier.configs
 
 
 class Lobby:
-    def __init__(self, terms: Terms | None) -> None:
+    def __init__(self, terms: DaemonConfig | None) -> None:
         self.tickets: dict[str, Ticket] = {}  # by search
         self.queued_bytes = 0
         self._terms = terms

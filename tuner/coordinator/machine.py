@@ -11,14 +11,14 @@ from tunepool.coordinator.effects import Effect, HangUp, Send
 from tunepool.coordinator.race import Batch
 from tunepool.coordinator.roster import Node, Roster, Worker
 from tunepool.coordinator.search import Search
-from tunepool.coordinator.terms import Terms
+from tunepool.coordinator.terms import DaemonConfig
 from tunepool.coordinator.timeline import Timelines
 from tunepool.coordinator.trails import Trails
 from tunepool.protocol import limits
 from tunepool.protocol import messages as m
 from tunepool.protocol.codec import ProtocolError
-from tunepool.protocol.jobs import Outcome, Status
-from tunepool.store.records import Recollection
+from tunepool.protocol.types import Outcome, Status
+from tunepool.store.records import StoredResults
 
 IDLE_SECONDS = 10.0
 _SHARED_OUTAGES = 2
@@ -26,7 +26,7 @@ ABSENCE_SECONDS = 600.0  # for which a daemon's search waits for a node that it 
 
 
 class Coordinator:
-    def __init__(self, terms: Terms | None = None) -> None:
+    def __init__(self, terms: DaemonConfig | None = None) -> None:
         self._terms = terms
         self._effects: list[Effect] = []
         self.roster = Roster(self._effects, terms.heartbeat_timeout if terms else None)
@@ -55,7 +55,7 @@ class Coordinator:
     def employs(self, peer: str) -> bool:
         return peer in self.roster.workers or peer in self.roster.nodes
 
-    def open(self, client: str, request: m.OpenSearch, stored: Recollection) -> None:
+    def open(self, client: str, request: m.OpenSearch, stored: StoredResults) -> None:
         trails = self._trails.setdefault((request.environment.client, request.sweep or request.search), Trails())
         search = Search(client, request, stored, self._effects, self.compiles.want, trails)
         self.searches[request.search] = search
@@ -83,7 +83,7 @@ class Coordinator:
     def lose(self, peer: str, reason: str) -> None:
         """Nothing more will be heard of it."""
         if (worker := self.roster.workers.get(peer)) is not None and not worker.stopping:
-            self._stop_broken(worker, m.Broken(Outcome(Status.ERROR, f"the worker is lost: {reason}")))
+            self._stop_broken(worker, m.Fatal(Outcome(Status.ERROR, f"the worker is lost: {reason}")))
         elif (node := self.roster.nodes.get(peer)) is not None and self._terms is not None:
             self.roster.tally.nodes_lost += 1
             self._dismiss(node, reason)
@@ -194,7 +194,7 @@ class Coordinator:
             for job in message.jobs:
                 search.add(job)
         elif isinstance(message, m.FinishSearch):
-            search.finish(message.impatient)
+            search.finish(message.drop_pending)
         else:
             self._devices.on_contents(search, message.contents)
 
@@ -215,16 +215,16 @@ class Coordinator:
             raise ProtocolError(f"this {type(message).__name__} does not fit what the worker was asked")
         if isinstance(message, m.Progress):
             self.roster.progress(worker, message.phase)
-        elif isinstance(message, m.Broken):
+        elif isinstance(message, m.Fatal):
             self._stop_broken(worker, message)
-        elif isinstance(message, m.Bloated):
+        elif isinstance(message, m.RestartRequested):
             worker.bloated = True
         else:
             self._timelines.note(worker, message, self.roster.now)
             self._on_answer(worker, self.roster.answered(worker), message)
         self.roster.stop_if_spent(worker)
 
-    def _stop_broken(self, worker: Worker, report: m.Broken) -> None:
+    def _stop_broken(self, worker: Worker, report: m.Fatal) -> None:
         worker.report = report
         self.roster.stop(worker)
 
@@ -260,7 +260,7 @@ class Coordinator:
             if search.result is not None:
                 self._close(search, search.result)
             elif reason := stranded.get(search) or self._deserted(search):
-                self._close(search, m.SearchFailed(name, reason))
+                self._close(search, m.SearchFailed(name, reason, self._devices.failed_in_users_code(search)))
 
     def _deserted(self, search: Search) -> str:
         """Why it has waited long enough for a node to join. Empty if it has not."""

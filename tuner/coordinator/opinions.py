@@ -12,8 +12,8 @@ from msgspec import structs
 
 from tunepool.coordinator.effects import Effect, Send
 from tunepool.coordinator.roster import Node
-from tunepool.protocol.jobs import Outcome
 from tunepool.protocol.messages import Notice
+from tunepool.protocol.types import Outcome
 
 Failures = dict[Node, Outcome]  # of one piece of work, in the order in which they came
 _MOST_OPINIONS = 8
@@ -73,6 +73,6 @@ class Standing:
 
     def verdict(self, failures: Failures, *, names_node: bool) -> Outcome:
         node = max(reversed(failures), key=self.proven.__contains__)
-        if (outcome := failures[node]).status.condemns or not names_node:
+        if (outcome := failures[node]).status.is_config_fault or not names_node:
             return outcome
         return structs.replace(outcome, detail=f"{outcome.detail}\n(on the node {node.name})")

@@ -7,14 +7,14 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tunepool.protocol.jobs import Effort
+from tunepool.protocol.types import SamplingPlan
 
-SCREENING = Effort(samples=3, at_least=1, seconds=0.1, checks=1)
-SINGLE = Effort(samples=1, at_least=1, seconds=0, checks=1)  # where there is no race
-HEAT = Effort(samples=10, at_least=3, seconds=0.1)
-SEMIFINAL = Effort(samples=30, at_least=3, seconds=0.15)
-FINAL = Effort(samples=90, at_least=3, seconds=0.3, checks=4)
-FULL = Effort(samples=90, at_least=20, seconds=2, checks=80)  # for every job of a thorough search
+SCREENING = SamplingPlan(samples=3, at_least=1, seconds=0.1, checks=1)
+SINGLE = SamplingPlan(samples=1, at_least=1, seconds=0, checks=1)  # where there is no race
+HEAT = SamplingPlan(samples=10, at_least=3, seconds=0.1)
+SEMIFINAL = SamplingPlan(samples=30, at_least=3, seconds=0.15)
+FINAL = SamplingPlan(samples=90, at_least=3, seconds=0.3, checks=4)
+FULL = SamplingPlan(samples=90, at_least=20, seconds=2, checks=80)  # for every job of a thorough search
 STORE = "store"  # stands for the device of a recalled reading
 FINALISTS = 8
 SEMIFINALISTS = 32
@@ -66,7 +66,7 @@ class Batch:
     """Jobs that are timed together, interleaved, on one device."""
 
     jobs: tuple[int, ...]
-    effort: Effort
+    sampling: SamplingPlan
 
 
 def contenders(readings: Mapping[int, Reading]) -> list[int]:
@@ -111,21 +111,21 @@ class Race:
         if self._last_effort is self._final or (self._last_effort is SEMIFINAL and len(field) == 1 and beyond_doubt):
             return min(readings, key=lambda job: readings[job].median)
         if self._last_effort is SEMIFINAL:
-            effort, groups = self._final, [list(dict.fromkeys([*guests, *field]))[:FINALISTS]]
+            sampling, groups = self._final, [list(dict.fromkeys([*guests, *field]))[:FINALISTS]]
         elif self._last_effort is HEAT or len(field) <= FINALISTS:
             # The leader of each part goes on to the final, which must have room for others.
             most = min(len(self._devices - {STORE}), FINALISTS // 2)
-            effort, groups = SEMIFINAL, _dealt(field[:SEMIFINALISTS], readings, SEMIFINAL, most)
+            sampling, groups = SEMIFINAL, _dealt(field[:SEMIFINALISTS], readings, SEMIFINAL, most)
         else:
-            effort, groups = HEAT, _dealt(field, readings, HEAT, len(field) // 4, len(field) // 64)
+            sampling, groups = HEAT, _dealt(field, readings, HEAT, len(field) // 4, len(field) // 64)
         self._together = len(groups) == 1
-        self._last_effort, self._field = effort, [job for group in groups for job in group]
-        return [Batch(tuple(group), effort) for group in groups]
+        self._last_effort, self._field = sampling, [job for group in groups for job in group]
+        return [Batch(tuple(group), sampling) for group in groups]
 
 
 def _dealt(
-    field: list[int], readings: Mapping[int, Reading], effort: Effort, most: int, least: int = 0
+    field: list[int], readings: Mapping[int, Reading], sampling: SamplingPlan, most: int, least: int = 0
 ) -> list[list[int]]:
-    seconds = sum(readings[job].median for job in field) * effort.samples / 1e6
+    seconds = sum(readings[job].median for job in field) * sampling.samples / 1e6
     count = max(1, least, min(int(seconds / _HEAT_SECONDS), most, len(field) // 2))
     return [field[first::count] for first in range(count)]

@@ -8,11 +8,10 @@ from dataclasses import dataclass, field
 from tunepool.coordinator import blame
 from tunepool.coordinator.effects import Effect, HangUp, Log, Send
 from tunepool.coordinator.tally import Tally
-from tunepool.protocol.jobs import Device, Environment
 from tunepool.protocol.messages import (
     HEARTBEAT_SECONDS,
-    Broken,
     Dismissed,
+    Fatal,
     Message,
     NodeJoined,
     Phase,
@@ -22,6 +21,7 @@ from tunepool.protocol.messages import (
     Welcome,
     WorkerExited,
 )
+from tunepool.protocol.types import Device, Environment
 
 # For starting, importing and loading, which are no config's doing.
 SETUP_SECONDS = 600.0
@@ -97,7 +97,7 @@ class Worker:
     sent_ahead: int = 0  # orders, since it was last idle
     allowance: float = SETUP_SECONDS  # for each of that order's launches, or its compile
     phase: Phase = Phase.SETUP
-    report: Broken | None = None
+    report: Fatal | None = None
     overdue: bool = False
     bloated: bool = False
     client: str | None = None

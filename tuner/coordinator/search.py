@@ -16,7 +16,6 @@ from tunepool.coordinator.strays import Strays
 from tunepool.coordinator.suspects import Suspects
 from tunepool.coordinator.trails import Trails
 from tunepool.coordinator.vote import Ballots
-from tunepool.protocol.jobs import Blob, Compile, Doing, Effort, Findings, Job, Outcome, Status
 from tunepool.protocol.messages import (
     CompileWanted,
     Notice,
@@ -28,7 +27,19 @@ from tunepool.protocol.messages import (
     Timed,
     TrialDone,
 )
-from tunepool.store.records import MOST_STRIKES, Recollection
+from tunepool.protocol.types import (
+    ActivityKind,
+    Blob,
+    Compile,
+    Job,
+    Outcome,
+    OutputChecks,
+    PoolKind,
+    SamplingPlan,
+    Status,
+    TimingMode,
+)
+from tunepool.store.records import MAX_CRASH_COUNT, StoredResults
 
 _PEERS = 2  # of a probed job
 
@@ -58,7 +69,7 @@ class Search:
         self,
         client: str,
         request: OpenSearch,
-        stored: Recollection,
+        stored: StoredResults,
         effects: list[Effect],
         want_compile: Callable[["Search", Compile, int], None],
         trails: Trails,
@@ -72,7 +83,7 @@ class Search:
         self.reference_us: float | None = None
         # How often a node or a coordinator has gone down with its work, and perhaps with another client's.
         self.outages = max(
-            (each.strikes for each in stored.suspects.values() if each.strikes < MOST_STRIKES), default=0
+            (each.crash_count for each in stored.in_flight.values() if each.crash_count < MAX_CRASH_COUNT), default=0
         )
         self._effects = effects
         self._want_compile, self._artifacts = want_compile, Artifacts(trails)
@@ -82,14 +93,14 @@ class Search:
         self._solitary: deque[Batch] = deque()  # each waits until nothing else of this search runs
         self._held: list[Batch] | None = None  # while one of them runs before all are added: what is added meanwhile
         self._trials: list[_Trial] = []
-        self._all_added = self._impatient = False
+        self._all_added = self._drop_pending = False
         self._anything_ran = False
         self._blocked: defaultdict[str, list[Batch]] = defaultdict(list)
-        self._race = Race(self.request.thorough)
+        self._race = Race(self.request.timing is TimingMode.FULL)
         self._racing: set[int] = set()  # the field for which the race began
         trials = self._trials  # not through `self`: a cycle would keep a closed search's inputs until a collection
         self._jury = Jury(request.checking, lambda index: trials[index].job)
-        self._strays = Strays(checks_all=request.thorough)
+        self._strays = Strays(checks_all=request.timing is TimingMode.FULL)
         self._batch_deaths: list[Death] = []  # those of this round
         self._failed_this_round = False
         self._unexplained_rounds = 0
@@ -115,7 +126,7 @@ class Search:
         """Its next job is up for its last strike, which it must earn apart from the client's other searches too."""
         if self.unfinished or not self._solitary or not (self._all_added or self.request.steered):
             return False
-        return self._suspects.strikes(self._trials[self._solitary[0].jobs[0]].job) >= MOST_STRIKES - 1
+        return self._suspects.crash_count(self._trials[self._solitary[0].jobs[0]].job) >= MAX_CRASH_COUNT - 1
 
     def take_the_floor(self) -> None:
         self._submit_solitary()
@@ -128,7 +139,7 @@ class Search:
         if trial.outcome is None:
             trial.kept_samples = self._ledger.samples_under_old_rules(job)
             batch = Batch((index,), self._first_effort(trial))
-            if self._suspects.strikes(job):
+            if self._suspects.crash_count(job):
                 self._solitary.append(batch)
                 self._advance()
             elif self._held is not None:
@@ -138,16 +149,16 @@ class Search:
         else:
             self._tell(index, trial.outcome, stored=True)
 
-    def _first_effort(self, trial: _Trial) -> Effort:
+    def _first_effort(self, trial: _Trial) -> SamplingPlan:
         if trial.kept_samples:
             return HEARING
-        if not self.request.race:
+        if self.request.timing is TimingMode.USER_TIMER:
             return SINGLE
-        return FULL if self.request.thorough else SCREENING
+        return FULL if self.request.timing is TimingMode.FULL else SCREENING
 
-    def finish(self, impatient: bool = False) -> None:
-        self._all_added, self._impatient = True, impatient and Status.OK in self.statuses
-        if self._impatient:
+    def finish(self, drop_pending: bool = False) -> None:
+        self._all_added, self._drop_pending = True, drop_pending and Status.OK in self.statuses
+        if self._drop_pending:
             waiting = [*self.ready, *(batch for batches in self._blocked.values() for batch in batches)]
             self.ready.clear()
             self._blocked.clear()
@@ -167,16 +178,16 @@ class Search:
     def order(self, batch: Batch) -> Run:
         trials = {index: self._trials[index] for index in batch.jobs}
         tasks = (Task(index, trial.job.entry, self._artifacts.to_run(trial)) for index, trial in trials.items())
-        return Run(self.request.search, tuple(tasks), batch.effort)
+        return Run(self.request.search, tuple(tasks), batch.sampling)
 
     def follow_trails(self) -> None:
         """The next batch waits for the kernels that another case has found its config to need."""
         while self.ready and self._on_the_trail(self.ready[0]):
             self._end(self.ready.popleft())
 
-    def describe(self, batch: Batch) -> tuple[Doing, str]:
+    def describe(self, batch: Batch) -> tuple[ActivityKind, str]:
         first, *others = (self._trials[index] for index in batch.jobs)
-        doing = Doing.TRIAL if first.outcome is None else Doing.RACE
+        doing = ActivityKind.TRIAL if first.outcome is None else ActivityKind.RACE
         return doing, f"{len(batch.jobs)} configs" if others else first.job.label
 
     def waiting_for(self, compile_id: str) -> str:
@@ -207,30 +218,32 @@ class Search:
         for index, launched in zip(batch.jobs, timed.launched, strict=False):
             self._artifacts.note_launched(self._trials[index], launched)
         self._effects += [Send(self.client, Notice(text, once=True)) for text in timed.warnings]
-        found = dict(zip(batch.jobs, timed.findings, strict=True))
+        found = dict(zip(batch.jobs, timed.output_checks, strict=True))
         if isinstance(batch, Hearing):
-            for index, findings in self._jury.heard(batch, self._ballots(), found).items():
-                self._revise(index, findings)
+            for index, output_checks in self._jury.heard(batch, self._ballots(), found).items():
+                self._revise(index, output_checks)
         elif isinstance(batch, Probe):
             self._trials[batch.jobs[0]].probed = True
-        elif batch.effort.guard_pages is not None:
+        elif batch.sampling.guard_pages is not None:
             self._end(*self._strays.on_passed(batch, timed.untested_edges))
             return
         elif not isinstance(batch, _Retrial):
             for index, samples in zip(batch.jobs, timed.samples, strict=True):
                 trial = self._trials[index]
-                trial.audited |= batch.effort.checks >= AUDIT.checks
+                trial.audited |= batch.sampling.checks >= AUDIT.checks
                 # This worker's names for the groups may not be those that the vote was taken in.
-                findings = (
-                    found[index] if trial.outcome is None else with_unsteadiness(trial.outcome.findings, found[index])
+                output_checks = (
+                    found[index]
+                    if trial.outcome is None
+                    else with_unsteadiness(trial.outcome.output_checks, found[index])
                 )
                 if samples:
                     trial.device = device
-                    self._settle(index, Outcome(Status.OK, samples=samples, findings=findings))
+                    self._settle(index, Outcome(Status.OK, samples=samples, output_checks=output_checks))
                 elif trial.outcome is None:
-                    self._settle(index, Outcome(Status.OK, samples=trial.kept_samples, findings=findings))
+                    self._settle(index, Outcome(Status.OK, samples=trial.kept_samples, output_checks=output_checks))
                 else:
-                    self._revise(index, findings)
+                    self._revise(index, output_checks)
         self._end()
 
     def on_failed(self, batch: Batch, index: int, outcome: Outcome) -> None:
@@ -241,12 +254,12 @@ class Search:
         if isinstance(batch, Probe):
             self._lose_a_probe(death)
             return
-        if batch.effort.guard_pages is not None and (death.edge or death.from_outside):
+        if batch.sampling.guard_pages is not None and (death.edge or death.from_outside):
             self._end(*self._strays.on_death(batch, death))
             return
         if len(batch.jobs) > 1:
             self._batch_deaths.append(death)
-            self._end(*(_Retrial((index,), batch.effort) for index in batch.jobs))
+            self._end(*(_Retrial((index,), batch.sampling) for index in batch.jobs))
             return
         (index,) = batch.jobs
         if death.from_outside:
@@ -278,7 +291,7 @@ class Search:
     def _submit(self, batch: Batch) -> None:
         """Queue the batch, less its failed jobs, for as soon as their artifacts are here."""
         trials = (self._trials[index] for index in batch.jobs)
-        if self._impatient and any(trial.outcome is None and not trial.job.is_baseline for trial in trials):
+        if self._drop_pending and any(trial.outcome is None and not trial.job.is_baseline for trial in trials):
             return
         missing = [task for index in batch.jobs for task in self._missing(index)]
         for task in self._on_the_trail(batch):
@@ -313,18 +326,20 @@ class Search:
         self._ledger.note(trial.job, outcome, launched)
         self._tell(index, outcome)
 
-    def _revise(self, index: int, findings: Findings) -> None:
+    def _revise(self, index: int, output_checks: OutputChecks) -> None:
         """They are stored, and are nothing to the client."""
         trial = self._trials[index]
         assert trial.outcome is not None
-        if findings != trial.outcome.findings:
-            trial.outcome = structs.replace(trial.outcome, findings=findings)
+        if output_checks != trial.outcome.output_checks:
+            trial.outcome = structs.replace(trial.outcome, output_checks=output_checks)
             self._ledger.note(trial.job, trial.outcome, launched=True)
         self._anything_ran = True
 
     def _ballots(self) -> Ballots:
         timed = {index: trial.outcome for index, trial in enumerate(self._trials) if trial.outcome and not trial.failed}
-        return {index: timed[index].findings for index in sorted(timed, key=lambda index: timed[index].time_us or 0)}
+        return {
+            index: timed[index].output_checks for index in sorted(timed, key=lambda index: timed[index].time_us or 0)
+        }
 
     def _tell(self, index: int, outcome: Outcome, stored: bool = False) -> None:
         seconds = self._artifacts.compile_seconds(self._trials[index])
@@ -379,7 +394,7 @@ class Search:
                     detail = f"faulted among other configs, but not alone: {death.outcome.detail}"
                     self._settle(death.job, Outcome(Status.ERROR, detail))
         if deaths:
-            self._race = Race(self.request.thorough)
+            self._race = Race(self.request.timing is TimingMode.FULL)
         self._failed_this_round = False
 
     def _next_step(self, field: dict[int, _Trial], ballots: Ballots) -> list[Batch] | int | None:
@@ -395,12 +410,12 @@ class Search:
         field = {index: field[index] for index in sorted(self._strays.in_the_race(self._jury.eligible(ballots)))}
         if field.keys() != self._racing:
             # Those that a bad job had beaten get their chance back.
-            self._race, self._racing = Race(self.request.thorough), set(field)
+            self._race, self._racing = Race(self.request.timing is TimingMode.FULL), set(field)
         readings = {i: Reading(trial.outcome.samples, trial.device) for i, trial in field.items() if trial.outcome}
         step: list[Batch] | int | None
         if (earlier_winner := self._winner_under_old_rules(field)) is not None:
             step = earlier_winner
-        elif self.request.race:
+        elif self.request.timing is not TimingMode.USER_TIMER:
             step = self._race.next_round(readings, next((i for i in field if field[i].job.is_baseline), None))
         else:
             step = min(readings, key=lambda index: readings[index].median)
@@ -434,14 +449,14 @@ class Search:
             self._submit(batch)
             return
         if not isinstance(batch, Hearing):  # a last strike is earned alone
-            alone = [i for i in batch.jobs if self._suspects.strikes(self._trials[i].job) >= MOST_STRIKES - 1]
-            self._solitary += (Batch((index,), batch.effort) for index in alone)
+            alone = [i for i in batch.jobs if self._suspects.crash_count(self._trials[i].job) >= MAX_CRASH_COUNT - 1]
+            self._solitary += (Batch((index,), batch.sampling) for index in alone)
             batch = replace(batch, jobs=tuple(index for index in batch.jobs if index not in alone))
         if self._unexplained_rounds < ATTEMPTS:
             self._submit(batch)
         else:  # these jobs die whenever they are together, so they are timed apart
             for index in batch.jobs:
-                self._submit(Batch((index,), batch.effort))
+                self._submit(Batch((index,), batch.sampling))
 
     def _conclude(self, field: dict[int, _Trial], ballots: Ballots, winner: int | None) -> None:
         # Strays keep their votes until now, since their outputs may well be right.
@@ -456,11 +471,11 @@ class Search:
         self._suspects.acquit(jobs)
         if winner is None:
             self._ledger.close_without_winner(jobs)
-            artifacts, doubt = None, "there is none"
+            artifacts, unverified_reason = None, "there is none"
         else:
             self._ledger.close((trial.job for trial in field.values()), field[winner].job)
             artifacts = self._artifacts.used_by(field[winner]) if self._needs_artifacts(winner) else None
-            doubt = self._jury.doubt(ballots, winner)
+            unverified_reason = self._jury.unverified_reason(ballots, winner)
             self._effects += [Send(self.client, notice) for notice in self._strays.warnings(winner)]
-        hit = not self._anything_ran and (artifacts is None or self.request.known is not None)
-        self.result = SearchDone(self.request.search, winner, hit, artifacts, doubt, self.reference_us)
+        hit = not self._anything_ran and (artifacts is None or self.request.pool is PoolKind.DAEMON)
+        self.result = SearchDone(self.request.search, winner, hit, artifacts, unverified_reason, self.reference_us)

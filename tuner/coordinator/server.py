@@ -12,17 +12,17 @@ from tunepool.coordinator.effects import Effect, HangUp, Log, Remember, Send
 from tunepool.coordinator.listener import Arrival, Listener
 from tunepool.coordinator.lobby import FromClient, Lobby, Ticket
 from tunepool.coordinator.machine import Coordinator
-from tunepool.coordinator.terms import Terms
+from tunepool.coordinator.terms import DaemonConfig
 from tunepool.protocol import messages as m
 from tunepool.protocol.codec import ProtocolError
-from tunepool.protocol.jobs import Blob
-from tunepool.protocol.lifetime import POLL_SECONDS, Lifetime
 from tunepool.protocol.status import About, PoolStatus
-from tunepool.store import exchange
+from tunepool.protocol.types import Blob, PoolKind
+from tunepool.runtime.host.processes import POLL_SECONDS, Lifetime
+from tunepool.store import sync
 from tunepool.store.errors import StoreError
 from tunepool.store.journal import line_of
-from tunepool.store.keeper import Keeper
-from tunepool.store.records import Recollection
+from tunepool.store.keeper import AsyncWriter
+from tunepool.store.records import StoredResults
 
 logger = logging.getLogger(__name__)
 _READ_AT_ONCE = 512  # so that a flood of jobs keeps no device waiting
@@ -35,7 +35,7 @@ _DRAINING = "the coordinator is shutting down; waiting for the next one"
 
 class Server:
     def __init__(
-        self, listener: Listener, store: Keeper, terms: Terms | None = None, addresses: Sequence[str] = ()
+        self, listener: Listener, store: AsyncWriter, terms: DaemonConfig | None = None, addresses: Sequence[str] = ()
     ) -> None:
         self._listener, self._store, self._terms, self._addresses = listener, store, terms, tuple(addresses)
         self._coordinator = Coordinator(terms)
@@ -85,7 +85,7 @@ class Server:
         return bool(admitted) or read_up_to is None
 
     def status(self) -> PoolStatus:
-        now, terms = time.monotonic(), self._terms or Terms()
+        now, terms = time.monotonic(), self._terms or DaemonConfig()
         about = About(terms.versions, self._addresses, now - self._started_at, self._drained_by is not None)
         return census.status_of(self._coordinator, self._lobby, about, now)
 
@@ -133,22 +133,22 @@ class Server:
     def _admit(self, ticket: Ticket) -> None:
         if ticket.request.search not in self._lobby.tickets:
             return  # its client has just been refused for another
-        request, stored = ticket.request, Recollection()
+        request, stored = ticket.request, StoredResults()
         ticket.admitted_on = time.time()
         if request.stored:
-            stored = self._store.recall(request.problem.id, ticket.since)
+            stored = self._store.load(request.problem.id, ticket.since)
         if (companion := self._lobby.companion(ticket)) is not None:  # what that one has in flight is no suspect
-            stored = replace(stored, suspects=companion.suspects)
-        ticket.suspects = stored.suspects
+            stored = replace(stored, in_flight=companion.suspects)
+        ticket.suspects = stored.in_flight
         if request.resumes is not None:
             stored |= self._store.recall_handover(request.problem.id, request.resumes)
         if request.known is not None:
             try:
-                stored, news = exchange.merged(request.problem, stored, request.known.data)
+                stored, news = sync.merged(request.problem, stored, request.known.data)
             except ProtocolError as error:
                 self._refuse(ticket.client, str(error))
                 return
-            self._listener.send(ticket.client, m.Learned(request.search, Blob(news)))
+            self._listener.send(ticket.client, m.StoreUpdates(request.search, Blob(news)))
         self._coordinator.open(ticket.client, request, stored)
         for message in ticket.held:
             self._coordinator.handle(ticket.client, message, time.monotonic())
@@ -190,13 +190,13 @@ class Server:
             self._store.note(b"".join(lines.values()))
         news: defaultdict[Ticket, list[bytes]] = defaultdict(list)
         for each, line in lines.items():
-            if (ticket := self._lobby.tickets.get(each.search)) is None or ticket.request.known is None:
+            if (ticket := self._lobby.tickets.get(each.search)) is None or ticket.request.pool is PoolKind.PRIVATE:
                 continue
             # A search that will not read the store has only its client to remember its suspects.
-            if isinstance(each.change, exchange.RESULTS) or not each.stored or ticket.request.since > 0:
+            if isinstance(each.change, sync.RESULTS) or not each.stored or ticket.request.since > 0:
                 news[ticket].append(line)
         for ticket, its_lines in news.items():
-            self._listener.send(ticket.client, m.Learned(ticket.request.search, Blob(b"".join(its_lines))))
+            self._listener.send(ticket.client, m.StoreUpdates(ticket.request.search, Blob(b"".join(its_lines))))
 
     def _send(self, peer: str, message: m.Message) -> None:
         if isinstance(message, m.SearchDone | m.SearchFailed):

@@ -10,8 +10,14 @@ from dataclasses import dataclass, replace
 
 from tunepool.coordinator.blame import ATTEMPTS, Death
 from tunepool.coordinator.race import Batch
-from tunepool.protocol.jobs import ALLOCATORS_ALIGNMENT, Effort, GuardPages, Outcome, Status
 from tunepool.protocol.messages import Notice
+from tunepool.protocol.types import (
+    ALLOCATORS_ALIGNMENT,
+    GuardPages,
+    Outcome,
+    SamplingPlan,
+    Status,
+)
 
 # Each job that faults costs a worker, so only so many are tried before the fault is taken for the kernel's own.
 _MOST_TRIED = 16
@@ -157,12 +163,12 @@ class Strays:
 
 
 def _guarded(job: int, plan: GuardPages) -> Batch:
-    return Batch((job,), Effort(samples=0, at_least=1, seconds=0, guard_pages=plan))
+    return Batch((job,), SamplingPlan(samples=0, at_least=1, seconds=0, guard_pages=plan))
 
 
 def _plan_of(batch: Batch) -> GuardPages:
-    assert batch.effort.guard_pages is not None
-    return batch.effort.guard_pages
+    assert batch.sampling.guard_pages is not None
+    return batch.sampling.guard_pages
 
 
 def _fastest_and_others(ranking: Sequence[int], count: int) -> list[int]:

@@ -4,13 +4,14 @@ import resource
 from dataclasses import dataclass, field
 
 from tunepool.protocol import limits
-from tunepool.protocol.versions import Versions, own_versions
+from tunepool.protocol.types import Versions
+from tunepool.runtime.host.env import own_versions
 
 HEARTBEAT_TIMEOUT, DRAIN_SECONDS = 15.0, 25.0
 
 
 @dataclass(frozen=True)
-class Terms:
+class DaemonConfig:
     heartbeat_timeout: float = HEARTBEAT_TIMEOUT  # a peer that is silent for longer is lost
     drain_seconds: float = DRAIN_SECONDS
     queued_bytes: int = limits.QUEUED_BYTES

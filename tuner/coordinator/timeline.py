@@ -10,7 +10,7 @@ from tunepool.coordinator.effects import Effect, Send
 from tunepool.coordinator.roster import Worker
 from tunepool.coordinator.search import Search
 from tunepool.protocol import messages as m
-from tunepool.protocol.jobs import Activity, Doing
+from tunepool.protocol.types import Activity, ActivityKind
 
 _SENT_AT_ONCE = 256
 
@@ -29,20 +29,20 @@ class Timelines:
             search = work.wanted_by[0]
         else:
             return
-        if not search.request.sweep or search.closed:
+        if not search.request.wants_timeline or search.closed:
             return
         if isinstance(work, CompileTask):
-            doing, subject = Doing.COMPILE, search.waiting_for(work.order.compile.id)
+            doing, subject = ActivityKind.COMPILE, search.waiting_for(work.order.compile.id)
         elif work.batch is None:
-            doing, subject = Doing.LOAD, "the arguments"
+            doing, subject = ActivityKind.LOAD, "the arguments"
         else:
             doing, subject = search.describe(work.batch)
-            doing = Doing.LOAD if isinstance(ending, m.CompileWanted) else doing
+            doing = ActivityKind.LOAD if isinstance(ending, m.CompileWanted) else doing
         failure = ending.outcome.status.value if isinstance(ending, m.Failed | Death) else ""
         who, ended, unsent = (worker.crew.name, worker.name), self._epoch + now, self._unsent[search]
         unsent.append(Activity(doing, *who, self._epoch + worker.given_at, ended, subject, failure))
         if isinstance(ending, Death):
-            unsent.append(Activity(Doing.RESTART, *who, ended, ended, subject, failure))
+            unsent.append(Activity(ActivityKind.RESTART, *who, ended, ended, subject, failure))
         if len(unsent) >= _SENT_AT_ONCE:
             self.send(search)
 

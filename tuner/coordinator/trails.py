@@ -5,7 +5,7 @@ A trail is only a guess about another case: it decides when a job runs, and neve
 
 from collections.abc import Iterable, Mapping
 
-from tunepool.protocol.jobs import Compile, Job
+from tunepool.protocol.types import Compile, Job
 
 
 class Trails:

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tunepool.client.results import Trial, failures_by_cause
-from tunepool.protocol.jobs import Status
+from tunepool.protocol.types import Status
 from tunepool.reports.records import Case
+from tunepool.results import Trial, failures_by_cause
 
 
 @dataclass(frozen=True)

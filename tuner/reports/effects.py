@@ -9,7 +9,7 @@ from typing import Any
 
 from tunepool.reports.ranking import ratio
 from tunepool.reports.records import Case, TrialRecord, parameter_names
-from tunepool.search.parameters import is_number
+from tunepool.strategies.space import is_number
 
 MOST_VALUES = 16
 

@@ -5,8 +5,8 @@ import shutil
 import uuid
 from pathlib import Path
 
-from tunepool.store.files import write_synced
-from tunepool.store.home import is_part_of_a_store
+from tunepool.runtime.host.files import write_synced
+from tunepool.store.store import is_part_of_a_store
 
 AnyPath = str | os.PathLike[str]
 

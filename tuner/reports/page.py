@@ -8,7 +8,7 @@ from typing import Any
 
 import jinja2
 
-from tunepool.protocol.jobs import Status
+from tunepool.protocol.types import Status
 from tunepool.reports.causes import causes
 from tunepool.reports.effects import effects
 from tunepool.reports.files import AnyPath, publish

@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from tunepool.client.results import Result, Trial
-from tunepool.protocol.jobs import Activity, Doing, Status
+from tunepool.protocol.types import Activity, ActivityKind, Status
 from tunepool.reports.values import encodable, plain
-from tunepool.search.parameters import is_same, parameters_of
+from tunepool.results import Result, Trial
+from tunepool.strategies.space import is_same, parameters_of
 
 Results = Result | Mapping[Any, Result]
 Time = Annotated[float, Field(ge=0, le=1e18)]
@@ -29,7 +29,7 @@ class TrialRecord(Record):
 
 
 class ActivityRecord(Record):
-    doing: Annotated[Doing, Field(strict=False)]
+    doing: Annotated[ActivityKind, Field(strict=False)]
     place: str
     worker: str
     began: Time
@@ -133,7 +133,7 @@ def _trial(trial: Trial) -> TrialRecord:
 
 def _activity(activity: Activity) -> ActivityRecord:
     return ActivityRecord(
-        doing=activity.doing,
+        doing=activity.kind,
         place=encodable(activity.place),
         worker=encodable(activity.worker),
         began=activity.began,

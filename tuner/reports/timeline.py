@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tunepool.protocol.jobs import Doing
+from tunepool.protocol.types import ActivityKind
 from tunepool.reports.records import ActivityRecord, Case
 
 MOST_COMPILE_LANES = 32
@@ -29,7 +29,7 @@ class Bar:
 
     @property
     def is_work(self) -> bool:
-        return self.kind not in (Doing.RESTART, _FAILURE)
+        return self.kind not in (ActivityKind.RESTART, _FAILURE)
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ def timeline(cases: Sequence[Case]) -> Timeline | None:
         return None
     origin = activities[0].began
     seconds = max(max(each.ended for each in activities) - origin, activities[-1].began - origin, 1e-3)
-    compilers = Counter(each.worker for each in activities if each.doing is Doing.COMPILE)
+    compilers = Counter(each.worker for each in activities if each.doing is ActivityKind.COMPILE)
     named = dict(compilers.most_common(MOST_COMPILE_LANES))
     groups: defaultdict[tuple[bool, str], list[ActivityRecord]] = defaultdict(list)
     folded = []
@@ -89,7 +89,7 @@ def timeline(cases: Sequence[Case]) -> Timeline | None:
 
 
 def _kinds(activity: ActivityRecord) -> list[str]:
-    failed = activity.failure and activity.doing is not Doing.RESTART
+    failed = activity.failure and activity.doing is not ActivityKind.RESTART
     return [activity.doing.value, _FAILURE] if failed else [activity.doing.value]
 
 
@@ -100,7 +100,7 @@ def _lane(name: str, is_device: bool, activities: list[ActivityRecord], origin: 
         merged: dict[str, Bar] = {}
         for each in together:
             start, end = each.began - origin, max(each.began, each.ended) - origin
-            if each.doing is not Doing.RESTART:  # work that overlaps counts once
+            if each.doing is not ActivityKind.RESTART:  # work that overlaps counts once
                 start, end = max(start, busy_until), max(end, busy_until)
                 busy_until = end
             for kind in _kinds(each):

@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tunepool.client.results import Result
-from tunepool.protocol.versions import own_versions
 from tunepool.reports.files import AnyPath, publish
 from tunepool.reports.records import Results, labelled
-from tunepool.search.parameters import parameters_of
+from tunepool.results import Result
+from tunepool.runtime.host.env import own_versions
+from tunepool.strategies.space import parameters_of
 
 _PARAMETERS = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")
 _SPLIT = "SPLIT_K"  # vLLM sets it itself, but not for its 4-bit kernel

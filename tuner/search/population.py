@@ -6,9 +6,9 @@ import random
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tunepool.protocol.identity import fingerprint
-from tunepool.search.space import SpaceLike, configs_of, unlisted
-from tunepool.store.records import Sample
+from tunepool.runtime.payload.fingerprint import fingerprint
+from tunepool.store.records import ConfigSelection
+from tunepool.strategies.space import SpaceLike, configs_of, unlisted
 
 MOST_READ = 100_000  # of an iterator, which may have no end
 _MOST_SAMPLES = 10  # bad inputs fail every config, however many there are
@@ -45,7 +45,7 @@ class Population:
     def fingerprint_at(self, position: int) -> str:
         return fingerprint(self.configs[position], contents=True)
 
-    def find(self, earlier: Sample) -> list[int] | None:
+    def find(self, earlier: ConfigSelection) -> list[int] | None:
         """Where its configs are now, if all of them are still here."""
         sample = list(zip(earlier.positions, earlier.fingerprints, strict=True))
         if all(position < len(self.configs) and self.fingerprint_at(position) == name for position, name in sample):

@@ -13,12 +13,12 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from tunepool.protocol.jobs import Problem
-from tunepool.store import manifest, winners
+from tunepool.protocol.types import Problem
+from tunepool.store import winners
 from tunepool.store.database import FILE_NAME, Database
 from tunepool.store.errors import StoreError, UnknownFormat
-from tunepool.store.home import Home, is_part_of_a_store
-from tunepool.store.manifest import Files
+from tunepool.store.store import Store, is_part_of_a_store
+from tunepool.store.winners import FolderContents
 
 _ID = "[0-9a-f]{32}"
 _WINNERS_FILE = re.compile(rf"{winners.FOLDER}/({_ID})/({_ID})/([^/.\0][^/\0]*)")
@@ -26,13 +26,13 @@ _WINNERS_FILE = re.compile(rf"{winners.FOLDER}/({_ID})/({_ID})/([^/.\0][^/\0]*)"
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, RuntimeError, ValueError)
 
 
-def write(home: Home, problems: Sequence[Problem], path: Path, complain: Callable[[str], None]) -> None:
+def write(home: Store, problems: Sequence[Problem], path: Path, on_error: Callable[[str], None]) -> None:
     """The file appears whole or not at all."""
     if is_part_of_a_store(path):
         raise StoreError(f"cannot write {path}: it is part of a store. Give the export another name")
-    files: Files = {}
+    files: FolderContents = {}
     for problem in problems:
-        for trial, winner in winners.Winners(home.folder, problem.id).intact(complain).items():
+        for trial, winner in winners.Winners(home.folder, problem.id).intact(on_error).items():
             files |= {f"{winners.FOLDER}/{problem.id}/{trial}/{name}": data for name, data in winner.files.items()}
     draft = path.parent / f".tunepool-{uuid.uuid4().hex}"
     try:
@@ -43,7 +43,7 @@ def write(home: Home, problems: Sequence[Problem], path: Path, complain: Callabl
         with draft.open("xb") as file:
             try:
                 with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
-                    for name, data in {manifest.NAME: manifest.of(files), **files}.items():
+                    for name, data in {winners.MANIFEST: winners.manifest_of(files), **files}.items():
                         archive.writestr(name, data)
                 file.flush()
                 os.fsync(file.fileno())
@@ -54,7 +54,7 @@ def write(home: Home, problems: Sequence[Problem], path: Path, complain: Callabl
         raise StoreError(f"cannot write {path}: {error.strerror or error}") from error
 
 
-def read_into(home: Home, path: Path) -> list[Problem]:
+def read_into(home: Store, path: Path) -> list[Problem]:
     """All of the archive is checked before anything is written, and all is written before anything takes effect."""
     files = _unpacked(path)
     with ExitStack() as stack:
@@ -72,11 +72,11 @@ def read_into(home: Home, path: Path) -> list[Problem]:
     return problems
 
 
-def _unpacked(path: Path) -> Files:
+def _unpacked(path: Path) -> FolderContents:
     try:
         with zipfile.ZipFile(path) as archive:
             names = {entry.filename for entry in archive.infolist() if not entry.is_dir()}
-            return manifest.verified(f"the archive {path}", names, archive.read)
+            return winners.verified_files(f"the archive {path}", names, archive.read)
     except StoreError:
         raise
     except OSError as error:
@@ -93,7 +93,7 @@ def _opened(path: Path, contents: bytes, stack: ExitStack) -> tuple[Database, li
         copy.write_bytes(contents)
         source = stack.enter_context(closing(Database(copy)))
         for problem in (problems := source.problems()):
-            source.recall(problem.id)
+            source.load(problem.id)
             if not re.fullmatch(_ID, problem.id):  # it names a folder
                 raise ValueError(f"{problem.id!r} is no id")
     except UnknownFormat as error:
@@ -105,8 +105,8 @@ def _opened(path: Path, contents: bytes, stack: ExitStack) -> tuple[Database, li
     return source, problems
 
 
-def _folders(path: Path, files: Files, problems: set[str]) -> dict[tuple[str, str], Files]:
-    folders: defaultdict[tuple[str, str], Files] = defaultdict(dict)
+def _folders(path: Path, files: FolderContents, problems: set[str]) -> dict[tuple[str, str], FolderContents]:
+    folders: defaultdict[tuple[str, str], FolderContents] = defaultdict(dict)
     for name, data in files.items():
         if not (parts := _WINNERS_FILE.fullmatch(name)) or parts[1] not in problems:
             raise StoreError(f"the archive {path} is damaged: {name!r} does not belong in it")

@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import astuple
 
-from tunepool.protocol.jobs import Findings, Outcome, Problem, Status
+from tunepool.protocol.types import Outcome, OutputChecks, Problem, Status
 from tunepool.store import records as r
 from tunepool.store.errors import UnknownFormat
 from tunepool.store.schema import FORMAT, TABLES, UPGRADES
@@ -82,7 +82,7 @@ class Database:
         queries = (f"SELECT max(saved_at) FROM {table} WHERE problem = ?" for table in TABLES.keys() - {"problems"})
         return float(max(self._connection.execute(query, (problem,)).fetchone()[0] or 0 for query in queries))
 
-    def recall(self, problem: str, since: float = 0) -> r.Recollection:
+    def load(self, problem: str, since: float = 0) -> r.StoredResults:
         """What was saved from that time on."""
 
         def rows(table: str, columns: str) -> sqlite3.Cursor:
@@ -91,16 +91,17 @@ class Database:
 
         with self._transaction("DEFERRED"):
             trials = rows(
-                "trials", "trial, launch, config, deadline_s, checked_by, status, detail, samples_us, findings"
+                "trials",
+                "trial, launch, config, deadline_s, checked_by, status, detail, samples_us, findings, exceptions",
             )
             latest = self._connection.execute("SELECT max(saved_at) FROM winners WHERE problem = ?", (problem,))
-            return r.Recollection(
+            return r.StoredResults(
                 {
                     (trial, launch): r.Record(trial, launch, label, _outcome(*outcome), deadline, check)
                     for trial, launch, label, deadline, check, *outcome in trials
                 },
                 dict(rows("winners", "field, trial")),
-                {trial: r.Suspect(*suspect) for trial, *suspect in rows("suspects", "trial, config, strikes")},
+                {trial: r.InFlight(*suspect) for trial, *suspect in rows("suspects", "trial, config, strikes")},
                 {row[1]: _sample(*row) for row in rows("samples", "configs, chosen_by, spent")},
                 latest.fetchall()[0][0] or 0,
             )
@@ -138,19 +139,21 @@ class Database:
             for launch in change.replaces:
                 self._erase(problem, record.trial, launch)
             result = outcome.status.value, outcome.detail, json.dumps(outcome.samples), record.deadline
-            checks = record.check, json.dumps(msgspec.to_builtins(outcome.findings))
+            checks = record.check, json.dumps(msgspec.to_builtins(outcome.output_checks)), " ".join(outcome.exceptions)
             self._write("trials", problem, record.trial, record.launch, record.label, *result, change.at, *checks)
         elif isinstance(change, r.EraseRecord):
             self._erase(problem, change.trial, change.launch)
         elif isinstance(change, r.SaveWinner):
-            self._write("winners", problem, change.field, change.trial, change.at)
-        elif isinstance(change, r.SaveSample):
-            sample = change.sample
+            self._write("winners", problem, change.candidate_set, change.trial, change.at)
+        elif isinstance(change, r.SaveSelection):
+            sample = change.selection
             configs = json.dumps(list(zip(sample.positions, sample.fingerprints, strict=True)))
             self._write("samples", problem, configs, change.at, sample.chosen_by, sample.spent)
-        elif isinstance(change, r.SaveSuspect) and change.suspect.strikes:
-            self._write("suspects", problem, change.trial, change.suspect.label, change.suspect.strikes, change.at)
-        elif isinstance(change, r.SaveSuspect):
+        elif isinstance(change, r.SaveInFlight) and change.in_flight.crash_count:
+            self._write(
+                "suspects", problem, change.trial, change.in_flight.label, change.in_flight.crash_count, change.at
+            )
+        elif isinstance(change, r.SaveInFlight):
             self._connection.execute("DELETE FROM suspects WHERE problem = ? AND trial = ?", (problem, change.trial))
 
     def _erase(self, *key: str) -> None:
@@ -164,18 +167,19 @@ class Database:
         self._connection.execute(f"INSERT OR REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", values)
 
 
-def _outcome(status: str, detail: str, samples: str, findings: str) -> Outcome:
+def _outcome(status: str, detail: str, samples: str, output_checks: str, exceptions: str) -> Outcome:
     try:
-        return Outcome(Status(status), detail, tuple(map(float, json.loads(samples))), dict(_findings(findings)))
+        samples_us = tuple(map(float, json.loads(samples)))
+        return Outcome(Status(status), detail, samples_us, dict(_findings(output_checks)), tuple(exceptions.split()))
     except (TypeError, msgspec.ValidationError) as error:
         raise ValueError(f"a trial is malformed: {error}") from error
 
 
-def _sample(configs: str, chosen_by: str, spent: str) -> r.Sample:
+def _sample(configs: str, chosen_by: str, spent: str) -> r.ConfigSelection:
     pairs = json.loads(configs)
-    return r.Sample(tuple(int(n) for n, _ in pairs), tuple(str(name) for _, name in pairs), chosen_by, spent)
+    return r.ConfigSelection(tuple(int(n) for n, _ in pairs), tuple(str(name) for _, name in pairs), chosen_by, spent)
 
 
 @functools.lru_cache  # trials that agree have the same ones
-def _findings(text: str) -> Findings:
-    return msgspec.convert(json.loads(text), Findings)
+def _findings(text: str) -> OutputChecks:
+    return msgspec.convert(json.loads(text), OutputChecks)

@@ -1,9 +1,5 @@
 """What can go wrong with stored things."""
 
-import contextlib
-from collections.abc import Iterator
-from pathlib import Path
-
 
 class StoreError(RuntimeError):
     """Its text names the file and the cause."""
@@ -15,11 +11,3 @@ class UnknownFormat(StoreError):
     def __init__(self, what: object, found: object, known: int) -> None:
         super().__init__(f"{what} has format {found}, and this tunepool reads formats up to {known}: it is left alone")
         self.formats = found, known
-
-
-@contextlib.contextmanager
-def errors_named(verb: str, folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StoreError(f"cannot {verb} {folder}: {error}") from error

@@ -13,8 +13,7 @@ from pathlib import Path
 
 import msgspec
 
-from tunepool.store.files import sync_folder
-from tunepool.store.locks import Lock
+from tunepool.runtime.host.files import Lock, sync_folder
 from tunepool.store.records import Change
 
 _FOLDER, _SUFFIX = "journals", ".jsonl"
@@ -28,11 +27,11 @@ def line_of(change: Change) -> bytes:
     return json.dumps([tag, fields]).encode() + b"\n"
 
 
-def changes_in(path: Path, complain: Callable[[str], None]) -> list[Change]:
-    return changes_from(path.read_bytes(), path, complain)
+def changes_in(path: Path, on_error: Callable[[str], None]) -> list[Change]:
+    return changes_from(path.read_bytes(), path, on_error)
 
 
-def changes_from(text: bytes, origin: object, complain: Callable[[str], None]) -> list[Change]:
+def changes_from(text: bytes, origin: object, on_error: Callable[[str], None]) -> list[Change]:
     *lines, _torn = text.split(b"\n")
     changes = []
     for number, line in enumerate(lines, 1):
@@ -40,7 +39,7 @@ def changes_from(text: bytes, origin: object, complain: Callable[[str], None]) -
             kind, fields = json.loads(line)
             changes.append(msgspec.convert(fields, _KINDS[kind]))
         except (ValueError, TypeError, LookupError, OverflowError, RecursionError, msgspec.ValidationError) as error:
-            complain(f"line {number} of {origin} is damaged, and is skipped: {error}")
+            on_error(f"line {number} of {origin} is damaged, and is skipped: {error}")
     return changes
 
 
@@ -48,7 +47,7 @@ def new_path(home: Path) -> Path:
     return home / _FOLDER / f"{time.time_ns()}-{uuid.uuid4().hex[:8]}{_SUFFIX}"
 
 
-class LastWords:
+class CrashEntry:
     """A journal of one line, which a dying process can still write: all else is done beforehand."""
 
     def __init__(self, home: Path) -> None:
@@ -96,8 +95,8 @@ def orphans(home: Path) -> Iterator[Path]:
 class Journal:
     """Its file is made by the first change. It never raises: after a failure it writes nothing until it is closed."""
 
-    def __init__(self, home: Path, complain: Callable[[str], None]) -> None:
-        self._home, self._complain = home, complain
+    def __init__(self, home: Path, on_error: Callable[[str], None]) -> None:
+        self._home, self._on_error = home, on_error
         self._lock: Lock | None = None
         self._broken = self._name_is_synced = False
 
@@ -126,13 +125,13 @@ class Journal:
             try:
                 lock.abandon() if keep else lock.release()
             except OSError as error:
-                self._complain(f"cannot remove the journal {lock.path}: {error}")
+                self._on_error(f"cannot remove the journal {lock.path}: {error}")
 
     @contextlib.contextmanager
     def _failure_noted(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
-            self._complain(f"cannot write a journal in {self._home / _FOLDER}: {error.strerror or error}")
+            self._on_error(f"cannot write a journal in {self._home / _FOLDER}: {error.strerror or error}")
             self.close(keep=False)  # it would name as in flight what has long since finished
             self._broken = True

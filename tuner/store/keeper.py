@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from tunepool.protocol.jobs import Problem
+from tunepool.protocol.types import Problem
 from tunepool.store.clearing import forget_trial
 from tunepool.store.errors import StoreError
-from tunepool.store.home import Home
 from tunepool.store.journal import Journal
-from tunepool.store.records import Change, Recollection, SaveRecord, SaveSuspect
+from tunepool.store.records import Change, SaveInFlight, SaveRecord, StoredResults
+from tunepool.store.store import Store
 
 _LONGEST_JOURNAL = 64 << 20
 _GATHERING_SECONDS = 0.25  # before a commit that nobody waits for
 
 
-class Keeper:
+class AsyncWriter:
     """A change goes into a journal at once, and into the database on a thread, since each commit waits for the disk.
 
     In a private pool all changes, stored or not, also go into a journal in the pool's own folder. That one is for the
@@ -26,7 +26,7 @@ class Keeper:
 
     def __init__(self, home: Path, handover: Path | None) -> None:
         self._complaints: collections.deque[str] = collections.deque()
-        self._home, self._journal = Home(home, self._complaints.append), Journal(home, self._complaints.append)
+        self._home, self._journal = Store(home, self._complaints.append), Journal(home, self._complaints.append)
         self._handover = handover
         self._notes = None if handover is None else Journal(handover, self._complaints.append)
         self._thread = ThreadPoolExecutor(max_workers=1)
@@ -54,21 +54,21 @@ class Keeper:
     def sync(self) -> None:
         self._journal.sync()
 
-    def recall(self, problem: str, since: float) -> Recollection:
+    def load(self, problem: str, since: float) -> StoredResults:
         self._finish_writes()
         return self._read(self._home, problem, since)
 
-    def recall_handover(self, problem: str, since: float) -> Recollection:
+    def recall_handover(self, problem: str, since: float) -> StoredResults:
         if self._handover is None:
-            return Recollection()
-        return self._read(Home(self._handover, self._complaints.append), problem, since)
+            return StoredResults()
+        return self._read(Store(self._handover, self._complaints.append), problem, since)
 
     def forget(self, problems: Sequence[Problem], trial: str | None) -> None:
         """It takes no turn: a client that shares this home may hold it, and be waiting for the coordinator."""
         self._catch_up()
         for problem in problems:
             if trial is not None:
-                forget_trial(self._home, problem, self._home.recall(problem.id), trial)
+                forget_trial(self._home, problem, self._home.load(problem.id), trial)
                 continue
             with self._home.up_to_date("write") as database:
                 database.forget(problem.id)
@@ -108,12 +108,12 @@ class Keeper:
         except StoreError as error:
             self._complaints.append(str(error))
 
-    def _read(self, home: Home, problem: str, since: float) -> Recollection:
+    def _read(self, home: Store, problem: str, since: float) -> StoredResults:
         try:
-            return home.recall(problem, since)
+            return home.load(problem, since)
         except StoreError as error:
             self._complaints.append(str(error))
-            return Recollection()
+            return StoredResults()
 
 
 def _latest(changes: list[Change]) -> list[Change]:
@@ -121,7 +121,7 @@ def _latest(changes: list[Change]) -> list[Change]:
     kept: dict[object, Change] = {}
     for position, change in enumerate(changes):
         subject: object = position
-        if isinstance(change, SaveSuspect):
+        if isinstance(change, SaveInFlight):
             subject = change.problem.id, change.trial
         elif isinstance(change, SaveRecord):
             subject = change.problem.id, change.record.trial, change.record.launch, change.replaces

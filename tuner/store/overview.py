@@ -6,13 +6,13 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from tunepool.protocol.jobs import Outcome, Problem, Status
+from tunepool.protocol.types import Outcome, Problem, Status
 from tunepool.store import winners
-from tunepool.store.home import Home
-from tunepool.store.records import GIVEN_UP, IN_CALLER, WHOLE_SEARCH, Recollection
+from tunepool.store.records import GIVEN_UP, WHOLE_SEARCH, LaunchScope, StoredResults
+from tunepool.store.store import Store
 
 
-def last_used(home: Home, problems: Iterable[Problem]) -> dict[Problem, float]:
+def last_used(home: Store, problems: Iterable[Problem]) -> dict[Problem, float]:
     """Return when each result was last searched or read by a program, in seconds since 1970."""
     with home.up_to_date("read") as database:
         return {
@@ -21,7 +21,7 @@ def last_used(home: Home, problems: Iterable[Problem]) -> dict[Problem, float]:
         }
 
 
-def summary(problem: Problem, stored: Recollection, used_at: float) -> dict[str, Any]:
+def summary(problem: Problem, stored: StoredResults, used_at: float) -> dict[str, Any]:
     found, winner = trials(stored), next(reversed(stored.winners.values()), None)
     # A winner that has since faulted in its caller is none.
     best = next((each for each in found if each["id"] == winner and each["status"] == Status.OK), None)
@@ -40,23 +40,23 @@ def summary(problem: Problem, stored: Recollection, used_at: float) -> dict[str,
 
 
 def details(
-    home: Path, problem: Problem, stored: Recollection, used_at: float, complain: Callable[[str], None]
+    home: Path, problem: Problem, stored: StoredResults, used_at: float, on_error: Callable[[str], None]
 ) -> dict[str, Any]:
     shown = summary(problem, stored, used_at)
     if best := shown["best"]:
-        winner = winners.Winners(home, problem.id).intact(complain).get(best["id"])
+        winner = winners.Winners(home, problem.id).intact(on_error).get(best["id"])
         account = json.loads(winner.files.get(winners.RESULT, "{}")) if winner else {}
         best |= {name: account.get(name) for name in ("reference_us", "verified")}
         best["folder"] = winner and str(winner.folder)
     return shown | {"trials": trials(stored)}
 
 
-def trials(stored: Recollection) -> list[dict[str, Any]]:
+def trials(stored: StoredResults) -> list[dict[str, Any]]:
     """One for each config, with its latest outcome unless a graver one holds. The fastest come first."""
     latest = {record.trial: record for record in stored.records.values()}
-    latest |= {record.trial: record for record in stored.records.values() if record.launch == IN_CALLER}
+    latest |= {record.trial: record for record in stored.records.values() if record.launch == LaunchScope.IN_CALLER}
     known = {trial: (record.label, record.outcome) for trial, record in latest.items()}
-    for trial, suspect in stored.suspects.items():
+    for trial, suspect in stored.in_flight.items():
         if stored.gave_up_on(trial):
             known[trial] = suspect.label, GIVEN_UP
         elif trial != WHOLE_SEARCH:

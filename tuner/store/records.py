@@ -1,29 +1,36 @@
 """What goes into the store and what comes out."""
 
+import enum
 import time
 from dataclasses import dataclass, field
 
 import msgspec
 from msgspec import Struct
 
-from tunepool.protocol.jobs import Outcome, Problem, Status
+from tunepool.protocol.types import Outcome, Problem, Status
 
-ANY_LAUNCH = ""
-# In place of a launch: it faulted in a caller's own process. That holds for every launch, since a second try
-# would cost the program again.
-IN_CALLER = "caller"
-PARDONED = "pardoned"  # in place of a launch: such a fault has once been put down to the inputs
+
+class LaunchScope(str, enum.Enum):
+    """These stand in a record's `launch`, in place of a hash, if the record is not about one particular launch."""
+
+    ANY = ""  # a timing, or a compiler's verdict
+    # The config faulted in a caller's own process. That holds for every launch, since a second try would cost the
+    # program again.
+    IN_CALLER = "caller"
+    RETRIED = "pardoned"  # such a fault was put down to the inputs once, and the config has had its second try
+
+
 WHOLE_SEARCH = ""  # in place of a trial: a search of the problem was under way
-MOST_STRIKES = 3
+MAX_CRASH_COUNT = 3
 GIVEN_UP = Outcome(
     Status.ERROR,
-    f"not run again: it was in flight {MOST_STRIKES} times when its pool or host went down. "
+    f"not run again: it was in flight {MAX_CRASH_COUNT} times when its pool or host went down. "
     "force=True or `tunepool results clear` gives it another try",
 )
 
 
 class Record(Struct, frozen=True):
-    """A trial's outcome. `launch` is ANY_LAUNCH for a timing and for a compiler's verdict."""
+    """A trial's outcome. `launch` is LaunchScope.ANY for a timing and for a compiler's verdict."""
 
     trial: str
     launch: str
@@ -34,12 +41,12 @@ class Record(Struct, frozen=True):
     check: str = ""
 
 
-class Suspect(Struct, frozen=True):
+class InFlight(Struct, frozen=True):
     label: str
-    strikes: int  # how often it was in flight when a pool went down
+    crash_count: int = msgspec.field(name="strikes")  # how often it was in flight when a pool went down
 
 
-class Sample(Struct, frozen=True):
+class ConfigSelection(Struct, frozen=True):
     """The part of a larger space that is searched."""
 
     positions: tuple[int, ...] = ()
@@ -49,30 +56,32 @@ class Sample(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Recollection:
+class StoredResults:
     """All that is stored about one problem."""
 
     records: dict[tuple[str, str], Record] = field(default_factory=dict)  # by trial and launch
     winners: dict[str, str] = field(default_factory=dict)  # the winning trial of each field of trials, oldest first
-    suspects: dict[str, Suspect] = field(default_factory=dict)  # by trial
-    samples: dict[str, Sample] = field(default_factory=dict)  # by `chosen_by`
+    in_flight: dict[str, InFlight] = field(default_factory=dict)  # by trial
+    selections: dict[str, ConfigSelection] = field(default_factory=dict)  # by `chosen_by`
     concluded_at: float = 0  # when a winner was last named
 
     def about(self, trial: str, launch: str) -> Record | None:
-        found = (self.records.get((trial, scope)) for scope in (IN_CALLER, launch, ANY_LAUNCH))
+        found = (self.records.get((trial, scope)) for scope in (LaunchScope.IN_CALLER, launch, LaunchScope.ANY))
         return next(filter(None, found), None)
 
-    def sample(self, chosen_by: str = "") -> Sample:
-        return self.samples.get(chosen_by, Sample())
+    def selection(self, chosen_by: str = "") -> ConfigSelection:
+        return self.selections.get(chosen_by, ConfigSelection())
 
-    def strikes(self, trial: str) -> int:
-        return self.suspects[trial].strikes if trial in self.suspects else 0
+    def crash_count(self, trial: str) -> int:
+        return self.in_flight[trial].crash_count if trial in self.in_flight else 0
 
     def gave_up_on(self, trial: str) -> bool:
-        return self.strikes(trial) >= MOST_STRIKES
+        return self.crash_count(trial) >= MAX_CRASH_COUNT
 
-    def __or__(self, newer: "Recollection") -> "Recollection":
-        return Recollection(self.records | newer.records, self.winners | newer.winners, self.suspects | newer.suspects)
+    def __or__(self, newer: "StoredResults") -> "StoredResults":
+        return StoredResults(
+            self.records | newer.records, self.winners | newer.winners, self.in_flight | newer.in_flight
+        )
 
 
 class _Dated(Struct, frozen=True, kw_only=True):
@@ -99,16 +108,16 @@ class EraseRecord(Change, frozen=True, tag="EraseRecord"):
 
 
 class SaveWinner(Change, frozen=True, tag="SaveWinner"):
-    field: str
+    candidate_set: str = msgspec.field(name="field")  # a hash of the trials that competed
     trial: str
 
 
-class SaveSuspect(Change, frozen=True, tag="SaveSuspect"):
+class SaveInFlight(Change, frozen=True, tag="SaveSuspect"):
     """With no strikes, it is a suspect no more."""
 
     trial: str
-    suspect: Suspect
+    in_flight: InFlight = msgspec.field(name="suspect")
 
 
-class SaveSample(Change, frozen=True, tag="SaveSample"):
-    sample: Sample
+class SaveSelection(Change, frozen=True, tag="SaveSample"):
+    selection: ConfigSelection = msgspec.field(name="sample")

@@ -36,8 +36,15 @@ _FORMAT_4 = (
     "DROP TABLE old_samples",
 )
 _FORMAT_5 = ("ALTER TABLE problems ADD COLUMN triton TEXT NOT NULL DEFAULT ''",)
+_FORMAT_6 = (
+    "ALTER TABLE trials ADD COLUMN exceptions TEXT NOT NULL DEFAULT ''",
+    # The detail of a trial that raised begins with the exception's name and a colon.
+    """UPDATE trials SET exceptions = substr(detail, 1, instr(detail, ':') - 1)
+    WHERE status IN ('compile_error', 'too_large', 'error', 'out_of_memory')
+        AND instr(detail, ':') > 1 AND substr(detail, 1, instr(detail, ':') - 1) NOT GLOB '*[^A-Za-z0-9_]*'""",
+)
 # Each from the format before it. An empty file has format 0.
-UPGRADES = (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4, _FORMAT_5)
+UPGRADES = (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4, _FORMAT_5, _FORMAT_6)
 FORMAT = len(UPGRADES)
 # Each table, with the column that names the problem of a row.
 TABLES = {"problems": "id", "trials": "problem", "winners": "problem", "suspects": "problem", "samples": "problem"}

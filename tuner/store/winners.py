@@ -5,6 +5,8 @@ Whoever changes a problem's folders holds its turn.
 """
 
 import contextlib
+import hashlib
+import json
 import os
 import shutil
 import time
@@ -13,20 +15,21 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from tunepool.store import manifest
-from tunepool.store.errors import StoreError, UnknownFormat, errors_named
-from tunepool.store.files import sync_folder, write_synced
-from tunepool.store.manifest import Files
+from tunepool.runtime.host.files import sync_folder, write_synced
+from tunepool.store.errors import StoreError, UnknownFormat
 
 FOLDER = "winners"
 RESULT = "result.json"
+MANIFEST = "manifest.json"
+MANIFEST_FORMAT = 1
 _STAGING = ".staging-"
+FolderContents = dict[str, bytes]  # by name
 
 
 @dataclass(frozen=True)
 class Winner:
     folder: Path
-    files: Files
+    files: FolderContents
 
 
 class Winners:
@@ -35,7 +38,7 @@ class Winners:
     def __init__(self, home: Path, problem: str) -> None:
         self._folder = home / FOLDER / problem
 
-    def intact(self, complain: Callable[[str], None]) -> dict[str, Winner]:
+    def intact(self, on_error: Callable[[str], None]) -> dict[str, Winner]:
         """By trial."""
         found = {}
         for folder in self._published():
@@ -43,7 +46,7 @@ class Winners:
                 found[_trial(folder)] = Winner(folder, _read(folder))
             except StoreError as error:
                 if folder.exists():  # else it was replaced while it was read
-                    complain(str(error))
+                    on_error(str(error))
         return found
 
     def note_use(self) -> None:
@@ -77,7 +80,7 @@ class Winners:
         with errors_named("save a winner in", self._folder):
             try:
                 staging.mkdir(parents=True)
-                for name, data in {**files, manifest.NAME: manifest.of(files)}.items():
+                for name, data in {**files, MANIFEST: manifest_of(files)}.items():
                     write_synced(staging / name, data)
                 sync_folder(staging)
                 _read(staging)
@@ -125,9 +128,46 @@ def _trial(folder: Path) -> str:
     return folder.name.partition(".")[0]
 
 
-def _read(folder: Path) -> Files:
+def _read(folder: Path) -> FolderContents:
     try:
         names = {name for name in os.listdir(folder) if not name.startswith(".")}  # file systems add hidden ones
-        return manifest.verified(f"the winner's folder {folder}", names, lambda name: (folder / name).read_bytes())
+        return verified_files(f"the winner's folder {folder}", names, lambda name: (folder / name).read_bytes())
     except OSError as error:
         raise StoreError(f"cannot read the winner's folder {folder}: {error}") from error
+
+
+def manifest_of(files: Mapping[str, bytes]) -> bytes:
+    sums = {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
+    return json.dumps({"format": MANIFEST_FORMAT, "sha256": sums}, indent=2).encode()
+
+
+def verified_files(what: str, names: set[str], read: Callable[[str], bytes]) -> FolderContents:
+    """The files that are there, if they are just those that their manifest lists."""
+
+    def damaged(how: str) -> StoreError:
+        return StoreError(f"{what} is damaged: {how}")
+
+    if MANIFEST not in names:
+        raise damaged(f"it lacks {MANIFEST}")
+    try:
+        manifest = json.loads(read(MANIFEST))
+        if manifest["format"] > MANIFEST_FORMAT:
+            raise UnknownFormat(what, manifest["format"], MANIFEST_FORMAT)
+        sums = dict(manifest["sha256"])
+    except (ValueError, TypeError, KeyError) as error:
+        raise damaged(f"{MANIFEST} cannot be read ({type(error).__name__}: {error})") from error
+    for name in sorted(sums.keys() ^ (names - {MANIFEST})):
+        raise damaged(f"it lacks {name}" if name in sums else f"{name} does not belong in it")
+    files = {name: read(name) for name in sums}
+    for name, data in files.items():
+        if hashlib.sha256(data).hexdigest() != sums[name]:
+            raise damaged(f"{name} does not match its checksum")
+    return files
+
+
+@contextlib.contextmanager
+def errors_named(verb: str, folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(f"cannot {verb} {folder}: {error}") from error

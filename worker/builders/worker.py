@@ -5,13 +5,13 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from tunepool.protocol import settings
-from tunepool.protocol.jobs import Blob, Builder, Outcome, Status
-from tunepool.protocol.lifetime import is_crash
-from tunepool.protocol.messages import Broken, Build, Built, Failed, Message, Ready
-from tunepool.protocol.payload.building import call_build
-from tunepool.protocol.payload.code import CannotSend
-from tunepool.protocol.triton import compile as triton_compile
+from tunepool.protocol.messages import Build, Built, Failed, Fatal, Message, Ready
+from tunepool.protocol.types import Blob, Builder, Outcome, Status
+from tunepool.runtime.build import call_build
+from tunepool.runtime.host import env
+from tunepool.runtime.host.processes import is_crash
+from tunepool.runtime.payload.code import CannotSend
+from tunepool.runtime.triton import compile as triton_compile
 from tunepool.worker import failures
 from tunepool.worker.assignment import Assignment
 from tunepool.worker.post import Post
@@ -33,7 +33,7 @@ def warm_up() -> None:
 
 def run(assignment: Assignment, state: SharedState) -> NoReturn:
     os.nice(_NICENESS)
-    settings.untune_compilers_malloc()  # a user's `build` gets the variables that the user or the node has
+    env.untune_compilers_malloc()  # a user's `build` gets the variables that the user or the node has
     post = Post(assignment, state)
     post.serve(Ready(), lambda order: _build(order, post) if isinstance(order, Build) else None, chore=None)
 
@@ -42,7 +42,7 @@ def _build(order: Build, post: Post) -> Message:
     task = order.compile
     post.adopt(order.environment)
     if task.builder is Builder.TRITON:
-        settings.tune_compilers_malloc()
+        env.tune_compilers_malloc()
     try:
         code, request = pickle.loads(task.code.data), pickle.loads(task.request.data)
     except Exception as error:
@@ -58,5 +58,5 @@ def _build(order: Build, post: Post) -> Message:
                 return Failed(failures.outcome_of(error, Status.COMPILE_ERROR))
             if is_crash(returncode):
                 return Failed(Outcome(Status.COMPILE_CRASH, failures.describe(error)))
-            lost = Broken(Outcome(Status.ERROR, failures.describe(error)))
+            lost = Fatal(Outcome(Status.ERROR, failures.describe(error)))
     post.give_up(lost)

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tunepool.protocol.jobs import GuardPages, Place
-from tunepool.protocol.payload.containers import leaves
-from tunepool.protocol.payload.memory import as_bytes
-from tunepool.protocol.payload.views import has_own_storage, is_plain_tensor
+from tunepool.protocol.types import GuardPages, MemoryKind
+from tunepool.runtime.payload.arguments import leaves
+from tunepool.runtime.payload.tensors import as_bytes, has_own_storage, is_plain_tensor
 from tunepool.worker.device.backend import Backend
 from tunepool.worker.device.pages import MOST_STORAGES, copy_to_edge
 
@@ -79,7 +78,7 @@ class GuardedAllocations(TorchDispatchMode):
     def _move(self, tensor: torch.Tensor) -> None:
         if not self._moves_left or (tensor.is_cuda and torch.cuda.is_current_stream_capturing()):
             return
-        place = Place.GPU if tensor.is_cuda else Place.PINNED if tensor.is_pinned() else Place.HOST
+        place = MemoryKind.GPU if tensor.is_cuda else MemoryKind.PINNED if tensor.is_pinned() else MemoryKind.HOST
         if (pages := self._backend.pages(place)) is not None:
             storage = copy_to_edge(as_bytes(tensor.untyped_storage()), pages, self._at_end, self._plan)
             tensor.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

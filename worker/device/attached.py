@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from tunepool.protocol.output_names import numbered
-from tunepool.protocol.payload.views import is_plain_tensor
+from tunepool.runtime.output_names import numbered
+from tunepool.runtime.payload.tensors import is_plain_tensor
 from tunepool.worker.device.comparison import Expected, Output, Rules
 from tunepool.worker.device.leaves import Leaves, is_plain_object
 from tunepool.worker.device.workspace import Workspace

@@ -5,17 +5,17 @@ from typing import Protocol
 
 import torch
 
-from tunepool.protocol.cuda import Piece
-from tunepool.protocol.jobs import Outcome, Place, Region
-from tunepool.protocol.stopwatch import Stopwatch
+from tunepool.protocol.types import MemoryKind, Outcome, Region
+from tunepool.runtime.backends.cuda_driver import Piece
+from tunepool.runtime.timers import Stopwatch
 from tunepool.worker.device.pages import Pages
 
 
 class Backend(Protocol):
-    def allocate(self, place: Place, size: int) -> torch.Tensor:
+    def allocate(self, place: MemoryKind, size: int) -> torch.Tensor:
         """Uninitialized bytes, as near to the caller's `place` as this device has."""
 
-    def pages(self, place: Place) -> Pages | None:
+    def pages(self, place: MemoryKind) -> Pages | None:
         """Return the source of such memory between guard pages, if it can have any."""
 
     def copy_shared(self, region: Region, destination: torch.Tensor, pieces: Sequence[Piece]) -> bool:

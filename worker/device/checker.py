@@ -8,9 +8,9 @@ from typing import Any
 
 from msgspec import structs
 
-from tunepool.protocol.jobs import UNCHANGED, UNREADABLE, Finding, Findings
-from tunepool.protocol.payload.check import Check
-from tunepool.protocol.payload.entries import Entry, Work, finished
+from tunepool.protocol.types import UNCHANGED, UNREADABLE, OutputCheck, OutputChecks
+from tunepool.runtime.check import Check
+from tunepool.runtime.payload.entries import Runnable, Work, finished
 from tunepool.worker.device import probes
 from tunepool.worker.device.attached import Attached
 from tunepool.worker.device.backend import Backend
@@ -62,7 +62,7 @@ class Checker:
             raise RuntimeError("the reference failed") from error
         self._judge = Reference(produced, self._rules)
 
-    def add(self, job: int, entry: Entry, work: Work) -> None:
+    def add(self, job: int, entry: Runnable, work: Work) -> None:
         self._work[job], self._sizes[job] = work, sizes_in(entry)
         hooks = getattr(entry, "hooks", None)  # only a kernel's launch has them
         if hooks is not None and hooks.after is not None:
@@ -112,28 +112,34 @@ class Checker:
         self._workspace.restore()
         return self.launch(job)
 
-    def examine(self, job: int, produced: Produced) -> Findings:
+    def examine(self, job: int, produced: Produced) -> OutputChecks:
         """Judge a launch's outputs. That may take more launches of the job."""
-        findings = self._judged(job, produced, functools.partial(self._again, job))
-        return findings | dict.fromkeys(self._written_as_they_were(job, findings), Finding(UNCHANGED))
+        output_checks = self._judged(job, produced, functools.partial(self._again, job))
+        return output_checks | dict.fromkeys(self._written_as_they_were(job, output_checks), OutputCheck(UNCHANGED))
 
-    def examine_replay(self, job: int, returned: object) -> Findings:
+    def examine_replay(self, job: int, returned: object) -> OutputChecks:
         """Judge the replay of a CUDA graph, which adds to the gradients of earlier launches."""
         return self._judged(job, replace(self._produced(returned), unseen=frozenset(self._attached.names)), None)
 
-    def _judged(self, job: int, produced: Produced, again: Callable[[], Produced] | None) -> Findings:
-        findings = self._judge.judge(job, produced, self._rules, again)
+    def _judged(self, job: int, produced: Produced, again: Callable[[], Produced] | None) -> OutputChecks:
+        output_checks = self._judge.judge(job, produced, self._rules, again)
         if self._outputs.others_are_zeros(produced.changed):
-            findings = {name: structs.replace(each, telling=False, fills=False) for name, each in findings.items()}
-        if any(each.is_nan for each in findings.values()) and not self._outputs.others_are_finite(produced.changed):
-            findings = {name: structs.replace(each, is_nan=False) for name, each in findings.items()}
-        return findings | {name: Finding(UNREADABLE, difference=why) for name, why in produced.unreadable.items()}
+            output_checks = {
+                name: structs.replace(each, informative=False, fills=False) for name, each in output_checks.items()
+            }
+        if any(each.is_nan for each in output_checks.values()) and not self._outputs.others_are_finite(
+            produced.changed
+        ):
+            output_checks = {name: structs.replace(each, is_nan=False) for name, each in output_checks.items()}
+        return output_checks | {
+            name: OutputCheck(UNREADABLE, difference=why) for name, why in produced.unreadable.items()
+        }
 
-    def _written_as_they_were(self, job: int, findings: Findings) -> Iterator[str]:
+    def _written_as_they_were(self, job: int, output_checks: OutputChecks) -> Iterator[str]:
         """Give the arguments that only other jobs change, where this one may be right to leave the same values."""
-        is_idle = not any(finding.telling for finding in findings.values())
+        is_idle = not any(output_check.informative for output_check in output_checks.values())
         for name, was_blank in self._judge.real_outputs().items():
-            place = self._outputs.place_of(name) if name not in findings and (is_idle or was_blank) else None
+            place = self._outputs.place_of(name) if name not in output_checks and (is_idle or was_blank) else None
             if place is None:
                 continue
             copy, argument = place

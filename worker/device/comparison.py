@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from tunepool.protocol.payload.check import Check, tolerance_of
+from tunepool.runtime.check import Check, tolerance_of
 from tunepool.worker.device import scales
 from tunepool.worker.device.scales import Scales
 from tunepool.worker.device.tolerance import Comparison, Rows, Tolerance

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy
 import torch
 
-from tunepool.protocol.cuda import Piece
-from tunepool.protocol.payload.views import Layout, View
+from tunepool.runtime.backends.cuda_driver import Piece
+from tunepool.runtime.payload.tensors import Layout, View
 from tunepool.worker.device.comparison import bits, copy_of
 
 BLOCK_BYTES = 16 << 10

@@ -5,17 +5,17 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from tunepool.protocol.cuda import Piece
-from tunepool.protocol.jobs import Outcome, Place, Region
-from tunepool.protocol.stopwatch import Stopwatch, WallClock
+from tunepool.protocol.types import MemoryKind, Outcome, Region
+from tunepool.runtime.backends.cuda_driver import Piece
+from tunepool.runtime.timers import Stopwatch, WallClock
 from tunepool.worker.device.pages import HostPages, Pages
 
 
 class CpuBackend:
-    def allocate(self, place: Place, size: int) -> torch.Tensor:
+    def allocate(self, place: MemoryKind, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu")
 
-    def pages(self, place: Place) -> Pages | None:
+    def pages(self, place: MemoryKind) -> Pages | None:
         return HostPages()
 
     def copy_shared(self, region: Region, destination: torch.Tensor, pieces: Sequence[Piece]) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tunepool.protocol import cuda
+from tunepool.runtime.backends import cuda_driver
 from tunepool.worker.device.pages import UNMAPPED_BYTES, rounded_up
 
 _OUT_OF_MEMORY = 2
@@ -67,7 +67,7 @@ class CudaPages:
     @functools.cached_property
     def _page_bytes(self) -> int:
         granularity = c_size_t()
-        cuda.call("cuMemGetAllocationGranularity", byref(granularity), byref(_PROPERTIES), _MINIMUM_GRANULARITY)
+        cuda_driver.call("cuMemGetAllocationGranularity", byref(granularity), byref(_PROPERTIES), _MINIMUM_GRANULARITY)
         return granularity.value
 
     def allocate(self, size: int, guards_are_mapped: bool, ends_only: bool) -> torch.Tensor:
@@ -91,7 +91,7 @@ class CudaPages:
         self._unmap_unused()
         if self._filler is not None:
             filler, self._filler = self._filler, None
-            cuda.call("cuMemRelease", filler)
+            cuda_driver.call("cuMemRelease", filler)
 
     def _unmap_unused(self) -> None:
         unused = [self._unused.popleft() for _ in range(len(self._unused))]
@@ -112,14 +112,14 @@ class CudaPages:
         _zero(start, end_bytes)
         _zero(middle.start, UNMAPPED_BYTES)
         _zero(middle.stop, start + size - middle.stop)
-        cuda.synchronize()  # the caller may fill the ends on another stream
+        cuda_driver.synchronize()  # the caller may fill the ends on another stream
 
     def _map_new(self, address: int, size: int, undo: ExitStack) -> None:
         handle = self._create(size)
         try:
             _map(address, size, handle, undo)
         finally:
-            cuda.call("cuMemRelease", handle)  # the memory lasts for as long as it is mapped
+            cuda_driver.call("cuMemRelease", handle)  # the memory lasts for as long as it is mapped
 
     def _map_filler(self, address: int, undo: ExitStack) -> None:
         if self._filler is None:
@@ -130,29 +130,29 @@ class CudaPages:
         handle = c_uint64()
         arguments = byref(handle), c_size_t(size), byref(_PROPERTIES), _NO_FLAGS
         try:
-            cuda.call("cuMemCreate", *arguments)
-        except cuda.DriverError as error:
+            cuda_driver.call("cuMemCreate", *arguments)
+        except cuda_driver.DriverError as error:
             if error.code != _OUT_OF_MEMORY:
                 raise
             self._unmap_unused()
             torch.cuda.empty_cache()
-            cuda.call("cuMemCreate", *arguments)
+            cuda_driver.call("cuMemCreate", *arguments)
         return handle
 
 
 def _reserve(size: int, undo: ExitStack) -> int:
     address, any_alignment, anywhere = c_uint64(), c_size_t(0), c_uint64(0)
-    cuda.call("cuMemAddressReserve", byref(address), c_size_t(size), any_alignment, anywhere, _NO_FLAGS)
-    undo.callback(cuda.call, "cuMemAddressFree", address, c_size_t(size))
+    cuda_driver.call("cuMemAddressReserve", byref(address), c_size_t(size), any_alignment, anywhere, _NO_FLAGS)
+    undo.callback(cuda_driver.call, "cuMemAddressFree", address, c_size_t(size))
     return address.value
 
 
 def _map(address: int, size: int, handle: c_uint64, undo: ExitStack) -> None:
     extent = c_uint64(address), c_size_t(size)
-    cuda.call("cuMemMap", *extent, c_size_t(0), handle, _NO_FLAGS)
-    undo.callback(cuda.call, "cuMemUnmap", *extent)
-    cuda.call("cuMemSetAccess", *extent, byref(_Access(_THIS_GPU, _READ_AND_WRITE)), c_size_t(1))
+    cuda_driver.call("cuMemMap", *extent, c_size_t(0), handle, _NO_FLAGS)
+    undo.callback(cuda_driver.call, "cuMemUnmap", *extent)
+    cuda_driver.call("cuMemSetAccess", *extent, byref(_Access(_THIS_GPU, _READ_AND_WRITE)), c_size_t(1))
 
 
 def _zero(address: int, size: int) -> None:
-    cuda.call("cuMemsetD8_v2", c_uint64(address), ctypes.c_ubyte(0), c_size_t(size))
+    cuda_driver.call("cuMemsetD8_v2", c_uint64(address), ctypes.c_ubyte(0), c_size_t(size))

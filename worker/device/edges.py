@@ -11,11 +11,9 @@ from typing import Any
 import numpy
 import torch
 
-from tunepool.protocol.jobs import GuardPages, Place
-from tunepool.protocol.payload.containers import leaves, map_leaves
-from tunepool.protocol.payload.contents import array_span
-from tunepool.protocol.payload.memory import as_bytes, is_plain_array
-from tunepool.protocol.payload.views import is_plain_tensor
+from tunepool.protocol.types import GuardPages, MemoryKind
+from tunepool.runtime.payload.arguments import leaves, map_leaves
+from tunepool.runtime.payload.tensors import array_span, as_bytes, is_plain_array, is_plain_tensor
 from tunepool.worker.device.allocations import GuardedAllocations
 from tunepool.worker.device.backend import Backend
 from tunepool.worker.device.pages import MOST_STORAGES, copy_to_edge, over_storage
@@ -92,7 +90,7 @@ class Edges:
         moves = []
         for region in regions:
             working = self._workspace.copies[region].working
-            place: Place = self._workspace.places[region]
+            place: MemoryKind = self._workspace.places[region]
             if (pages := self._backend.pages(place)) is not None:
                 ends_only = has_zeros and self._is_large(region)
                 moves.append(_Move(working, copy_to_edge(working, pages, at_end, plan, ends_only)))

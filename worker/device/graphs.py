@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
-from tunepool.protocol import cuda
-from tunepool.protocol.stopwatch import HeldEvents
+from tunepool.runtime.backends import cuda_driver
+from tunepool.runtime.timers import HeldEvents
 
 _EMPTY = "The CUDA Graph is empty"  # torch's warning
 
@@ -38,7 +38,7 @@ class Graphs:
         return stopwatch, returned
 
     def _captured(self, work: Callable[[], object]) -> tuple[torch.cuda.CUDAGraph, object]:
-        cuda.synchronize()
+        cuda_driver.synchronize()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._stream), warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
@@ -46,7 +46,7 @@ class Graphs:
         if any(_EMPTY in str(each.message) for each in caught):
             raise RuntimeError("the CUDA graph is empty: the work must be launched on torch's current stream")
         self._latest = graph
-        cuda.synchronize()
+        cuda_driver.synchronize()
         return graph, returned
 
     def _capture(self, graph: torch.cuda.CUDAGraph, work: Callable[[], object]) -> object:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from msgspec import structs
 
-from tunepool.protocol.jobs import GROUP_SEPARATOR, UNCHANGED, Finding, Findings
+from tunepool.protocol.types import GROUP_SEPARATOR, UNCHANGED, OutputCheck, OutputChecks
 from tunepool.worker.device import partial_sums
 from tunepool.worker.device.comparison import Expected, Output, Rules
 from tunepool.worker.device.partial_sums import Match, Partials, Sizes
@@ -23,7 +23,7 @@ class _Exemplar:
     """One job's output, which stands for all that agree with it cell by cell."""
 
     expected: Expected
-    finding: Finding
+    output_check: OutputCheck
     partials: Partials
     jobs: set[int] = field(default_factory=set)
 
@@ -38,7 +38,7 @@ class _Groups:
         self._joined: dict[_Exemplar, str] | None = None
 
     def named(self, group: str) -> _Exemplar | None:
-        return next((each for each in self.exemplars if each.finding.group == group), None)
+        return next((each for each in self.exemplars if each.output_check.group == group), None)
 
     def find(self, job: int, output: Output, rules: Rules, skips_races: bool = True) -> tuple[_Exemplar | None, str]:
         """Return the exemplar that the output agrees with, if any, and how it differs from the first one."""
@@ -57,23 +57,23 @@ class _Groups:
         self._matches = {pair: match for pair, match in self._matches.items() if set(pair) <= set(self.exemplars)}
         expected = Expected(output)
         new = _Exemplar(expected, finding_of(expected, next(self._names), rules), Partials(expected))
-        for old in self.exemplars if new.finding.telling and rules.check.compare is None else ():
-            if old.finding.telling and (match := old.partials.match(new.partials, rules)):
+        for old in self.exemplars if new.output_check.informative and rules.check.compare is None else ():
+            if old.output_check.informative and (match := old.partials.match(new.partials, rules)):
                 self._matches[old, new] = match
         self.exemplars.insert(sum(len(each.jobs) > 1 for each in self.exemplars), new)  # the oldest loner goes next
         self._joined = None
         return new
 
-    def enter(self, job: int, exemplar: _Exemplar, rules: Rules) -> Finding:
+    def enter(self, job: int, exemplar: _Exemplar, rules: Rules) -> OutputCheck:
         if job not in exemplar.jobs:
             exemplar.jobs.add(job)
             self.exemplars.sort(key=lambda each: -len(each.jobs))
             self._joined = None
         if not any(exemplar in pair for pair in self._matches):
-            return exemplar.finding
+            return exemplar.output_check
         if self._joined is None:
             self._joined = self._join_partial_sums(rules)
-        return structs.replace(exemplar.finding, group=self._joined[exemplar], is_tentative=True)
+        return structs.replace(exemplar.output_check, group=self._joined[exemplar], is_tentative=True)
 
     def _join_partial_sums(self, rules: Rules) -> dict[_Exemplar, str]:
         """Return each exemplar's group. Those that hold the same sums for different tiles share one."""
@@ -83,7 +83,7 @@ class _Groups:
             if partial_sums.follows_a_size(match, *map(self._sizes_of, pair))
         }
         misplaced = set(self._misplaced(matches, rules))
-        groups = {each: each.finding.group for each in self.exemplars}
+        groups = {each: each.output_check.group for each in self.exemplars}
         for pair in matches:
             if misplaced.isdisjoint(pair):
                 kept, dropped = sorted(groups[each] for each in pair)
@@ -119,10 +119,12 @@ class Grouping:
 
     def real_outputs(self) -> dict[str, bool]:
         """Return the outputs that some job has written real values to, and whether their memory was blank before."""
-        findings = ((name, each.finding) for name, groups in self._groups.items() for each in groups.exemplars)
-        return {name: finding.fills for name, finding in findings if finding.telling}
+        output_checks = (
+            (name, each.output_check) for name, groups in self._groups.items() for each in groups.exemplars
+        )
+        return {name: output_check.fills for name, output_check in output_checks if output_check.informative}
 
-    def judge(self, job: int, produced: Produced, rules: Rules, again: Again | None = None) -> Findings:
+    def judge(self, job: int, produced: Produced, rules: Rules, again: Again | None = None) -> OutputChecks:
         """Put each output into a group. Cells that vary are newly excused only if `again` is given."""
         outputs = produced.all()
         # The others' races do not excuse a first launch: whether most jobs vary is known only if each is repeated.
@@ -142,25 +144,27 @@ class Grouping:
         if disputed and again is not None and job not in self._first_groups:
             strangers = {name: output.kept() for name, output in strangers.items()}
             self._variation.repeat(job, {name: strangers[name] for name in disputed}, lambda: again().all(), rules)
-        findings, first_groups = {}, self._first_groups.setdefault(job, {})
+        output_checks, first_groups = {}, self._first_groups.setdefault(job, {})
         for name, (exemplar, difference) in found.items():
             groups = self._groups[name]
             if exemplar is None and self._variation.is_known(name):
                 exemplar, difference = groups.find(job, strangers[name], rules.of(name))
             exemplar = exemplar or groups.add(strangers[name], rules.of(name))
             if not unsteady.get(name) and (name not in first_groups or groups.named(first_groups[name]) is None):
-                first_groups[name] = exemplar.finding.group
-            finding = structs.replace(groups.enter(job, exemplar, rules.of(name)), difference=difference)
-            findings[name] = self._variation.added_to(finding, job, name)
+                first_groups[name] = exemplar.output_check.group
+            output_check = structs.replace(groups.enter(job, exemplar, rules.of(name)), difference=difference)
+            output_checks[name] = self._variation.added_to(output_check, job, name)
         for name, difference in unsteady.items():
             if difference:
-                findings[name] = structs.replace(findings.get(name, Finding()), steady=False, difference=difference)
-        return findings
+                output_checks[name] = structs.replace(
+                    output_checks.get(name, OutputCheck()), deterministic=False, difference=difference
+                )
+        return output_checks
 
     def _change(self, job: int, output: Output | None, now: _Exemplar | None, rules: Rules, excuses: bool) -> str:
         """Return how an output differs from the job's first launch, but for a few cells, which are recorded."""
         first = self._first_groups[job].get(rules.output, UNCHANGED)
-        if first == (UNCHANGED if output is None else now and now.finding.group):
+        if first == (UNCHANGED if output is None else now and now.output_check.group):
             return ""
         if output is not None and first == UNCHANGED:
             is_unchanged = finding_of(Expected(output), "changed", rules).group == UNCHANGED

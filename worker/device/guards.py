@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy
 import torch
 
-from tunepool.protocol.jobs import Place
+from tunepool.protocol.types import MemoryKind
 from tunepool.worker.device.backend import Backend
 
 GUARD_BYTES = 64 << 10
@@ -35,7 +35,7 @@ class Guards:
         device = before.device
         if device not in self._patterns:
             self._patterns[device] = self._backend.allocate(
-                Place.GPU if before.is_cuda else Place.HOST, len(_pattern())
+                MemoryKind.GPU if before.is_cuda else MemoryKind.HOST, len(_pattern())
             )
             self._backend.write(self._patterns[device], _pattern())
         for band in (before, after):

@@ -12,9 +12,8 @@ from typing import Any
 import numpy
 import torch
 
-from tunepool.protocol.output_names import is_within, path_of
-from tunepool.protocol.payload.memory import is_plain_array
-from tunepool.protocol.payload.views import is_plain_tensor
+from tunepool.runtime.output_names import is_within, path_of
+from tunepool.runtime.payload.tensors import is_plain_array, is_plain_tensor
 
 _MOST_LEAVES = 256
 _MOST_UNFOLDED_BYTES = 64 << 20  # of a sparse or expanded tensor

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 
 import torch
 
-from tunepool.protocol.output_names import RETURNED, numbered, surroundings_of
-from tunepool.protocol.payload.contents import elements_of
-from tunepool.protocol.payload.views import Layout, View, is_plain_tensor
+from tunepool.runtime.output_names import RETURNED, numbered, surroundings_of
+from tunepool.runtime.payload.tensors import Layout, View, elements_of, is_plain_tensor
 from tunepool.worker.device.comparison import Output, bits, identical, is_all, is_float
 from tunepool.worker.device.copies import BlockCopy, WholeCopy
 from tunepool.worker.device.leaves import Leaves

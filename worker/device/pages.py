@@ -7,7 +7,7 @@ from typing import Protocol
 
 import torch
 
-from tunepool.protocol.jobs import GuardPages
+from tunepool.protocol.types import GuardPages
 
 # A tile that overhangs a matrix reaches whole rows past its end, so one page would not do.
 UNMAPPED_BYTES = 64 << 20

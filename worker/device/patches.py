@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tunepool.protocol.ownership import is_local, is_local_function
+from tunepool.runtime.payload.user_code import is_local, is_local_function
 
 _DEEPEST = 3  # parts in a module's name; programs rarely call anything deeper
 _ABSENT = object()

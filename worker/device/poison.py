@@ -7,8 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tunepool.protocol.payload.memory import as_bytes
-from tunepool.protocol.payload.views import UNINITIALIZED, is_plain_tensor
+from tunepool.runtime.payload.tensors import UNINITIALIZED, as_bytes, is_plain_tensor
 from tunepool.worker import failures
 from tunepool.worker.device.workspace import Workspace
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tunepool.protocol.payload.views import View
+from tunepool.runtime.payload.tensors import View
 from tunepool.worker.device.comparison import ORDINARY_FLOATS, Expected, Output, Rules, bits, copy_of, identical
 from tunepool.worker.device.copies import WholeCopy
 from tunepool.worker.device.workspace import Workspace

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from tunepool.protocol.jobs import UNCHANGED, Finding
+from tunepool.protocol.types import UNCHANGED, OutputCheck
 from tunepool.worker.device.comparison import Expected, Output, Rules
 
 
@@ -33,10 +33,10 @@ class Produced:
 Again = Callable[[], Produced]
 
 
-def finding_of(expected: Expected, group: str, rules: Rules) -> Finding:
+def finding_of(expected: Expected, group: str, rules: Rules) -> OutputCheck:
     """Describe an output. It gets the `group`, unless doing nothing would have produced it too."""
     if expected.before is not None and expected.agrees(expected.before, rules):
-        return Finding(UNCHANGED)
+        return OutputCheck(UNCHANGED)
     if expected.is_blank():
-        return Finding(group, is_nan=expected.is_nan())
-    return Finding(group, telling=True, fills=expected.was_blank())
+        return OutputCheck(group, is_nan=expected.is_nan())
+    return OutputCheck(group, informative=True, fills=expected.was_blank())

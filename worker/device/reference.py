@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 from msgspec import structs
 
-from tunepool.protocol.jobs import ABSENT, UNCHANGED, UNREADABLE, Finding, Findings
-from tunepool.protocol.output_names import RETURNED, is_within
+from tunepool.protocol.types import ABSENT, UNCHANGED, UNREADABLE, OutputCheck, OutputChecks
+from tunepool.runtime.output_names import RETURNED, is_within
 from tunepool.worker.device.comparison import Expected, Output, Rules, epsilon, is_float
 from tunepool.worker.device.partial_sums import Partials
 from tunepool.worker.device.produced import Again, Produced, WrongResult, finding_of
@@ -36,7 +36,7 @@ class Reference:
         """Return nothing, since an output that a job leaves unwritten is judged like any other."""
         return {}
 
-    def judge(self, job: int, produced: Produced, rules: Rules, again: Again | None = None) -> Findings:
+    def judge(self, job: int, produced: Produced, rules: Rules, again: Again | None = None) -> OutputChecks:
         """Hold each output to the reference. Cells that vary are newly excused only if `again` is given."""
         is_new = self._variation.count(job)
         outputs, wrong, uncompared = self._pair_up(produced, rules)
@@ -46,7 +46,7 @@ class Reference:
             found = {name: self._difference(compare, job, output, rules_of[name]) for name, output in outputs.items()}
             return {name: difference for name, difference in found.items() if difference}
 
-        findings = {name: self._finding(name, output) for name, output in outputs.items()}
+        output_checks = {name: self._finding(name, output) for name, output in outputs.items()}
         # The others' races are no excuse yet: whether most jobs vary is known only if each one's is recorded.
         differing = differences(self._variation.own_difference)
         if differing and again is not None and not wrong:
@@ -56,17 +56,21 @@ class Reference:
             else:  # its first launch agreed
                 for name, difference in differing.items():
                     self._variation.note(job, self._expected[name], outputs[name].values, rules_of[name], difference)
-        findings |= {
-            name: structs.replace(findings[name], difference=difference) for name, difference in differing.items()
+        output_checks |= {
+            name: structs.replace(output_checks[name], difference=difference) for name, difference in differing.items()
         }
         differing = differences(self._variation.difference) if differing else {}
         if differing or wrong:
             lines = [f"{name}: {difference}" for name, difference in (differing | wrong).items()]
             raise WrongResult("\n".join(["disagrees with the reference", *lines]))
-        findings = {name: self._variation.added_to(finding, job, name) for name, finding in findings.items()}
+        output_checks = {
+            name: self._variation.added_to(output_check, job, name) for name, output_check in output_checks.items()
+        }
         # The reference may leave it only as its own means to an end. The coordinator knows whether any job does.
-        findings |= dict.fromkeys(set(self._attached) - produced.attached.keys() - produced.unseen, Finding(ABSENT))
-        return findings | {name: Finding(UNREADABLE, difference=why) for name, why in uncompared.items()}
+        output_checks |= dict.fromkeys(
+            set(self._attached) - produced.attached.keys() - produced.unseen, OutputCheck(ABSENT)
+        )
+        return output_checks | {name: OutputCheck(UNREADABLE, difference=why) for name, why in uncompared.items()}
 
     def _pair_up(self, produced: Produced, rules: Rules) -> tuple[dict[str, Output], dict[str, str], dict[str, str]]:
         """Return the outputs to compare, those that are wrong for being there or not, and those left uncompared."""
@@ -120,8 +124,8 @@ class Reference:
             return ""
         return difference
 
-    def _finding(self, name: str, output: Output) -> Finding:
-        finding = self._findings[name]
-        if finding.group == UNCHANGED or output.values.dtype == self._expected[name].values.dtype:
-            return finding
-        return structs.replace(finding, group=f"{_GROUP}, in {output.values.dtype}")
+    def _finding(self, name: str, output: Output) -> OutputCheck:
+        output_check = self._findings[name]
+        if output_check.group == UNCHANGED or output.values.dtype == self._expected[name].values.dtype:
+            return output_check
+        return structs.replace(output_check, group=f"{_GROUP}, in {output.values.dtype}")

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tunepool.protocol.jobs import Blob, Place, Region
-from tunepool.protocol.payload.check import Check
-from tunepool.protocol.payload.views import Layout
+from tunepool.protocol.types import Blob, MemoryKind, Region
+from tunepool.runtime.check import Check
+from tunepool.runtime.payload.tensors import Layout
 from tunepool.worker.device.backend import Backend
 from tunepool.worker.device.comparison import Expected, Output, Rules
 from tunepool.worker.device.produced import finding_of
@@ -34,7 +34,7 @@ class _Interruptible(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def rehearse(backend: Backend, place: Place, is_needed: Callable[[], bool]) -> bool:
+def rehearse(backend: Backend, place: MemoryKind, is_needed: Callable[[], bool]) -> bool:
     """Return False if it has given way to an order. Another try is soon past what is loaded by then."""
     try:
         with _Interruptible(is_needed):
@@ -48,7 +48,7 @@ def rehearse(backend: Backend, place: Place, is_needed: Callable[[], bool]) -> b
     return True
 
 
-def _go_through_a_trial(backend: Backend, place: Place) -> None:
+def _go_through_a_trial(backend: Backend, place: MemoryKind) -> None:
     workspace = Workspace(backend)
     workspace.fill((Region(place, 0, _BYTES),), (Blob(bytes(_BYTES)),))
     workspace.note_changes()

@@ -13,14 +13,14 @@ from typing import Any
 import numpy
 import torch
 
-from tunepool.protocol import settings
-from tunepool.protocol.jobs import ALLOCATORS_ALIGNMENT, Blob, Effort, Findings, GuardPages, Place
 from tunepool.protocol.messages import Phase, Task, Timed
-from tunepool.protocol.payload.check import Check, argument_names, with_paths
-from tunepool.protocol.payload.entries import Brief, BuiltCall, Call, Entry, Timer, Work
-from tunepool.protocol.payload.memory import unpack
-from tunepool.protocol.stopwatch import Stopwatch, WallClock
-from tunepool.protocol.triton.launch import call_timer
+from tunepool.protocol.types import ALLOCATORS_ALIGNMENT, Blob, GuardPages, MemoryKind, OutputChecks, SamplingPlan
+from tunepool.runtime.check import Check, argument_names, with_paths
+from tunepool.runtime.host import env
+from tunepool.runtime.payload.entries import BuiltCall, Call, Runnable, UserTimer, Work, WorkloadPayload
+from tunepool.runtime.payload.tensors import unpack
+from tunepool.runtime.timers import Stopwatch, WallClock
+from tunepool.runtime.triton.launch import call_timer
 from tunepool.worker import failures
 from tunepool.worker.device.backend import Backend
 from tunepool.worker.device.checker import Checker
@@ -50,7 +50,7 @@ class LoadedSearch:
         self._backend, self._post = backend, post
         self._last_check_seconds = 0.0  # without the launches in it
         self._launch_seconds = 0.0  # of those in the present check
-        brief: Brief = unpack(packed_brief, workspace, workspace.tensors)
+        brief: WorkloadPayload = unpack(packed_brief, workspace, workspace.tensors)
         program = brief.program
         self._shared, self._modes, self._timer = program.shared, program.modes, brief.timer
         self._stages_hook = brief.stages_hook
@@ -64,7 +64,7 @@ class LoadedSearch:
         self._patches = Patches()
         self._callables: set[int] = set()  # the jobs that run any Python, and not just one kernel
         self._is_checking_slowly = False
-        self._uses_guard_pages = not settings.no_guard_pages()
+        self._uses_guard_pages = not env.no_guard_pages()
         self._stream_warnings = backend.stream_warnings()  # until they are sent
         self._checker = None if self._check is None else self._make_checker(self._check, brief.parameters)
 
@@ -131,7 +131,7 @@ class LoadedSearch:
         self.current_job = task.job
         self.artifacts.update(task.artifacts)
         if task.job not in self._work:
-            entry: Entry = unpack(task.entry, self.workspace, self._entry_tensors[task.job])
+            entry: Runnable = unpack(task.entry, self.workspace, self._entry_tensors[task.job])
             self._work[task.job] = entry.bind(self._shared, self._args, self.artifacts)
             if isinstance(entry, Call | BuiltCall):
                 self._callables.add(task.job)
@@ -144,7 +144,7 @@ class LoadedSearch:
     def launched_by(self, job: int) -> tuple[str, ...]:
         return tuple(self._launched[job])
 
-    def measure(self, jobs: list[int], effort: Effort) -> Timed:
+    def measure(self, jobs: list[int], sampling: SamplingPlan) -> Timed:
         """Every launch is on pristine inputs, and has a deadline of its own."""
         launching = self._post.launching
 
@@ -152,28 +152,32 @@ class LoadedSearch:
             launching()
             self.workspace.restore()
 
-        findings: dict[int, Findings] = {job: {} for job in jobs}
+        output_checks: dict[int, OutputChecks] = {job: {} for job in jobs}
         samples: dict[int, list[float]] = {job: [] for job in jobs}
         with self._as_in_the_caller():
-            checks = effort.checks if self._check is not None else 0
-            wanted = jobs[:1] if effort.probes else jobs  # a probe's peers are launched only if it needs them
-            for job in self._turns(jobs, checks, effort) if checks else self._unvetted(wanted):
+            checks = sampling.checks if self._check is not None else 0
+            wanted = jobs[:1] if sampling.probes else jobs  # a probe's peers are launched only if it needs them
+            for job in self._turns(jobs, checks, sampling) if checks else self._unvetted(wanted):
                 reset()
-                unsteady = {name: finding for name, finding in findings[job].items() if not finding.steady}
-                findings[job] = self._vet(job) | unsteady
-            if self._checker is not None and effort.probes:
+                unsteady = {
+                    name: output_check
+                    for name, output_check in output_checks[job].items()
+                    if not output_check.deterministic
+                }
+                output_checks[job] = self._vet(job) | unsteady
+            if self._checker is not None and sampling.probes:
                 self._refuse_if_stale(self._checker, *jobs)
-            untested = {} if effort.guard_pages is None else self._try_edges(jobs[0], effort.guard_pages)
+            untested = {} if sampling.guard_pages is None else self._try_edges(jobs[0], sampling.guard_pages)
             stopwatches = self._stopwatches
-            if self._graphs is not None and effort.samples:  # they are not kept: there may be thousands
+            if self._graphs is not None and sampling.samples:  # they are not kept: there may be thousands
                 stopwatches = {}
-                for job in self._turns(jobs, 1, effort):
+                for job in self._turns(jobs, 1, sampling):
                     reset()
                     stopwatches[job], returned = self._graphs.replayed(functools.partial(self._once, job), reset)
                     if checks and not self._compiled:  # a callable may launch a part of its work past the capture
-                        findings[job] |= self._unsteady_in_a_replay(job, returned)
+                        output_checks[job] |= self._unsteady_in_a_replay(job, returned)
                     del returned
-            for job in self._turns(jobs, effort.samples, effort):
+            for job in self._turns(jobs, sampling.samples, sampling):
                 if self._timer is None:
                     samples[job].append(stopwatches[job].sample(reset))
                 else:
@@ -183,7 +187,7 @@ class LoadedSearch:
         warnings: tuple[str, ...] = ()
         if self._callables:
             warnings, self._stream_warnings = self._stream_warnings, ()
-        return Timed(tuple(map(tuple, samples.values())), tuple(findings.values()), launched, untested, warnings)
+        return Timed(tuple(map(tuple, samples.values())), tuple(output_checks.values()), launched, untested, warnings)
 
     def _try_edges(self, job: int, plan: GuardPages) -> dict[str, str]:
         """Launch the job against guard pages, where a stray access ends the worker. Return why any edge is untested."""
@@ -202,7 +206,7 @@ class LoadedSearch:
             return "most of the storage was replaced by zeros"
         try:
             self._launch_at(edge, job, plan)
-            if (pages := self._backend.pages(Place.GPU)) is not None:
+            if (pages := self._backend.pages(MemoryKind.GPU)) is not None:
                 pages.release()
         except Exception as error:
             if self._backend.probe() is not None:
@@ -233,26 +237,26 @@ class LoadedSearch:
         if stale:
             raise WrongResult(f"{min(stale)} is handed back from an earlier call: it does not follow the inputs")
 
-    def _unsteady_in_a_replay(self, job: int, returned: object) -> Findings:
+    def _unsteady_in_a_replay(self, job: int, returned: object) -> OutputChecks:
         assert self._checker is not None
         with self._checking(job):
             try:
                 found = self._checker.examine_replay(job, returned)
             except WrongResult as wrong:
                 raise WrongResult(f"the replay of its CUDA graph {wrong}") from None
-        return {name: finding for name, finding in found.items() if not finding.steady}
+        return {name: output_check for name, output_check in found.items() if not output_check.deterministic}
 
     def _unvetted(self, jobs: list[int]) -> Iterator[int]:
         for self.current_job in jobs:
             if self.current_job not in self._stopwatches:
                 yield self.current_job
 
-    def _turns(self, jobs: list[int], each: int, effort: Effort) -> Iterator[int]:
+    def _turns(self, jobs: list[int], each: int, sampling: SamplingPlan) -> Iterator[int]:
         """Every job in turn, so that drift and neighbours affect all alike."""
         order, shuffler = list(jobs), random.Random(0)
-        out_of_time = time.monotonic() + effort.seconds * len(jobs)
+        out_of_time = time.monotonic() + sampling.seconds * len(jobs)
         for taken in range(each):
-            if taken >= effort.at_least and time.monotonic() > out_of_time:
+            if taken >= sampling.at_least and time.monotonic() > out_of_time:
                 return
             shuffler.shuffle(order)
             for self.current_job in order:
@@ -260,10 +264,10 @@ class LoadedSearch:
                     self._modes.set_again()
                 yield self.current_job
 
-    def _vet(self, job: int) -> Findings:
+    def _vet(self, job: int) -> OutputChecks:
         """Launch a job untimed and alone, and check it."""
         try:
-            findings = self._checked_launch(job)
+            output_checks = self._checked_launch(job)
         finally:
             self._patches.confirm(job, lambda: self._launch_unchecked(job))
         if not self._stopwatches:
@@ -272,9 +276,9 @@ class LoadedSearch:
         if job not in self._stopwatches:
             stopwatch_of = self._backend.stopwatch_of_all_streams if job in self._callables else self._backend.stopwatch
             self._stopwatches[job] = stopwatch_of(functools.partial(self._once, job))
-        return findings
+        return output_checks
 
-    def _checked_launch(self, job: int) -> Findings:
+    def _checked_launch(self, job: int) -> OutputChecks:
         if self._checker is not None:
             with self._checking(job, launches_first=True):
                 return self._checker.examine(job, self._checker.launch(job))
@@ -338,7 +342,7 @@ class LoadedSearch:
         with self._patches.of(job):
             return _once(self._work[job])
 
-    def _time_with(self, timer: Timer, job: int, before_each: Callable[[], None]) -> list[float]:
+    def _time_with(self, timer: UserTimer, job: int, before_each: Callable[[], None]) -> list[float]:
         def launch() -> None:
             before_each()
             self._once(job)

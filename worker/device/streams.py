@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import torch
 
-from tunepool.protocol import cuda
-from tunepool.protocol.stopwatch import Stopwatch
+from tunepool.runtime.backends import cuda_driver
+from tunepool.runtime.timers import Stopwatch
 
 _RELATIVE_NOISE, _NOISE_US = 0.05, 3.0
 _MOST_PAIRS, _EMPTY_SAMPLES = 3, 3
@@ -18,7 +18,7 @@ Launch = Callable[[], object]
 
 def can_join_streams() -> bool:
     """Return whether the driver can make a whole context wait for an event, as those from CUDA 12.5 on can."""
-    return cuda.has("cuCtxWaitEvent") and cuda.has("cuCtxRecordEvent")
+    return cuda_driver.has("cuCtxWaitEvent") and cuda_driver.has("cuCtxRecordEvent")
 
 
 def run_joined(work: Launch) -> float:
@@ -27,15 +27,15 @@ def run_joined(work: Launch) -> float:
     Return for how many microseconds the join may have kept the GPU waiting for the host.
     """
     context = ctypes.c_void_p()
-    cuda.call("cuCtxGetCurrent", ctypes.byref(context))
+    cuda_driver.call("cuCtxGetCurrent", ctypes.byref(context))
     stream, event = torch.cuda.current_stream(), torch.cuda.Event()
     event.record(stream)
     handle = ctypes.c_void_p(event.cuda_event)  # torch creates it at the first record
-    cuda.call("cuCtxWaitEvent", context, handle)
+    cuda_driver.call("cuCtxWaitEvent", context, handle)
     work()
     began = time.perf_counter()
     gpu_has_caught_up = event.query()  # as after work that synchronizes
-    cuda.call("cuCtxRecordEvent", context, handle)
+    cuda_driver.call("cuCtxRecordEvent", context, handle)
     stream.wait_event(event)
     return (time.perf_counter() - began) * 1e6 if gpu_has_caught_up else 0.0
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 import torch
 from msgspec import structs
 
-from tunepool.protocol import cell_runs
-from tunepool.protocol.cell_runs import MOST_RUNS, Runs
-from tunepool.protocol.jobs import Finding
+from tunepool.protocol.types import OutputCheck, Runs
+from tunepool.runtime import cell_runs
+from tunepool.runtime.cell_runs import MOST_RUNS
 from tunepool.worker.device.comparison import Expected, Output, Rules
 
 _MOST_CELLS = 1 << 22
@@ -74,10 +74,10 @@ class Variation:
             if not open_outputs or (count >= _FEWEST_REPEATS and not varies):
                 return
 
-    def added_to(self, finding: Finding, job: int, output: str) -> Finding:
+    def added_to(self, output_check: OutputCheck, job: int, output: str) -> OutputCheck:
         if job not in self._cells[output]:
-            return finding
-        return structs.replace(finding, varies=self._cells[output][job], difference=self._examples[output, job])
+            return output_check
+        return structs.replace(output_check, varies=self._cells[output][job], difference=self._examples[output, job])
 
 
 def _with_whole_rows(cells: torch.Tensor, row_length: int | None) -> torch.Tensor:

@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, NoReturn
 
 import torch
 
-from tunepool.protocol.jobs import Device, Outcome, Place, Status
 from tunepool.protocol.messages import (
-    Broken,
     CompileWanted,
     ContentsWanted,
     Failed,
+    Fatal,
     Load,
     Message,
     Phase,
@@ -20,6 +19,7 @@ from tunepool.protocol.messages import (
     Release,
     Run,
 )
+from tunepool.protocol.types import Device, MemoryKind, Outcome, Status
 from tunepool.worker import failures
 from tunepool.worker.assignment import Assignment
 from tunepool.worker.device.backend import Backend
@@ -34,14 +34,14 @@ from tunepool.worker.post import Post
 from tunepool.worker.shared_state import SharedState
 
 if TYPE_CHECKING:
-    from tunepool.protocol.triton.load import Interceptor
+    from tunepool.runtime.triton.load import Interceptor
 
 
 def warm_up(gpu: bool) -> None:
     # A cpu worker imports Triton only once it knows whether the client interprets.
     if gpu:
         import tunepool.worker.device.cuda  # noqa: F401
-        from tunepool.protocol.triton import load
+        from tunepool.runtime.triton import load
 
         load.warm_up()
 
@@ -50,7 +50,7 @@ def run(assignment: Assignment, state: SharedState) -> NoReturn:
     assert assignment.device is not None
     backend = _open(assignment.device)
     post = Post(assignment, state)
-    chore = None if assignment.device.target is None else functools.partial(rehearse, backend, Place.GPU)
+    chore = None if assignment.device.target is None else functools.partial(rehearse, backend, MemoryKind.GPU)
     post.serve(Ready(backend.memory_short()), DeviceWorker(backend, post).handle, chore, backend.state)
 
 
@@ -110,12 +110,12 @@ class DeviceWorker:
         self._intercept_triton(search)
         with self._post.turn():
             if self._last_run not in (None, order.search) and (damage := search.workspace.damage()):
-                self._post.give_up(Broken(Outcome(Status.ERROR, f"in another search: {damage}")))
+                self._post.give_up(Fatal(Outcome(Status.ERROR, f"in another search: {damage}")))
             self._last_run = order.search
             answer = self._measure(search, order)
             self._post.report(Phase.SETUP)
             if damage := search.workspace.damage():
-                self._post.give_up(Broken(Outcome(Status.OUT_OF_BOUNDS, damage)))
+                self._post.give_up(Fatal(Outcome(Status.OUT_OF_BOUNDS, damage)))
             try:
                 search.workspace.note_changes()
             except (torch.OutOfMemoryError, MemoryError):
@@ -124,14 +124,14 @@ class DeviceWorker:
 
     def _measure(self, search: LoadedSearch, order: Run) -> Message:
         try:
-            return search.measure([task.job for task in order.tasks], order.effort)
+            return search.measure([task.job for task in order.tasks], order.sampling)
         except WrongResult as wrong:
             return Failed(Outcome(Status.WRONG_RESULT, str(wrong)), search.current_job)
         except BaseException as error:
             self._give_up_if_dead(search.current_job)
             assert search.current_job is not None
             if isinstance(error, BrokenCompare):
-                return Failed(Outcome(Status.ERROR, failures.describe(error)), search.current_job, ends_search=True)
+                return Failed(failures.outcome_of(error, Status.ERROR), search.current_job, ends_search=True)
             self._post.is_spent |= isinstance(error, SpoiledCapture)
             if self._interceptor is not None and (task := self._interceptor.missing(error)):
                 return CompileWanted(search.current_job, task, search.launched_by(search.current_job))
@@ -139,11 +139,11 @@ class DeviceWorker:
 
     def _give_up_if_dead(self, job: int | None) -> None:
         if (fault := self._backend.probe()) is not None:
-            self._post.give_up(Broken(fault, job))
+            self._post.give_up(Fatal(fault, job))
 
     def _intercept_triton(self, search: LoadedSearch | None) -> None:
         if self._interceptor is None and "triton" in sys.modules:
-            from tunepool.protocol.triton.load import Interceptor
+            from tunepool.runtime.triton.load import Interceptor
 
             self._interceptor = Interceptor(self._post.setting_up)
         if self._interceptor is not None:

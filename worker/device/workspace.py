@@ -8,11 +8,19 @@ from typing import Any
 import numpy
 import torch
 
-from tunepool.protocol.cuda import Piece
-from tunepool.protocol.jobs import Blob, Place, Region
-from tunepool.protocol.payload import memory
-from tunepool.protocol.payload.contents import array_span, storage_span
-from tunepool.protocol.payload.views import View, is_plain_tensor
+from tunepool.protocol.types import Blob, MemoryKind, Region
+from tunepool.runtime.backends.cuda_driver import Piece
+from tunepool.runtime.payload.tensors import (
+    View,
+    array_span,
+    as_bytes,
+    is_plain_array,
+    is_plain_tensor,
+    locate,
+    merged,
+    storage_span,
+    views_over,
+)
 from tunepool.worker.device.backend import Backend
 from tunepool.worker.device.copies import BlockCopy, Fetch, MostlyWritten, WholeCopy
 from tunepool.worker.device.guards import GUARD_BYTES, Guards
@@ -29,7 +37,7 @@ class _NotShared(RuntimeError):
 class Workspace:
     def __init__(self, backend: Backend) -> None:
         self.copies: list[WholeCopy | BlockCopy] = []
-        self.places: list[Place] = []  # of each copy
+        self.places: list[MemoryKind] = []  # of each copy
         self.views: list[View] = []
         self.tensors: list[torch.Tensor] = []  # all those among the inputs, as candidates see them
         self._backend = backend
@@ -44,19 +52,19 @@ class Workspace:
                 self.copies.append(self._copy_of(region, fetch))
             except _NotShared:
                 return False
-            self.places.append(region.place)
+            self.places.append(region.kind)
         return True
 
     def _copy_of(self, region: Region, fetch: Fetch) -> WholeCopy | BlockCopy:
         working = self._guarded(region)
-        if region.place is Place.GPU and region.size >= LARGE_BYTES and region.address % 16 == 0:
+        if region.kind is MemoryKind.GPU and region.size >= LARGE_BYTES and region.address % 16 == 0:
             fetch(working, [(0, 0, region.size)])
             return BlockCopy(working, fetch)
-        copy = self._fetched_whole(region.place, working, fetch)
+        copy = self._fetched_whole(region.kind, working, fetch)
         copy.restore()
         return copy
 
-    def _fetched_whole(self, place: Place, working: torch.Tensor, fetch: Fetch) -> WholeCopy:
+    def _fetched_whole(self, place: MemoryKind, working: torch.Tensor, fetch: Fetch) -> WholeCopy:
         copy = self._whole(place, working)
         fetch(copy.pristine, [(0, 0, len(working))])
         copy.expected_checksum = int(copy.checksum())
@@ -67,30 +75,30 @@ class Workspace:
         buffers = [(name, buffer) for name, value in made_here.items() for buffer in _buffers_in(value, set())]
         arrays = [(array_span(a), a) for _, a in buffers if isinstance(a, numpy.ndarray)]
         tensors = [(storage_span(t.untyped_storage()), t) for _, t in buffers if isinstance(t, torch.Tensor)]
-        regions = memory.merged([span for span, _ in arrays + tensors])
+        regions = merged([span for span, _ in arrays + tensors])
         self._borrowed += [array for _, array in arrays]
         self.tensors += [tensor for _, tensor in tensors]
         first = len(self.copies)
-        for view in memory.views_over(buffers, regions):
+        for view in views_over(buffers, regions):
             self.views.append(View(view.argument, first + view.region, view.offset, view.layout))
         for region in regions:
-            self.places.append(region.place)
-            if any(memory.locate(span, [region]) for span, _ in arrays):
-                copy = self._whole(region.place, torch.frombuffer(region.on_host(), dtype=torch.uint8))
+            self.places.append(region.kind)
+            if any(locate(span, [region]) for span, _ in arrays):
+                copy = self._whole(region.kind, torch.frombuffer(region.on_host(), dtype=torch.uint8))
                 self.copies.append(copy)
                 copy.pristine.copy_(copy.working)
             else:
-                copy = self._whole(region.place, self._guarded(Region(region.place, region.address, region.size)))
+                copy = self._whole(region.kind, self._guarded(Region(region.kind, region.address, region.size)))
                 self.copies.append(copy)
                 for span, tensor in tensors:
-                    if position := memory.locate(span, [region]):
+                    if position := locate(span, [region]):
                         self._move(tensor, copy, position[1])
                 copy.restore()
             copy.expected_checksum = int(copy.checksum())
 
     def _move(self, tensor: torch.Tensor, copy: WholeCopy, offset: int) -> None:
         """Put a tensor's storage into the latest copy."""
-        original = memory.as_bytes(tensor.untyped_storage())
+        original = as_bytes(tensor.untyped_storage())
         copy.pristine[offset : offset + len(original)] = original
         storage = self.view(len(self.copies) - 1, offset, len(original))
         if tensor.is_cuda and not copy.working.is_cuda:
@@ -99,13 +107,13 @@ class Workspace:
 
     def _guarded(self, region: Region) -> torch.Tensor:
         """Room for a working copy, aligned as the region is."""
-        arena = self._backend.allocate(region.place, 2 * GUARD_BYTES + _ALIGNMENT + region.size)
+        arena = self._backend.allocate(region.kind, 2 * GUARD_BYTES + _ALIGNMENT + region.size)
         start = GUARD_BYTES + (region.address - arena.data_ptr()) % _ALIGNMENT
         end = start + region.size
         self._guards.post(len(self.copies), arena[start - GUARD_BYTES : start], arena[end : end + GUARD_BYTES])
         return arena[start:end]
 
-    def _whole(self, place: Place, working: torch.Tensor) -> WholeCopy:
+    def _whole(self, place: MemoryKind, working: torch.Tensor) -> WholeCopy:
         return WholeCopy(working, self._backend.allocate(place, -(-len(working) // 8) * 8))
 
     def view(self, region: int, offset: int, size: int) -> torch.UntypedStorage:
@@ -114,14 +122,14 @@ class Workspace:
         storage: torch.UntypedStorage = working.untyped_storage()[start : start + size]
         return storage
 
-    def upload(self, place: Place, data: bytes) -> torch.UntypedStorage:
+    def upload(self, place: MemoryKind, data: bytes) -> torch.UntypedStorage:
         buffer = self._backend.allocate(place, len(data))
         if data:
             self._backend.write(buffer, data)
         return buffer.untyped_storage()
 
     def cuda_view(self, pinned: torch.UntypedStorage) -> torch.UntypedStorage:
-        return self._backend.cuda_view(memory.as_bytes(pinned)).untyped_storage()
+        return self._backend.cuda_view(as_bytes(pinned)).untyped_storage()
 
     def note_changes(self) -> None:
         """Find the copies that candidates write to. From now on `restore` covers them."""
@@ -130,7 +138,7 @@ class Workspace:
                 copy.note_changes()
             except MostlyWritten:
                 assert isinstance(copy, BlockCopy)
-                self.copies[region] = self._fetched_whole(Place.GPU, copy.working, copy.fetch)
+                self.copies[region] = self._fetched_whole(MemoryKind.GPU, copy.working, copy.fetch)
                 self.copies[region].changed = True
 
     def restore(self) -> None:
@@ -166,7 +174,7 @@ def _buffers_in(value: Any, seen: set[int]) -> Iterator[object]:
         return
     seen.add(id(value))
     if isinstance(value, numpy.ndarray):
-        yield from [value] if value.flags.writeable and memory.is_plain_array(numpy.asarray(value)) else []
+        yield from [value] if value.flags.writeable and is_plain_array(numpy.asarray(value)) else []
         return
     if isinstance(value, torch.Tensor):
         yield from [value] if is_plain_tensor(value) else []

@@ -5,19 +5,19 @@ import shutil
 import sys
 from contextlib import ExitStack, closing
 
-from tunepool.protocol.cuda import warn_if_under_mps
-from tunepool.protocol.folders import PrivateFolder, remove_abandoned
-from tunepool.protocol.lifetime import LOG_FORMAT, Lifetime
 from tunepool.protocol.startup import REFUSED, NodeStartup
 from tunepool.protocol.transport import Refused
+from tunepool.runtime.backends.cuda_driver import warn_if_under_mps
+from tunepool.runtime.host.files import PrivateFolder, remove_abandoned
+from tunepool.runtime.host.processes import LOG_FORMAT, Lifetime, take_startup
 from tunepool.worker.node.membership import serve
 from tunepool.worker.node.supervisor import Supervisor
 
 
 def main() -> int:
-    startup = NodeStartup.take()
-    logging.basicConfig(format=LOG_FORMAT, level=logging.WARNING if startup.route.private else logging.INFO)
-    if not startup.route.private and any(device.target is not None for device in startup.devices):
+    startup = take_startup(NodeStartup)
+    logging.basicConfig(format=LOG_FORMAT, level=logging.WARNING if startup.endpoint.private else logging.INFO)
+    if not startup.endpoint.private and any(device.target is not None for device in startup.devices):
         warn_if_under_mps()  # a private pool's owner has said so already
     lifetime = Lifetime(startup.owner)
     try:

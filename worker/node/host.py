@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from tunepool.protocol.folders import own_folder
+from tunepool.runtime.host.files import own_folder
 
 _BYTES_PER_COMPILER = 1 << 30
 

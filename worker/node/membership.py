@@ -9,10 +9,10 @@ from contextlib import closing
 import zmq
 
 from tunepool.protocol import messages as m
-from tunepool.protocol.lifetime import POLL_SECONDS, Lifetime
 from tunepool.protocol.startup import NodeStartup
 from tunepool.protocol.transport import Connection, Disconnected, HandshakeFailed, Refused
-from tunepool.protocol.versions import own_versions
+from tunepool.runtime.host.env import own_versions
+from tunepool.runtime.host.processes import POLL_SECONDS, Lifetime
 from tunepool.worker.node import host
 from tunepool.worker.node.supervisor import Supervisor
 
@@ -26,7 +26,7 @@ def serve(startup: NodeStartup, supervisor: Supervisor, lifetime: Lifetime) -> N
     has_joined, failed_handshakes, last_trouble = False, 0, ""
     while not lifetime.over:
         try:
-            with closing(Connection(startup.route, f"node-{uuid.uuid4().hex}")) as connection:
+            with closing(Connection(startup.endpoint, f"node-{uuid.uuid4().hex}")) as connection:
                 has_joined, last_trouble = True, ""
                 _Stay(connection, supervisor, lifetime).run(startup)
         except Disconnected as error:
@@ -51,12 +51,12 @@ class _Stay:
         cores = host.usable_cores() if startup.cores is None else startup.cores
         self._connection.send(m.NodeJoined(startup.devices, cores, own_versions(), name))
         beat_at = time.monotonic()
-        while not (self._lifetime.over if startup.route.private else self._lifetime.urgent):
+        while not (self._lifetime.over if startup.endpoint.private else self._lifetime.urgent):
             if self._lifetime.over and not self._leaving:
                 logger.info("leaving once the workers have finished what they hold; another signal ends them now")
                 self._leaving = True
                 self._connection.send(m.NodeLeaving())
-            if not startup.route.private and time.monotonic() - beat_at >= m.HEARTBEAT_SECONDS - POLL_SECONDS:
+            if not startup.endpoint.private and time.monotonic() - beat_at >= m.HEARTBEAT_SECONDS - POLL_SECONDS:
                 self._connection.send(m.Heartbeat())
                 beat_at = time.monotonic()
             self._wait()
@@ -67,7 +67,7 @@ class _Stay:
                     self._supervisor.stop(order.worker)
                 elif isinstance(order, m.Welcome):
                     offer = len(startup.devices), cores
-                    logger.info("joined %s as %s (devices: %d, cores: %d)", startup.route.address, name, *offer)
+                    logger.info("joined %s as %s (devices: %d, cores: %d)", startup.endpoint.address, name, *offer)
                 elif isinstance(order, m.Dismissed):
                     if self._leaving:
                         return

@@ -9,12 +9,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tunepool.protocol import settings
-from tunepool.protocol.digest import digest
-from tunepool.protocol.folders import own_folder
-from tunepool.protocol.lifetime import adopt_orphans, describe_exit
 from tunepool.protocol.messages import StartWorker, WorkerExited
 from tunepool.protocol.startup import NodeStartup
+from tunepool.protocol.types import digest
+from tunepool.runtime.host import env
+from tunepool.runtime.host.files import own_folder
+from tunepool.runtime.host.processes import adopt_orphans, describe_exit
 from tunepool.worker.assignment import Assignment, Kind
 from tunepool.worker.node import host, output, reaping
 
@@ -35,7 +35,7 @@ class _TemplateProcess:
             ]
             self.process = subprocess.Popen(
                 command,
-                env=settings.for_compilers() if kind is Kind.COMPILE else None,
+                env=env.for_compilers() if kind is Kind.COMPILE else None,
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self.log,
@@ -74,11 +74,11 @@ class Supervisor:
         elif kind is Kind.GPU:
             visible_gpu, locks = order.device.id, [order.device.id]
         paths = tuple(str(self._locks / name) for name in locks)
-        route, growth = self._startup.route, self._startup.growth_mib << 20
+        endpoint, growth = self._startup.endpoint, self._startup.growth_mib << 20
         template = self._template(kind)
         template.workers.add(order.worker)
         scratch = self._scratch_of(order.worker)
-        template.tell(Assignment(order.worker, route, order.device, visible_gpu, paths, scratch, growth))
+        template.tell(Assignment(order.worker, endpoint, order.device, visible_gpu, paths, scratch, growth))
 
     def stop(self, worker: str) -> None:
         for template in self._templates.values():

@@ -18,11 +18,18 @@ from typing import NoReturn
 
 import psutil
 
-from tunepool.protocol import settings
-from tunepool.protocol.lifetime import INTERNAL_ERROR, adopt_orphans, die_with_parent, watch_for_pauses
 from tunepool.protocol.messages import WorkerExited
-from tunepool.protocol.triton.source_hash import hashed_meanwhile
-from tunepool.protocol.watch import FROZEN_SECONDS, LONGEST_GAP, Watch
+from tunepool.runtime.host import env
+from tunepool.runtime.host.processes import (
+    FROZEN_SECONDS,
+    INTERNAL_ERROR,
+    LONGEST_GAP,
+    ConditionTimer,
+    adopt_orphans,
+    die_with_parent,
+    watch_for_pauses,
+)
+from tunepool.runtime.triton.source_hash import hashed_meanwhile
 from tunepool.worker.assignment import Assignment, Kind
 from tunepool.worker.node import output, reaping
 from tunepool.worker.shared_state import SharedState
@@ -34,7 +41,7 @@ class _Child:
     printed: output.WorkerOutput
     state: SharedState
     frozen: bool = False
-    stopped_for: Watch = field(default_factory=Watch)
+    stopped_for: ConditionTimer = field(default_factory=ConditionTimer)
 
 
 def _import_worker(kind: Kind) -> Callable[[Assignment, SharedState], NoReturn]:
@@ -91,7 +98,7 @@ class Template:
             return
         try:
             self._leave_template(template, printed)
-            settings.become_worker(assignment.visible_gpu, assignment.scratch)
+            env.become_worker(assignment.visible_gpu, assignment.scratch)
             self._run_worker(assignment, state)
         except ConnectionError as error:
             print(error, file=sys.stderr)
@@ -157,7 +164,7 @@ def main() -> None:
     kind, descriptor = Kind(sys.argv[1]), int(sys.argv[2])
     os.set_inheritable(descriptor, False)
     if kind is not Kind.CPU:
-        settings.stop_interpreting()
+        env.stop_interpreting()
     adopt_orphans()
     template = Template(kind, Connection(descriptor))
     try:

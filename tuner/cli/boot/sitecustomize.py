@@ -37,7 +37,7 @@ class _Loader:
 
 def _install() -> None:
     try:
-        from tunepool import install
+        from tunepool.api.install import install
 
         install()
     except Exception as error:  # this Python may lack tunepool, or have a Triton that it does not know

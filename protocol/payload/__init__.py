@@ -1,1 +1,0 @@
-"""How a user's code and tensors travel to a worker."""

@@ -1,1 +1,0 @@
-"""The one seam to Triton's internals."""

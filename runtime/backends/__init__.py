@@ -1,0 +1,1 @@
+"""The kinds of device: their memory, IPC and faults."""

@@ -1,0 +1,1 @@
+"""This host's environment variables, processes and files."""

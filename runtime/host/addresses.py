@@ -1,0 +1,31 @@
+"""Finding a daemon's endpoint from arguments and environment variables."""
+
+from tunepool.protocol.endpoints import (
+    Endpoint,
+    FilePath,
+    checked,
+    default_address,
+    host_and_port,
+    is_tcp,
+    read_pair,
+    read_public,
+)
+from tunepool.protocol.errors import BadValue
+from tunepool.runtime.host import env
+
+
+def endpoint_for(address: str | None, key: FilePath | None = None, server_key: FilePath | None = None) -> Endpoint:
+    """To a daemon. What is not given comes from the environment."""
+    address = checked(address if address is not None else env.address() or default_address())
+    if not is_tcp(address):
+        return Endpoint(address)
+    host, port = host_and_port(address)
+    if host == "*" or not port:
+        raise BadValue(f"{address} is for listening: to connect, name the coordinator's host and port")
+    key, server_key = key or env.key(), server_key or env.server_key()
+    if key is None or server_key is None:
+        raise BadValue(
+            f"{address} needs your secret key and the coordinator's public key, from `tunepool keygen`: give them as "
+            "key and server_key, --key and --server-key, or TUNEPOOL_KEY and TUNEPOOL_SERVER_KEY"
+        )
+    return Endpoint(address, read_pair(key), read_public(server_key))

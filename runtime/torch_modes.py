@@ -1,0 +1,103 @@
+"""Torch's global switches: those that a worker takes over from the caller, and those that must not see a search."""
+
+import re
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _disable_current_modes
+
+
+@dataclass(frozen=True)
+class TorchModes:
+    grad: bool
+    dtype: torch.dtype
+    allocate_on_gpu: bool
+    tf32: bool
+    autocast: dict[str, torch.dtype]  # by device type
+
+    @classmethod
+    def current(cls) -> "TorchModes":
+        return cls(
+            grad=torch.is_grad_enabled(),
+            dtype=torch.get_default_dtype(),
+            allocate_on_gpu=torch.get_default_device().type == "cuda",
+            tf32=torch.backends.cuda.matmul.fp32_precision == "tf32",
+            autocast={
+                kind: torch.get_autocast_dtype(kind) for kind in ("cpu", "cuda") if torch.is_autocast_enabled(kind)
+            },
+        )
+
+    def set_again(self) -> None:
+        """Set those switches that a program turns with a plain call, and may leave turned."""
+        torch.set_default_dtype(self.dtype)
+        torch.set_float32_matmul_precision("high" if self.tf32 else "highest")
+        torch.set_grad_enabled(self.grad)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(self.grad))
+            self.set_again()
+            if self.allocate_on_gpu and torch.cuda.is_available():
+                stack.enter_context(torch.device("cuda"))
+            for kind, dtype in self.autocast.items():
+                # A cached cast would outlive the restoring of its tensor.
+                stack.enter_context(torch.autocast(kind, dtype, cache_enabled=False))
+            yield
+
+
+_DRAWS = re.compile(r"rand|normal|uniform|bernoulli|binomial|dropout|multinomial|poisson|exponential|cauchy|geometric")
+
+
+@contextmanager
+def outside_torch_modes() -> Iterator[None]:
+    """Suspend this thread's dispatch and function modes, but for the one that sets the default device.
+
+    Selective checkpointing, for one, records the operators that it sees and replays their results by position.
+    """
+    modes = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
+    kept = [mode for mode in modes if isinstance(mode, DeviceContext)]
+    try:
+        for mode in kept:
+            _push_mode(mode)
+        # `_disable_current_modes` imports torch's tracing stack, which takes a second.
+        with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():
+            yield
+    finally:
+        for _ in kept:
+            _pop_mode()
+        for mode in modes:
+            _push_mode(mode)
+
+
+@contextmanager
+def without_traces() -> Iterator[None]:
+    """Run the user's hooks or heuristics for a trial, unseen by a checkpoint and by the random generators.
+
+    The grad mode stays the caller's, since a heuristic may choose the kernel's variant by it.
+    """
+    with ExitStack() as undoing, _UndoDraws(undoing):
+        # A checkpoint counts the tensors that its hooks save. `torch.func` refuses hooks, so none is added otherwise.
+        if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
+            undoing.enter_context(saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
+        yield
+
+
+class _UndoDraws(TorchFunctionMode):
+    """Saves the generators only once this thread draws, since putting them back would repeat other threads' numbers."""
+
+    def __init__(self, undoing: ExitStack) -> None:
+        self._undoing: ExitStack | None = undoing
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._undoing is not None and _DRAWS.search(getattr(function, "__name__", "")):
+            gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+            self._undoing.enter_context(torch.random.fork_rng(gpus))
+            self._undoing = None
+        return function(*args, **kwargs or {})

@@ -1,0 +1,211 @@
+"""Compiling one specialization of a kernel for a named GPU, in a process that has none, as the caller would have."""
+
+import dataclasses
+import pickle
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import triton
+from triton import knobs
+from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import CUDABackend, CUDAOptions
+from triton.compiler import ASTSource, CompiledKernel, make_backend
+from triton.runtime import driver
+from triton.runtime.cache import triton_key
+from triton.runtime.errors import OutOfResources
+
+from tunepool.protocol.types import Blob, Builder, Compile, Target, digest
+from tunepool.runtime.host import env
+from tunepool.runtime.host.files import temporary_files_end_with_the_worker, worker_folder
+from tunepool.runtime.payload.code import CodePickler
+from tunepool.runtime.triton.early_refusal import refusing_early
+from tunepool.runtime.triton.kernels import KernelSnapshot, is_foreign_function, is_kernel, unhashed_constants
+
+_PTXAS_OPTIONS = [field.name for field in dataclasses.fields(CUDAOptions)].index("ptx_options")
+
+
+@dataclass(frozen=True)
+class StagesHook:
+    """The user's `add_stages_inspection_hook`, which may add or change the compiler's passes."""
+
+    function: Callable[..., Any]
+    id: str  # made where the hook was set, so that every process names its binaries alike
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    @contextmanager
+    def installed(self) -> Iterator[None]:
+        before = knobs.runtime.add_stages_inspection_hook
+        knobs.runtime.add_stages_inspection_hook = self
+        try:
+            yield
+        finally:
+            knobs.runtime.add_stages_inspection_hook = before
+
+    def call_with(self, function: Callable[[Any], object], argument: object) -> object:
+        with self.installed():
+            return function(argument)
+
+
+def current_stages_hook() -> StagesHook | None:
+    hook = knobs.runtime.add_stages_inspection_hook
+    if hook is None or isinstance(hook, StagesHook):
+        return hook
+    from tunepool.runtime.payload.fingerprint import fingerprint
+
+    return StagesHook(hook, fingerprint(hook))
+
+
+def replaced_stage() -> str | None:
+    """Return the name of a method of Triton's backend that this process has replaced, if there is one."""
+    methods = ((name, getattr(value, "__func__", value)) for name, value in vars(CUDABackend).items())
+    return next((f"CUDABackend.{name}" for name, method in methods if is_foreign_function(method)), None)
+
+
+def ptxas_options() -> str | None:
+    """Return those that this process compiles with. Triton reads PTXAS_OPTIONS once, when it is imported."""
+    options: str | None = CUDAOptions.__init__.__defaults__[_PTXAS_OPTIONS]
+    return options
+
+
+def adopt_ptxas_options() -> None:
+    """Have Triton read PTXAS_OPTIONS again, in a worker that has imported it before its client was known."""
+    defaults = list(CUDAOptions.__init__.__defaults__)
+    defaults[_PTXAS_OPTIONS] = env.ptxas_options()
+    CUDAOptions.__init__.__defaults__ = tuple(defaults)
+
+
+def gpu_target(target: Target) -> GPUTarget:
+    return GPUTarget("cuda", target.arch, 32)
+
+
+class NamedGpu:
+    """Stands in for Triton's driver where only the kind of GPU is known."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+
+    def get_current_target(self) -> GPUTarget:
+        return gpu_target(self._target)
+
+    def get_current_device(self) -> int:
+        return 0
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+
+@dataclass(frozen=True)
+class Specialization:
+    """What Triton's JIT makes of one launch's arguments."""
+
+    target: Target
+    signature: dict[str, Any]
+    constants: dict[tuple[int, ...], Any]
+    attributes: dict[tuple[int, ...], Any]
+    options: Any
+    stages_hook: StagesHook | None = None
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return self.signature, self.constants, self.attributes, self.options.hash(), *self.hook_ids
+
+    @property
+    def hook_ids(self) -> list[str]:
+        return [] if self.stages_hook is None else [self.stages_hook.id]
+
+    def source(self, kernel: Any) -> ASTSource:
+        if kernel.is_gluon():
+            from triton.experimental.gluon._runtime import GluonASTSource
+
+            return GluonASTSource(kernel, self.signature, self.constants, self.attributes)
+        return ASTSource(kernel, self.signature, self.constants, self.attributes)
+
+    def compile_id(self, kernel: Any) -> str:
+        return digest(self.source(kernel).hash(), self.options.hash(), repr(self.target), *self.hook_ids)
+
+    def task(self, kernel: Any, packed_kernel: Blob) -> Compile:
+        request = _CompilerPickler().pack(self, f"a constant argument or compiler hook of {kernel.__name__}")
+        return Compile(self.compile_id(kernel), Builder.TRITON, packed_kernel, request)
+
+
+@dataclass(frozen=True)
+class Binary:
+    """The least that Triton needs to launch a compiled kernel."""
+
+    hash: str
+    name: str
+    files: dict[str, bytes]
+    formats: frozenset[str]  # the short floats that it computes in, whatever its arguments' types
+
+
+class _CompilerPickler(CodePickler):
+    """Leaves out what would make a compile worker import torch for nothing."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, KernelSnapshot) and value.pre_run_hooks:
+            return dataclasses.replace(value, pre_run_hooks=[]).__reduce__()
+        if isinstance(value, type) and (value.__module__, value.__name__) == ("torch", "Tensor"):
+            return type, (value.__name__, (), {})  # an annotation, of which Triton reads only the name
+        return super().reducer_override(value)
+
+
+def pack_kernel(kernel: Any) -> Blob:
+    kernel.cache_key  # noqa: B018 - computed now, so that it travels
+    return _CompilerPickler().pack(kernel, f"the kernel {kernel.__name__}")
+
+
+def compiler_identity(target: Target) -> str:
+    """The compiler's version and those of its settings that change a binary."""
+    settings = triton._C.libtriton.get_cache_invalidating_env_vars()
+    return digest(triton.__version__, make_backend(gpu_target(target)).hash(), repr(sorted(settings.items())))
+
+
+def warm_up() -> None:
+    """Do once, before forking, what every first compile would repeat. It starts no thread."""
+    import triton.compiler.code_generator
+    import triton.language.extra.cuda  # noqa: F401
+
+    triton_key()
+
+
+def compile_binary(kernel: Any, specialization: Specialization) -> Blob:
+    target = specialization.target
+    # `tl.target_info` asks the driver, and without one it quietly answers "not CUDA".
+    driver.set_active(NamedGpu(target))
+    constants = unhashed_constants(kernel, *filter(is_kernel, specialization.constants.values()))
+    # Triton 3.6 leaves the hook out of its cache's key, and later ones take the hook's word for it.
+    if unhashed := constants + specialization.hook_ids:
+        kernel.hash = digest(kernel.cache_key, *unhashed)
+    source = specialization.source(kernel)
+    names = digest(triton_key(), compiler_identity(target)), specialization.compile_id(kernel)
+    hooked = nullcontext() if specialization.stages_hook is None else specialization.stages_hook.installed()
+    with temporary_files_end_with_the_worker(), refusing_early(*names, target.shared_memory), hooked:
+        compiled = triton.compile(source, target=gpu_target(target), options=vars(specialization.options))
+    if compiled.metadata.shared > target.shared_memory:
+        raise OutOfResources(compiled.metadata.shared, target.shared_memory, "shared memory")
+    files = {
+        name: Path(path).read_bytes()
+        for name, path in compiled.metadata_group.items()
+        if name.endswith((".cubin", ".json"))
+    }
+    return Blob(pickle.dumps(Binary(compiled.hash, compiled.name, files, short_formats(compiled))))
+
+
+def short_formats(compiled: Any) -> frozenset[str]:
+    """Those that its instructions name, other than to widen them, which is exact."""
+    ptx = re.sub(r"cvt\.f(32|64)\.\S+", "", compiled.asm["ptx"])
+    return frozenset(re.findall(r"[.:](b?f16|tf32|e4m3|e5m2)", ptx))
+
+
+def load_binary(source: Any, binary: Binary) -> CompiledKernel:
+    with tempfile.TemporaryDirectory(dir=worker_folder()) as folder:
+        for name, data in binary.files.items():
+            Path(folder, name).write_bytes(data)
+        return CompiledKernel(source, {name: str(Path(folder, name)) for name in binary.files}, binary.hash)

@@ -1,0 +1,326 @@
+"""Recording and compiling for an H100, with real compile workers and no GPU."""
+
+import collections
+import contextlib
+import os
+import pickle
+import types
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+import triton
+import triton.language as tl
+from triton.backends.nvidia.compiler import CUDABackend, get_ptxas
+from triton.language import target_info
+from triton.language.extra import libdevice
+
+import tunepool
+from paper_gpu import H100, PaperDriver
+from support import Journal, statuses
+from tunepool.api import winner_files
+from tunepool.client.campaign import Campaign
+from tunepool.client.course import Course
+from tunepool.client.driver import Driver
+from tunepool.client.plan import Plan
+from tunepool.options import Options
+from tunepool.pool.pool import venue_for
+from tunepool.protocol.types import Job
+from tunepool.runtime.payload.entries import Program, WorkloadPayload
+from tunepool.runtime.payload.tensors import Exporter
+from tunepool.runtime.triton import load
+from tunepool.runtime.triton.compile import NamedGpu, compile_binary, gpu_target, pack_kernel, short_formats
+from tunepool.runtime.triton.launch import Hooks
+from tunepool.runtime.triton.record import Recorder, install
+from tunepool.runtime.triton.source_hash import hashed_meanwhile
+from tunepool.store.store import ProblemStore, problem_on
+from tunepool.strategies.space import Listed
+
+pytestmark = pytest.mark.seam
+FACTOR = tl.constexpr(3)
+Strides = collections.namedtuple("Strides", "rows columns")
+total = torch.ones(1)  # only a local of the kernel has to do with this name
+
+
+@triton.constexpr_function
+def squared(n):
+    return n * n
+
+
+@triton.jit
+def scaled(value):
+    return libdevice.exp(value) * FACTOR
+
+
+library = types.ModuleType("library")
+library.scaled, library.unpicklable = scaled, (n for n in "")
+
+
+@triton.jit
+def square(
+    x: torch.Tensor,
+    size,
+    strides,
+    TILE: tl.constexpr,
+    KIND: tl.constexpr = tl.float16,
+    THEN: tl.constexpr = scaled,
+):
+    tl.static_assert(TILE != 32, "not 32")
+    tl.static_assert(target_info.cuda_capability_geq(9))
+    tl.static_assert(KIND is tl.float16)
+    tile = x + tl.arange(0, TILE)[:, None] * strides.rows + tl.arange(0, TILE)[None, :] * strides.columns
+    total = tl.zeros((TILE, TILE), tl.float32)
+    for step in range(size):
+        total = tl.dot(tl.load(tile + step * squared(4)), tl.load(tile + step * 32), total)
+    tl.store(tile, THEN(library.scaled(total)).to(KIND))
+
+
+@triton.jit
+def checked(x, TAG: tl.constexpr):
+    tl.device_assert(tl.load(x) < TAG, "too high")
+    tl.store(x, TAG)
+
+
+def record(kernel, *args, grid=(1,), **kwargs):
+    return Recorder(kernel, H100).record(args, {"grid": grid, "warmup": False} | kwargs, Hooks())
+
+
+def record_square(tile, **options):
+    return record(square, torch.zeros(16, dtype=torch.float16), 8, Strides(128, 1), TILE=tile, **options)
+
+
+@dataclass(frozen=True)
+class HasCubin:
+    """In place of a launch, which a cpu worker cannot make."""
+
+    compile_id: str
+
+    def bind(self, shared, args, artifacts):
+        binary = pickle.loads(artifacts[self.compile_id].data)
+        return lambda: contextlib.nullcontext(binary.files[f"{binary.name}.cubin"].index(b"\x7fELF"))
+
+
+def compile_through(pool, kernel, recordings, compile_timeout=120):
+    inputs = Exporter({})
+    tasks = [recording.specialization.task(kernel, pack_kernel(kernel)) for recording in recordings]
+    jobs = [Job(task.id, "", "", inputs.pack(HasCubin(task.id), ""), (task,)) for task in tasks]
+    venue = venue_for(pool, None)
+    shelf = ProblemStore(venue.home, problem_on(venue.devices[0], None, "kernel", "", ""), in_use=False)
+    brief = inputs.pack(WorkloadPayload(Program(None), (), (), None), "")
+
+    def files_of(winner, artifacts):
+        return winner_files.of_kernel(kernel, recordings[winner].launch, artifacts)
+
+    options = Options(30, compile_timeout, False, pool, None)
+    course = Course(Campaign(Listed(tasks), options, stored=False))
+    return Driver(Plan(shelf, inputs, brief, course, jobs.__getitem__, files_of), venue, options).run()
+
+
+def binary_of(pool, kernel, recording):
+    return winner_files.binary_in(compile_through(pool, kernel, [recording]).files)
+
+
+@pytest.fixture
+def named_gpu(monkeypatch):
+    monkeypatch.setattr(triton.runtime.driver, "_active", NamedGpu(H100))
+
+
+def test_f4_sm_90_compiles_and_their_refusals(cpu_pool):
+    recordings = [record_square(16), record_square(32), record_square(128, num_stages=8, num_warps=8)]
+    conclusion = compile_through(cpu_pool, square, recordings)
+    assert statuses(conclusion.result) == ["ok", "compile_error", "too_large"]
+    assert "not 32" in conclusion.result.trials[1].detail
+    assert "shared memory" in conclusion.result.trials[2].detail
+
+
+def test_a_kernel_that_is_too_large_never_reaches_ptxas_and_is_refused_from_the_cache(named_gpu, tmp_path, monkeypatch):
+    specialization = record_square(128, num_stages=8, num_warps=8).specialization
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(CUDABackend, "make_ptx", lambda *_: pytest.fail("it was lowered to the end"))
+    with pytest.raises(triton.OutOfResources) as first:
+        compile_binary(square, specialization)
+    monkeypatch.setattr(CUDABackend, "make_ttgir", lambda *_: pytest.fail("it was compiled again"))
+    with pytest.raises(triton.OutOfResources) as second:
+        compile_binary(square, specialization)
+    assert first.value.required == second.value.required > H100.shared_memory
+
+
+def test_a_kernel_that_just_fits_is_not_refused_and_has_tritons_own_binary(named_gpu, tmp_path, monkeypatch):
+    specialization = record_square(16, num_stages=3).specialization
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "stock"))
+    options = vars(specialization.options)
+    stock = triton.compile(specialization.source(square), target=gpu_target(H100), options=options)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "ours"))
+    snug = replace(specialization, target=replace(H100, shared_memory=stock.metadata.shared))
+    assert stock.metadata.shared > 0
+    assert pickle.loads(compile_binary(square, snug).data).files["square.cubin"] == stock.asm["cubin"]
+
+
+def test_the_hash_from_another_process_is_tritons_own(monkeypatch):
+    own = triton.runtime.cache.triton_key()
+    monkeypatch.setattr(triton.runtime.cache, "triton_key", None)
+    with hashed_meanwhile():
+        pass
+    assert triton.runtime.cache.triton_key() == own
+
+
+def test_ptxas_runs_with_the_compilers_malloc_and_the_callers_own_tunables(cpu_pool, tmp_path, monkeypatch):
+    ptxas, seen = tmp_path / "ptxas", tmp_path / "seen"
+    ptxas.write_text(f'#!/bin/sh\necho "$GLIBC_TUNABLES" >{seen}\nexec {get_ptxas(H100.arch).path} "$@"\n')
+    ptxas.chmod(0o755)
+    for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"):  # which one serves an H100 depends on the version
+        monkeypatch.setenv(name, str(ptxas))
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=0")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
+    compile_through(cpu_pool, square, [record_square(16)])
+    tunables = seen.read_text().strip().split(":")
+    assert [each for each in tunables if "hugetlb" in each] == ["glibc.malloc.hugetlb=1", "glibc.malloc.hugetlb=0"]
+
+
+def test_compile_workers_do_not_import_torch(cpu_pool):
+    compile_through(cpu_pool, square, [record_square(16)])
+    workers = [p for p in psutil.Process().children(recursive=True) if "compile" in p.cmdline()]
+    assert len(workers) > 1
+    assert not any("libtorch" in mapping.path for worker in workers for mapping in worker.memory_maps())
+
+
+def test_the_binary_is_the_one_triton_would_build_and_its_launch_finds_it(cpu_pool, named_gpu, monkeypatch):
+    kernel = triton.jit(checked.fn)
+    x = torch.zeros(1)
+    recording = record(kernel, x, TAG=7, num_warps=2)
+    binary = binary_of(cpu_pool, kernel, recording)
+    stock = triton.jit(checked.fn).warmup(x, TAG=7, num_warps=2, grid=(1,))
+
+    monkeypatch.setattr(triton.compiler, "compile", lambda *_, **__: pytest.fail("compiled in the caller"))
+    install(kernel, recording.key, recording.specialization, binary)
+    ours = kernel.warmup(x, TAG=7, num_warps=2, grid=(1,))
+    assert (ours.hash, ours.asm["cubin"], ours.asm.keys()) == (
+        stock.hash,
+        stock.asm["cubin"],
+        stock.asm.keys(),
+    )
+    assert ".target sm_90" in ours.asm["ptx"]
+
+    cubin = Path(ours.metadata_group["checked.cubin"])
+    cubin.write_bytes(b"damaged")
+    install(again := triton.jit(checked.fn), recording.key, recording.specialization, binary)
+    cubin.write_bytes(stock.asm["cubin"])
+    assert again.warmup(x, TAG=7, num_warps=2, grid=(1,)).asm["cubin"] == stock.asm["cubin"]
+
+
+def test_s3_a_constant_that_tritons_hash_misses_still_gives_a_new_binary(cpu_pool):
+    def kernel(x):
+        tl.store(x, library.LIMIT)
+
+    cubins = []
+    for limit in (1, 2, 1):
+        library.LIMIT, jitted = tl.constexpr(limit), triton.jit(kernel)
+        cubins.append(binary_of(cpu_pool, jitted, record(jitted, torch.zeros(1))).files["kernel.cubin"])
+    assert cubins[0] == cubins[2] != cubins[1]
+
+
+def test_a_workers_kernels_hold_what_tritons_own_hold(cpu_pool, named_gpu):
+    def comparable(compiled):
+        return vars(compiled) | {"asm": compiled.asm["cubin"], "metadata_group": None}
+
+    x, unpacker, pairs = torch.zeros(1), load.Unpacker(), []
+    for kernel, args, options in [
+        (checked, (x,), {"TAG": 1, "num_warps": 2}),
+        (checked, (x,), {"TAG": 2, "num_warps": 8, "launch_pdl": True}),
+        (square, (x.half(), 8, Strides(128, 1)), {"TILE": 16}),
+    ]:
+        binary = binary_of(cpu_pool, kernel, record(kernel, *args, **options))
+        stock = triton.jit(kernel.fn).warmup(*args, grid=(1,), **options)
+        pairs.append((unpacker.kernel(stock.src, binary), stock))
+    for ours, stock in pairs:
+        assert comparable(ours) == comparable(stock)
+
+
+@pytest.mark.parametrize(
+    ("on_kernel", "at_launch"), [(None, {}), (True, {}), (None, {"debug": True}), (True, {"debug": False})]
+)
+def test_f2_debug_is_chosen_as_triton_chooses_it(named_gpu, on_kernel, at_launch):
+    kernel = triton.jit(checked.fn, debug=on_kernel)
+    stock = kernel.warmup(torch.zeros(1), TAG=1, grid=(1,), **at_launch)
+    assert record(kernel, torch.zeros(1), TAG=1, **at_launch).specialization.options.debug == stock.metadata.debug
+
+
+def test_recording_evaluates_heuristics_and_the_grid_and_changes_nothing():
+    wrapped = triton.heuristics({"TAG": lambda arguments: arguments["x"].numel()})(triton.jit(checked.fn))
+    recording = record(wrapped, torch.zeros(5), grid=lambda meta: (meta["TAG"], 2))
+    assert (recording.launch.grid, recording.launch.kwargs) == ((5, 2), {"TAG": 5})
+    assert isinstance(wrapped.fn, triton.JITFunction)
+    assert not wrapped.fn.device_caches
+
+
+def test_a_global_that_changed_is_refused_as_in_triton(monkeypatch):
+    kernel = triton.jit(scaled.fn)
+    record(kernel, 1.0)
+    monkeypatch.setitem(globals(), "FACTOR", tl.constexpr(4))
+    with pytest.raises(RuntimeError, match="Global variable FACTOR has changed"):
+        record(kernel, 1.0)
+
+
+def test_a_callables_kernels_go_to_the_compile_workers(cpu_pool, tmp_path):
+    journal = Journal(tmp_path)
+
+    def fn(tile):
+        triton.runtime.driver.set_active(PaperDriver())
+        triton.knobs.compilation.listener = lambda **_: os.abort()  # any compile in this process
+        try:
+            first = checked.warmup(torch.zeros(1), tile, grid=(1,))
+            second = square.warmup(torch.zeros(16, dtype=torch.float16), 8, Strides(128, 1), tile, grid=(1,))
+        except Exception:
+            os.abort()
+        finally:
+            triton.knobs.compilation.listener = None
+            triton.runtime.driver.set_active(None)
+        journal.add((tile, first.name, second.name))
+
+    assert statuses(tunepool.tune(fn, [16, 32], pool=cpu_pool)) == ["ok", "compile_error"]
+    assert set(journal.read()) == {"(16, 'checked', 'square')"}
+
+
+def test_f6_a_ptxas_that_hangs_dies_or_is_killed(cpu_pool, tmp_path, monkeypatch):
+    journal = Journal(tmp_path)
+    ptxas = tmp_path / "ptxas"
+    ptxas.write_text(f"""#!/bin/sh
+    case "$*" in
+      *--hang*) echo $$ >> {journal.path}; printf '%s\\n' "$@" | grep '[.]ptx$' >> {journal.path}; exec sleep 600;;
+      *--abort*) echo "out of luck" >&2; kill -ABRT $$;;
+      *--killed*) kill -KILL $$;;
+    esac
+    exec {get_ptxas(H100.arch).path} "$@"
+    """)
+    ptxas.chmod(0o755)
+    for variable in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"):
+        monkeypatch.setenv(variable, str(ptxas))
+    flags = ["--hang", "--abort", "--killed", None]
+    recordings = [record(checked, torch.zeros(1), TAG=1, ptx_options=flag) for flag in flags]
+    result = compile_through(cpu_pool, checked, recordings, compile_timeout=5).result
+    assert statuses(result) == ["compile_timeout", "compile_crash", "error", "ok"]
+    assert "out of luck" in result.trials[1].detail
+    hung, its_input = journal.read()
+    assert not psutil.pid_exists(int(hung)) and not os.path.exists(its_input)
+
+
+def test_a_kernel_compiles_though_the_caller_has_triton_keep_only_binaries(cpu_pool, monkeypatch):
+    monkeypatch.setenv("TRITON_STORE_BINARY_ONLY", "1")
+    result = compile_through(cpu_pool, checked, [record(checked, torch.zeros(1), TAG=1, num_warps=2)]).result
+    assert statuses(result) == ["ok"]
+
+
+@pytest.mark.parametrize(("mode", "formats"), [("widen", set()), ("round", {"bf16"}), ("dot", {"tf32"})])
+def test_a_binary_tells_which_short_floats_it_computes_in(named_gpu, mode, formats):
+    def kernel(x, out, MODE: tl.constexpr):
+        tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
+        values = tl.load(x + tile).to(tl.float32) * 1.1
+        if MODE == "round":
+            values = values.to(tl.bfloat16)
+        if MODE == "dot":
+            values = tl.dot(values, values)
+        tl.store(out + tile, values)
+
+    assert short_formats(triton.jit(kernel).warmup(torch.bfloat16, torch.float32, mode, grid=(1,))) == formats

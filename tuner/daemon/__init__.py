@@ -1,0 +1,1 @@
+"""The daemon's sockets, nodes and metrics."""

@@ -1,0 +1,1 @@
+"""Pools as their clients see them: local, remote or on Ray."""

@@ -1,0 +1,270 @@
+"""A local pool: this host's devices, and the child processes that serve them over a Unix socket."""
+
+import atexit
+import contextlib
+import functools
+import os
+import platform
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import psutil
+
+from tunepool.pool.base import PoolHandle
+from tunepool.protocol.endpoints import Endpoint, socket_path
+from tunepool.protocol.errors import BadState, BadValue
+from tunepool.protocol.startup import CoordinatorStartup, NodeStartup, Startup
+from tunepool.protocol.transport import Connection
+from tunepool.protocol.types import Device
+from tunepool.runtime.backends import cuda_driver
+from tunepool.runtime.host import env
+from tunepool.runtime.host.files import PrivateFolder
+from tunepool.runtime.host.processes import (
+    FROZEN_SECONDS,
+    ConditionTimer,
+    ForkSafeLock,
+    command_of,
+    describe_exit,
+    environment_of,
+)
+
+
+def gpus() -> tuple[Device, ...]:
+    """The visible GPUs: none where there is no driver or it finds none. Any other trouble is raised."""
+    try:
+        return cuda_driver.visible_gpus()
+    except cuda_driver.DriverError as error:
+        if error.code in cuda_driver.NO_GPU:
+            return ()
+        raise
+
+
+def current_gpu() -> Device | None:
+    torch = sys.modules.get("torch")
+    index = torch.cuda.current_device() if torch is not None and torch.cuda.is_initialized() else 0
+    return gpus()[index] if gpus() else None
+
+
+@functools.cache
+def _processor() -> str:
+    with open("/proc/cpuinfo") as description:
+        found = re.search(r"^model name\s*: (.*)", description.read(), re.MULTILINE)
+    return found[1] if found else platform.machine()
+
+
+def cpu(number: int) -> Device:
+    return Device(f"cpu:{number}", f"cpu ({_processor()})")
+
+
+def resolve(names: str | Iterable[object]) -> tuple[Device, ...]:
+    if names == "all":
+        if not gpus():
+            raise BadValue('devices="all" found no GPU; use ["cpu"] to run without one')
+        return gpus()
+    if not isinstance(names, Iterable):
+        raise TypeError(f'devices must be "all" or a list such as ["cuda:0"], not {names!r}')
+    devices: list[Device] = []
+    for name in names.split(",") if isinstance(names, str) else names:
+        name = str(name).strip()
+        device = cpu(sum(each.target is None for each in devices)) if name == "cpu" else _gpu(name)
+        if device in devices:
+            raise BadValue(f"the device {name!r} is listed twice")
+        devices.append(device)
+    if not devices:
+        raise BadValue("the list of devices is empty")
+    return tuple(devices)
+
+
+def _gpu(name: str) -> Device:
+    if name == "cuda" and (current := current_gpu()):
+        return current
+    for index, device in enumerate(gpus()):
+        if name in (f"cuda:{index}", device.id):
+            return device
+    known = ", ".join(f'"cuda:{index}" ({device.id})' for index, device in enumerate(gpus()))
+    raise BadValue(f'unknown device {name!r}: this process has "cpu" and {known or "no GPU"}')
+
+
+def of_one_model(devices: Sequence[Device], model: str | None) -> tuple[Device, ...]:
+    """The devices of one search. Timings of different models are never compared, so all are of one."""
+    models = list(dict.fromkeys(device.model for device in devices))
+    if model is None:
+        current = current_gpu() if len(models) > 1 else None
+        matches = [current.model if current and current.model in models else models[0]]
+    else:
+        matches = [model] if model in models else [each for each in models if model.lower() in each.lower()]
+    if len(matches) != 1:
+        trouble = "several models" if matches else "no device"
+        raise BadValue(f"the GPU model {model!r} matches {trouble} in this pool, which has {models}")
+    return tuple(device for device in devices if device.model == matches[0])
+
+
+_STOP_SECONDS = 30
+_SILENT_SECONDS = 60  # longer than a coordinator waits for a locked store
+
+
+class ProcessGroup:
+    """Programs that share a private folder, and end with this process."""
+
+    def __init__(self) -> None:
+        self.closed = False  # as against dead
+        self._private = PrivateFolder()
+        self.owner, self.folder = os.getpid(), self._private.path
+        self.address = f"ipc://{self.folder}/socket"
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._death: str | None = None
+        self._frozen: defaultdict[str, ConditionTimer] = defaultdict(ConditionTimer)  # by role
+        atexit.register(self.close)
+
+    def start(self, programs: Mapping[str, Startup]) -> None:
+        """By role."""
+        for role, startup in programs.items():
+            with Path(self.folder, f"{role}.log").open("wb") as log:
+                self._processes[role] = subprocess.Popen(
+                    command_of(startup),
+                    cwd=self.folder,
+                    env=environment_of(startup),
+                    stdin=subprocess.DEVNULL,
+                    stdout=log,
+                    stderr=log,
+                    start_new_session=True,  # Ctrl-C is for the caller to deal with
+                )
+
+    @property
+    def is_ours(self) -> bool:
+        """False in a forked child, which leaves its parent's pool alone."""
+        return self.owner == os.getpid()
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether a program has been seen to end with an error of its own, as against a signal."""
+        return any((process.returncode or 0) > 0 for process in self._processes.values())
+
+    def trouble(self) -> str | None:
+        """How the pool died, or None while it runs."""
+        if self.closed:
+            return "the pool was closed"
+        self._death = self._death or self._diagnose()
+        return self._death
+
+    def _diagnose(self) -> str | None:
+        if not os.path.isdir(self.folder):
+            return f"the pool's temporary folder {self.folder} has been removed"
+        for role, process in self._processes.items():
+            if (returncode := process.poll()) is not None:
+                return f"the pool's {role} {describe_exit(returncode)}\n{self.last_words(role)}".strip()
+            if self._frozen[role].seconds(_is_stopped(process)) > FROZEN_SECONDS:
+                return f"the pool's {role} has been frozen for {FROZEN_SECONDS} s"
+        return None
+
+    def last_words(self, role: str) -> str:
+        with contextlib.suppress(FileNotFoundError):  # the temporary folder may have been swept
+            return Path(self.folder, f"{role}.log").read_text(errors="replace")[-2000:]
+        return ""
+
+    def close(self) -> None:
+        self.closed = True
+        self._end()
+        self._clean_up()
+
+    def _end(self) -> None:
+        processes = self._processes.values() if self.is_ours else ()
+        for process in processes:
+            process.terminate()
+            process.send_signal(signal.SIGCONT)  # a frozen one would not act on the first
+        for process in processes:
+            try:
+                process.wait(_STOP_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+    def _clean_up(self) -> None:
+        atexit.unregister(self.close)
+        self._private.close()
+
+
+class Daemon(ProcessGroup):
+    """A coordinator and a node."""
+
+    def __init__(self, devices: tuple[Device, ...], home: Path, predecessor: "Daemon | None" = None) -> None:
+        super().__init__()
+        self._endpoint, self._handover = Endpoint(self.address, private=True), f"{self.folder}/handover"
+        self._touched_at: int | None = None
+        self._silence = ConditionTimer()
+        if predecessor is not None:
+            predecessor._hand_over(self._handover)
+        coordinator = CoordinatorStartup(self.owner, self.address, str(home), self._handover)
+        self.start(
+            {"coordinator": coordinator, "node": NodeStartup(self.owner, self._endpoint, devices, folder=self.folder)}
+        )
+
+    def connect(self, name: str) -> Connection:
+        return Connection(self._endpoint, name)
+
+    def _diagnose(self) -> str | None:
+        before = self._touched_at
+        with contextlib.suppress(FileNotFoundError):  # the coordinator is starting, or will end for that reason
+            self._touched_at = socket_path(self.address).stat().st_mtime_ns
+        if before is not None and self._silence.seconds(self._touched_at == before) > _SILENT_SECONDS:
+            return f"the pool's coordinator has not run for {_SILENT_SECONDS} s"
+        return super()._diagnose()
+
+    def _hand_over(self, destination: str) -> None:
+        if self.is_ours:
+            self._processes["coordinator"].kill()  # at an orderly end it would forget what is in flight
+            self._end()
+            with contextlib.suppress(FileNotFoundError):  # it had nothing to leave
+                shutil.move(self._handover, destination)
+        self._clean_up()
+
+
+def _is_stopped(process: "subprocess.Popen[bytes]") -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):  # another thread has just reaped it
+        return psutil.Process(process.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False
+
+
+class LocalPool:
+    def __init__(self, names: str | Iterable[object] | None, home: Path) -> None:
+        self._follows_caller = names is None
+        if names is not None:
+            self._devices = resolve(names)
+        else:
+            self._devices = (() if env.interpreting() else gpus()) or (cpu(0),)
+        self._home = home
+        self._lock = ForkSafeLock()
+        self._closed = False
+        self._daemon: Daemon | None = None
+
+    def start(self) -> Daemon:
+        """Unless it is running."""
+        with self._lock:
+            if self._closed:
+                raise BadState("this pool is closed")
+            if self._daemon is None or not self._daemon.is_ours or self._daemon.trouble() is not None:
+                if any(device.target is not None for device in self._devices):
+                    cuda_driver.warn_if_under_mps()
+                self._daemon = Daemon(self._devices, self._home, self._daemon)
+            return self._daemon
+
+    def venue(self, model: str | None) -> PoolHandle:
+        devices = self._devices
+        if self._follows_caller and (current := current_gpu()) in devices:
+            if model is None or model.lower() in current.model.lower():
+                devices = (current,)
+            else:
+                devices = of_one_model(devices, model)[:1]
+        return PoolHandle(self.start, of_one_model(devices, model), self._home)
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        if self._daemon is not None:
+            self._daemon.close()

@@ -1,0 +1,140 @@
+"""Pools, and which one a search uses."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from tunepool.pool.base import PoolHandle
+from tunepool.pool.local import LocalPool
+from tunepool.pool.ray import RayPool, ray_request
+from tunepool.pool.remote import PATIENCE, RemotePool
+from tunepool.protocol.endpoints import Endpoint, FilePath
+from tunepool.protocol.errors import BadState
+from tunepool.protocol.types import Problem
+from tunepool.runtime.host import env
+from tunepool.runtime.host.addresses import endpoint_for
+from tunepool.runtime.host.processes import ForkSafeLock
+from tunepool.runtime.validation import check_seconds
+
+_lock = ForkSafeLock()
+# Not per thread: a kernel may first be reached on one of autograd's.
+_entered: list["Pool"] = []
+_defaults: dict[tuple[object, ...], "Pool"] = {}
+
+
+class Pool:
+    """Worker processes for a set of devices. Inside a `with` block it is the default pool.
+
+    `devices` is "all", or a list of "cuda:<n>", GPU UUIDs and "cpu". Without it, each search runs on the
+    caller's current GPU, or on one cpu device where there is none.
+
+    With `ray_address`, "auto" or the head's "HOST:PORT", that Ray cluster places the workers. Then `devices` is
+    what to ask it for: a list of "cuda" and "cpu", or by default every GPU that it has.
+    """
+
+    _workers: LocalPool | RemotePool
+
+    def __init__(self, devices: str | Iterable[object] | None = None, *, ray_address: str | None = None) -> None:
+        self._begin()
+        devices = env.devices() if devices is None else devices
+        if ray_address is None:
+            self._workers = LocalPool(devices, self._home)
+        else:
+            self._workers = RayPool(ray_request(ray_address, devices), self._home)
+        try:
+            self._workers.start()
+        except BaseException:  # Ctrl-C too: nobody could close it, and it would keep its devices
+            self.close()
+            raise
+
+    def __enter__(self) -> "Pool":
+        _entered.append(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _entered.remove(self)
+        self.close()
+
+    def close(self) -> None:
+        """End the pool's processes, as the end of this process would. A daemon's go on."""
+        self._closed = True
+        self._workers.close()
+
+    def _begin(self) -> None:
+        if env.in_worker():
+            raise BadState("code that is being tuned cannot start a search or a pool of its own")
+        self._home = env.home()
+        self._closed = False
+
+
+class _LazyPool(Pool):
+    """It starts nothing and asks nobody until it must: the store may have every answer."""
+
+    def __init__(self, endpoint: Endpoint | None, patience: float = PATIENCE) -> None:
+        self._begin()
+        self._workers = (
+            LocalPool(env.devices(), self._home) if endpoint is None else RemotePool(endpoint, self._home, patience)
+        )
+
+
+def connect(
+    address: str | None = None,
+    *,
+    key: FilePath | None = None,
+    server_key: FilePath | None = None,
+    patience: float = PATIENCE,
+) -> Pool:
+    """The pool of a running `tunepool serve`. Inside a `with` block it is the default pool.
+
+    Args:
+        address: "tcp://HOST:PORT" or "ipc:///PATH". By default TUNEPOOL_ADDRESS, or where `tunepool serve` listens.
+        key: for TCP, the file of your secret key. By default TUNEPOOL_KEY.
+        server_key: for TCP, the file of the coordinator's public key. By default TUNEPOOL_SERVER_KEY.
+        patience: seconds to wait for a coordinator that has gone away, or that has no device yet.
+
+    Raises:
+        ConnectionError: nothing answers there, the key is not allowed, or the versions differ.
+    """
+    check_seconds("patience", patience)
+    pool = _LazyPool(endpoint_for(address, key, server_key), float(patience))
+    pool._workers.start()
+    return pool
+
+
+def current_home() -> Path:
+    """That of a search which names no pool."""
+    return _entered[-1]._home if _entered else env.home()
+
+
+@contextmanager
+def also_in_daemon(problems: Sequence[Problem], trial: str | None = None) -> Iterator[None]:
+    """Around forgetting them here. If the default pool is a daemon, its store would bring them back."""
+    workers = _default()._workers if problems and (_entered or env.address()) else None
+    if isinstance(workers, RemotePool):
+        try:
+            workers.start()
+        except ConnectionError as error:
+            hint = "Nothing is cleared. Unset TUNEPOOL_ADDRESS to clear only this store."
+            raise ConnectionError(f"{error}\n{hint}") from error
+    yield  # it waits for any search of them
+    if isinstance(workers, RemotePool):
+        workers.forget(problems, trial)
+
+
+def venue_for(pool: Pool | None, model: str | None) -> PoolHandle:
+    """Choose the pool and its devices."""
+    pool = _default() if pool is None else pool
+    if pool._closed:
+        raise BadState("this pool is closed")
+    return pool._workers.venue(model)
+
+
+def _default() -> Pool:
+    with _lock:
+        if _entered:
+            return _entered[-1]
+        daemon = env.address(), env.key(), env.server_key()
+        key = *daemon, env.devices(), env.home(), env.interpreting()
+        if key not in _defaults:
+            _defaults[key] = _LazyPool(None if env.address() is None else endpoint_for(None))
+        return _defaults[key]

@@ -1,0 +1,1 @@
+"""Spaces of configs, and the strategies that choose among them."""
