@@ -34,9 +34,9 @@ from tunepool.protocol.types import (
 )
 from tunepool.runtime.host.env import own_versions
 from tunepool.store.journal import line_of
-from tunepool.store.keeper import AsyncWriter
 from tunepool.store.records import Record, SaveRecord, StoredResults
 from tunepool.store.sync import lines_of, merged, results_in
+from tunepool.store.writer import AsyncWriter
 
 NODE = m.NodeJoined((Device("gpu", "model"),), 1, own_versions(), "host")
 OPEN = m.OpenSearch(

@@ -18,9 +18,9 @@ from tunepool.protocol.types import Outcome, Problem, Status
 from tunepool.runtime.host.files import Lock
 from tunepool.store import journal, winners
 from tunepool.store.errors import StoreError, UnknownFormat
-from tunepool.store.keeper import AsyncWriter
 from tunepool.store.records import Record, SaveRecord, SaveWinner
 from tunepool.store.store import Store
+from tunepool.store.writer import AsyncWriter
 
 PROBLEM = Problem("problem", "kernel", "()", "model")
 OLD = {"result.json": b"old", "binary": b"old" * 9000, "only in the old": b""}

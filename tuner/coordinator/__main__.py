@@ -10,7 +10,7 @@ from tunepool.coordinator.server import Server
 from tunepool.protocol.endpoints import socket_path
 from tunepool.protocol.startup import CoordinatorStartup
 from tunepool.runtime.host.processes import Lifetime, take_startup
-from tunepool.store.keeper import AsyncWriter
+from tunepool.store.writer import AsyncWriter
 
 
 def main() -> None:

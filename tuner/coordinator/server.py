@@ -21,8 +21,8 @@ from tunepool.runtime.host.processes import POLL_SECONDS, Lifetime
 from tunepool.store import sync
 from tunepool.store.errors import StoreError
 from tunepool.store.journal import line_of
-from tunepool.store.keeper import AsyncWriter
 from tunepool.store.records import StoredResults
+from tunepool.store.writer import AsyncWriter
 
 logger = logging.getLogger(__name__)
 _READ_AT_ONCE = 512  # so that a flood of jobs keeps no device waiting

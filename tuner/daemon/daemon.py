@@ -19,7 +19,7 @@ from tunepool.protocol.startup import WORKER_GROWTH_MIB, NodeStartup, RayRequest
 from tunepool.protocol.types import Device
 from tunepool.runtime.host.files import PrivateFolder
 from tunepool.runtime.host.processes import Lifetime
-from tunepool.store.keeper import AsyncWriter
+from tunepool.store.writer import AsyncWriter
 
 logger = logging.getLogger(__name__)
 
