@@ -3,8 +3,8 @@
 import itertools
 
 from simulation import World
+from tunepool.coordinator.config import DaemonConfig
 from tunepool.coordinator.machine import Coordinator
-from tunepool.coordinator.terms import DaemonConfig
 from tunepool.protocol import messages as m
 from tunepool.protocol.types import Device
 from tunepool.runtime.host.env import own_versions

@@ -19,7 +19,7 @@ import yaml
 import tunepool
 from cluster import Service
 from support import PATIENCE, act, contents, segfault, statuses
-from tunepool.coordinator.terms import DRAIN_SECONDS
+from tunepool.coordinator.config import DRAIN_SECONDS
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "docker/Dockerfile").read_text().replace("\\\n", "")

@@ -13,9 +13,9 @@ from msgspec import structs
 from simulation import PROBLEM, job_of
 from strategies import any_message, seeded, values_of
 from support import PATIENCE
+from tunepool.coordinator.config import DaemonConfig
 from tunepool.coordinator.listener import Listener
 from tunepool.coordinator.server import Server
-from tunepool.coordinator.terms import DaemonConfig
 from tunepool.protocol import limits
 from tunepool.protocol import messages as m
 from tunepool.protocol.endpoints import Endpoint

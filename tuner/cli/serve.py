@@ -10,7 +10,7 @@ import typer
 
 from tunepool.cli import options
 from tunepool.cli.failure import setup_errors_explained
-from tunepool.coordinator.terms import DRAIN_SECONDS, HEARTBEAT_TIMEOUT, DaemonConfig
+from tunepool.coordinator.config import DRAIN_SECONDS, HEARTBEAT_TIMEOUT, DaemonConfig
 from tunepool.daemon import daemon
 from tunepool.daemon.doors import Guard
 from tunepool.pool.ray import ray_request

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from tunepool.coordinator.terms import DaemonConfig
+from tunepool.coordinator.config import DaemonConfig
 from tunepool.protocol import limits
 from tunepool.protocol import messages as m
 from tunepool.protocol.codec import ProtocolError

@@ -6,12 +6,12 @@ from collections import defaultdict
 from tunepool.coordinator import answers
 from tunepool.coordinator.blame import Death
 from tunepool.coordinator.compiles import Compiles, CompileTask
+from tunepool.coordinator.config import DaemonConfig
 from tunepool.coordinator.devices import Devices, DeviceWork, suits
 from tunepool.coordinator.effects import Effect, HangUp, Send
 from tunepool.coordinator.race import Batch
 from tunepool.coordinator.roster import Node, Roster, Worker
 from tunepool.coordinator.search import Search
-from tunepool.coordinator.terms import DaemonConfig
 from tunepool.coordinator.timeline import Timelines
 from tunepool.coordinator.trails import Trails
 from tunepool.protocol import limits

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tunepool.coordinator import census
+from tunepool.coordinator.config import DaemonConfig
 from tunepool.coordinator.effects import Effect, HangUp, Log, Remember, Send
 from tunepool.coordinator.listener import Arrival, Listener
 from tunepool.coordinator.lobby import FromClient, Lobby, Ticket
 from tunepool.coordinator.machine import Coordinator
-from tunepool.coordinator.terms import DaemonConfig
 from tunepool.protocol import messages as m
 from tunepool.protocol.codec import ProtocolError
 from tunepool.protocol.status import About, PoolStatus

@@ -8,9 +8,9 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
 
+from tunepool.coordinator.config import DaemonConfig
 from tunepool.coordinator.listener import Listener
 from tunepool.coordinator.server import Server
-from tunepool.coordinator.terms import DaemonConfig
 from tunepool.daemon.doors import Doors, Guard
 from tunepool.daemon.local_node import LocalNode
 from tunepool.daemon.ray_driver import ray_driver

@@ -5,7 +5,7 @@ import shutil
 import sys
 from pathlib import Path
 
-from tunepool.coordinator.terms import DaemonConfig
+from tunepool.coordinator.config import DaemonConfig
 from tunepool.daemon import daemon
 from tunepool.protocol.endpoints import socket_path
 from tunepool.protocol.startup import RayPoolStartup

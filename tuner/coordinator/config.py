@@ -1,0 +1,31 @@
+"""The settings of a daemon's coordinator."""
+
+import resource
+from dataclasses import dataclass, field
+
+from tunepool.protocol import limits
+from tunepool.protocol.types import Versions
+from tunepool.runtime.host.env import own_versions
+
+HEARTBEAT_TIMEOUT = 15.0
+DRAIN_SECONDS = 25.0
+
+
+def _max_workers() -> int:
+    """Return half of the limit on open files. Each worker takes one, and the other half is left for clients."""
+    _soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return hard // 2
+
+
+@dataclass(frozen=True)
+class DaemonConfig:
+    """A DaemonConfig holds the timeouts and limits that a daemon applies to its clients and nodes.
+
+    A private pool has none, since its one client is its owner and its one node never changes.
+    """
+
+    heartbeat_timeout: float = HEARTBEAT_TIMEOUT  # a peer that is silent for longer is lost
+    drain_seconds: float = DRAIN_SECONDS  # how long open searches may go on after a request to shut down
+    queued_bytes: int = limits.QUEUED_BYTES  # the most that is held for all clients together
+    versions: Versions = field(default_factory=own_versions)  # every client and node must have the same
+    workers: int = field(default_factory=_max_workers)  # the most on all nodes together
