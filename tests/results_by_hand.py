@@ -1,4 +1,4 @@
-"""Results with chosen times, for the exports."""
+"""These functions build results with chosen times, for the tests of the exports."""
 
 import statistics
 
@@ -6,6 +6,7 @@ from tunepool import Result, Trial
 from tunepool.protocol.types import Activity, ActivityKind, Status
 
 START = 1_700_000_000
+DEFAULTS = {"name": "matmul", "gpu": "NVIDIA H100 80GB HBM3", "timer": "graph"}
 
 
 def timed(config, *samples):
@@ -17,21 +18,23 @@ def failed(config, detail, status=Status.CRASHED):
 
 
 def result(*trials, baseline=None, **fields):
-    """The first trial wins."""
-    fields = {"name": "matmul", "gpu": "NVIDIA H100 80GB HBM3", "timer": "graph"} | fields
-    return Result(trials[0], list(trials), False, baseline=None if baseline is None else trials[baseline], **fields)
+    """Return a result in which the first trial wins. `baseline` is an index into the trials."""
+    baseline_trial = None if baseline is None else trials[baseline]
+    return Result(trials[0], list(trials), cache_hit=False, baseline=baseline_trial, **DEFAULTS | fields)
 
 
 def failed_case(error, *trials):
-    return Result(None, list(trials), False, error=error, name="matmul", gpu="NVIDIA H100 80GB HBM3", timer="graph")
+    return Result(None, list(trials), cache_hit=False, error=error, **DEFAULTS)
 
 
-def did(doing, place, worker, began, ended, subject="", failure=""):
-    return Activity(ActivityKind(doing), place, worker, START + began, START + ended, subject, failure)
+def activity(kind, place, worker, began, ended, subject="", failure=""):
+    """Return an activity whose times are in seconds after START."""
+    return Activity(ActivityKind(kind), place, worker, START + began, START + ended, subject, failure)
 
 
 def small_sweep():
-    compiled = did("compile", "host", "compile-1", 0, 2, "BLOCK 64")
+    """Return the sweep that tests/data/export_format_1.json holds. Its third case has failed."""
+    compiled = activity("compile", "host", "compile-1", 0, 2, "BLOCK 64")
     return {
         16: result(
             timed({"BLOCK": 64, "warps": 4}, 9, 10, 11, 12, 8),
@@ -42,10 +45,10 @@ def small_sweep():
             verified="majority",
             timeline=(
                 compiled,
-                did("load", "GPU-0", "device-1", 1, 2),
-                did("trial", "GPU-0", "device-1", 2, 3, "BLOCK 256", "crashed"),
-                did("restart", "GPU-0", "device-1", 3, 4),
-                did("race", "GPU-0", "device-2", 4, 8, "3 configs"),
+                activity("load", "GPU-0", "device-1", 1, 2),
+                activity("trial", "GPU-0", "device-1", 2, 3, "BLOCK 256", "crashed"),
+                activity("restart", "GPU-0", "device-1", 3, 4),
+                activity("race", "GPU-0", "device-2", 4, 8, "3 configs"),
             ),
         ),
         (32, "causal"): result(
@@ -53,7 +56,7 @@ def small_sweep():
             timed({"BLOCK": 64, "warps": 4}, 30),
             failed({"BLOCK": 256, "warps": 4}, "illegal access at 0x7e10"),
             failed({"BLOCK": 512, "warps": 4}, "needs 300000 bytes", Status.TOO_LARGE),
-            timeline=(compiled, did("trial", "GPU-1", "device-3", 8, 10, "BLOCK 32")),
+            timeline=(compiled, activity("trial", "GPU-1", "device-3", 8, 10, "BLOCK 32")),
         ),
         "größer": failed_case("the arguments did not fit\nsecond line"),
     }

@@ -1,4 +1,4 @@
-"""Write `{label: Result}`, or a single `Result`, to a file."""
+"""These functions write a `Result`, or a sweep's `{label: Result}`, to a file."""
 
 from tunepool.reports.json_file import to_json
 from tunepool.reports.page import to_html

@@ -1,4 +1,4 @@
-"""JSON, CSV and vLLM's file."""
+"""These tests cover the exports to JSON, CSV and vLLM's config file."""
 
 import collections
 import csv
@@ -8,6 +8,7 @@ import json
 import math
 import os
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,11 +19,13 @@ from results_by_hand import START, failed, failed_case, result, small_sweep, tim
 from support import contents
 from tunepool import export
 
+FORMAT_1 = Path(__file__).parents[1] / "data" / "export_format_1.json"
 WRITERS = [export.to_json, export.to_csv, export.to_html]
 MOE = {"BLOCK_SIZE_M": 16, "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 1, "num_warps": 4, "num_stages": 3}
 
 
 def strict_json(path):
+    """Parse a file, and fail if it holds NaN or Infinity."""
     return json.loads(path.read_text("utf-8"), parse_constant=pytest.fail)
 
 
@@ -31,7 +34,7 @@ def rows(path):
         return list(csv.DictReader(file))
 
 
-def test_json_holds_everything(tmp_path):
+def test_json_holds_every_case_with_its_trials_and_timeline(tmp_path):
     document = strict_json(export.to_json(small_sweep(), str(tmp_path / "new" / "sweep.json")))
     first, second, third = document.pop("cases")
     assert document == {"kind": "tunepool.export", "format": 1}
@@ -57,6 +60,10 @@ def test_json_holds_everything(tmp_path):
     assert (third["label"], third["best"], third["error"]) == ("größer", None, "the arguments did not fit\nsecond line")
 
 
+def test_json_is_written_byte_for_byte_as_format_1_was_released(tmp_path):
+    assert export.to_json(small_sweep(), tmp_path / "sweep.json").read_bytes() == FORMAT_1.read_bytes()
+
+
 @pytest.mark.parametrize(
     ("config", "written"),
     [
@@ -71,10 +78,29 @@ def test_json_holds_everything(tmp_path):
     ],
 )
 def test_any_config_becomes_strict_json(tmp_path, config, written):
-    one = result(timed(config, 1), timed(0, math.inf), failed(1, "\udcff"), baseline=1)
+    (case,) = strict_json(export.to_json(result(timed(config, 1)), tmp_path / "one.json"))["cases"]
+    assert case["label"] is None
+    assert case["trials"][0]["config"] == written
+
+
+def test_an_infinite_time_and_its_gain_become_null(tmp_path):
+    one = result(timed(0, 1), timed(1, math.inf), baseline=1)
     (case,) = strict_json(export.to_json(one, tmp_path / "one.json"))["cases"]
-    assert (case["label"], case["gain"], case["trials"][0]["config"]) == (None, None, written)
-    assert (case["trials"][1]["time_us"], case["trials"][2]["detail"]) == (None, "\\udcff")
+    assert case["gain"] is None
+    assert case["trials"][1]["time_us"] is None
+    assert case["trials"][1]["samples_us"] == []
+
+
+def test_a_lone_surrogate_in_a_message_is_escaped(tmp_path):
+    one = result(timed(0, 1), failed(1, "\udcff"))
+    (case,) = strict_json(export.to_json(one, tmp_path / "one.json"))["cases"]
+    assert case["trials"][1]["detail"] == "\\udcff"
+
+
+def test_numpy_times_are_written_as_numbers(tmp_path):
+    trial = replace(timed(0, 1), time_us=np.float64(1.5), samples=(np.float32(1.5),))
+    (case,) = strict_json(export.to_json(result(trial), tmp_path / "one.json"))["cases"]
+    assert (case["trials"][0]["time_us"], case["trials"][0]["samples_us"]) == (1.5, [1.5])
 
 
 def test_csv_has_a_row_for_each_trial_and_failed_case(tmp_path):
@@ -91,8 +117,8 @@ def test_csv_has_a_row_for_each_trial_and_failed_case(tmp_path):
 def test_parameters_do_not_take_the_place_of_fixed_columns(tmp_path):
     one = result(timed({"status": "a", "config.status": "b", "best": "c"}, 1), timed({"other": "d"}, 2))
     first, second = rows(export.to_csv(one, tmp_path / "one.csv"))
-    heads = "status", "config.config.status", "config.status", "best", "config.best", "other"
-    assert [first[head] for head in heads] == ["ok", "a", "b", "True", "c", ""]
+    headings = "status", "config.config.status", "config.status", "best", "config.best", "other"
+    assert [first[heading] for heading in headings] == ["ok", "a", "b", "True", "c", ""]
     assert second["other"] == "d"
 
 
@@ -113,12 +139,12 @@ def test_numbers_and_harmless_text_are_left_alone(tmp_path):
 
 @pytest.mark.parametrize("write", WRITERS)
 def test_a_full_disk_leaves_the_old_file(tmp_path, monkeypatch, write):
-    def full(_):
+    def fsync_on_a_full_disk(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     (tmp_path / "out").write_text("old")
     before = contents(tmp_path)
-    monkeypatch.setattr(os, "fsync", full)
+    monkeypatch.setattr(os, "fsync", fsync_on_a_full_disk)
     with pytest.raises(OSError, match=r"cannot write .*out: No space"):
         write(small_sweep(), tmp_path / "out")
     assert contents(tmp_path) == before
@@ -128,22 +154,27 @@ def test_a_link_and_the_mode_of_its_file_survive(tmp_path):
     (tmp_path / "real").touch(0o600)
     (tmp_path / "link").symlink_to("real")
     assert export.to_json(small_sweep(), tmp_path / "link").is_symlink()
-    assert (strict_json(tmp_path / "real")["format"], (tmp_path / "real").stat().st_mode & 0o777) == (1, 0o600)
+    assert strict_json(tmp_path / "real")["format"] == 1
+    assert (tmp_path / "real").stat().st_mode & 0o777 == 0o600
 
 
 @pytest.mark.parametrize("write", WRITERS)
-def test_bad_arguments_are_named(tmp_path, write):
-    (tmp_path / "file").touch()
-    for results, name, words in [
+@pytest.mark.parametrize(
+    ("results", "name", "message"),
+    [
         ({}, "out", "no results"),
         ([result(timed(1, 1))], "out", "dict of them by label, not list"),
         ({3: None}, "out", "case 3 holds NoneType"),
         (replace(result(timed(1, 1)), trials=[]), "out", "not among its result's trials"),
+        ({3: result(timed(1, -1))}, "out", r"case 3 cannot be exported: .*trials\[0\].time_us"),
         (small_sweep(), "", "is a folder"),
         (small_sweep(), "file/out", "file is no folder"),
-    ]:
-        with pytest.raises((TypeError, ValueError, OSError), match=words):
-            write(results, tmp_path / name)
+    ],
+)
+def test_a_bad_argument_is_named_and_nothing_is_written(tmp_path, write, results, name, message):
+    (tmp_path / "file").touch()
+    with pytest.raises((TypeError, ValueError, OSError), match=message):
+        write(results, tmp_path / name)
     assert os.listdir(tmp_path) == ["file"]
 
 
@@ -182,7 +213,7 @@ GOOD = result(timed(MOE, 1))
 
 
 @pytest.mark.parametrize(
-    ("results", "options", "words"),
+    ("results", "options", "message"),
     [
         (GOOD, {}, "pass {batch_size: result}"),
         ({1: GOOD, 2: failed_case("no memory")}, {}, r"sizes \[2\] have no winner.*no memory"),
@@ -198,7 +229,7 @@ GOOD = result(timed(MOE, 1))
         ({1: GOOD}, {"block_shape": 128}, "two numbers"),
     ],
 )
-def test_what_vllm_could_not_use_is_refused(tmp_path, results, options, words):
-    with pytest.raises(ValueError, match=words):
+def test_results_and_options_that_vllm_could_not_use_are_refused(tmp_path, results, options, message):
+    with pytest.raises(ValueError, match=message):
         export.to_vllm(results, tmp_path, **{"experts": 8, "size": 64} | options)
     assert not os.listdir(tmp_path)

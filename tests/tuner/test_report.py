@@ -1,4 +1,4 @@
-"""The page, and `tunepool report`."""
+"""These tests cover the HTML report, and the command `tunepool report` that makes it from a JSON file."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from xml.etree.ElementTree import TreeBuilder
 
 import pytest
 
-from results_by_hand import did, failed, failed_case, result, small_sweep, timed
+from results_by_hand import activity, failed, failed_case, result, small_sweep, timed
 from support import contents, run_script, tunepool_command
 from tunepool import export
 
@@ -17,35 +17,39 @@ FORMAT_1 = Path(__file__).parents[1] / "data" / "export_format_1.json"
 
 
 class Page(HTMLParser):
+    """A Page parses a report, checks that its tags are balanced, and finds elements in its sections."""
+
     def __init__(self, path):
         super().__init__()
-        self._tree, self._open = TreeBuilder(), []
+        self._tree = TreeBuilder()
+        self._open_tags = []
         self.feed(path.read_text("utf-8"))
         self.root = self._tree.close()
 
     def handle_starttag(self, tag, attributes):
         if tag != "meta":
-            self._open.append(tag)
+            self._open_tags.append(tag)
             self._tree.start(tag, dict(attributes))
 
     def handle_endtag(self, tag):
-        assert self._open.pop() == tag
+        assert self._open_tags.pop() == tag
         self._tree.end(tag)
 
     def handle_data(self, data):
         self._tree.data(data)
 
-    def all(self, section, path="."):
+    def find(self, section, path="."):
         return self.root.findall(f".//section[@id='{section}']/{path}")
 
     def text(self, section):
-        return words(self.all(section)[0])
+        return text_of(self.find(section)[0])
 
     def rows(self, section, table="table"):
-        return [[words(cell) for cell in row] for row in self.all(section, f".//{table}//tr")]
+        return [[text_of(cell) for cell in row] for row in self.find(section, f".//{table}//tr")]
 
 
-def words(element):
+def text_of(element):
+    """Return an element's text with single spaces, and with "x" for the multiplication sign."""
     return " ".join("".join(element.itertext()).replace("\N{MULTIPLICATION SIGN}", "x").split())
 
 
@@ -68,7 +72,7 @@ def test_each_case_has_its_winner_and_gain_or_its_error(page):
     assert "did not fit second line" in page.text("cases")
 
 
-def test_the_winner_ranks_first_even_if_a_dropped_config_reads_lower(page):
+def test_the_winner_ranks_first_even_if_an_eliminated_config_has_a_lower_time(page):
     assert page.rows("cases", "table[@class='ranking']")[1:4] == [
         ["winner 1", "10.00", "1.00x", "8.00 to 12.00 µs", "5", "64", "4"],
         ["2", "9.90", "0.99x", "9.90 to 9.90 µs", "1", "64", "8"],
@@ -89,7 +93,7 @@ def test_each_value_is_measured_against_the_winner_of_its_case(page):
 
 
 def test_failures_are_grouped_across_cases(page):
-    crashes, too_large = map(words, page.all("failures", "details"))
+    crashes, too_large = map(text_of, page.find("failures", "details"))
     assert crashes.startswith("2 crashed illegal access")
     assert 'Cases 16, [32, "causal"] In common' in crashes
     assert "In commonBLOCK=256 2 configs" in crashes
@@ -97,10 +101,9 @@ def test_failures_are_grouped_across_cases(page):
 
 
 def test_a_device_keeps_its_lane_through_a_restart(page):
-    names = [name.get("title") for name in page.all("timeline", "div/span[@title]")]
-    bars = [
-        [(bar.get("class"), bar.get("x"), bar.get("width")) for bar in lane] for lane in page.all("timeline", "div/svg")
-    ]
+    names = [name.get("title") for name in page.find("timeline", "div/span[@title]")]
+    lanes = page.find("timeline", "div/svg")
+    bars = [[(bar.get("class"), bar.get("x"), bar.get("width")) for bar in lane] for lane in lanes]
     assert dict(zip(names, bars, strict=False)) == {
         "GPU-0": [
             ("load", "10.0%", "10.0%"),
@@ -115,9 +118,9 @@ def test_a_device_keeps_its_lane_through_a_restart(page):
     assert re.findall(r"(\d+)% busy", page.text("timeline")) == ["60", "20", "20"]
 
 
-def test_users_text_stays_text_and_the_page_needs_nothing_else(page_of, tmp_path):
+def test_users_text_is_escaped_and_the_page_loads_nothing_else(page_of, tmp_path):
     text = "\"'></title></svg><script>{{7*7}}&lt;\udc80\u202e"
-    timeline = did("trial", text, text, 0, 1, text, text), did("compile", text, f"{text}2", 0, 1, text)
+    timeline = activity("trial", text, text, 0, 1, text, text), activity("compile", text, f"{text}2", 0, 1, text)
     trials = timed({text: text}, 1), timed({text: [text]}, 2), failed({text: text}, text)
     case = result(*trials, name=text, gpu=text, timer=text, verified=text, timeline=timeline)
     page = page_of({text: case, 2: failed_case(text)})
@@ -135,18 +138,18 @@ def test_users_text_stays_text_and_the_page_needs_nothing_else(page_of, tmp_path
         (result(timed({}, 0), timed({"a": 1}, 0), baseline=1), "cases", "2 within 5% of the winner"),
         (result(timed(1, 3), failed(2, ""), baseline=1), "winners", "3.00 crashed"),
         (result(timed(1, float("inf")), timed(2, 1)), "timeline", "No worker's activity"),
-        (result(timed(1, 1), timeline=(did("restart", "cpu:0", "w", 5, 4),)), "timeline", "1 restart"),
+        (result(timed(1, 1), timeline=(activity("restart", "cpu:0", "w", 5, 4),)), "timeline", "1 restart"),
         ({1: failed_case("all failed", failed(1, "boom")), 2: failed_case("")}, "failures", "1 crashed boom"),
     ],
 )
-def test_results_with_little_to_show(page_of, results, section, expected):
+def test_results_with_little_to_show_still_make_a_page(page_of, results, section, expected):
     assert expected in page_of(results).text(section)
 
 
 def test_a_large_search_makes_a_small_page_that_says_what_it_leaves_out(page_of, tmp_path):
     trials = [timed({"n": n}, 10 + n) for n in range(2100)] + [failed({"n": -n}, "boom") for n in range(1, 10)]
-    timeline = [did("trial", "GPU-0", "device", n / 100, (n + 0.5) / 100) for n in range(10_000)]
-    timeline += [did("compile", "host", f"compile-{n}", n, n + 1) for n in range(40)]
+    timeline = [activity("trial", "GPU-0", "device", n / 100, (n + 0.5) / 100) for n in range(10_000)]
+    timeline += [activity("compile", "host", f"compile-{n}", n, n + 1) for n in range(40)]
     page = page_of(result(*trials, baseline=2099, timeline=tuple(timeline)))
     assert "Showing 2,001 of 2,100 timed configs" in page.text("cases")
     assert "baseline 2,100" in page.text("cases")
@@ -154,14 +157,15 @@ def test_a_large_search_makes_a_small_page_that_says_what_it_leaves_out(page_of,
     assert "Showing 8 of 9 configs" in page.text("failures")
     for expected in ("10,000 trials", "50% busy", "share a bar", "8 compile workers with the fewest"):
         assert expected in page.text("timeline")
-    assert len(page.all("timeline", ".//rect")) < 400
+    assert len(page.find("timeline", ".//rect")) < 400
     assert (tmp_path / "page.html").stat().st_size < 1e6
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_the_command_makes_the_same_page_from_a_file_that_an_editor_saved(tmp_path, encoding):
     path = export.to_json(small_sweep(), tmp_path / "sweep.v2.json")
-    path.write_text(json.dumps(json.loads(path.read_bytes()), indent=2, ensure_ascii=False), encoding, newline="\r\n")
+    reformatted = json.dumps(json.loads(path.read_bytes()), indent=2, ensure_ascii=False)
+    path.write_text(reformatted, encoding, newline="\r\n")
     assert tunepool_command(tmp_path, "report", path) == f"Wrote {tmp_path}/sweep.v2.html.\n"
     assert (tmp_path / "sweep.v2.html").read_bytes() == export.to_html(small_sweep(), tmp_path / "direct").read_bytes()
 
@@ -188,9 +192,13 @@ def test_format_1_is_read_without_torch(tmp_path):
         ("]}]}", "", "damaged, or is no JSON file: Expecting"),
         ("ö", "\udcf6", "can't decode byte 0xf6"),
         ('"best":0', '"best":4', "best is trial 4, but there are 4 trials"),
-        ('"time_us":25.0', '"time_us":NaN', "damaged at .cases[0].trials[1].time_us"),
-        ('"time_us":25.0', '"time_us":"25"', "damaged at .cases[0].trials[1].time_us"),
-        ('"doing":"race",', "", "damaged at .cases[0].timeline[4].doing"),
+        ('"time_us":25.0', '"time_us":NaN', "damaged at .cases[0].trials[1].time_us: Expected a finite number"),
+        ('"time_us":25.0', '"time_us":"25"', "damaged at .cases[0].trials[1].time_us: Expected `float | null`, got"),
+        ('"gain":2.5', '"gain":Infinity', "damaged at .cases[0].gain: Expected a finite number"),
+        ("[9.9]", r'["\udc80"]', "damaged at .cases[0].trials[2].samples_us[0]: Expected `float`, got `str`"),
+        ('"too_large"', r'"\udc80"', "damaged at .cases[1].trials[3].status: Invalid enum value"),
+        ('"doing":"race",', "", "damaged at .cases[0].timeline[4].doing: Field required"),
+        ('"cases":', '"results":', "damaged at .cases: Field required"),
     ],
 )
 def test_a_bad_file_is_explained(tmp_path, old, new, expected):
@@ -200,11 +208,32 @@ def test_a_bad_file_is_explained(tmp_path, old, new, expected):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ('"timer":', r'"added later":1,"\udc80":2,"timer":', "16 10.00"),
+        ('"time_us":10.0', '"time_us":10', "16 10.00"),
+        ('"label":16', '"label":NaN', "nan 10.00"),
+        ('"label":16', r'"label":"\udc80"', r"\udc80 10.00"),
+    ],
+)
+def test_an_edited_file_is_read_if_its_known_fields_are_valid(tmp_path, old, new, expected):
+    path = tmp_path / "edited.json"
+    path.write_text(FORMAT_1.read_text("utf-8").replace(old, new), "utf-8")
+    tunepool_command(tmp_path, "report", path)
+    first_winner = Page(tmp_path / "edited.html").rows("winners")[1]
+    assert " ".join(first_winner[:2]) == expected
+
+
+def test_a_missing_file_is_named(tmp_path):
+    assert "cannot read" in tunepool_command(tmp_path, "report", tmp_path / "absent.json", status=1)
+    assert contents(tmp_path) == {}
+
+
 def test_the_command_never_overwrites_its_input(tmp_path):
     path = shutil.copy(FORMAT_1, tmp_path / "sweep.html")
     (tmp_path / "link").symlink_to(path)
     before = contents(tmp_path)
     for options in ([], ["-o", tmp_path / "link"], ["-o", tmp_path / "absent" / ".." / "sweep.html"]):
         assert "would overwrite" in tunepool_command(tmp_path, "report", path, *options, status=1)
-    assert "cannot read" in tunepool_command(tmp_path, "report", tmp_path / "absent.json", status=1)
     assert contents(tmp_path) == before

@@ -1,1 +1,1 @@
-"""Results as files: JSON, CSV, vLLM's configs and a page."""
+"""This package writes results to files: JSON, CSV, vLLM's configs and an HTML report."""

@@ -1,4 +1,4 @@
-"""Files that appear whole or not at all."""
+"""Every export is written through `write_export`, so that its file appears whole or not at all."""
 
 import os
 import shutil
@@ -11,13 +11,14 @@ from tunepool.store.store import is_part_of_a_store
 AnyPath = str | os.PathLike[str]
 
 
-def publish(path: AnyPath, data: bytes) -> Path:
+def write_export(path: AnyPath, data: bytes) -> Path:
+    """Write or replace a file atomically, and return its path. A symbolic link and the old file's mode are kept."""
     path = Path(path).expanduser()
     if path.exists() and not path.is_file():
         raise ValueError(f"cannot write {path}: it is {'a folder' if path.is_dir() else 'no regular file'}")
     if is_part_of_a_store(path):
         raise ValueError(f"cannot write {path}: it is part of a store. Give the export another name")
-    target = Path(os.path.realpath(path))  # a link stays a link
+    target = Path(os.path.realpath(path))
     draft = target.with_name(f".tunepool-{uuid.uuid4().hex}")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The report: one page that needs nothing else."""
+"""This module renders the HTML report, which is a single page without scripts or links to other files."""
 
 import functools
 import statistics
@@ -9,36 +9,35 @@ from typing import Any
 import jinja2
 
 from tunepool.protocol.types import Status
-from tunepool.reports.causes import causes
-from tunepool.reports.effects import effects
-from tunepool.reports.files import AnyPath, publish
-from tunepool.reports.ranking import Scale, rank
-from tunepool.reports.records import Case, Results, cases_of, parameter_names
+from tunepool.reports.analysis import LogScale, causes, effects, rank
+from tunepool.reports.cases import ExportedCase, Results, as_text, cases_of, parameter_names
+from tunepool.reports.files import AnyPath, write_export
 from tunepool.reports.timeline import timeline
-from tunepool.reports.values import as_text
 
-_RANKED_IN_ALL_CASES = 2000
-_MOST = {"winners": 1000, "cases": 48, "parameters": 16, "causes": 40, "examples": 8}
+# The page shows at most this many of each thing, so that it stays small however large the sweep is.
+_LIMITS = {"winners": 1000, "cases": 48, "parameters": 16, "causes": 40, "examples": 8}
+_MAX_RANKED_ROWS = 2000  # in all cases together
 
 
 def to_html(results: Results, path: AnyPath) -> Path:
-    """Write the report."""
+    """Write a report on the results as one HTML page, and return its path."""
     return write_page(cases_of(results), path)
 
 
-def write_page(cases: Sequence[Case], path: AnyPath) -> Path:
-    detailed = cases[: _MOST["cases"]]
+def write_page(cases: Sequence[ExportedCase], path: AnyPath) -> Path:
+    """Write the report on cases that are already plain data, and return its path."""
+    detailed = cases[: _LIMITS["cases"]]
     gains = [case.gain for case in cases if case.gain]
     page = _template().render(
         cases=cases,
         detailed=detailed,
-        rankings=[rank(case, _RANKED_IN_ALL_CASES // len(detailed)) for case in detailed],
+        rankings=[rank(case, _MAX_RANKED_ROWS // len(detailed)) for case in detailed],
         gains=gains,
         mean_gain=statistics.geometric_mean(gains) if gains else None,
         causes=causes(cases),
         timeline=timeline(cases),
     )
-    return publish(path, page.encode())
+    return write_export(path, page.encode())
 
 
 @functools.cache
@@ -53,44 +52,69 @@ def _template() -> jinja2.Template:
     environment.filters |= {
         "text": _text,
         "label": _label,
-        "counted": _count,
-        "micros": _micros,
-        "times": _times,
+        "counted": _counted,
+        "microseconds": _microseconds,
+        "factor": _factor,
         "duration": _duration,
-        "failures": _failures,
+        "failure_count": _failure_count,
     }
-    environment.globals |= {"Scale": Scale, "effects": effects, "parameter_names": parameter_names, "most": _MOST}
+    environment.globals |= {
+        "LogScale": LogScale,
+        "effects": effects,
+        "parameter_names": parameter_names,
+        "limits": _LIMITS,
+    }
     return environment.get_template("page.html")
 
 
-def _text(value: Any, most: int = 80) -> str:
-    """A traceback has its point at the end, so the middle is cut."""
+def _text(value: Any, max_length: int = 80) -> str:
+    """Return a value as text. Long text loses its middle, since the end of a traceback matters most."""
     text = as_text(value)
-    return text if len(text) <= most else f"{text[: most // 2]} … {text[-most // 2 :]}"
+    if len(text) <= max_length:
+        return text
+    return f"{text[: max_length // 2]} … {text[-max_length // 2 :]}"
 
 
-def _label(case: Case) -> str:
-    return _text(case.name or "result" if case.label is None else case.label)
+def _label(case: ExportedCase) -> str:
+    """Return a case's label, or the kernel's name for a single result."""
+    if case.label is None:
+        return _text(case.name or "result")
+    return _text(case.label)
 
 
-def _count(number: int, noun: str = "") -> str:
-    return f"{number:,} {noun}{'s' if noun and number != 1 else ''}".strip()
+def _counted(number: int, noun: str = "") -> str:
+    """Return text such as "1,200", "1 trial" or "2 trials"."""
+    if not noun:
+        return f"{number:,}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def _micros(time_us: float | None) -> str:
-    return "" if time_us is None else f"{time_us:,.{2 if time_us < 100 else 1 if time_us < 1000 else 0}f}"
+def _microseconds(time_us: float | None) -> str:
+    return "" if time_us is None else _rounded(time_us, two_decimals_below=100)
 
 
-def _times(factor: float) -> str:
-    return f"{factor:,.{2 if factor < 10 else 1 if factor < 100 else 0}f}\N{MULTIPLICATION SIGN}"
+def _factor(factor: float) -> str:
+    return _rounded(factor, two_decimals_below=10) + "\N{MULTIPLICATION SIGN}"
+
+
+def _rounded(number: float, two_decimals_below: float) -> str:
+    """Format a number with two decimals, and with one fewer for each further digit before the point."""
+    if number < two_decimals_below:
+        return f"{number:,.2f}"
+    if number < 10 * two_decimals_below:
+        return f"{number:,.1f}"
+    return f"{number:,.0f}"
 
 
 def _duration(seconds: float) -> str:
-    for unit, length, least in (("h", 3600, 3600), ("min", 60, 120), ("s", 1, 0.1)):
-        if seconds >= least:
-            return f"{seconds / length:.3g} {unit}"
+    if seconds >= 3600:
+        return f"{seconds / 3600:.3g} h"
+    if seconds >= 120:
+        return f"{seconds / 60:.3g} min"
+    if seconds >= 0.1:
+        return f"{seconds:.3g} s"
     return f"{seconds * 1000:.3g} ms" if seconds else "0"
 
 
-def _failures(case: Case) -> int:
+def _failure_count(case: ExportedCase) -> int:
     return sum(trial.status is not Status.OK for trial in case.trials)

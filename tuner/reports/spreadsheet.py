@@ -1,4 +1,4 @@
-"""A row for each trial, as CSV."""
+"""This module writes results as a CSV file that is safe to open in a spreadsheet."""
 
 import csv
 import io
@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tunepool.reports.files import AnyPath, publish
-from tunepool.reports.records import Case, Results, cases_of, parameter_names
-from tunepool.reports.values import as_text
+from tunepool.reports.cases import ExportedCase, Results, as_text, cases_of, parameter_names
+from tunepool.reports.files import AnyPath, write_export
 
-_BEFORE = ("case", "status", "time_us", "best", "baseline")
-_AFTER = ("samples", "compile_s", "name", "gpu", "timer", "detail")
+# The parameters' columns come between these two groups.
+_FIRST_COLUMNS = ("case", "status", "time_us", "best", "baseline")
+_LAST_COLUMNS = ("samples", "compile_s", "name", "gpu", "timer", "detail")
+# A spreadsheet would change or evaluate text that matches this.
 _NOT_READ_AS_TEXT = re.compile(
     r"""[\t\r\n']
     | \s* [-=+@\uff0d\uff1d\uff0b\uff20]                # a formula, also in full width
@@ -23,41 +24,43 @@ _NOT_READ_AS_TEXT = re.compile(
 
 
 def to_csv(results: Results, path: AnyPath) -> Path:
-    """Write a row for each trial and for each failed case, with a column for each parameter."""
+    """Write a row for each trial and for each failed case, with a column for each parameter. Return the path."""
     cases = cases_of(results)
-    columns = _columns(parameter_names(trial for case in cases for trial in case.trials))
-    heads = [*_BEFORE, *columns.values(), *_AFTER]
+    parameter_headings = _parameter_headings(parameter_names(trial for case in cases for trial in case.trials))
+    headings = [*_FIRST_COLUMNS, *parameter_headings.values(), *_LAST_COLUMNS]
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(map(_cell, heads))
+    writer.writerow(map(_cell, headings))
     for case in cases:
-        writer.writerows([_cell(row.get(head)) for head in heads] for row in _rows(case, columns))
-    return publish(path, text.getvalue().encode("utf-8-sig"))  # Excel needs the mark to read UTF-8
+        for row in _rows(case, parameter_headings):
+            writer.writerow(_cell(row.get(heading)) for heading in headings)
+    return write_export(path, text.getvalue().encode("utf-8-sig"))  # Excel needs the byte order mark to read UTF-8.
 
 
-def _columns(parameters: list[str]) -> dict[str, str]:
-    """Each parameter's heading."""
-    columns = {name: name for name in parameters}
-    for name in columns.keys() & {*_BEFORE, *_AFTER}:
+def _parameter_headings(parameters: list[str]) -> dict[str, str]:
+    """Return each parameter's heading. That is its name, with "config." before it if a fixed column has that name."""
+    headings = {name: name for name in parameters}
+    for name in headings.keys() & {*_FIRST_COLUMNS, *_LAST_COLUMNS}:
         heading = f"config.{name}"
-        while heading in columns:
+        while heading in headings:
             heading = f"config.{heading}"
-        columns[name] = heading
-    return columns
+        headings[name] = heading
+    return headings
 
 
-def _rows(case: Case, columns: dict[str, str]) -> Iterator[dict[str, Any]]:
+def _rows(case: ExportedCase, parameter_headings: dict[str, str]) -> Iterator[dict[str, Any]]:
+    """Yield the rows of one case, each as its values by heading."""
     shared = {"case": case.label, "name": case.name, "gpu": case.gpu, "timer": case.timer}
     if case.best is None:
         yield shared | {"status": "case_failed", "best": False, "baseline": False, "detail": case.error}
-    for place, trial in enumerate(case.trials):
+    for index, trial in enumerate(case.trials):
         yield {
             **shared,
-            **{columns[name]: value for name, value in trial.config.items()},
+            **{parameter_headings[name]: value for name, value in trial.config.items()},
             "status": trial.status.value,
             "time_us": trial.time_us,
-            "best": place == case.best,
-            "baseline": place == case.baseline,
+            "best": index == case.best,
+            "baseline": index == case.baseline,
             "samples": len(trial.samples_us),
             "compile_s": trial.compile_s,
             "detail": trial.detail,
@@ -65,6 +68,7 @@ def _rows(case: Case, columns: dict[str, str]) -> Iterator[dict[str, Any]]:
 
 
 def _cell(value: Any) -> str | float | None:
+    """Return a value for a cell. Text gets a leading apostrophe if a spreadsheet would take it for something else."""
     if value is None or isinstance(value, int | float):
         return value
     text = as_text(value)

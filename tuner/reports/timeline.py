@@ -1,4 +1,8 @@
-"""What the workers did, as a bounded number of bars in lanes."""
+"""This module lays out the report's timeline, which has a lane of bars for each device and each compile worker.
+
+The time axis is cut into slots, and activities of one kind that begin in the same slot share a bar. That bounds the
+size of the page however long the search was.
+"""
 
 import itertools
 import math
@@ -8,23 +12,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tunepool.protocol.types import ActivityKind
-from tunepool.reports.records import ActivityRecord, Case
+from tunepool.reports.cases import ExportedActivity, ExportedCase
 
-MOST_COMPILE_LANES = 32
-_SLOTS_IN_ALL_LANES, _FEWEST_SLOTS, _MOST_SLOTS = 8000, 50, 1000
-_FAILURE = "failure"
+_MAX_COMPILE_LANES = 32
+_SLOTS_IN_ALL_LANES = 8000
+_MIN_SLOTS = 50  # in one lane
+_MAX_SLOTS = 1000
+_FAILURE = "failure"  # A failed activity gets a second bar, of this kind.
 _TICK_SECONDS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 30, 60, 120, 300, 600, 1800)
-_MOST_TICKS = 7
+_MAX_TICKS = 7
 
 
 @dataclass
 class Bar:
-    """One activity, or several of a kind that begin close together."""
+    """A Bar shows one activity, or several of one kind that begin in the same slot."""
 
-    kind: str
-    first: ActivityRecord
-    start: float  # seconds into the timeline
-    seconds: float = 0  # without the gaps
+    kind: str  # an ActivityKind's value, or _FAILURE
+    first: ExportedActivity
+    start: float  # in seconds from the start of the timeline
+    seconds: float = 0  # the activities' total, without the gaps between them
     count: int = 0
 
     @property
@@ -34,6 +40,8 @@ class Bar:
 
 @dataclass(frozen=True)
 class Lane:
+    """A Lane is the row of one device, through all of its workers' restarts, or of one compile worker."""
+
     name: str
     is_device: bool
     bars: list[Bar]
@@ -45,69 +53,92 @@ class Lane:
 
 @dataclass(frozen=True)
 class Timeline:
+    """A Timeline holds the lanes of all cases, with the devices first."""
+
     lanes: list[Lane]
     seconds: float
-    counts: Counter[str]  # of activities, by kind
-    folded_workers: int  # those that share the last lane
+    counts: Counter[str]  # the number of activities for each kind of bar
+    workers_in_shared_lane: int  # Compile workers beyond _MAX_COMPILE_LANES share the last lane.
 
     @property
-    def is_merged(self) -> bool:
+    def has_merged_bars(self) -> bool:
         return any(bar.count > 1 for lane in self.lanes for bar in lane.bars)
 
     @property
     def ticks(self) -> list[float]:
-        least = self.seconds / _MOST_TICKS
-        step = next((each for each in _TICK_SECONDS if each >= least), math.ceil(least / 3600) * 3600)
-        return [step * count for count in range(math.ceil(self.seconds * 0.93 / step))]
+        """Return the times to label on the axis. None is so close to the end that its label would overhang."""
+        min_step = self.seconds / _MAX_TICKS
+        whole_hours = math.ceil(min_step / 3600) * 3600
+        step = next((each for each in _TICK_SECONDS if each >= min_step), whole_hours)
+        return [step * number for number in range(math.ceil(self.seconds * 0.93 / step))]
 
 
-def timeline(cases: Sequence[Case]) -> Timeline | None:
-    # What was done for several cases at once is in the timeline of each.
-    unique = {(each.began, each.ended, each.worker, each.doing): each for case in cases for each in case.timeline}
-    if not (activities := sorted(unique.values(), key=lambda each: each.began)):
+def timeline(cases: Sequence[ExportedCase]) -> Timeline | None:
+    """Lay out the activities of all cases, or return None if there are none."""
+    # Work that was done for several cases at once is in the timeline of each.
+    unique = {(each.began, each.ended, each.worker, each.kind): each for case in cases for each in case.timeline}
+    if not unique:
         return None
+    activities = sorted(unique.values(), key=lambda each: each.began)
     origin = activities[0].began
-    seconds = max(max(each.ended for each in activities) - origin, activities[-1].began - origin, 1e-3)
-    compilers = Counter(each.worker for each in activities if each.doing is ActivityKind.COMPILE)
-    named = dict(compilers.most_common(MOST_COMPILE_LANES))
-    groups: defaultdict[tuple[bool, str], list[ActivityRecord]] = defaultdict(list)
-    folded = []
-    for each in activities:
-        if each.worker not in compilers:
-            groups[True, each.place].append(each)
-        elif each.worker in named:
-            groups[False, each.worker].append(each)
+    end = max(max(each.began, each.ended) for each in activities)
+    seconds = max(end - origin, 1e-3)
+
+    compile_counts = Counter(each.worker for each in activities if each.kind is ActivityKind.COMPILE)
+    with_own_lane = {worker for worker, _ in compile_counts.most_common(_MAX_COMPILE_LANES)}
+    by_device: defaultdict[str, list[ExportedActivity]] = defaultdict(list)
+    by_compile_worker: defaultdict[str, list[ExportedActivity]] = defaultdict(list)
+    others = []
+    for activity in activities:
+        if activity.worker not in compile_counts:
+            by_device[activity.place].append(activity)
+        elif activity.worker in with_own_lane:
+            by_compile_worker[activity.worker].append(activity)
         else:
-            folded.append(each)
-    keys = sorted(groups, key=lambda key: (not key[0], re.sub(r"\d+", lambda digits: digits[0].zfill(9), key[1])))
-    slot = seconds / min(max(_SLOTS_IN_ALL_LANES // len(keys), _FEWEST_SLOTS), _MOST_SLOTS)
-    lanes = [_lane(name, is_device, groups[is_device, name], origin, slot) for is_device, name in keys]
-    if folded:
-        lanes.append(_lane("others", False, folded, origin, slot))
-    counts = Counter(kind for each in activities for kind in _kinds(each))
-    return Timeline(lanes, seconds, counts, len(compilers) - len(named))
+            others.append(activity)
+
+    slots = _SLOTS_IN_ALL_LANES // (len(by_device) + len(by_compile_worker))
+    slot_seconds = seconds / min(max(slots, _MIN_SLOTS), _MAX_SLOTS)
+    lanes = []
+    for is_device, by_name in ((True, by_device), (False, by_compile_worker)):
+        for name in sorted(by_name, key=_natural_order):
+            lanes.append(Lane(name, is_device, _bars(by_name[name], origin, slot_seconds)))
+    if others:
+        lanes.append(Lane("others", is_device=False, bars=_bars(others, origin, slot_seconds)))
+    counts = Counter(kind for activity in activities for kind in _bar_kinds(activity))
+    return Timeline(lanes, seconds, counts, workers_in_shared_lane=len(compile_counts) - len(with_own_lane))
 
 
-def _kinds(activity: ActivityRecord) -> list[str]:
-    failed = activity.failure and activity.doing is not ActivityKind.RESTART
-    return [activity.doing.value, _FAILURE] if failed else [activity.doing.value]
+def _natural_order(name: str) -> str:
+    """Return a sort key by which "GPU-2" comes before "GPU-10"."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)
 
 
-def _lane(name: str, is_device: bool, activities: list[ActivityRecord], origin: float, slot: float) -> Lane:
+def _bar_kinds(activity: ExportedActivity) -> list[str]:
+    if activity.failure and activity.kind is not ActivityKind.RESTART:
+        return [activity.kind.value, _FAILURE]
+    return [activity.kind.value]
+
+
+def _bars(activities: list[ExportedActivity], origin: float, slot_seconds: float) -> list[Bar]:
+    """Return the bars for one lane's activities, which are in the order in which they began."""
     bars: list[Bar] = []
     busy_until = 0.0
-    for _, together in itertools.groupby(activities, key=lambda each: (each.began - origin) // slot):
-        merged: dict[str, Bar] = {}
-        for each in together:
-            start, end = each.began - origin, max(each.began, each.ended) - origin
-            if each.doing is not ActivityKind.RESTART:  # work that overlaps counts once
-                start, end = max(start, busy_until), max(end, busy_until)
+    for _, in_slot in itertools.groupby(activities, key=lambda each: (each.began - origin) // slot_seconds):
+        by_kind: dict[str, Bar] = {}
+        for activity in in_slot:
+            start = activity.began - origin
+            end = max(activity.began, activity.ended) - origin
+            if activity.kind is not ActivityKind.RESTART:  # Time in which work overlaps is counted once.
+                start = max(start, busy_until)
+                end = max(end, busy_until)
                 busy_until = end
-            for kind in _kinds(each):
-                bar = merged.setdefault(kind, Bar(kind, each, start))
+            for kind in _bar_kinds(activity):
+                bar = by_kind.setdefault(kind, Bar(kind, activity, start))
                 bar.seconds += end - start
                 bar.count += 1
-        for earlier, later in itertools.pairwise(bar for bar in merged.values() if bar.is_work):
+        # Merged bars of different kinds would overlap, so each is moved behind the one before it.
+        for earlier, later in itertools.pairwise(bar for bar in by_kind.values() if bar.is_work):
             later.start = max(later.start, earlier.start + earlier.seconds)
-        bars += merged.values()
-    return Lane(name, is_device, bars)
+        bars += by_kind.values()
+    return bars
