@@ -1,4 +1,4 @@
-"""Addresses and keys, as users get them wrong."""
+"""These tests check that a mistake in an address, a key or an option gets an error that names it."""
 
 import os
 import socket
@@ -11,29 +11,35 @@ from tunepool.protocol.endpoints import read_pair, read_public
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch):
+def error_of(tmp_path, monkeypatch):
+    """Make the keys `keys/a` and `b`, and return a function that runs a failing command and returns its output."""
     monkeypatch.chdir(tmp_path)
     tunepool_command(tmp_path, "keygen", "keys/a", "b")
     return lambda line: tunepool_command(tmp_path, *line.split(), status=1)
 
 
-def test_keygen_keeps_the_secret_private_and_overwrites_nothing(command, tmp_path):
+def test_keygen_keeps_the_secret_private(error_of, tmp_path):
     pair = read_pair("keys/a.key_secret")
     assert pair.public == read_public("keys/a.key") != read_public("b.key")
     assert pair.secret not in (tmp_path / "keys/a.key").read_text() + repr(pair)
     assert os.stat("keys/a.key_secret").st_mode & 0o777 == 0o600
-    assert "keys/a.key exists" in command("keygen c keys/a")
-    assert (read_pair("keys/a.key_secret"), os.path.exists("c.key")) == (pair, False)
+
+
+def test_keygen_writes_nothing_if_one_of_the_keys_exists(error_of):
+    pair = read_pair("keys/a.key_secret")
+    assert "keys/a.key exists" in error_of("keygen c keys/a")
+    assert read_pair("keys/a.key_secret") == pair
+    assert not os.path.exists("c.key")
 
 
 @pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\r\n"), ("utf-8-sig", "\n")])
-def test_a_key_survives_an_editor(command, tmp_path, encoding, newline):
+def test_a_key_survives_an_editor(error_of, tmp_path, encoding, newline):
     (tmp_path / "copy").write_text((tmp_path / "b.key_secret").read_text().strip(), encoding, newline=newline)
     assert read_pair("copy") == read_pair("b.key_secret")
 
 
 @pytest.mark.parametrize(
-    ("text", "words"),
+    ("text", "message"),
     [
         ("", "is no key file"),
         ("public-key", "is no key file"),
@@ -44,14 +50,14 @@ def test_a_key_survives_an_editor(command, tmp_path, encoding, newline):
         (f'public-key = "{"a" * 40}"\nsecret-key = "{"b" * 40}"', "does not belong"),
     ],
 )
-def test_a_damaged_key_is_named(tmp_path, text, words):
+def test_a_damaged_key_is_named(tmp_path, text, message):
     (tmp_path / "file").write_text(text)
-    with pytest.raises(ValueError, match=f"file.*{words}"):
+    with pytest.raises(ValueError, match=f"file.*{message}"):
         read_pair(tmp_path / "file")
 
 
 @pytest.mark.parametrize(
-    ("line", "words"),
+    ("line", "message"),
     [
         ("serve --listen tcp://127.0.0.1:0", "TCP needs --key"),
         ("serve --listen tcp://127.0.0.1:0 --key b.key_secret --allow b.key", "must be a folder"),
@@ -70,24 +76,29 @@ def test_a_damaged_key_is_named(tmp_path, text, words):
         ("status --connect ipc:///no/such/socket", "no coordinator answers"),
     ],
 )
-def test_bad_options_are_named(command, line, words):
-    assert words in command(line)
+def test_bad_options_are_named(error_of, line, message):
+    assert message in error_of(line)
 
 
-def test_a_socket_in_a_folder_that_others_can_enter_is_refused_by_both_ends(command, tmp_path_factory):
-    (folder := tmp_path_factory.mktemp("s")).chmod(0o755)
+def test_a_socket_in_a_folder_that_others_can_enter_is_refused_by_both_ends(error_of, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("s")  # A socket's path must be short.
+    folder.chmod(0o755)
     for verb in ("serve --cores 0 --listen", "status --connect"):
-        assert "must be yours and have mode 0700" in command(f"{verb} ipc://{folder}/socket")
+        assert "must be yours and have mode 0700" in error_of(f"{verb} ipc://{folder}/socket")
+
+
+def test_a_file_in_the_place_of_the_socket_is_left_alone(error_of, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("s")
     folder.chmod(0o700)
     (folder / "notes").write_text("mine")
-    assert "no socket" in command(f"serve --cores 0 --listen ipc://{folder}/notes")
+    assert "no socket" in error_of(f"serve --cores 0 --listen ipc://{folder}/notes")
     assert (folder / "notes").read_text() == "mine"
 
 
-def test_a_port_that_is_taken_or_deaf_is_named(command):
+def test_a_port_that_is_taken_or_does_not_answer_is_named(error_of):
     with socket.socket() as taken:
         taken.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{taken.getsockname()[1]}"
-        assert "already in use" in command(f"serve --cores 0 --listen {address} --key b.key_secret --allow keys")
+        assert "already in use" in error_of(f"serve --cores 0 --listen {address} --key b.key_secret --allow keys")
         with pytest.raises(ConnectionError, match=f"no coordinator answers at {address}"):
             tunepool.connect(address, key="b.key_secret", server_key="keys/a.key")

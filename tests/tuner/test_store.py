@@ -1,6 +1,7 @@
-"""The store's files, under faults and in every format."""
+"""These tests check that the store's files survive crashes, full disks, damage and concurrent readers."""
 
 import errno
+import functools
 import itertools
 import json
 import os
@@ -25,7 +26,7 @@ from tunepool.store.writer import AsyncWriter
 PROBLEM = Problem("problem", "kernel", "()", "model")
 OLD = {"result.json": b"old", "binary": b"old" * 9000, "only in the old": b""}
 NEW = {"result.json": b"new", "binary": b"new" * 9000}
-# The calls through which Python reaches a file system.
+# Python reaches a file system through these calls.
 DISK_CALLS = {"open", "write", "flush", "__exit__", "fsync", "fdatasync", "mkdir", "rename", "unlink", "rmdir"}
 DISK_CALLS |= {"connect", "execute"}
 
@@ -38,19 +39,22 @@ def trials_in(folder):
     return {trial for trial, _ in Store(folder, pytest.fail).load(PROBLEM.id).records}
 
 
-def faulted(save, number, fault):
-    """Run `save` in a child, with a fault before its call of that number. Return whether it came that far."""
+def run_with_fault(save, number, fault):
+    """Run `save` in a child process, and inject a fault before its disk call of this number.
+
+    Return whether it made that many calls.
+    """
 
     def child():
         calls = itertools.count()
 
-        def meddle(frame, event, function):
+        def inject(frame, event, function):
             if event == "c_call" and function.__name__ in DISK_CALLS and next(calls) == number:
                 if fault == "death":
                     os.kill(os.getpid(), signal.SIGKILL)
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-        sys.setprofile(meddle)
+        sys.setprofile(inject)
         try:
             save()
         except StoreError as error:
@@ -68,44 +72,56 @@ def faulted(save, number, fault):
 def test_a_fault_at_any_write_of_a_winner_leaves_the_old_folder_or_the_new(tmp_path, before, fault):
     seen = []
     for number in itertools.count():
-        shelf, folder = winners.Winners(tmp_path / str(number), "problem"), tmp_path / str(number) / "winners"
+        home = tmp_path / str(number)
+        folders = winners.Winners(home, "problem")
         if before:
-            shelf.publish("trial", before)
-        if not faulted(lambda shelf=shelf: shelf.publish("trial", NEW), number, fault):
+            folders.publish("trial", before)
+        if not run_with_fault(functools.partial(folders.publish, "trial", NEW), number, fault):
             break
-        found = shelf.intact(pytest.fail).get("trial")
+        found = folders.intact(pytest.fail).get("trial")
         seen.append(found and found.files)
         if fault == "full disk" and seen[-1] != NEW:
-            assert not list(folder.glob("*/.staging*"))
-        shelf.publish("trial", NEW)
-        shelf.prune(keep={"trial"})
-        assert [sorted(os.listdir(each)) for each in folder.glob("*/*")] == [sorted([*NEW, "manifest.json"])]
+            assert not list(home.glob("winners/*/.staging*"))
+        folders.publish("trial", NEW)
+        folders.prune(keep={"trial"})
+        assert [sorted(os.listdir(each)) for each in home.glob("winners/*/*")] == [sorted([*NEW, "manifest.json"])]
     assert [files for files, _ in itertools.groupby(seen)] == [before, NEW]
 
 
 @pytest.mark.parametrize("fault", ["death", "full disk"])
 @pytest.mark.parametrize("through", ["the database", "a journal"])
 def test_a_fault_at_any_write_of_trials_leaves_all_of_them_or_none(tmp_path, through, fault):
-    changes, seen = [timing("old", 2.0), timing("new"), SaveWinner(PROBLEM, "field", "new")], []
+    changes = [timing("old", 2.0), timing("new"), SaveWinner(PROBLEM, "candidates", "new")]
+    unchanged = {"old": 1}, {}
+    changed = {"old": 2, "new": 1}, {"candidates": "new"}
     for number in itertools.count():
-        home = Store(tmp_path / str(number), print)
-        home.apply([timing("old")])
+        store = Store(tmp_path / str(number), print)
+        store.apply([timing("old")])
         if through == "a journal":
-            (path := journal.new_path(home.folder)).parent.mkdir()
+            path = journal.new_path(store.folder)
+            path.parent.mkdir()
             path.write_bytes(b"".join(map(journal.line_of, changes)))
-        if not faulted(
-            lambda home=home: home.load("") if through == "a journal" else home.apply(changes), number, fault
-        ):
+            write = functools.partial(store.load, "")  # Any read moves the journal into the database.
+            allowed = [changed]
+        else:
+            write = functools.partial(store.apply, changes)
+            allowed = [unchanged, changed]
+        if not run_with_fault(write, number, fault):
             break
-        stored = home.load(PROBLEM.id)
-        seen.append(({trial: each.outcome.time_us for (trial, _), each in stored.records.items()}, stored.winners))
-    old, new = ({"old": 1}, {}), ({"old": 2, "new": 1}, {"field": "new"})
-    assert seen and all(each in ([new] if through == "a journal" else [old, new]) for each in seen)
+        stored = store.load(PROBLEM.id)
+        times = {record.trial: record.outcome.time_us for record in stored.records.values()}
+        assert (times, stored.winners) in allowed
+    assert number > 0
 
 
-def test_a_part_that_goes_missing_while_it_is_saved_publishes_nothing(tmp_path, monkeypatch):
-    write = winners.write_synced
-    monkeypatch.setattr(winners, "write_synced", lambda path, data: path.name == "binary" or write(path, data))
+def test_a_file_that_goes_missing_while_it_is_saved_publishes_nothing(tmp_path, monkeypatch):
+    write_synced = winners.write_synced
+
+    def write_all_but_the_binary(path, data):
+        if path.name != "binary":
+            write_synced(path, data)
+
+    monkeypatch.setattr(winners, "write_synced", write_all_but_the_binary)
     with pytest.raises(StoreError, match="it lacks binary"):
         winners.Winners(tmp_path, "problem").publish("trial", NEW)
     assert not any((tmp_path / "winners").iterdir())
@@ -115,9 +131,10 @@ def test_a_trial_outlives_a_coordinator_that_never_reached_the_database(tmp_path
     Store(tmp_path, pytest.fail).apply([timing("first")])
 
     def coordinator():
-        with closing(sqlite3.connect(tmp_path / "trials.sqlite")) as rival:
-            rival.execute("BEGIN EXCLUSIVE")
-            AsyncWriter(tmp_path, tmp_path / "handover").save([timing("second")], journal.line_of(timing("second")))
+        with closing(sqlite3.connect(tmp_path / "trials.sqlite")) as other_writer:
+            other_writer.execute("BEGIN EXCLUSIVE")
+            change = timing("second")
+            AsyncWriter(tmp_path, tmp_path / "handover").save([change], journal.line_of(change))
             os.kill(os.getpid(), signal.SIGKILL)
 
     assert in_a_fork(coordinator) == -signal.SIGKILL
@@ -125,16 +142,22 @@ def test_a_trial_outlives_a_coordinator_that_never_reached_the_database(tmp_path
     assert not journal.paths(tmp_path)
 
 
-def test_a_journal_is_read_up_to_any_tear_and_past_a_damaged_line(tmp_path):
-    plain, odd = timing("first"), timing("a\nb\udc80")
-    first, second = journal.line_of(plain), journal.line_of(odd)
-    path, complaints = tmp_path / "journal", []
-    for length in range(len(second)):
-        path.write_bytes(first + second[:length])
-        assert journal.changes_in(path, pytest.fail) == [plain]
-    path.write_bytes(b'\0\0\xff\n["SaveRecord", {}]\n' + second)
-    assert journal.changes_in(path, complaints.append) == [odd]
-    assert [text[:6] for text in complaints] == ["line 1", "line 2"]
+def test_a_journals_unfinished_last_line_is_ignored(tmp_path):
+    first = timing("first")
+    second_line = journal.line_of(timing("a\nb\udc80"))
+    path = tmp_path / "journal"
+    for length in range(len(second_line)):
+        path.write_bytes(journal.line_of(first) + second_line[:length])
+        assert journal.changes_in(path, pytest.fail) == [first]
+
+
+def test_a_journals_damaged_lines_are_reported_and_skipped(tmp_path):
+    change = timing("a\nb\udc80")
+    path = tmp_path / "journal"
+    path.write_bytes(b'\0\0\xff\n["SaveRecord", {}]\n' + journal.line_of(change))
+    errors = []
+    assert journal.changes_in(path, errors.append) == [change]
+    assert [text[:6] for text in errors] == ["line 1", "line 2"]
 
 
 def test_a_live_writers_journal_is_left_alone(tmp_path):
@@ -160,7 +183,8 @@ def test_readers_that_start_together_all_see_what_a_dead_process_left(tmp_path):
 
 
 def test_a_lock_ends_with_its_holder_though_a_forked_child_lives_on(tmp_path):
-    started, release = Doorbell(tmp_path, "started"), Doorbell(tmp_path, "release")
+    started = Doorbell(tmp_path, "started")
+    release = Doorbell(tmp_path, "release")
 
     def holder():
         Lock(tmp_path / "lock").acquire(wait=True)
@@ -192,21 +216,23 @@ def test_a_newer_database_is_refused_by_name_and_left_alone_with_its_journals(tm
     with closing(sqlite3.connect(tmp_path / "trials.sqlite")) as connection:
         connection.execute("PRAGMA user_version = 99")
     journal.CrashEntry(tmp_path).leave(b'["SomethingNew", {}]\n')
-    home, before = Store(tmp_path, pytest.fail), contents(tmp_path)
-    for use in (lambda: home.load("problem"), lambda: home.apply([timing("first")])):
+    store = Store(tmp_path, pytest.fail)
+    before = contents(tmp_path)
+    for use in (lambda: store.load("problem"), lambda: store.apply([timing("first")])):
         with pytest.raises(UnknownFormat, match=r"trials\.sqlite has format 99"):
             use()
     assert contents(tmp_path) == before
 
 
 def test_a_newer_winners_folder_is_refused_by_name_and_left_alone(tmp_path):
-    shelf, complaints = winners.Winners(tmp_path, "problem"), []
-    shelf.publish("trial", OLD)
-    folder = shelf.intact(pytest.fail)["trial"].folder
+    folders = winners.Winners(tmp_path, "problem")
+    folders.publish("trial", OLD)
+    folder = folders.intact(pytest.fail)["trial"].folder
     (folder / "manifest.json").write_text(json.dumps({"format": 99}))
     before = contents(folder)
-    assert shelf.intact(complaints.append) == {}
-    assert f"{folder} has format 99" in complaints[0]
-    shelf.publish("trial", NEW)
-    shelf.prune()
+    errors = []
+    assert folders.intact(errors.append) == {}
+    assert f"{folder} has format 99" in errors[0]
+    folders.publish("trial", NEW)
+    folders.prune()
     assert contents(folder) == before

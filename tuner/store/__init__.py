@@ -1,1 +1,1 @@
-"""What is remembered between runs."""
+"""The store keeps trials and winners on disk, so that they outlast the process that found them."""

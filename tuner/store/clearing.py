@@ -1,27 +1,32 @@
-"""Forgetting."""
+"""These functions delete stored results: whole problems, or the verdicts of one trial."""
 
 from collections.abc import Iterable
 
 from tunepool.protocol.types import Problem
-from tunepool.store import winners
 from tunepool.store.records import Change, EraseRecord, InFlight, SaveInFlight, StoredResults
 from tunepool.store.store import Store, locked
+from tunepool.store.winners import Winners
 
 
-def forget_problems(home: Store, problems: Iterable[str]) -> None:
-    """Delete the results and give their space back. This waits for any search of them that is under way."""
+def forget_problems(store: Store, problems: Iterable[str]) -> None:
+    """Delete the problems' results and give their space back. This waits for any search of them that is under way."""
     for problem in problems:
-        with locked(home.folder, problem), home.up_to_date("write") as database:
+        with locked(store.folder, problem), store.up_to_date("write") as database:
             database.forget(problem)
-            winners.Winners(home.folder, problem).prune()
-    with home.up_to_date("shrink") as database:
+            Winners(store.folder, problem).prune()
+    with store.up_to_date("shrink") as database:
         database.shrink()
 
 
-def forget_trial(home: Store, problem: Problem, stored: StoredResults, trial: str) -> None:
-    """Its verdicts, if it has any. A timing from before them then holds again."""
+def forget_trial(store: Store, problem: Problem, stored: StoredResults, trial: str) -> None:
+    """Delete a trial's failures and its in-flight entry, so that an earlier timing holds again.
+
+    If the trial has neither, delete its timing.
+    """
     records = [record for record in stored.records.values() if record.trial == trial]
     failures = [record for record in records if record.outcome.time_us is None]
-    doomed = failures if failures or trial in stored.in_flight else records
-    changes: list[Change] = [EraseRecord(problem, trial, record.launch) for record in doomed]
-    home.apply([*changes, SaveInFlight(problem, trial, InFlight("", 0))])
+    if failures or trial in stored.in_flight:
+        records = failures
+    changes: list[Change] = [EraseRecord(problem, trial, record.launch) for record in records]
+    changes.append(SaveInFlight(problem, trial, InFlight(label="", crash_count=0)))
+    store.apply(changes)

@@ -1,4 +1,4 @@
-"""The SQLite file of trials."""
+"""This module reads and writes the store's SQLite file. `schema.py` defines its tables."""
 
 import functools
 import json
@@ -11,8 +11,20 @@ import msgspec
 from msgspec.structs import astuple
 
 from tunepool.protocol.types import Outcome, OutputChecks, Problem, Status
-from tunepool.store import records as r
 from tunepool.store.errors import UnknownFormat
+from tunepool.store.records import (
+    WHOLE_SEARCH,
+    Change,
+    ConfigSelection,
+    EraseRecord,
+    InFlight,
+    Record,
+    SaveInFlight,
+    SaveRecord,
+    SaveSelection,
+    SaveWinner,
+    StoredResults,
+)
 from tunepool.store.schema import FORMAT, TABLES, UPGRADES
 
 FILE_NAME = "trials.sqlite"
@@ -20,16 +32,20 @@ _LOCK_WAIT_SECONDS = 20
 
 
 class Database:
-    """It keeps SQLite's default rollback journal: WAL mode is unsound on a network file system."""
+    """A Database is one open connection to the SQLite file, which it upgrades to the current format.
+
+    The file keeps SQLite's default rollback journal, because WAL mode is unsound on a network file system.
+    """
 
     def __init__(self, path: Path | None) -> None:
-        """Without a path it is in memory."""
+        """Open or create the file, or make an empty database in memory if `path` is None."""
         self._connection = sqlite3.connect(path or ":memory:", timeout=_LOCK_WAIT_SECONDS, isolation_level=None)
         try:
-            if not 0 <= (found := self._format()) <= FORMAT:
+            found = self._format()
+            if not 0 <= found <= FORMAT:
                 raise UnknownFormat(f"the store {path}", found, FORMAT)
             if found < FORMAT:
-                self._upgrade_or_copy()
+                self._upgrade_on_disk_or_in_memory()
         except BaseException:
             self.close()
             raise
@@ -37,84 +53,60 @@ class Database:
     def close(self) -> None:
         self._connection.close()
 
-    def _format(self) -> int:
-        return int(self._connection.execute("PRAGMA user_version").fetchone()[0])
-
-    def _upgrade_or_copy(self) -> None:
-        try:
-            self._upgrade()
-        except sqlite3.OperationalError as error:
-            if "readonly" not in str(error):
-                raise
-            # An older store in a read-only image is still to be read.
-            with closing(self._connection) as on_disk:
-                self._connection = sqlite3.connect(":memory:", isolation_level=None)
-                on_disk.backup(self._connection)
-            self._upgrade()
-            self._connection.execute("PRAGMA query_only = ON")
-
-    def _upgrade(self) -> None:
-        with self._transaction():
-            for number in range(self._format(), FORMAT):  # another process may have been first
-                for statement in (*UPGRADES[number], f"PRAGMA user_version = {number + 1}"):
-                    self._connection.execute(statement)
-
-    @contextmanager
-    def _transaction(self, kind: str = "IMMEDIATE") -> Iterator[None]:
-        # A deferred transaction that reads before it writes would fail at once when locked, whatever the timeout.
-        self._connection.execute(f"BEGIN {kind}")
-        with self._connection:
-            yield
-
     def problems(self, *, with_empty: bool = False) -> list[Problem]:
-        """List the problems that have a trial or a suspect, and with `with_empty` those of searches that left none."""
+        """List the problems that have a stored or in-flight trial. `with_empty` adds those that have neither."""
         rows = self._connection.execute(
             """SELECT id, name, key, model, origin, triton FROM problems
             WHERE ? OR EXISTS (SELECT 1 FROM trials WHERE problem = id)
                 OR EXISTS (SELECT 1 FROM suspects WHERE problem = id AND trial != ?)
             ORDER BY name, key, model, id""",
-            (with_empty, r.WHOLE_SEARCH),
+            (with_empty, WHOLE_SEARCH),
         )
         return [Problem(*row) for row in rows]
 
     def saved_at(self, problem: str) -> float:
         """Return when anything about the problem was last written, in seconds since 1970."""
-        queries = (f"SELECT max(saved_at) FROM {table} WHERE problem = ?" for table in TABLES.keys() - {"problems"})
-        return float(max(self._connection.execute(query, (problem,)).fetchone()[0] or 0 for query in queries))
+        return max(self._last_saved(table, problem) for table in TABLES.keys() - {"problems"})
 
-    def load(self, problem: str, since: float = 0) -> r.StoredResults:
-        """What was saved from that time on."""
+    def load(self, problem: str, since: float = 0) -> StoredResults:
+        """Return what was saved about a problem at the time `since` or later."""
 
         def rows(table: str, columns: str) -> sqlite3.Cursor:
             query = f"SELECT {columns} FROM {table} WHERE problem = ? AND saved_at >= ? ORDER BY saved_at"
             return self._connection.execute(query, (problem, since))
 
         with self._transaction("DEFERRED"):
-            trials = rows(
-                "trials",
-                "trial, launch, config, deadline_s, checked_by, status, detail, samples_us, findings, exceptions",
-            )
-            latest = self._connection.execute("SELECT max(saved_at) FROM winners WHERE problem = ?", (problem,))
-            return r.StoredResults(
-                {
-                    (trial, launch): r.Record(trial, launch, label, _outcome(*outcome), deadline, check)
-                    for trial, launch, label, deadline, check, *outcome in trials
-                },
-                dict(rows("winners", "field, trial")),
-                {trial: r.InFlight(*suspect) for trial, *suspect in rows("suspects", "trial, config, strikes")},
-                {row[1]: _sample(*row) for row in rows("samples", "configs, chosen_by, spent")},
-                latest.fetchall()[0][0] or 0,
+            records = {}
+            columns = "trial, launch, config, deadline_s, checked_by, status, detail, samples_us, findings, exceptions"
+            for trial, launch, label, deadline, check, *outcome in rows("trials", columns):
+                records[trial, launch] = Record(trial, launch, label, _parse_outcome(*outcome), deadline, check)
+            in_flight = {
+                trial: InFlight(label, crash_count)
+                for trial, label, crash_count in rows("suspects", "trial, config, strikes")
+            }
+            selections = {
+                chosen_by: _parse_selection(configs, chosen_by, spent)
+                for configs, chosen_by, spent in rows("samples", "configs, chosen_by, spent")
+            }
+            return StoredResults(
+                records=records,
+                winners=dict(rows("winners", "field, trial")),
+                in_flight=in_flight,
+                selections=selections,
+                concluded_at=self._last_saved("winners", problem),
             )
 
-    def apply(self, changes: Sequence[r.Change]) -> None:
+    def apply(self, changes: Sequence[Change]) -> None:
         """Make all of the changes, or none."""
+        problems = {change.problem.id: change.problem for change in changes}
         with self._transaction():
-            for problem in {change.problem.id: change.problem for change in changes}.values():
-                self._write("problems", *astuple(problem))
+            for problem in problems.values():
+                self._insert("problems", astuple(problem))
             for change in changes:
                 self._apply(change)
 
     def forget(self, problem: str) -> None:
+        """Delete every row about a problem."""
         with self._transaction():
             for table, column in TABLES.items():
                 self._connection.execute(f"DELETE FROM {table} WHERE {column} = ?", (problem,))
@@ -124,62 +116,134 @@ class Database:
         self._connection.execute("VACUUM")
 
     def copy_from(self, source: "Database", problems: Iterable[str]) -> None:
-        """Rows of the source replace those about the same thing. Suspicion stays with the host that had it."""
+        """Copy these problems' rows from another database, replacing the rows that have the same key.
+
+        In-flight entries are not copied, since they are about crashes of the host that wrote them.
+        """
         with self._transaction():
             for problem in problems:
                 for table in TABLES.keys() - {"suspects"}:
                     query = f"SELECT * FROM {table} WHERE {TABLES[table]} = ?"
                     for row in source._connection.execute(query, (problem,)):
-                        self._write(table, *row)
+                        self._insert(table, row)
 
-    def _apply(self, change: r.Change) -> None:
+    def _format(self) -> int:
+        return int(self._connection.execute("PRAGMA user_version").fetchone()[0])
+
+    def _upgrade_on_disk_or_in_memory(self) -> None:
+        """Upgrade the file. If it is read-only, as in a container's image, upgrade and read a copy in memory."""
+        try:
+            self._upgrade()
+        except sqlite3.OperationalError as error:
+            if "readonly" not in str(error):
+                raise
+            with closing(self._connection) as on_disk:
+                self._connection = sqlite3.connect(":memory:", isolation_level=None)
+                on_disk.backup(self._connection)
+            self._upgrade()
+            self._connection.execute("PRAGMA query_only = ON")
+
+    def _upgrade(self) -> None:
+        with self._transaction():
+            # The format is read again under the lock, since another process may have upgraded the file meanwhile.
+            for number in range(self._format(), FORMAT):
+                for statement in UPGRADES[number]:
+                    self._connection.execute(statement)
+                self._connection.execute(f"PRAGMA user_version = {number + 1}")
+
+    @contextmanager
+    def _transaction(self, kind: str = "IMMEDIATE") -> Iterator[None]:
+        # A deferred transaction that reads before it writes would fail at once when locked, whatever the timeout.
+        self._connection.execute(f"BEGIN {kind}")
+        with self._connection:
+            yield
+
+    def _last_saved(self, table: str, problem: str) -> float:
+        """Return the time of the problem's latest row in a table, or 0 if it has none."""
+        query = f"SELECT max(saved_at) FROM {table} WHERE problem = ?"
+        ((latest,),) = self._connection.execute(query, (problem,))
+        return float(latest or 0)
+
+    def _apply(self, change: Change) -> None:
         problem = change.problem.id
-        if isinstance(change, r.SaveRecord):
-            record, outcome = change.record, change.record.outcome
+        if isinstance(change, SaveRecord):
             for launch in change.replaces:
-                self._erase(problem, record.trial, launch)
-            result = outcome.status.value, outcome.detail, json.dumps(outcome.samples), record.deadline
-            checks = record.check, json.dumps(msgspec.to_builtins(outcome.output_checks)), " ".join(outcome.exceptions)
-            self._write("trials", problem, record.trial, record.launch, record.label, *result, change.at, *checks)
-        elif isinstance(change, r.EraseRecord):
-            self._erase(problem, change.trial, change.launch)
-        elif isinstance(change, r.SaveWinner):
-            self._write("winners", problem, change.candidate_set, change.trial, change.at)
-        elif isinstance(change, r.SaveSelection):
-            sample = change.selection
-            configs = json.dumps(list(zip(sample.positions, sample.fingerprints, strict=True)))
-            self._write("samples", problem, configs, change.at, sample.chosen_by, sample.spent)
-        elif isinstance(change, r.SaveInFlight) and change.in_flight.crash_count:
-            self._write(
-                "suspects", problem, change.trial, change.in_flight.label, change.in_flight.crash_count, change.at
-            )
-        elif isinstance(change, r.SaveInFlight):
-            self._connection.execute("DELETE FROM suspects WHERE problem = ? AND trial = ?", (problem, change.trial))
+                self._erase_record(problem, change.record.trial, launch)
+            self._insert("trials", _trial_row(change))
+        elif isinstance(change, EraseRecord):
+            self._erase_record(problem, change.trial, change.launch)
+        elif isinstance(change, SaveWinner):
+            self._insert("winners", (problem, change.candidate_set, change.trial, change.at))
+        elif isinstance(change, SaveSelection):
+            selection = change.selection
+            configs = json.dumps(list(zip(selection.positions, selection.fingerprints, strict=True)))
+            self._insert("samples", (problem, configs, change.at, selection.chosen_by, selection.spent))
+        elif isinstance(change, SaveInFlight):
+            entry = change.in_flight
+            if entry.crash_count:
+                self._insert("suspects", (problem, change.trial, entry.label, entry.crash_count, change.at))
+            else:
+                query = "DELETE FROM suspects WHERE problem = ? AND trial = ?"
+                self._connection.execute(query, (problem, change.trial))
 
-    def _erase(self, *key: str) -> None:
-        self._connection.execute("DELETE FROM trials WHERE problem = ? AND trial = ? AND launch = ?", key)
+    def _erase_record(self, problem: str, trial: str, launch: str) -> None:
+        query = "DELETE FROM trials WHERE problem = ? AND trial = ? AND launch = ?"
+        self._connection.execute(query, (problem, trial, launch))
 
-    def _write(self, table: str, *row: object) -> None:
-        # SQLite refuses lone surrogates, which a file name in a message may hold.
-        values = [
-            v.encode(errors="backslashreplace").decode() if isinstance(v, str) and not v.isascii() else v for v in row
-        ]
-        self._connection.execute(f"INSERT OR REPLACE INTO {table} VALUES ({', '.join('?' * len(row))})", values)
+    def _insert(self, table: str, row: Sequence[object]) -> None:
+        """Insert or replace a row, whose values are in the order of the table's columns."""
+        values = list(row)
+        for index, value in enumerate(values):
+            if isinstance(value, str) and not value.isascii():
+                # SQLite refuses lone surrogates, which a file name in a message may hold.
+                values[index] = value.encode(errors="backslashreplace").decode()
+        placeholders = ", ".join("?" * len(values))
+        self._connection.execute(f"INSERT OR REPLACE INTO {table} VALUES ({placeholders})", values)
 
 
-def _outcome(status: str, detail: str, samples: str, output_checks: str, exceptions: str) -> Outcome:
+def _trial_row(change: SaveRecord) -> tuple[object, ...]:
+    """Return a record as a row of the table `trials`."""
+    record = change.record
+    outcome = record.outcome
+    return (
+        change.problem.id,
+        record.trial,
+        record.launch,
+        record.label,
+        outcome.status.value,
+        outcome.detail,
+        json.dumps(outcome.samples),
+        record.deadline,
+        change.at,
+        record.check,
+        json.dumps(msgspec.to_builtins(outcome.output_checks)),
+        " ".join(outcome.exceptions),
+    )
+
+
+def _parse_outcome(status: str, detail: str, samples: str, output_checks: str, exceptions: str) -> Outcome:
     try:
-        samples_us = tuple(map(float, json.loads(samples)))
-        return Outcome(Status(status), detail, samples_us, dict(_findings(output_checks)), tuple(exceptions.split()))
+        return Outcome(
+            status=Status(status),
+            detail=detail,
+            samples=tuple(map(float, json.loads(samples))),
+            output_checks=dict(_parse_output_checks(output_checks)),
+            exceptions=tuple(exceptions.split()),
+        )
     except (TypeError, msgspec.ValidationError) as error:
         raise ValueError(f"a trial is malformed: {error}") from error
 
 
-def _sample(configs: str, chosen_by: str, spent: str) -> r.ConfigSelection:
-    pairs = json.loads(configs)
-    return r.ConfigSelection(tuple(int(n) for n, _ in pairs), tuple(str(name) for _, name in pairs), chosen_by, spent)
-
-
-@functools.lru_cache  # trials that agree have the same ones
-def _findings(text: str) -> OutputChecks:
+@functools.lru_cache  # Trials whose outputs agree have the same text.
+def _parse_output_checks(text: str) -> OutputChecks:
     return msgspec.convert(json.loads(text), OutputChecks)
+
+
+def _parse_selection(configs: str, chosen_by: str, spent: str) -> ConfigSelection:
+    pairs = json.loads(configs)
+    return ConfigSelection(
+        positions=tuple(int(position) for position, _ in pairs),
+        fingerprints=tuple(str(fingerprint) for _, fingerprint in pairs),
+        chosen_by=chosen_by,
+        spent=spent,
+    )

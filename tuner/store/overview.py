@@ -1,4 +1,4 @@
-"""What is stored about a problem, as plain data for people and their scripts."""
+"""These functions describe stored problems as the JSON objects that `tunepool results` prints."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -7,24 +7,31 @@ from pathlib import Path
 from typing import Any
 
 from tunepool.protocol.types import Outcome, Problem, Status
-from tunepool.store import winners
 from tunepool.store.records import GIVEN_UP, WHOLE_SEARCH, LaunchScope, StoredResults
 from tunepool.store.store import Store
+from tunepool.store.winners import RESULT, Winners
+
+_IN_FLIGHT = Outcome(Status.ERROR, "in flight now, or when a pool or host went down: the next search runs it alone")
 
 
-def last_used(home: Store, problems: Iterable[Problem]) -> dict[Problem, float]:
-    """Return when each result was last searched or read by a program, in seconds since 1970."""
-    with home.up_to_date("read") as database:
+def last_used(store: Store, problems: Iterable[Problem]) -> dict[Problem, float]:
+    """Return when each problem was last searched or read by a program, in seconds since 1970."""
+    with store.up_to_date("read") as database:
         return {
-            problem: max(database.saved_at(problem.id), winners.Winners(home.folder, problem.id).used_at())
+            problem: max(database.saved_at(problem.id), Winners(store.folder, problem.id).used_at())
             for problem in problems
         }
 
 
 def summary(problem: Problem, stored: StoredResults, used_at: float) -> dict[str, Any]:
-    found, winner = trials(stored), next(reversed(stored.winners.values()), None)
-    # A winner that has since faulted in its caller is none.
-    best = next((each for each in found if each["id"] == winner and each["status"] == Status.OK), None)
+    """Return the object that `tunepool results list` prints for a problem."""
+    all_trials = trials(stored)
+    timed = [trial for trial in all_trials if trial["status"] == Status.OK]
+    latest_winner = next(reversed(stored.winners.values()), None)
+    best = None  # A winner that has since faulted in its caller is not among the timed trials.
+    for trial in timed:
+        if trial["id"] == latest_winner:
+            best = {name: trial[name] for name in ("id", "config", "time_us")}
     return {
         "id": problem.id,
         "name": problem.name,
@@ -33,47 +40,59 @@ def summary(problem: Problem, stored: StoredResults, used_at: float) -> dict[str
         "origin": problem.origin.partition("/")[0] or None,
         "triton": problem.triton or None,
         "last_used": datetime.fromtimestamp(used_at, timezone.utc).isoformat(timespec="milliseconds"),
-        "timed": sum(each["status"] == Status.OK for each in found),
-        "failed": sum(each["status"] != Status.OK for each in found),
-        "best": best and {name: best[name] for name in ("id", "config", "time_us")},
+        "timed": len(timed),
+        "failed": len(all_trials) - len(timed),
+        "best": best,
     }
 
 
 def details(
     home: Path, problem: Problem, stored: StoredResults, used_at: float, on_error: Callable[[str], None]
 ) -> dict[str, Any]:
+    """Return the object that `tunepool results show` prints: the summary, the winner's folder and every trial."""
     shown = summary(problem, stored, used_at)
-    if best := shown["best"]:
-        winner = winners.Winners(home, problem.id).intact(on_error).get(best["id"])
-        account = json.loads(winner.files.get(winners.RESULT, "{}")) if winner else {}
-        best |= {name: account.get(name) for name in ("reference_us", "verified")}
-        best["folder"] = winner and str(winner.folder)
+    best = shown["best"]
+    if best is not None:
+        winner = Winners(home, problem.id).intact(on_error).get(best["id"])
+        result = json.loads(winner.files.get(RESULT, "{}")) if winner else {}
+        best["reference_us"] = result.get("reference_us")
+        best["verified"] = result.get("verified")
+        best["folder"] = str(winner.folder) if winner else None
     return shown | {"trials": trials(stored)}
 
 
 def trials(stored: StoredResults) -> list[dict[str, Any]]:
-    """One for each config, with its latest outcome unless a graver one holds. The fastest come first."""
+    """Return an object for each trial, with the fastest first and the failed ones last."""
+    outcomes = _current_outcomes(stored)
+
+    def rank(trial: str) -> tuple[bool, float, str]:
+        label, outcome = outcomes[trial]
+        return outcome.time_us is None, outcome.time_us or 0, label
+
+    objects = []
+    for trial in sorted(outcomes, key=rank):
+        label, outcome = outcomes[trial]
+        objects.append(
+            {
+                "id": trial,
+                "config": label,
+                "status": outcome.status.value,
+                "time_us": outcome.time_us,
+                "samples": len(outcome.samples),
+                "detail": outcome.detail,
+            }
+        )
+    return objects
+
+
+def _current_outcomes(stored: StoredResults) -> dict[str, tuple[str, Outcome]]:
+    """Return each trial's label and its latest outcome, unless a fault in a caller or repeated crashes overrule it."""
     latest = {record.trial: record for record in stored.records.values()}
     latest |= {record.trial: record for record in stored.records.values() if record.launch == LaunchScope.IN_CALLER}
-    known = {trial: (record.label, record.outcome) for trial, record in latest.items()}
-    for trial, suspect in stored.in_flight.items():
+    outcomes = {trial: (record.label, record.outcome) for trial, record in latest.items()}
+    for trial, entry in stored.in_flight.items():
         if stored.gave_up_on(trial):
-            known[trial] = suspect.label, GIVEN_UP
+            outcomes[trial] = entry.label, GIVEN_UP
         elif trial != WHOLE_SEARCH:
-            detail = "in flight now, or when a pool or host went down: the next search runs it alone"
-            known.setdefault(trial, (suspect.label, Outcome(Status.ERROR, detail)))
-    return [
-        {
-            "id": trial,
-            "config": config,
-            "status": outcome.status.value,
-            "time_us": outcome.time_us,
-            "samples": len(outcome.samples),
-            "detail": outcome.detail,
-        }
-        for trial, (config, outcome) in sorted(known.items(), key=lambda item: _rank(*item[1]))
-    ]
-
-
-def _rank(config: str, outcome: Outcome) -> tuple[bool, float, str]:
-    return outcome.time_us is None, outcome.time_us or 0, config
+            outcomes.setdefault(trial, (entry.label, _IN_FLIGHT))
+    return outcomes

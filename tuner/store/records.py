@@ -1,4 +1,4 @@
-"""What goes into the store and what comes out."""
+"""These types are what the store returns (`StoredResults`) and what is written to it (`Change`)."""
 
 import enum
 import time
@@ -11,16 +11,19 @@ from tunepool.protocol.types import Outcome, Problem, Status
 
 
 class LaunchScope(str, enum.Enum):
-    """These stand in a record's `launch`, in place of a hash, if the record is not about one particular launch."""
+    """A scope takes the place of the hash in `Record.launch` when the record is not about one particular launch."""
 
-    ANY = ""  # a timing, or a compiler's verdict
-    # The config faulted in a caller's own process. That holds for every launch, since a second try would cost the
-    # program again.
+    # The record is a timing or a compiler's verdict, and holds for any launch.
+    ANY = ""
+    # The config faulted in a caller's own process. That holds for every launch, since a second try could crash the
+    # user's program again.
     IN_CALLER = "caller"
-    RETRIED = "pardoned"  # such a fault was put down to the inputs once, and the config has had its second try
+    # Such a fault was blamed on the inputs once, and the config has had its second try.
+    RETRIED = "pardoned"
 
 
-WHOLE_SEARCH = ""  # in place of a trial: a search of the problem was under way
+# An `InFlight` entry under this trial id says that a search of the problem was under way.
+WHOLE_SEARCH = ""
 MAX_CRASH_COUNT = 3
 GIVEN_UP = Outcome(
     Status.ERROR,
@@ -30,65 +33,85 @@ GIVEN_UP = Outcome(
 
 
 class Record(Struct, frozen=True):
-    """A trial's outcome. `launch` is LaunchScope.ANY for a timing and for a compiler's verdict."""
+    """A record is the stored outcome of one trial. A trial has at most one record for each value of `launch`."""
 
-    trial: str
-    launch: str
-    label: str
+    trial: str  # the trial's id
+    launch: str  # a LaunchScope, or a hash of the shapes, strides, scalars and grid for which a failure holds
+    label: str  # the config as it is printed
     outcome: Outcome
-    deadline: float | None = None  # the seconds that a timeout was given
-    # How its outputs were checked; empty if they were not. With IN_CALLER, the inputs, if they may be to blame.
+    deadline: float | None = None  # the seconds that the config was given, if it timed out
+    # A hash of the conditions under which the outcome holds. Its meaning depends on `launch`:
+    # - With IN_CALLER, it identifies the inputs on which the config faulted, so that other inputs earn it a second try.
+    #   It is empty if the inputs are not to blame, or if the config has had that try.
+    # - Otherwise it identifies the check that judged the outputs, and is empty if they were not checked.
     check: str = ""
 
 
 class InFlight(Struct, frozen=True):
+    """This entry is stored before a config runs and removed afterwards, so a crash of the pool leaves it behind."""
+
     label: str
-    crash_count: int = msgspec.field(name="strikes")  # how often it was in flight when a pool went down
+    crash_count: int = msgspec.field(name="strikes")  # how often the config was in flight when a pool went down
 
 
 class ConfigSelection(Struct, frozen=True):
-    """The part of a larger space that is searched."""
+    """A selection is the part of a larger space that a search has chosen. A rerun tries the same configs."""
 
-    positions: tuple[int, ...] = ()
-    fingerprints: tuple[str, ...] = ()  # of the configs that were there
+    positions: tuple[int, ...] = ()  # indices into the space
+    fingerprints: tuple[str, ...] = ()  # the hashes of the configs that were at those positions
     chosen_by: str = ""  # a hash of the strategy, the seed and the space
-    spent: str = ""  # the budget that its search has come to an end with; empty if it was interrupted
+    spent: str = ""  # the budget with which the search ended; empty if it was interrupted
 
 
 @dataclass(frozen=True)
 class StoredResults:
-    """All that is stored about one problem."""
+    """This is a snapshot of everything that is stored about one problem."""
 
     records: dict[tuple[str, str], Record] = field(default_factory=dict)  # by trial and launch
-    winners: dict[str, str] = field(default_factory=dict)  # the winning trial of each field of trials, oldest first
+    winners: dict[str, str] = field(default_factory=dict)  # the winning trial of each candidate set, oldest first
     in_flight: dict[str, InFlight] = field(default_factory=dict)  # by trial
     selections: dict[str, ConfigSelection] = field(default_factory=dict)  # by `chosen_by`
-    concluded_at: float = 0  # when a winner was last named
+    concluded_at: float = 0  # when a winner was last saved, in seconds since 1970
 
     def about(self, trial: str, launch: str) -> Record | None:
-        found = (self.records.get((trial, scope)) for scope in (LaunchScope.IN_CALLER, launch, LaunchScope.ANY))
-        return next(filter(None, found), None)
+        """Return the record that holds for this launch of a trial.
+
+        A fault in a caller takes precedence over a failure of this launch, and that over a timing.
+        """
+        for scope in (LaunchScope.IN_CALLER, launch, LaunchScope.ANY):
+            record = self.records.get((trial, scope))
+            if record is not None:
+                return record
+        return None
 
     def selection(self, chosen_by: str = "") -> ConfigSelection:
+        """Return the selection that was stored under this hash, or an empty one."""
         return self.selections.get(chosen_by, ConfigSelection())
 
     def crash_count(self, trial: str) -> int:
+        """Return how often the trial was in flight when its pool or host went down."""
         return self.in_flight[trial].crash_count if trial in self.in_flight else 0
 
     def gave_up_on(self, trial: str) -> bool:
+        """Return whether the trial was in flight during so many crashes that it is not run again."""
         return self.crash_count(trial) >= MAX_CRASH_COUNT
 
     def __or__(self, newer: "StoredResults") -> "StoredResults":
+        """Merge the records, winners and in-flight entries, preferring the newer ones. The rest is dropped."""
         return StoredResults(
-            self.records | newer.records, self.winners | newer.winners, self.in_flight | newer.in_flight
+            records=self.records | newer.records,
+            winners=self.winners | newer.winners,
+            in_flight=self.in_flight | newer.in_flight,
         )
 
 
-class _Dated(Struct, frozen=True, kw_only=True):
+class _Timestamped(Struct, frozen=True, kw_only=True):
+    """This base class makes `at` keyword-only, while the other fields of a change stay positional."""
+
     at: float = msgspec.field(default_factory=time.time)
 
 
-class Change(_Dated, frozen=True):
+class Change(_Timestamped, frozen=True):
     """A change is one write to the store, and making it twice is the same as making it once.
 
     Journals know a change by its tag and its fields' stored names, which must stay as they are.
@@ -98,26 +121,34 @@ class Change(_Dated, frozen=True):
 
 
 class SaveRecord(Change, frozen=True, tag="SaveRecord"):
+    """Store a record, in place of any earlier one of the same trial and launch."""
+
     record: Record
     replaces: tuple[str, ...] = ()  # the launches whose earlier failures this outcome overrules
 
 
 class EraseRecord(Change, frozen=True, tag="EraseRecord"):
+    """Delete the record of one trial and launch."""
+
     trial: str
     launch: str
 
 
 class SaveWinner(Change, frozen=True, tag="SaveWinner"):
+    """Store which trial won among a set of candidates."""
+
     candidate_set: str = msgspec.field(name="field")  # a hash of the trials that competed
     trial: str
 
 
 class SaveInFlight(Change, frozen=True, tag="SaveSuspect"):
-    """With no strikes, it is a suspect no more."""
+    """Store a trial's in-flight entry, or delete it if the crash count is 0."""
 
     trial: str
     in_flight: InFlight = msgspec.field(name="suspect")
 
 
 class SaveSelection(Change, frozen=True, tag="SaveSample"):
+    """Store which configs a search has chosen."""
+
     selection: ConfigSelection = msgspec.field(name="sample")

@@ -1,4 +1,8 @@
-"""The formats of the SQLite file, and the way from each to the next."""
+"""These SQL statements upgrade the SQLite file from each format to the next.
+
+A released format never changes, so the tables keep older names than the code: `suspects` holds the `InFlight` entries,
+`samples` holds the `ConfigSelection`s, and `winners.field` is the candidate set.
+"""
 
 _FORMAT_1 = (
     """CREATE TABLE problems (
@@ -38,13 +42,13 @@ _FORMAT_4 = (
 _FORMAT_5 = ("ALTER TABLE problems ADD COLUMN triton TEXT NOT NULL DEFAULT ''",)
 _FORMAT_6 = (
     "ALTER TABLE trials ADD COLUMN exceptions TEXT NOT NULL DEFAULT ''",
-    # The detail of a trial that raised begins with the exception's name and a colon.
+    # The detail of a trial that raised begins with the name of the outermost exception and a colon.
     """UPDATE trials SET exceptions = substr(detail, 1, instr(detail, ':') - 1)
     WHERE status IN ('compile_error', 'too_large', 'error', 'out_of_memory')
         AND instr(detail, ':') > 1 AND substr(detail, 1, instr(detail, ':') - 1) NOT GLOB '*[^A-Za-z0-9_]*'""",
 )
-# Each from the format before it. An empty file has format 0.
+# UPGRADES[n] turns format n into format n + 1. An empty file has format 0.
 UPGRADES = (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4, _FORMAT_5, _FORMAT_6)
 FORMAT = len(UPGRADES)
-# Each table, with the column that names the problem of a row.
+# This maps each table to the column that holds the problem's id.
 TABLES = {"problems": "id", "trials": "problem", "winners": "problem", "suspects": "problem", "samples": "problem"}

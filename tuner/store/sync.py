@@ -1,4 +1,8 @@
-"""What a daemon and its client tell each other of their stores, as the lines of a journal."""
+"""A daemon and its client each have a store, and they keep the two in step by sending each other journal lines.
+
+The client (`StoreSync`) sends what it has stored when it opens a search. The daemon merges that with its own results
+(`merged`), and sends back the records that the client lacks, followed by each new result.
+"""
 
 import sqlite3
 import time
@@ -15,65 +19,83 @@ from tunepool.store.database import Database
 from tunepool.store.records import Change, EraseRecord, LaunchScope, SaveRecord, SaveWinner, StoredResults
 from tunepool.store.store import ProblemStore
 
-RESULTS = (SaveRecord, EraseRecord, SaveWinner)  # suspicion is stored only by the coordinator that had it
+# These changes are stored on both sides. An in-flight entry is stored only by the coordinator that made it.
+RESULTS = (SaveRecord, EraseRecord, SaveWinner)
+
+
+class StoreSync:
+    """A StoreSync is the client's side: it collects the lines of one search, and saves those that the daemon sent."""
+
+    def __init__(self, store: ProblemStore, since: float) -> None:
+        self._store = store
+        self._lines = [lines_of(store.problem, store.load(since))]
+        self._saved_count = len(self._lines)
+
+    @property
+    def known(self) -> Blob:
+        """Return all lines so far, which the client sends whenever it opens or reopens the search."""
+        return Blob(b"".join(self._lines))
+
+    def learn(self, lines: Blob) -> None:
+        """Keep lines that the daemon has sent. They are safe in the daemon's store until `save` is called."""
+        self._lines.append(lines.data)
+
+    def save(self) -> None:
+        """Write the results that have arrived since the last call to the client's store."""
+        unsaved = b"".join(self._lines[self._saved_count :])
+        self._saved_count = len(self._lines)
+        if self._store.in_use:
+            self._store.save(*results_in(unsaved, time.time()))
+
+
+def merged(problem: Problem, stored: StoredResults, lines: bytes) -> tuple[StoredResults, bytes]:
+    """Merge the daemon's `stored` results with a client's `lines`. The daemon's record wins where both have one.
+
+    Return the merged results, and the lines of the records that are new to the client.
+    """
+    client = _load_lines(problem, lines)
+    # A config that has faulted in this client has to run again, whatever timing other clients have found for it.
+    retried = {(trial, LaunchScope.ANY) for trial, launch in client.records if launch == LaunchScope.RETRIED}
+    must_run_again = retried - client.records.keys()
+    new_records = {
+        key: record
+        for key, record in stored.records.items()
+        if key not in must_run_again and record != client.records.get(key)
+    }
+    if new_records.keys() & client.records.keys():
+        client = replace(client, winners={})  # They won by timings that are now being replaced.
+    both = client | replace(stored, records=new_records)
+    return both, lines_of(problem, StoredResults(records=new_records))
 
 
 def lines_of(problem: Problem, stored: StoredResults) -> bytes:
+    """Return the stored records and winners as journal lines."""
     changes: list[Change] = [SaveRecord(problem, record) for record in stored.records.values()]
-    changes += (SaveWinner(problem, field, trial) for field, trial in stored.winners.items())
+    changes += [SaveWinner(problem, candidate_set, trial) for candidate_set, trial in stored.winners.items()]
     return b"".join(map(journal.line_of, changes))
 
 
 def results_in(lines: bytes, now: float) -> list[Change]:
-    """Dated by this host's clock."""
-    return [structs.replace(change, at=now) for change in _changes_in(lines) if isinstance(change, RESULTS)]
+    """Return the `RESULTS` among a peer's lines. They are dated `now`, because the peer's clock may differ."""
+    return [structs.replace(change, at=now) for change in _parse(lines) if isinstance(change, RESULTS)]
 
 
-def merged(problem: Problem, stored: StoredResults, lines: bytes) -> tuple[StoredResults, bytes]:
-    """The daemon's records over the client's, and the lines of those that are new to the client."""
-    known = StoredResults()
-    if lines:
-        try:
-            with closing(Database(None)) as database:
-                database.apply(_changes_in(lines))
-                known = database.load(problem.id)
-        except (sqlite3.Error, ValueError, OverflowError) as error:
-            _refuse(f"a peer's trials are damaged: {error}")
-    # A config that has faulted in this client has to run again, whatever others have found.
-    void = {
-        (trial, LaunchScope.ANY) for trial, launch in known.records if launch == LaunchScope.RETRIED
-    } - known.records.keys()
-    news = {
-        key: record for key, record in stored.records.items() if key not in void and record != known.records.get(key)
-    }
-    if news.keys() & known.records.keys():
-        known = replace(known, winners={})  # they won by other timings
-    return known | replace(stored, records=news), lines_of(problem, StoredResults(news))
+def _load_lines(problem: Problem, lines: bytes) -> StoredResults:
+    """Return what an empty store would hold about the problem after the changes in these lines."""
+    if not lines:
+        return StoredResults()
+    try:
+        with closing(Database(None)) as database:
+            database.apply(_parse(lines))
+            return database.load(problem.id)
+    except (sqlite3.Error, ValueError, OverflowError) as error:
+        raise ProtocolError(f"a peer's trials are damaged: {error}") from error
 
 
-def _changes_in(lines: bytes) -> list[Change]:
-    return journal.changes_from(lines, "a peer's trials", _refuse)
+def _parse(lines: bytes) -> list[Change]:
+    """Parse a peer's lines, and raise ProtocolError if one is damaged."""
 
+    def refuse(reason: str) -> NoReturn:
+        raise ProtocolError(reason)
 
-def _refuse(reason: str) -> NoReturn:
-    raise ProtocolError(reason)
-
-
-class StoreSync:
-    def __init__(self, shelf: ProblemStore, since: float) -> None:
-        self._shelf = shelf
-        self._lines = [lines_of(shelf.problem, shelf.load(since))]
-        self._saved = len(self._lines)
-
-    @property
-    def known(self) -> Blob:
-        return Blob(b"".join(self._lines))
-
-    def learn(self, lines: Blob) -> None:
-        self._lines.append(lines.data)
-
-    def save(self) -> None:
-        """Until then, what is learned is safe in the daemon's store."""
-        unsaved, self._saved = self._lines[self._saved :], len(self._lines)
-        if self._shelf.in_use:
-            self._shelf.save(*results_in(b"".join(unsaved), time.time()))
+    return journal.changes_from(lines, "a peer's trials", refuse)
