@@ -1,1 +1,1 @@
-"""The `tunepool` command."""
+"""This package is the `tunepool` command. `app.py` lists its subcommands."""

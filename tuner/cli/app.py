@@ -1,17 +1,14 @@
-"""The commands."""
+"""This module assembles the `tunepool` command. Each subcommand's docstring is its help text."""
 
 from typing import Annotated
 
 import typer
 
+from tunepool.cli.daemon import keygen, serve, worker
 from tunepool.cli.demo import demo
-from tunepool.cli.keygen import keygen
-from tunepool.cli.report import report
-from tunepool.cli.results import results
+from tunepool.cli.results import report, results
 from tunepool.cli.run import run
-from tunepool.cli.serve import serve
 from tunepool.cli.status import status
-from tunepool.cli.worker import worker
 from tunepool.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -31,7 +28,7 @@ def _print_version(wanted: bool) -> None:
 @app.callback()
 def tunepool(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    """A fast GPU kernel autotuner that survives configs that crash."""
+    """tunepool is a fast GPU kernel autotuner that survives configs that crash."""

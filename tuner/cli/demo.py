@@ -1,4 +1,4 @@
-"""`tunepool demo`."""
+"""The command `tunepool demo` tunes a small kernel, and shows that a crashing config does not end the program."""
 
 import typer
 
@@ -19,7 +19,8 @@ def demo() -> None:
         typer.echo(f"Tuning on the GPU: {gpu.model}.")
     typer.echo("One config stores a terabyte out of bounds, and will kill its worker.")
     with Pool(["cpu", "cpu"] if gpu is None else [gpu.id]):
-        from tunepool.cli.demo_kernel import add_in_place  # Triton looks for TRITON_INTERPRET on import
+        # Triton reads TRITON_INTERPRET as the kernel is defined, so its module cannot be imported any earlier.
+        from tunepool.cli.demo_kernel import add_in_place
 
         total = torch.rand(1 << 13) if gpu is None else torch.rand(1 << 24, device="cuda")
         addend = torch.rand_like(total)

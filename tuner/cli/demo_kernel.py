@@ -1,4 +1,4 @@
-"""The demo's kernel."""
+"""`tunepool demo` tunes this kernel. In one config, `STRAY` moves its stores far out of bounds."""
 
 import torch
 import triton

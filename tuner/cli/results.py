@@ -1,17 +1,28 @@
-"""`tunepool results`."""
+"""The command `tunepool results` works on stored results, and `tunepool report` makes a page of exported ones.
+
+What these commands call a result is a `Problem` in the store: one kernel, key and GPU model.
+"""
 
 import json
 import math
+import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tunepool.cli.failure import fail, say, setup_errors_explained, store_errors_explained
-from tunepool.cli.tables import print_table, printable
+from tunepool.cli.output import (
+    USAGE_ERROR,
+    exit_on_setup_error,
+    exit_on_store_error,
+    fail,
+    print_table,
+    printable,
+    warn,
+)
 from tunepool.pool.pool import also_in_daemon
 from tunepool.protocol.types import Problem
 from tunepool.runtime.host import env
@@ -20,193 +31,252 @@ from tunepool.store.clearing import forget_problems, forget_trial
 from tunepool.store.records import StoredResults
 from tunepool.store.store import Store
 
-results = typer.Typer(
-    no_args_is_help=True, help="Look into the store in TUNEPOOL_HOME, clear it, or carry it elsewhere."
-)
+results = typer.Typer(no_args_is_help=True, help="List, show, clear, export or import the results in TUNEPOOL_HOME.")
 
-Chosen = Annotated[
+ChosenArgument = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[RESULT]...", help="A kernel's name, or the start of an id.", show_default=False),
+    typer.Argument(
+        metavar="[RESULT]...",
+        help="Choose results by their kernel's name, or by the first four or more characters of their id.",
+        show_default=False,
+    ),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-_SHORT_ID, _SHORTEST_ID = 8, 4
-_SECONDS_A_DAY = 86_400
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the output as JSON.")]
+_PRINTED_ID_LENGTH = 8
+_MIN_ID_LENGTH = 4
+_SECONDS_PER_DAY = 86_400
 
 
 @results.command("list")
-@store_errors_explained()
-def list_results(chosen: Chosen = None, as_json: AsJson = False) -> None:
-    """One line for each kernel, key and GPU model."""
-    summaries = [overview.summary(*each) for each in _recalled(chosen)]
+@exit_on_store_error()
+def list_results(chosen: ChosenArgument = None, as_json: JsonOption = False) -> None:
+    """Print one line for each result, which is one kernel, key and GPU model."""
+    summaries = [overview.summary(problem, stored, used_at) for problem, stored, used_at in _load(chosen)]
     if as_json:
         _print_json(summaries)
     elif not summaries:
-        _print_nothing()
+        _print_empty_store()
     else:
-        heads = ["id", "name", "key", "model", "triton", "last used", "timed", "failed", "us", "best"]
-        print_table(heads, [_row(each) for each in summaries])
+        headings = ["id", "name", "key", "model", "triton", "last used", "timed", "failed", "us", "best"]
+        print_table(headings, [_summary_row(summary) for summary in summaries])
 
 
-def _row(summary: dict[str, Any]) -> list[object]:
+def _summary_row(summary: dict[str, Any]) -> list[object]:
     last_used = datetime.fromisoformat(summary["last_used"]).astimezone()
     best = summary["best"] or {"time_us": None, "config": "none"}
     return [
-        *(summary["id"][:_SHORT_ID], summary["name"], summary["key"], summary["model"]),
-        *(summary["triton"] or "unknown", f"{last_used:%Y-%m-%d %H:%M}"),
-        *(summary["timed"], summary["failed"], _time(best["time_us"]), best["config"]),
+        summary["id"][:_PRINTED_ID_LENGTH],
+        summary["name"],
+        summary["key"],
+        summary["model"],
+        summary["triton"] or "unknown",
+        f"{last_used:%Y-%m-%d %H:%M}",
+        summary["timed"],
+        summary["failed"],
+        _format_time(best["time_us"]),
+        best["config"],
     ]
 
 
 @results.command()
-@store_errors_explained()
-def show(chosen: Chosen = None, as_json: AsJson = False) -> None:
-    """Each trial, and for a bad one the reason."""
-    found = [overview.details(env.home(), *each, say) for each in _recalled(chosen)]
+@exit_on_store_error()
+def show(chosen: ChosenArgument = None, as_json: JsonOption = False) -> None:
+    """Print every trial of each result, with the reason for each one that failed."""
+    found = [overview.details(env.home(), problem, stored, used_at, warn) for problem, stored, used_at in _load(chosen)]
     if as_json:
         _print_json(found)
-        return
-    if not found:
-        _print_nothing()
-    for each in found:
-        typer.echo(printable(f"{each['id'][:_SHORT_ID]}  {each['name']}, key {each['key']}, on {each['model']}"))
-        if best := each["best"]:
-            reference = best["reference_us"] and f"{_time(best['reference_us'])} us"
-            facts = {"best": best["config"], "verified by": best["verified"], "reference": reference}
-            for name, fact in (facts | {"folder": best["folder"]}).items():
-                if fact:
-                    typer.echo(printable(f"  {name}: {fact}"))
-        trials = each["trials"]
-        rows = [[t["id"][:_SHORT_ID], t["status"], _time(t["time_us"]), t["config"]] for t in trials]
-        print_table(["trial", "status", "us", "config"], rows, [trial["detail"] for trial in trials])
-        typer.echo()
+    elif not found:
+        _print_empty_store()
+    else:
+        for details in found:
+            _print_details(details)
+
+
+def _print_details(details: dict[str, Any]) -> None:
+    short_id = details["id"][:_PRINTED_ID_LENGTH]
+    typer.echo(printable(f"{short_id}  {details['name']}, key {details['key']}, on {details['model']}"))
+    best = details["best"]
+    if best:
+        facts = {
+            "best": best["config"],
+            "verified by": best["verified"],
+            "reference": f"{_format_time(best['reference_us'])} us" if best["reference_us"] else None,
+            "folder": best["folder"],
+        }
+        for name, fact in facts.items():
+            if fact:
+                typer.echo(printable(f"  {name}: {fact}"))
+    trials = details["trials"]
+    rows = [
+        [trial["id"][:_PRINTED_ID_LENGTH], trial["status"], _format_time(trial["time_us"]), trial["config"]]
+        for trial in trials
+    ]
+    print_table(["trial", "status", "us", "config"], rows, notes=[trial["detail"] for trial in trials])
+    typer.echo()
 
 
 @results.command()
-@store_errors_explained()
-@setup_errors_explained()
+@exit_on_store_error()
+@exit_on_setup_error()
 def clear(
-    chosen: Chosen = None,
-    trial: Annotated[str | None, typer.Option(metavar="ID", help="Forget only this trial's verdict.")] = None,
+    chosen: ChosenArgument = None,
+    trial: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="Forget only this trial's failures, or its timing if it has not failed."),
+    ] = None,
     everything: Annotated[bool, typer.Option("--all", help="Forget every result.")] = False,
     older_than: Annotated[
-        float | None, typer.Option(metavar="DAYS", min=0, help="Forget only results that have not been used for DAYS.")
+        float | None,
+        typer.Option(metavar="DAYS", min=0, help="Forget only the results that have not been used for this many days."),
     ] = None,
-    as_json: AsJson = False,
+    as_json: JsonOption = False,
 ) -> None:
-    """Forget results, or a single verdict. With TUNEPOOL_ADDRESS and no --older-than, that daemon forgets them too."""
+    """Forget results, or a single trial.
+
+    If TUNEPOOL_ADDRESS is set, that daemon forgets them too, unless you give --older-than.
+    """
     is_named = bool(chosen) or trial is not None
-    if (everything and is_named) or not (everything or is_named or older_than is not None):
-        fail("say what to forget: either results by name or id, or a --trial, or --older-than, or --all", status=2)
+    is_contradictory = everything and is_named
+    is_unspecified = not everything and not is_named and older_than is None
+    if is_contradictory or is_unspecified:
+        fail("say what to forget: either results by name or id, or a --trial, or --older-than, or --all", USAGE_ERROR)
     if trial is None:
         _clear_results(chosen, older_than, as_json)
     elif older_than is None:
         _clear_trial(chosen, trial, as_json)
     else:
-        fail("--older-than is for whole results, and cannot be given with --trial", status=2)
+        fail("--older-than is for whole results, and cannot be given with --trial", USAGE_ERROR)
 
 
 def _clear_results(chosen: list[str] | None, older_than: float | None, as_json: bool) -> None:
-    listed = set(_problems(chosen))
-    problems = _problems(chosen, with_empty=not chosen)
+    # Problems without trials are cleared too, but they are not counted, since `list` does not show them.
+    listed = set(_find_problems(chosen))
+    problems = _find_problems(chosen, with_empty=not chosen)
     if older_than is not None:
         if math.isnan(older_than):
-            fail("--older-than must be a number of days", status=2)
-        cutoff = time.time() - older_than * _SECONDS_A_DAY
-        problems = [problem for problem, used_at in overview.last_used(_home(), problems).items() if used_at < cutoff]
-    # What is old in this store may be in daily use by the daemon's other clients.
+            fail("--older-than must be a number of days", USAGE_ERROR)
+        cutoff = time.time() - older_than * _SECONDS_PER_DAY
+        problems = [problem for problem, used_at in overview.last_used(_store(), problems).items() if used_at < cutoff]
+    # A result that is old in this store may be in daily use by the daemon's other clients.
     with also_in_daemon(problems if older_than is None else []):
-        forget_problems(_home(), (problem.id for problem in problems))
+        forget_problems(_store(), (problem.id for problem in problems))
     _print_done("cleared", [problem for problem in problems if problem in listed], as_json)
 
 
-def _clear_trial(chosen: list[str] | None, trial: str, as_json: bool) -> None:
-    if len(trial) < _SHORTEST_ID:
-        fail(f"give at least {_SHORTEST_ID} characters of the trial's id", status=2)
+def _clear_trial(chosen: list[str] | None, id_prefix: str, as_json: bool) -> None:
+    if len(id_prefix) < _MIN_ID_LENGTH:
+        fail(f"give at least {_MIN_ID_LENGTH} characters of the trial's id", USAGE_ERROR)
     matches = [
-        (problem, stored, each)
-        for problem, stored, _ in _recalled(chosen)
-        for each in overview.trials(stored)
-        if _begins(each["id"], trial)
+        (problem, stored, trial)
+        for problem, stored, _ in _load(chosen)
+        for trial in overview.trials(stored)
+        if trial["id"].startswith(id_prefix)
     ]
-    if len(matches) != 1:
-        owners = ", ".join(dict.fromkeys(problem.id[:_SHORT_ID] for problem, _, _ in matches))
-        fail(f"{trial!r} matches trials of {owners}: name one result" if matches else f"no trial has the id {trial!r}")
-    ((problem, stored, found),) = matches
-    with also_in_daemon([problem], found["id"]):
-        forget_trial(_home(), problem, stored, found["id"])
+    if not matches:
+        fail(f"no trial has the id {id_prefix!r}")
+    if len(matches) > 1:
+        problem_ids = dict.fromkeys(problem.id[:_PRINTED_ID_LENGTH] for problem, _, _ in matches)
+        fail(f"{id_prefix!r} matches trials of {', '.join(problem_ids)}: name one result")
+    problem, stored, trial = matches[0]
+    with also_in_daemon([problem], trial["id"]):
+        forget_trial(_store(), problem, stored, trial["id"])
     if as_json:
-        _print_json({"cleared": [problem.id], "trial": found})
+        _print_json({"cleared": [problem.id], "trial": trial})
     else:
-        typer.echo(printable(f"Forgot that {found['config']} of {problem.name} was {found['status']}."))
+        typer.echo(printable(f"Forgot that {trial['config']} of {problem.name} was {trial['status']}."))
 
 
 @results.command()
-@store_errors_explained()
+@exit_on_store_error()
 def export(
-    file: Annotated[Path, typer.Argument(dir_okay=False)], chosen: Chosen = None, as_json: AsJson = False
+    file: Annotated[Path, typer.Argument(dir_okay=False, help="Write the archive to this file.")],
+    chosen: ChosenArgument = None,
+    as_json: JsonOption = False,
 ) -> None:
-    """Write results, all by default, into one file."""
-    if not (problems := _problems(chosen)):
+    """Write the chosen results, or by default all of them, to an archive that another store can import."""
+    problems = _find_problems(chosen)
+    if not problems:
         fail(f"nothing is stored in {env.home()}")
-    archive.write(_home(), problems, file, say)
+    archive.write(_store(), problems, file, warn)
     _print_done("exported", problems, as_json)
 
 
 @results.command("import")
-@store_errors_explained()
-def import_results(file: Path, as_json: AsJson = False) -> None:
-    """Add the results of an exported file. If it is damaged, nothing changes."""
-    _print_done("imported", archive.read_into(_home(), file), as_json)
+@exit_on_store_error()
+def import_results(
+    file: Annotated[Path, typer.Argument(help="Read this archive, which `tunepool results export` wrote.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Add the results in an archive to the store. If the archive is damaged, nothing changes."""
+    _print_done("imported", archive.read_into(_store(), file), as_json)
 
 
-def _home() -> Store:
-    return Store(env.home(), say)
+def report(
+    file: Annotated[
+        Path, typer.Argument(metavar="FILE.json", help="Read this file, which tunepool.export.to_json wrote.")
+    ],
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE.html", help="Write the page here. The default is beside the JSON file."
+        ),
+    ] = None,
+) -> None:
+    """Make an HTML report from results that were exported as JSON."""
+    # The other commands should not wait for these imports.
+    from tunepool.reports.json_file import read_cases
+    from tunepool.reports.page import write_page
+
+    try:
+        cases = read_cases(file)
+        output = (output or file.with_suffix(".html")).expanduser()
+        if os.path.realpath(output) == os.path.realpath(file):
+            raise ValueError(f"the page would overwrite {file}: give it another name with -o")
+        write_page(cases, output)
+    except (ValueError, OSError) as error:
+        fail(printable(str(error)))
+    typer.echo(printable(f"Wrote {output}."))
 
 
-def _begins(identifier: str, start: str) -> bool:
-    return len(start) >= _SHORTEST_ID and identifier.startswith(start)
+def _store() -> Store:
+    return Store(env.home(), warn)
 
 
-def _problems(chosen: list[str] | None, with_empty: bool = False) -> list[Problem]:
-    with _home().up_to_date("read") as database:
+def _find_problems(chosen: list[str] | None, with_empty: bool = False) -> list[Problem]:
+    """Return the problems that the user has chosen, or by default all. `with_empty` adds those without trials."""
+    with _store().up_to_date("read") as database:
         problems = database.problems(with_empty=with_empty)
-    picked = set()
-    for name in chosen or ():
-        if not (matches := [problem for problem in problems if problem.name == name]):
-            matches = [problem for problem in problems if _begins(problem.id, name)]
-            if len(matches) != 1:
-                fail(f"{len(matches) or 'no'} results in {env.home()} have the name or id {name!r}")
-        picked.update(matches)
-    return [problem for problem in problems if problem in picked or not chosen]
+    if not chosen:
+        return problems
+    matches = {problem for name in chosen for problem in _matching(name, problems)}
+    return [problem for problem in problems if problem in matches]
 
 
-def _recalled(chosen: list[str] | None) -> Iterable[tuple[Problem, StoredResults, float]]:
-    """Give each chosen result, with all that is stored of it and the time of its last use."""
-    last_used = overview.last_used(_home(), _problems(chosen))
-    with _home().up_to_date("read") as database:
+def _matching(name: str, problems: list[Problem]) -> list[Problem]:
+    """Return all problems of the kernel with this name, or else the one whose id begins with it. Exit if none does."""
+    by_name = [problem for problem in problems if problem.name == name]
+    if by_name:
+        return by_name
+    by_id = [problem for problem in problems if len(name) >= _MIN_ID_LENGTH and problem.id.startswith(name)]
+    if len(by_id) != 1:
+        fail(f"{len(by_id) or 'no'} results in {env.home()} have the name or id {name!r}")
+    return by_id
+
+
+def _load(chosen: list[str] | None) -> Iterator[tuple[Problem, StoredResults, float]]:
+    """Yield each chosen problem, with all that is stored about it and the time of its last use."""
+    last_used = overview.last_used(_store(), _find_problems(chosen))
+    with _store().up_to_date("read") as database:
         for problem, used_at in last_used.items():
             yield problem, database.load(problem.id), used_at
 
 
-def _time(microseconds: float | None) -> str:
+def _format_time(microseconds: float | None) -> str:
     return "" if microseconds is None else f"{microseconds:,.2f}"
 
 
-def _print_nothing() -> None:
+def _print_empty_store() -> None:
     typer.echo(f"Nothing is stored in {env.home()}.")
-
-
-def _print_json(value: object) -> None:
-    typer.echo(json.dumps(_finite(value), indent=2))
-
-
-def _finite(value: Any) -> Any:
-    """A `do_bench` may answer infinity, which JSON lacks."""
-    if isinstance(value, dict):
-        return {name: _finite(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _print_done(verb: str, problems: Sequence[Problem], as_json: bool) -> None:
@@ -214,3 +284,18 @@ def _print_done(verb: str, problems: Sequence[Problem], as_json: bool) -> None:
         _print_json({verb: [problem.id for problem in problems]})
     else:
         typer.echo(f"{verb.capitalize()} {len(problems)} result{'' if len(problems) == 1 else 's'}.")
+
+
+def _print_json(value: object) -> None:
+    typer.echo(json.dumps(_without_infinities(value), indent=2))
+
+
+def _without_infinities(value: Any) -> Any:
+    """Replace each float that is not finite by None. A `do_bench` may return infinity, which JSON cannot hold."""
+    if isinstance(value, dict):
+        return {name: _without_infinities(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_without_infinities(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

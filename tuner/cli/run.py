@@ -1,59 +1,169 @@
-"""`tunepool run`."""
+"""The command `tunepool run` starts a program whose Triton autotuners search through tunepool.
+
+It puts `boot/sitecustomize.py` on the program's path. With --checkpoint-dir it also supervises the program, and
+launches it again after a config has faulted in it.
+"""
 
 import os
+import resource
 import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
-from tunepool.cli.failure import fail, store_errors_explained
-from tunepool.cli.relaunch import end_as, run_with_relaunches
+from tunepool.cli.output import USAGE_ERROR, exit_on_store_error, fail, warn
 from tunepool.protocol.errors import BadValue
 from tunepool.runtime.host import env
+from tunepool.runtime.host.processes import FAULT_SIGNALS, describe_exit, die_with_parent
+from tunepool.store import journal
+from tunepool.store.records import Change, LaunchScope, SaveRecord
+from tunepool.store.store import Store
 
-_USAGE, _NOT_RUNNABLE, _NOT_FOUND = 2, 126, 127  # as in a shell
-_ATTEMPTS = 10
+# A shell has the same exit statuses.
+_NOT_RUNNABLE = 126
+_NOT_FOUND = 127
+_DEFAULT_ATTEMPTS = 10
+_STOP_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
+_AWAITED_SIGNALS = {*_STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGCHLD}
 
 
 def run(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
     checkpoint_dir: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Keep the store here, and launch the command again if a config faults in it."),
+        typer.Option(
+            metavar="DIR", help="Keep the store in this folder, and launch the command again if a config crashes it."
+        ),
     ] = None,
     max_attempts: Annotated[
-        int | None, typer.Option(metavar="N", min=1, help=f"Launch it at most N times; {_ATTEMPTS} by default.")
+        int | None,
+        typer.Option(
+            metavar="N", min=1, help=f"Launch the command at most N times. The default is {_DEFAULT_ATTEMPTS}."
+        ),
     ] = None,
     settings_file: Annotated[
-        Path | None, typer.Option("--settings", metavar="FILE", help="A TOML file of options for kernels, by name.")
+        Path | None,
+        typer.Option("--settings", metavar="FILE", help="Read options for kernels, by name, from this TOML file."),
     ] = None,
 ) -> None:
     """Run a command so that Triton's autotuners search through tunepool, in it and in every Python that it starts."""
     if max_attempts is not None and checkpoint_dir is None:
-        fail("--max-attempts needs --checkpoint-dir: without that, nothing is launched again", _USAGE)
+        fail("--max-attempts needs --checkpoint-dir: without that, nothing is launched again", USAGE_ERROR)
     environment = env.with_python_path(Path(__file__).absolute().with_name("boot"))
-    if chosen := settings_file or env.settings_file():
-        environment[env.SETTINGS_FILE] = str(_validated(Path(chosen).expanduser().absolute()))
+    settings = settings_file or env.settings_file()
+    if settings:
+        settings_path = Path(settings).expanduser().absolute()
+        _check_settings(settings_path)
+        environment[env.SETTINGS_FILE] = str(settings_path)
     try:
-        if checkpoint_dir is not None:
-            checkpoint = checkpoint_dir.expanduser().absolute()
-            with store_errors_explained():
-                end_as(run_with_relaunches(command, environment, checkpoint, max_attempts or _ATTEMPTS))
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that
-            signal.signal(number, signal.SIG_DFL)
-        # The command takes this process's place, so its streams, signals and exit status need no passing on.
-        os.execvpe(command[0], command, environment)
+        if checkpoint_dir is None:
+            _exec(command, environment)
+        checkpoint = checkpoint_dir.expanduser().absolute()
+        with exit_on_store_error():
+            returncode = _run_with_relaunches(command, environment, checkpoint, max_attempts or _DEFAULT_ATTEMPTS)
+        _exit_like_the_command(returncode)
     except (OSError, ValueError) as error:
         status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE
         fail(f"cannot run {command[0]!r}: {getattr(error, 'strerror', error)}", status)
 
 
-def _validated(settings_file: Path) -> Path:
-    from tunepool.api.settings_file import read_tables  # which only a command with settings should wait for
+def _check_settings(path: Path) -> None:
+    """Exit with a usage error if the settings file is invalid."""
+    from tunepool.api.settings_file import read_tables  # Only a command with settings should wait for this import.
 
     try:
-        read_tables(settings_file)
+        read_tables(path)
     except BadValue as error:
-        fail(str(error), _USAGE)
-    return settings_file
+        fail(str(error), USAGE_ERROR)
+
+
+def _exec(command: list[str], environment: Mapping[str, str]) -> NoReturn:
+    """Replace this process by the command, so that its streams, signals and exit status need no forwarding."""
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that.
+        signal.signal(number, signal.SIG_DFL)
+    os.execvpe(command[0], command, environment)
+
+
+def _run_with_relaunches(command: list[str], environment: Mapping[str, str], checkpoint: Path, attempts: int) -> int:
+    """Launch the command until it ends for another reason than a config's fault, and return its last return code."""
+    store = Store(checkpoint, warn)
+    first_launched_at = time.time()
+    with store.up_to_date("write", create=True):
+        pass  # A store that cannot be used is refused before the command has done any work.
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, the exit status would be lost.
+    original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED_SIGNALS)
+    for attempt in range(1, attempts + 1):
+        # The command appends a journal line to this file when a config faults in it.
+        with tempfile.NamedTemporaryFile(prefix="tunepool-report-") as report:
+            variables = env.for_attempt(checkpoint, Path(report.name), first_launched_at if attempt > 1 else None)
+            returncode, asked_to_stop = _run_once(command, {**environment, **variables}, original_mask)
+            changes = journal.changes_in(Path(report.name), warn)
+        faulty = _faulty_configs(changes)
+        was_killed = returncode < 0 and -returncode not in FAULT_SIGNALS
+        if returncode == 0 or not faulty or was_killed or asked_to_stop or signal.sigpending() & _STOP_SIGNALS:
+            return returncode
+        store.apply(changes)
+        if attempt < attempts:
+            next_step = f"Launching it again: attempt {attempt + 1} of {attempts}"
+        else:
+            next_step = "That was the last"
+        warn(f"the command {describe_exit(returncode)} after a fault in {'; '.join(faulty)}. {next_step}.")
+    fail(
+        f"giving up after {attempts} attempts, each ended by a config that faulted and is marked bad in {checkpoint}. "
+        "Check the kernel's inputs. If they are sound, run the command again to go on, or raise --max-attempts."
+    )
+
+
+def _faulty_configs(changes: list[Change]) -> list[str]:
+    """Name each config that the command reported as having faulted in it, with its kernel and without repeats."""
+    names = [
+        f"{change.record.label} of {change.problem.name}"
+        for change in changes
+        if isinstance(change, SaveRecord) and change.record.launch == LaunchScope.IN_CALLER
+    ]
+    return list(dict.fromkeys(names))
+
+
+def _run_once(command: list[str], environment: Mapping[str, str], mask: set[int | signal.Signals]) -> tuple[int, bool]:
+    """Run the command with this signal mask, and forward signals to it.
+
+    Return its return code, and whether one of the signals asked it to stop.
+    """
+    parent = os.getpid()
+
+    def prepare_child() -> None:
+        die_with_parent(parent)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    process = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare_child)
+    asked_to_stop = False
+    while process.poll() is None:
+        info = signal.sigwaitinfo(_AWAITED_SIGNALS)
+        number = info.si_signo
+        if number == signal.SIGCHLD:
+            continue
+        if number in _STOP_SIGNALS and signal.getsignal(number) != signal.SIG_IGN:
+            asked_to_stop = True
+        # The kernel sends the keyboard's signals to the whole process group, so the command already has them.
+        from_keyboard = info.si_code > 0 and number in (signal.SIGINT, signal.SIGQUIT)
+        if not from_keyboard:
+            process.send_signal(number)
+    return process.returncode, asked_to_stop
+
+
+def _exit_like_the_command(returncode: int) -> NoReturn:
+    """End this process with the command's exit status, or by the signal that ended the command."""
+    if returncode >= 0:
+        raise SystemExit(returncode)
+    number = -returncode
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # This process's core dump must not replace the command's.
+    if number != signal.SIGKILL:
+        signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+    signal.raise_signal(number)
+    raise SystemExit(128 + number)  # A container's first process survives its own signals.

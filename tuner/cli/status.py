@@ -1,4 +1,4 @@
-"""`tunepool status`."""
+"""The command `tunepool status` prints what a daemon is doing."""
 
 import json
 import sys
@@ -11,9 +11,8 @@ from typing import Annotated
 
 import typer
 
-from tunepool.cli import options
-from tunepool.cli.failure import say, setup_errors_explained
-from tunepool.cli.tables import print_table, printable
+from tunepool.cli.daemon import ConnectOption, KeyOption, ServerKeyOption
+from tunepool.cli.output import exit_on_setup_error, print_table, printable, warn
 from tunepool.pool.remote import status_of
 from tunepool.protocol import limits
 from tunepool.protocol.status import PoolStatus
@@ -25,71 +24,103 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 _KEY_CHARACTERS = 40
 
 
-@setup_errors_explained()
+@exit_on_setup_error()
 def status(
-    connect: options.Connect = None,
-    watch: Annotated[bool, typer.Option("--watch", help="Again every second, until Ctrl-C.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON, in one line.")] = False,
-    key: options.Key = None,
-    server_key: options.ServerKey = None,
+    connect: ConnectOption = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Print the status every second, until Ctrl-C.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the status as one line of JSON.")] = False,
+    key: KeyOption = None,
+    server_key: ServerKeyOption = None,
 ) -> None:
-    """Show a daemon's devices, workers, restarts, queue and searches. It fails if the daemon does not answer."""
-    endpoint = endpoint_for(connect, key, server_key)
-    found: PoolStatus | None = status_of(endpoint)
-    while True:
-        if found is not None and as_json:
-            typer.echo(json.dumps(asdict(found)))
-        elif found is not None:
-            if watch:
-                typer.echo(_CLEAR_SCREEN if sys.stdout.isatty() else "\n", nl=False)
-            _print(found)
-        if not watch:
+    """Show a daemon's devices, workers, restarts, queue and searches. This fails if the daemon does not answer."""
+
+    def show(pool: PoolStatus) -> None:
+        if as_json:
+            typer.echo(json.dumps(asdict(pool)))
             return
+        if watch:
+            typer.echo(_CLEAR_SCREEN if sys.stdout.isatty() else "\n", nl=False)
+        _print_summary(pool)
+        _print_nodes(pool)
+        _print_devices(pool)
+        _print_searches(pool)
+
+    endpoint = endpoint_for(connect, key, server_key)
+    show(status_of(endpoint))
+    while watch:
         time.sleep(_WATCH_SECONDS)
         try:
-            found = status_of(endpoint)
-        except Disconnected as error:  # it may be restarting
-            found = None
-            say(str(error))
+            pool = status_of(endpoint)
+        except Disconnected as error:  # The daemon may be restarting.
+            warn(str(error))
+        else:
+            show(pool)
 
 
-def _print(status: PoolStatus) -> None:
-    about, queue, totals = status.coordinator, status.queue, status.totals
-    state = "draining" if about.draining else "up"
-    for line in (
-        f"{' and '.join(about.addresses)}: {state}, started {_duration(about.uptime_seconds)} ago, "
-        f"Python {about.versions.python}, Triton {about.versions.triton}",
-        f"queue: {queue.compiles} compiles, {queue.batches} batches, {limits.size_of(queue.bytes)}",
-        f"searches: {_counted({'open': len(status.searches)} | totals.searches)}; trials: {_counted(totals.trials)}",
+def _print_summary(pool: PoolStatus) -> None:
+    coordinator = pool.coordinator
+    totals = pool.totals
+    state = "draining" if coordinator.draining else "up"
+    lines = [
+        f"{' and '.join(coordinator.addresses)}: {state}, started {_duration(coordinator.uptime_seconds)} ago, "
+        f"Python {coordinator.versions.python}, Triton {coordinator.versions.triton}",
+        f"queue: {pool.queue.compiles} compiles, {pool.queue.batches} batches, {limits.size_of(pool.queue.bytes)}",
+        f"searches: {_counts({'open': len(pool.searches)} | totals.searches)}; trials: {_counts(totals.trials)}",
         f"workers: {totals.restarts} restarts, {totals.recycled} recycled; nodes lost: {totals.nodes_lost}",
-    ):
+    ]
+    for line in lines:
         typer.echo(printable(line))
 
-    def workers(node: str, device: str | None) -> str:
-        return _counted(Counter(each.state for each in status.workers if (each.node, each.device) == (node, device)))
 
-    nodes = [[n.name, n.state, n.cores, n.restarts, workers(n.name, None)] for n in status.nodes]
-    _section("node", ["state", "cores", "restarts", "compile workers"], nodes)
-    devices = [[d.name, d.device.model, d.state, d.restarts, workers(d.node, d.name)] for d in status.devices]
-    complaints = [each.complaint if each.state == "out of service" else "" for each in status.devices]
-    _section("device", ["model", "state", "restarts", "workers"], devices, complaints)
-    searches = [
-        [
-            *(s.name, s.key[:_KEY_CHARACTERS], s.model, s.client.rpartition(":")[0]),
-            *(s.state, f"{s.done}/{s.configs}", s.failed, _duration(s.seconds)),
-        ]
-        for s in status.searches
+def _print_nodes(pool: PoolStatus) -> None:
+    rows = [
+        [node.name, node.state, node.cores, node.restarts, _worker_states(pool, node.name, device=None)]
+        for node in pool.nodes
     ]
-    _section("search", ["key", "model", "client", "state", "done", "failed", "age"], searches)
+    _print_section(["node", "state", "cores", "restarts", "compile workers"], rows)
 
 
-def _section(thing: str, heads: list[str], rows: Sequence[Sequence[object]], notes: Sequence[str] = ()) -> None:
-    typer.echo("" if rows else f"\nNo {thing}.")
+def _print_devices(pool: PoolStatus) -> None:
+    rows = [
+        [each.name, each.device.model, each.state, each.restarts, _worker_states(pool, each.node, each.name)]
+        for each in pool.devices
+    ]
+    notes = [each.complaint if each.state == "out of service" else "" for each in pool.devices]
+    _print_section(["device", "model", "state", "restarts", "workers"], rows, notes)
+
+
+def _print_searches(pool: PoolStatus) -> None:
+    rows = [
+        [
+            search.name,
+            search.key[:_KEY_CHARACTERS],
+            search.model,
+            search.client.rpartition(":")[0],
+            search.state,
+            f"{search.done}/{search.configs}",
+            search.failed,
+            _duration(search.seconds),
+        ]
+        for search in pool.searches
+    ]
+    _print_section(["search", "key", "model", "client", "state", "done", "failed", "age"], rows)
+
+
+def _print_section(headings: list[str], rows: Sequence[Sequence[object]], notes: Sequence[str] = ()) -> None:
+    """Print a blank line and a table, or say that there is none of what the first heading names."""
+    typer.echo()
     if rows:
-        print_table([thing, *heads], rows, notes)
+        print_table(headings, rows, notes)
+    else:
+        typer.echo(f"No {headings[0]}.")
 
 
-def _counted(counts: dict[str, int]) -> str:
+def _worker_states(pool: PoolStatus, node: str, device: str | None) -> str:
+    """Count by state the workers of one device, or a node's compile workers if `device` is None."""
+    return _counts(Counter(each.state for each in pool.workers if each.node == node and each.device == device))
+
+
+def _counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{count} {name}" for name, count in counts.items()) or "none"
 
 

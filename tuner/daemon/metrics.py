@@ -1,4 +1,4 @@
-"""Prometheus metrics: counts alone, with nothing of users' code or keys."""
+"""This module serves a daemon's Prometheus metrics. They are only counts, and hold none of users' code or keys."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ from tunepool.protocol.status import PoolStatus
 
 
 class Metrics(Collector):
-    """Served on a thread, from the latest status that the coordinator's loop has left here."""
+    """This collector serves metrics over HTTP on a thread. The coordinator's loop keeps its `status` up to date."""
 
     def __init__(self, host: str, port: int, status: PoolStatus) -> None:
         self.status = status
@@ -29,32 +29,36 @@ class Metrics(Collector):
         self._server.server_close()
 
     def collect(self) -> Iterator[Metric]:
-        status, totals = self.status, self.status.totals
+        """Yield the metrics of the latest status. Prometheus's client calls this for each request."""
+        status = self.status
+        totals = status.totals
         states = {
             "nodes": [node.state for node in status.nodes],
             "devices": [device.state for device in status.devices],
             "workers": [worker.state for worker in status.workers],
             "open_searches": [search.state for search in status.searches],
         }
-        for name, found in states.items():
+        for name, item_states in states.items():
             family = GaugeMetricFamily(f"tunepool_{name}", f"The {name.replace('_', ' ')}, by state", labels=["state"])
-            yield _filled(family, Counter(found))
+            yield _with_counts(family, Counter(item_states))
         for name, count in vars(status.queue).items():
             yield GaugeMetricFamily(f"tunepool_queued_{name}", f"The {name} that are queued", count)
-        yield GaugeMetricFamily("tunepool_draining", "1 while it is shutting down", status.coordinator.draining)
-        yield _filled(
-            CounterMetricFamily("tunepool_searches", "Searches that have ended", labels=["end"]), totals.searches
-        )
-        yield _filled(CounterMetricFamily("tunepool_trials", "The trials of those", labels=["status"]), totals.trials)
-        yield CounterMetricFamily(
-            "tunepool_worker_restarts", "Workers that crashed, hung or were killed", totals.restarts
-        )
-        yield CounterMetricFamily("tunepool_workers_recycled", "Workers replaced for their growth", totals.recycled)
-        yield CounterMetricFamily("tunepool_nodes_lost", "Nodes that went without leaving", totals.nodes_lost)
-        yield CounterMetricFamily("tunepool_refusals", "Peers refused for a version, limit or message", totals.refusals)
+        yield GaugeMetricFamily("tunepool_draining", "1 while the daemon shuts down", status.coordinator.draining)
+        searches = CounterMetricFamily("tunepool_searches", "Searches that have ended", labels=["end"])
+        yield _with_counts(searches, totals.searches)
+        trials = CounterMetricFamily("tunepool_trials", "Trials of the searches that have ended", labels=["status"])
+        yield _with_counts(trials, totals.trials)
+        for name, description, count in (
+            ("tunepool_worker_restarts", "Workers that crashed, hung or were killed", totals.restarts),
+            ("tunepool_workers_recycled", "Workers that were replaced because their memory grew", totals.recycled),
+            ("tunepool_nodes_lost", "Nodes that disappeared without shutting down", totals.nodes_lost),
+            ("tunepool_refusals", "Peers that were refused for a version, a limit or a message", totals.refusals),
+        ):
+            yield CounterMetricFamily(name, description, count)
 
 
-def _filled(family: GaugeMetricFamily | CounterMetricFamily, counts: Mapping[str, int]) -> Metric:
+def _with_counts(family: GaugeMetricFamily | CounterMetricFamily, counts: Mapping[str, int]) -> Metric:
+    """Add a sample for each value of the family's one label, and return the family."""
     for label, count in counts.items():
         family.add_metric([label], count)
     return family

@@ -1,4 +1,4 @@
-"""The daemon program of `Pool(ray_address=...)`."""
+"""`Pool(ray_address=...)` starts this program, which is a daemon for that one pool with its nodes on Ray."""
 
 import logging
 import shutil
@@ -16,16 +16,19 @@ def main() -> None:
     startup = take_startup(RayPoolStartup)
     logging.basicConfig(format=LOG_FORMAT, level=logging.WARNING)
     lifetime = Lifetime(startup.owner)
-    terms = DaemonConfig(drain_seconds=0)
+    setup = daemon.DaemonSetup(
+        addresses=(startup.address,),
+        home=Path(startup.home),
+        config=DaemonConfig(drain_seconds=0),
+        ray=startup.request,
+        is_private=True,
+    )
     try:
-        daemon.run(
-            daemon.Setup((startup.address,), None, Path(startup.home), terms, ray=startup.request, private=True),
-            lifetime,
-        )
+        daemon.run(setup, lifetime)
     except OSError as error:
         sys.exit(str(error))
     finally:
-        if lifetime.orphaned:
+        if lifetime.orphaned:  # The pool's owner has died, and cannot remove its folder.
             shutil.rmtree(socket_path(startup.address).parent, ignore_errors=True)
 
 

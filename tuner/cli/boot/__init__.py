@@ -1,1 +1,1 @@
-"""A folder that `tunepool run` puts on the path of every Python that its command starts."""
+"""`tunepool run` puts this folder on the path of every Python that its command starts, for its `sitecustomize`."""

@@ -1,6 +1,6 @@
-"""Calls `tunepool.install()` once the program has imported Triton. A program that never does pays nothing.
+"""This module calls `tunepool.install()` once the program has imported Triton. A program that never does pays nothing.
 
-Any Python may load this file, so it keeps to old syntax and imports tunepool only then.
+Any version of Python may load this file, so it keeps to old syntax, and imports tunepool only after Triton.
 """
 
 import os
@@ -8,21 +8,24 @@ import sys
 
 
 class _TritonWatcher:
-    """An import hook that finds nothing itself."""
+    """This import hook lets the other finders find Triton, and wraps the loader that they return."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
         if name != "triton":
             return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:  # type: ignore[arg-type]
+        later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]  # type: ignore[arg-type]
+        for finder in later_finders:
             spec = finder.find_spec(name, None) if hasattr(finder, "find_spec") else None
             if spec is not None:
                 if spec.loader is not None:
-                    spec.loader = _Loader(spec.loader)  # type: ignore[assignment]
+                    spec.loader = _InstallingLoader(spec.loader)  # type: ignore[assignment]
                 return spec
         return None
 
 
-class _Loader:
+class _InstallingLoader:
+    """This loader runs Triton's real loader, and then installs tunepool."""
+
     def __init__(self, real: object) -> None:
         self._real = real
 
@@ -40,14 +43,14 @@ def _install() -> None:
         from tunepool.api.install import install
 
         install()
-    except Exception as error:  # this Python may lack tunepool, or have a Triton that it does not know
-        if type(error).__module__ == "tunepool.protocol.errors":  # a variable of the user's is wrong
+    except Exception as error:  # This Python may lack tunepool, or have a Triton that tunepool does not know.
+        if type(error).__module__ == "tunepool.protocol.errors":  # The user has set a variable to a wrong value.
             raise
         print("tunepool: Triton's own autotuner is used, since", sys.executable, "fails with:", error, file=sys.stderr)
 
 
-def _make_way() -> None:
-    """Leave the path as it would have been, and run the `sitecustomize` that this one hides, if there is one."""
+def _run_next_sitecustomize() -> None:
+    """Take this folder off `sys.path`, and run the `sitecustomize` that this one hides, if there is one."""
     folder = os.path.dirname(__file__)
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != folder]
     this = sys.modules.pop(__name__)
@@ -65,4 +68,4 @@ if __name__ == "sitecustomize":
         _install()
     else:
         sys.meta_path.insert(0, _TritonWatcher())  # type: ignore[arg-type]
-    _make_way()
+    _run_next_sitecustomize()

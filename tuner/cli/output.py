@@ -1,0 +1,62 @@
+"""The commands print their tables, warnings and errors through these functions."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NoReturn
+
+import typer
+
+from tunepool.runtime.backends.cuda_driver import DriverError
+from tunepool.store.errors import StoreError
+
+USAGE_ERROR = 2  # the exit status for wrong arguments
+
+
+def warn(text: str) -> None:
+    """Print a message on stderr."""
+    typer.echo(f"tunepool: {text}", err=True)
+
+
+def fail(text: str, status: int = 1) -> NoReturn:
+    """Print a message on stderr, and exit with this status."""
+    warn(text)
+    raise typer.Exit(status)
+
+
+@contextmanager
+def exit_on_store_error() -> Iterator[None]:
+    """Print a StoreError without a traceback, and exit."""
+    try:
+        yield
+    except StoreError as error:
+        fail(str(error))
+
+
+@contextmanager
+def exit_on_setup_error() -> Iterator[None]:
+    """Print an error about an address, a key, a device or a connection without a traceback, and exit."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # A reader such as `head` has closed the pipe, and typer then exits quietly.
+    except (ValueError, OSError, DriverError) as error:
+        fail(str(error))
+
+
+def printable(text: str) -> str:
+    """Escape the characters that are not printable, so that a user's text cannot control the terminal."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def print_table(headings: list[str], rows: Sequence[Sequence[object]], notes: Sequence[str] = ()) -> None:
+    """Print aligned columns. A row is one line however wide it is, so that `grep` finds all of it.
+
+    `notes` has a text for each row, if it is given, which is printed indented below the row.
+    """
+    lines = [[printable(str(cell)) for cell in row] for row in (headings, *rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    notes = notes or [""] * len(rows)
+    for cells, note in zip(lines, ["", *notes], strict=True):
+        typer.echo("  ".join(map(str.ljust, cells, widths)).rstrip())
+        for line in note.splitlines():
+            typer.echo(f"    {printable(line)}")
