@@ -146,7 +146,7 @@ class Soak:
 
 def role_of(process: psutil.Process) -> str | None:
     command = " ".join(process.cmdline())
-    if "node.template" in command:
+    if "node.forkserver" in command:
         return "worker" if process.parent().cmdline() == process.cmdline() else "template"
     programs = {"tunepool.coordinator": "private coordinator", "tunepool.worker.node": "private node"}
     role = next((role for program, role in programs.items() if program in command), None)

@@ -1,4 +1,4 @@
-/* The CUDA driver's virtual memory calls, acted out on host memory and held to the rules of cuda.h. */
+/* This fake CUDA driver implements the virtual memory calls on host memory, and refuses what cuda.h forbids. */
 #define _GNU_SOURCE
 #include <string.h>
 #include <sys/mman.h>

@@ -1,1 +1,1 @@
-"""The programs that compile and run candidates."""
+"""These are the programs that compile and run configs: the node, compile workers and device workers."""

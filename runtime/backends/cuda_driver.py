@@ -1,7 +1,7 @@
-"""The few calls that tunepool makes straight to the CUDA driver.
+"""This module holds the few calls that tunepool makes straight to the CUDA driver.
 
-The driver itself resolves CUDA_VISIBLE_DEVICES, so its numbering is the caller's. Its IPC handles
-carry no reference counts, unlike torch's, so a killed importer leaks nothing in the exporter.
+The driver itself resolves CUDA_VISIBLE_DEVICES, so its numbering is the caller's. Its IPC handles carry no reference
+counts, unlike torch's, so a killed importer leaks nothing in the exporter.
 """
 
 import ctypes
@@ -16,22 +16,35 @@ from tunepool.protocol.types import Device, IpcHandle, Status, Target
 from tunepool.runtime.host import env
 from tunepool.runtime.host.env import triton_source
 
-# Illegal address, assertion, stack error, illegal instruction, misaligned address, wrong address
+GRID_LIMITS = (2**31 - 1, 65535, 65535)
+
+# These are error codes from cuda.h.
+NO_GPU = (None, 34, 100)  # no driver, a stub of one, no device
+_INVALID_VALUE = 1
+_WATCHDOG_TIMEOUT = 702  # the driver ends long kernels on a GPU that has a display
+# A kernel's faults are: illegal address, assertion, stack error, illegal instruction, misaligned address, wrong address
 # space, wrong program counter, other exception in a kernel, leaked tensor memory.
 _KERNEL_FAULTS = frozenset({700, 710, 714, 715, 716, 717, 718, 719, 721})
-_WATCHDOG_TIMEOUT = 702  # the driver ends long kernels on a GPU that has a display
-GRID_LIMITS = (2**31 - 1, 65535, 65535)
-NO_GPU = (None, 34, 100)  # no driver, a stub of one, no device
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR, _SHARED_MEMORY_OPT_IN = 75, 76, 97
-_MPS_ENABLED, _SHARED_MEMORY_OVERSIZED = 133, 150
-_HOST_MEMORY = 1
+
+# These are attributes of a device.
+_CAPABILITY_MAJOR = 75
+_CAPABILITY_MINOR = 76
+_SHARED_MEMORY_OPT_IN = 97
+_MPS_ENABLED = 133
+_SHARED_MEMORY_OVERSIZED = 150
+
+_POINTER_MEMORY_TYPE = 2  # an attribute of a pointer
+_HOST_MEMORY = 1  # a value of that attribute
 _IPC_LAZY_PEER_ACCESS = 1
-_POINTER_MEMORY_TYPE, _INVALID_VALUE = 2, 1
+
 _Pointer = ctypes.c_uint64
-Piece = tuple[int, int, int]  # of a copy: its offset in the source, its offset in the destination, and its size
+# A Piece is one part of a copy: its offset in the source, its offset in the destination, and its size.
+Piece = tuple[int, int, int]
 
 
 class DriverError(RuntimeError):
+    """A call to the CUDA driver has failed with the error `code`, or there is no driver."""
+
     def __init__(self, message: str, code: int | None = None) -> None:
         super().__init__(message)
         self.code = code
@@ -45,6 +58,8 @@ class DriverError(RuntimeError):
 
 
 class _IpcHandle(ctypes.Structure):
+    """This is the driver's `CUipcMemHandle`."""
+
     _fields_ = (("reserved", ctypes.c_ubyte * 64),)
 
 
@@ -63,13 +78,15 @@ def has(function: str) -> bool:
 
 def call(function: str, *arguments: Any) -> None:
     """Call one of the driver's functions, and raise `DriverError` if it fails."""
-    if code := getattr(_driver(), function)(*arguments):
-        words = ctypes.c_char_p()
-        _driver().cuGetErrorString(code, ctypes.byref(words))
-        raise DriverError(f"CUDA error {code}: {(words.value or b'unknown').decode()}", code)
+    code = getattr(_driver(), function)(*arguments)
+    if code:
+        text = ctypes.c_char_p()
+        _driver().cuGetErrorString(code, ctypes.byref(text))
+        raise DriverError(f"CUDA error {code}: {(text.value or b'unknown').decode()}", code)
 
 
 def _integer(function: str, *arguments: Any) -> int:
+    """Call a function of the driver that writes an int through its first argument, and return that int."""
     result = ctypes.c_int()
     call(function, ctypes.byref(result), *arguments)
     return result.value
@@ -77,16 +94,18 @@ def _integer(function: str, *arguments: Any) -> int:
 
 @functools.cache
 def visible_gpus() -> tuple[Device, ...]:
-    """This process's GPUs, in the order of torch's `cuda:<n>`. It creates no context."""
+    """Return this process's GPUs, in the order of torch's `cuda:<n>`, without creating a context."""
     call("cuInit", 0)
     return tuple(_describe(_integer("cuDeviceGet", n)) for n in range(_integer("cuDeviceGetCount")))
 
 
 def _describe(handle: int) -> Device:
-    name, identifier = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
+    name = ctypes.create_string_buffer(256)
+    identifier = ctypes.create_string_buffer(16)
     call("cuDeviceGetName", name, len(name), handle)
     call("cuDeviceGetUuid_v2", identifier, handle)  # a MIG instance's own UUID, not its parent's
-    major, minor = (_integer("cuDeviceGetAttribute", each, handle) for each in (_CAPABILITY_MAJOR, _CAPABILITY_MINOR))
+    major = _integer("cuDeviceGetAttribute", _CAPABILITY_MAJOR, handle)
+    minor = _integer("cuDeviceGetAttribute", _CAPABILITY_MINOR, handle)
     shared_memory = _integer("cuDeviceGetAttribute", _shared_memory_attribute(major, minor), handle)
     model = name.value.decode()
     kind = "MIG" if "MIG" in model.split() else "GPU"
@@ -112,6 +131,7 @@ def warn_if_under_mps() -> None:
 
 
 def is_under_mps() -> bool:
+    """Return whether NVIDIA's Multi-Process Service appears to be running."""
     return os.path.exists(env.mps_pipe_folder() / "control") or _driver_reports_mps()
 
 
@@ -126,11 +146,12 @@ def _driver_reports_mps() -> bool:
 
 
 def synchronize() -> None:
+    """Wait for every stream of the current context."""
     call("cuCtxSynchronize")
 
 
 def is_allocated(address: int) -> bool:
-    """Whether a kernel of this process can reach memory there."""
+    """Return whether a kernel of this process can reach memory at that address."""
     return _memory_type(address) is not None
 
 
@@ -149,7 +170,10 @@ def _memory_type(address: int) -> int | None:
 
 
 def ipc_handle(device: Device, address: int) -> IpcHandle:
-    base, size, handle = _Pointer(), ctypes.c_size_t(), _IpcHandle()
+    """Return the handle by which another process can map the allocation that holds the address."""
+    base = _Pointer()
+    size = ctypes.c_size_t()
+    handle = _IpcHandle()
     call("cuMemGetAddressRange_v2", ctypes.byref(base), ctypes.byref(size), _Pointer(address))
     call("cuIpcGetMemHandle", ctypes.byref(handle), base)
     return IpcHandle(device.id, bytes(handle), address - base.value)
@@ -169,14 +193,17 @@ def copy_shared(source: IpcHandle, destination: int, pieces: Iterable[Piece]) ->
 
 
 def copy(destination: int, source: int, size: int) -> None:
+    """Copy bytes from one address on the GPU to another."""
     call("cuMemcpyDtoD_v2", _Pointer(destination), _Pointer(source), ctypes.c_size_t(size))
 
 
 def read(address: int, size: int) -> bytes:
+    """Copy bytes from the GPU to the host."""
     buffer = ctypes.create_string_buffer(size)
     call("cuMemcpyDtoH_v2", buffer, _Pointer(address), ctypes.c_size_t(size))
     return buffer.raw
 
 
 def write(address: int, data: bytes) -> None:
+    """Copy bytes from the host to the GPU. The copy may still be under way when this returns."""
     call("cuMemcpyHtoD_v2", _Pointer(address), data, ctypes.c_size_t(len(data)))

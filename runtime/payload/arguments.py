@@ -1,8 +1,14 @@
-"""Walking a launch's arguments: to list their tensors, to copy them, or to find raw pointers among them."""
+"""This module walks a launch's arguments: to list their tensors, to copy them, or to find raw pointers among them.
 
+It is the one place that knows the children of each kind of container. A walk chooses the `ContainerKind`s that it
+enters, and takes any other value for a leaf.
+"""
+
+import collections
 import copy
 import dataclasses
 import gc
+import types
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -14,69 +20,149 @@ from tunepool.runtime.backends import cuda_driver
 from tunepool.runtime.payload.tensors import copy_of, is_plain_tensor, pieces, small_integers
 
 
+@dataclasses.dataclass(frozen=True)
+class ContainerKind:
+    """A ContainerKind is one kind of value that holds others. It knows their keys, and how their paths are written."""
+
+    matches: Callable[[Any], bool]
+    children: Callable[[Any], Iterable[tuple[Any, Any]]]  # gives each child after its index, key or attribute name
+    has_attributes: bool = False
+
+    def path(self, parent: str, key: Any) -> str:
+        """Return the path of a child, as Python would spell it: `x[0]`, `x['lse']` or `x.grad`."""
+        return f"{parent}.{key}" if self.has_attributes else f"{parent}[{key!r}]"
+
+
+def _is_dataclass(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def _is_frozen_dataclass(value: Any) -> bool:
+    return _is_dataclass(value) and value.__dataclass_params__.frozen
+
+
+def _has_dict(value: Any) -> bool:
+    return isinstance(getattr(value, "__dict__", None), dict)
+
+
+def _is_wrapper(value: Any) -> bool:
+    return (hasattr(value, "base") or hasattr(value, "data_ptr")) and hasattr(value, "__dict__")
+
+
+def _items(value: Any) -> Any:
+    return value.items()
+
+
+def _fields(value: Any) -> Iterator[tuple[str, Any]]:
+    return ((field.name, getattr(value, field.name)) for field in dataclasses.fields(value))
+
+
+def _attributes(value: Any) -> Any:
+    return vars(value).items()
+
+
+def _slots_and_attributes(value: Any) -> Iterable[tuple[str, Any]]:
+    found = {}
+    for cls in type(value).__mro__:
+        if "__slots__" in vars(cls):
+            slots = [name for name, member in vars(cls).items() if isinstance(member, types.MemberDescriptorType)]
+            found.update({name: getattr(value, name, None) for name in slots})
+    found.update(getattr(value, "__dict__", {}))
+    return found.items()
+
+
+SEQUENCE = ContainerKind(lambda value: isinstance(value, (tuple, list)), enumerate)
+DEQUE = ContainerKind(lambda value: isinstance(value, collections.deque), enumerate)
+DICT = ContainerKind(lambda value: isinstance(value, dict), _items)
+MAPPING = ContainerKind(lambda value: isinstance(value, Mapping), _items)
+DATACLASS = ContainerKind(_is_dataclass, _fields, has_attributes=True)
+FROZEN_DATACLASS = ContainerKind(_is_frozen_dataclass, _fields, has_attributes=True)
+OBJECT = ContainerKind(_has_dict, _attributes, has_attributes=True)
+OBJECT_WITH_SLOTS = ContainerKind(lambda value: True, _slots_and_attributes, has_attributes=True)
+# A wrapper is a tensor descriptor, a `triton.reinterpret`, or a library's own pointer.
+WRAPPER = ContainerKind(_is_wrapper, _attributes, has_attributes=True)
+
+# A kernel's argument is taken apart at these. Triton's descriptors are dataclasses too, but not frozen ones.
+_KERNEL_CONTAINERS = (SEQUENCE, FROZEN_DATACLASS)
+
+
+def kind_of(value: Any, kinds: Sequence[ContainerKind]) -> ContainerKind | None:
+    """Return the first of the kinds that the value is of. It is None for a leaf."""
+    for kind in kinds:
+        if kind.matches(value):
+            return kind
+    return None
+
+
+def children(value: Any, kinds: Sequence[ContainerKind]) -> Iterable[tuple[Any, Any]]:
+    """Return the keys and children of a value of one of the kinds. Any other value has none."""
+    kind = kind_of(value, kinds)
+    return () if kind is None else kind.children(value)
+
+
 def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple | list):
-        for item in value:
-            yield from leaves(item)
-    elif _is_record(value):
-        yield from leaves([getattr(value, field.name) for field in dataclasses.fields(value)])
-    else:
+    """Yield all that the value holds in tuples, lists and frozen dataclasses, or else the value itself."""
+    kind = kind_of(value, _KERNEL_CONTAINERS)
+    if kind is None:
         yield value
+        return
+    for _, child in kind.children(value):
+        yield from leaves(child)
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, tuple | list):
-        return like(value, (map_leaves(function, item) for item in value))
-    if not _is_record(value):
+    """Return a copy of the value in which each of its `leaves` is replaced by what the function returns for it."""
+    kind = kind_of(value, _KERNEL_CONTAINERS)
+    if kind is None:
         return function(value)
-    record = copy.copy(value)
-    for field in dataclasses.fields(value):
-        object.__setattr__(record, field.name, map_leaves(function, getattr(value, field.name)))
-    return record
+    if kind is SEQUENCE:
+        return like(value, (map_leaves(function, child) for _, child in kind.children(value)))
+    result = copy.copy(value)
+    for name, child in kind.children(value):
+        object.__setattr__(result, name, map_leaves(function, child))
+    return result
 
 
 def like(original: tuple[Any, ...] | list[Any], items: Iterable[Any]) -> Any:
+    """Return the items in a list, tuple or named tuple of the original's type."""
     return type(original)(*items) if hasattr(original, "_fields") else type(original)(items)
 
 
-def _is_record(value: Any) -> bool:
-    """Triton's descriptors are dataclasses too, but not frozen."""
-    return dataclasses.is_dataclass(value) and not isinstance(value, type) and value.__dataclass_params__.frozen  # type: ignore[attr-defined]
-
-
 def leaves_of(named: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """What a kernel gets, out of its tuples and wrappers, each with the name of its argument."""
-    return ((name, leaf) for name, value in named.items() for leaf in _leaves(value))
+    """Yield each value that a kernel gets, out of its tuples and wrappers, after the name of its argument."""
+    return ((name, leaf) for name, value in named.items() for leaf in _kernel_values(value))
 
 
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple):
-        for item in value:
-            yield from _leaves(item)
+def _kernel_values(argument: Any) -> Iterator[Any]:
+    if isinstance(argument, tuple):
+        for item in argument:
+            yield from _kernel_values(item)
         return
-    inside = list(leaves(value))
-    has_tensors = any(hasattr(leaf, "data_ptr") for leaf in inside)  # one without is a constant
-    for leaf in inside if has_tensors else [value]:
+    inside = list(leaves(argument))
+    if not any(hasattr(leaf, "data_ptr") for leaf in inside):
+        inside = [argument]  # a list or dataclass without tensors is one constant
+    for leaf in inside:
         yield from _unwrapped(leaf)
 
 
 def _unwrapped(value: Any) -> Iterator[Any]:
-    """Give the tensors of a descriptor or of a pointer that follows them, such as a `triton.reinterpret`."""
-    import torch
-
+    """Yield the tensors of a descriptor, or of a pointer that follows them, such as a `triton.reinterpret`."""
     if isinstance(value, torch.Tensor):
         yield value
-    elif not hasattr(value, "data_ptr"):
-        base = getattr(value, "base", value)
-        yield from _unwrapped(base) if hasattr(base, "data_ptr") else [base]
-    else:
-        yield from (field for field in getattr(value, "__dict__", {}).values() if isinstance(field, torch.Tensor))
+    elif hasattr(value, "data_ptr"):
+        yield from (child for _, child in children(value, [WRAPPER]) if isinstance(child, torch.Tensor))
         if not _follows_its_tensors(value):
             yield value
+    else:
+        base = getattr(value, "base", value)
+        if hasattr(base, "data_ptr"):
+            yield from _unwrapped(base)
+        else:
+            yield base
 
 
 def _follows_its_tensors(pointer: Any) -> bool:
-    """Return whether its address would move with its tensors. Many keep the address as a number."""
+    """Return whether a pointer's address would move with its tensors. Many keep the address as a number."""
 
     try:
         return bool(on_other_storages(pointer, on_meta).data_ptr() != pointer.data_ptr())
@@ -90,7 +176,7 @@ _LARGE_BYTES = 1 << 30
 
 
 class StandIns:
-    """Copies of one launch's storages. Each is made when it is first needed, and serves every config."""
+    """StandIns are copies of one launch's storages. Each is made when it is first needed, and serves every config."""
 
     def __init__(self) -> None:
         self._copies: dict[int, torch.UntypedStorage] = {}
@@ -98,11 +184,11 @@ class StandIns:
 
     def call(self, function: Callable[[Any], _Result], arguments: Any) -> _Result:
         """Call the function with stand-ins for the arguments. A large storage is copied only if it fails without."""
-        spared: list[torch.UntypedStorage] = []
+        uncopied: list[torch.UntypedStorage] = []
 
         def other(storage: torch.UntypedStorage) -> torch.UntypedStorage:
             if storage.nbytes() >= _LARGE_BYTES and not self._needs_all_values:
-                spared.append(storage)
+                uncopied.append(storage)
                 return on_meta(storage)
             if storage.data_ptr() not in self._copies:
                 self._copies[storage.data_ptr()] = copy_of(storage)
@@ -111,7 +197,7 @@ class StandIns:
         try:
             return function(on_other_storages(arguments, other))
         except Exception:
-            if not spared:
+            if not uncopied:
                 raise
         self._needs_all_values = True
         return self.call(function, arguments)
@@ -123,7 +209,7 @@ def on_meta(storage: torch.UntypedStorage) -> torch.UntypedStorage:
 
 
 def on_other_storages(value: Any, other: _OtherStorage) -> Any:
-    """An argument like this one, with each of its tensors over the storage that `other` gives for its own."""
+    """Return an argument like this one, with each tensor over the storage that `other` gives for its own."""
     return map_leaves(lambda leaf: _on_other_storage(leaf, other), value)
 
 
@@ -131,30 +217,30 @@ def _on_other_storage(value: Any, other: _OtherStorage) -> Any:
     if isinstance(value, torch.Tensor):
         storage = other(value.untyped_storage())
         tensor = torch.empty(0, dtype=value.dtype, device=storage.device)
-        vars(tensor).update(vars(value))  # a hook may read one
+        vars(tensor).update(vars(value))  # a hook may read the tensor's attributes
         return tensor.set_(storage, value.storage_offset(), value.shape, value.stride())
-    # A descriptor, a `triton.reinterpret`, or a library's own pointer.
-    if (hasattr(value, "base") or hasattr(value, "data_ptr")) and hasattr(value, "__dict__"):
+    if WRAPPER.matches(value):
         wrapper = copy.copy(value)
-        for name, field in vars(value).items():
-            setattr(wrapper, name, on_other_storages(field, other))
+        for name, child in WRAPPER.children(value):
+            setattr(wrapper, name, on_other_storages(child, other))
         return wrapper
     return value
 
 
-_LOWEST, _HIGHEST = 1 << 32, 1 << 57
-_LOOKED_UP = 64  # of one tensor's values
-_LONGEST_TABLE = 4096  # of distances
+_LOWEST_ADDRESS = 1 << 32
+_HIGHEST_ADDRESS = 1 << 57
+_MOST_LOOKUPS = 64  # for the values of one tensor
+_LONGEST_TABLE = 4096  # entries in a tensor that may hold distances
 _FAR = 1 << 16  # a smaller index often leads to a neighbouring tensor by chance
 
 
 def find_raw_pointer(leaves: Iterable[tuple[str, Any]], on_gpu: bool) -> str | None:
-    """The name of an argument that holds the address of memory in this process."""
-    is_allocated = cuda_driver.is_allocated if on_gpu else _in_a_host_tensor()
+    """Return the name of an argument that holds the address of memory in this process."""
+    is_allocated = cuda_driver.is_allocated if on_gpu else _host_address_test()
     for name, value in leaves:
         # Triton takes any object with `data_ptr` for a pointer.
         is_pointer = not isinstance(value, torch.Tensor) and callable(getattr(value, "data_ptr", None))
-        if (is_pointer and value.data_ptr()) or any(map(is_allocated, _suspects(value))):
+        if (is_pointer and value.data_ptr()) or any(map(is_allocated, _possible_addresses(value))):
             return name
     return None
 
@@ -172,19 +258,21 @@ def find_pointer_distance(leaves: Sequence[tuple[str, Any]], sizes: Container[st
     for tensor in tensors:
         own = tensor.untyped_storage().data_ptr()
         in_bytes = [start - tensor.data_ptr() for start, storage in live if storage.start != own]
-        distances.update(in_bytes, (each // tensor.itemsize for each in in_bytes if each % tensor.itemsize == 0))
+        in_elements = [each // tensor.itemsize for each in in_bytes if each % tensor.itemsize == 0]
+        distances.update(in_bytes, in_elements)
     distances -= {0, *strides}
     for name, value in leaves:
         if isinstance(value, int) and name not in sizes and value in distances:
             return name
-        if entries := _table(value):
+        entries = _distance_table(value)
+        if entries:
             found = distances.intersection(entries)
             if found == entries or any(abs(each) >= _FAR for each in found):
                 return name
     return None
 
 
-def _table(value: Any) -> set[int]:
+def _distance_table(value: Any) -> set[int]:
     """Return the entries of a short tensor of integers, other than 0."""
     if not (is_plain_tensor(value) and value.dtype in (torch.int32, torch.int64) and value.numel() <= _LONGEST_TABLE):
         return set()
@@ -192,15 +280,26 @@ def _table(value: Any) -> set[int]:
     return set() if entries is None else set(entries.flatten().tolist()) - {0}
 
 
-def _suspects(value: Any) -> Iterator[int]:
-    if isinstance(value, int) and _LOWEST <= value < _HIGHEST:
+def _possible_addresses(value: Any) -> Iterator[int]:
+    """Yield the number, or some of the tensor's entries, if they are in the range of addresses."""
+    if isinstance(value, int) and _LOWEST_ADDRESS <= value < _HIGHEST_ADDRESS:
         yield value
     elif is_plain_tensor(value) and value.dtype in (torch.int64, torch.uint64):
-        whole = small_integers(value)
-        for part in (numpy.frombuffer(piece, numpy.int64) for piece in pieces(value)) if whole is None else [whole]:
-            if part.max() >= _LOWEST and len(large := part[(part >= _LOWEST) & (part < _HIGHEST)]):
-                yield from large[:_LOOKED_UP].tolist()
+        for part in _int64_parts(value):
+            if part.max() < _LOWEST_ADDRESS:
+                continue
+            in_range = part[(part >= _LOWEST_ADDRESS) & (part < _HIGHEST_ADDRESS)]
+            if len(in_range):
+                yield from in_range[:_MOST_LOOKUPS].tolist()
                 return
+
+
+def _int64_parts(tensor: torch.Tensor) -> Iterable[Any]:
+    """Return all entries of a small tensor as one array, or evenly spread pieces of a large one."""
+    whole = small_integers(tensor)
+    if whole is not None:
+        return [whole]
+    return (numpy.frombuffer(piece, numpy.int64) for piece in pieces(tensor))
 
 
 def _live_tensors() -> list[tuple[int, range]]:
@@ -218,8 +317,11 @@ def _has_address(tensor: torch.Tensor) -> bool:
     return is_plain_tensor(tensor) and torch._C._has_storage(tensor)  # those of `torch.func` have none
 
 
-def _in_a_host_tensor() -> Callable[[int], bool]:
-    """For Triton's interpreter. Any mapped address will not do: uninitialized host memory is full of those."""
+def _host_address_test() -> Callable[[int], bool]:
+    """Return a test of whether an address lies in a host tensor, for Triton's interpreter.
+
+    Any mapped address would not do, since uninitialized host memory is full of those.
+    """
     spans: list[range] = []
 
     def is_allocated(address: int) -> bool:
@@ -231,13 +333,14 @@ def _in_a_host_tensor() -> Callable[[int], bool]:
 
 
 def input_signature(named: Mapping[str, object]) -> str:
-    """A hash of what can lead a sound kernel astray: sizes, strides and indices."""
+    """Return a hash of what can lead a correct kernel out of bounds: sizes, strides and indices."""
     facts: list[object] = []
     for _, leaf in leaves_of(named):
         if isinstance(leaf, int):
             facts.append(leaf)
         elif is_plain_tensor(leaf):
             facts += leaf.shape, leaf.stride()
-            if leaf.dtype in (torch.int32, torch.int64) and (values := small_integers(leaf)) is not None:
+            values = small_integers(leaf) if leaf.dtype in (torch.int32, torch.int64) else None
+            if values is not None:
                 facts += int(values.min()), int(values.max()), int(values.sum(dtype=values.dtype))
     return digest(repr(facts))

@@ -1,4 +1,4 @@
-"""A daemon with a node on a real GPU, over loopback TCP."""
+"""A daemon serves its clients from a node on a real GPU, over loopback TCP."""
 
 from contextlib import closing
 
@@ -14,14 +14,14 @@ pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture(scope="module")
-def team(tmp_path_factory, private_caches):
+def cluster_with_gpu(tmp_path_factory, private_caches):
     with closing(Cluster(tmp_path_factory.mktemp("team"))) as cluster:
         cluster.serve()
         cluster.node(devices="cuda:0", cores=2)
         yield cluster
 
 
-def test_a_client_without_a_gpu_and_one_whose_configs_fault_are_served_at_once(team, tmp_path):
+def test_a_client_without_a_gpu_and_one_whose_configs_fault_are_served_at_once(cluster_with_gpu, tmp_path):
     source = """
     import sys, torch, triton, triton.language as tl, tunepool
 
@@ -42,12 +42,14 @@ def test_a_client_without_a_gpu_and_one_whose_configs_fault_are_served_at_once(t
         result = tunepool.tune(fn, [16, 256, 1024], args, gpu=MODEL, key=0)
         print([trial.status for trial in result.trials], result.best.config > 16, result.verified, result.cache_hit)
     """.replace("MODEL", repr(torch.cuda.get_device_name().split()[-1]))
-    variables = team.variables() | {"CUDA_VISIBLE_DEVICES": "", "TUNEPOOL_HOME": str(tmp_path / "home")}
-    with start_script(tmp_path, source, env=variables) as laptop, team.connect():
-        laptop.stdout.readline()
-        strays = [triton.Config({"BLOCK": block, "STRAY": FAR}) for block in (256, 512, 1024)]
-        kernel, x = tuned(None, [*strays, *blocks(512, 1024)]), torch.zeros(SIZE, device="cuda")
+    variables = cluster_with_gpu.variables() | {"CUDA_VISIBLE_DEVICES": "", "TUNEPOOL_HOME": str(tmp_path / "home")}
+    with start_script(tmp_path, source, env=variables) as client_without_gpu, cluster_with_gpu.connect():
+        client_without_gpu.stdout.readline()
+        faulting = [triton.Config({"BLOCK": block, "STRAY": FAR}) for block in (256, 512, 1024)]
+        kernel = tuned(None, [*faulting, *blocks(512, 1024)])
+        x = torch.zeros(SIZE, device="cuda")
         kernel[grid](x, SIZE)
-        output, errors = laptop.communicate(timeout=PATIENCE)
-    assert (x.unique().tolist(), failed(kernel)) == ([1], strays)
+        output, errors = client_without_gpu.communicate(timeout=PATIENCE)
+    assert x.unique().tolist() == [1]
+    assert failed(kernel) == faulting
     assert output.splitlines() == [f"['ok', 'ok', 'ok'] True majority {hit}" for hit in (False, True)], errors

@@ -1,4 +1,4 @@
-"""Choosing the GPU, getting data to it, timing on it, and giving it back."""
+"""A pool chooses the GPU, gets data to it, times work on it, and gives it back."""
 
 import os
 import signal
@@ -14,7 +14,7 @@ import triton.language as tl
 import tunepool
 from support import Doorbell, Journal, run_script, start_script, statuses, survivors
 from tunepool.runtime.payload.tensors import Exporter
-from tunepool.worker.device.streams import can_join_streams
+from tunepool.runtime.timers import can_join_streams
 
 pytestmark = pytest.mark.gpu
 
@@ -48,7 +48,7 @@ def test_a_callables_kernels_are_compiled_by_the_compile_workers(gpu_pool):
     assert statuses(result) == ["ok"] * 3
 
 
-def test_held_events_leave_out_the_hosts_launch_cost(gpu_pool):
+def test_samples_leave_out_the_hosts_launch_cost(gpu_pool):
     def fn(config):
         host_seconds, gpu_cycles = config
         time.sleep(host_seconds)
@@ -77,7 +77,7 @@ def test_work_on_another_stream_is_timed_in_full(gpu_pool, waits_before, waits_a
     assert tunepool.tune(fn, [(True, 100_000), (False, 200_000)], pool=gpu_pool).best.config == (True, 100_000)
 
 
-def test_r7_inputs_travel_by_ipc_with_their_layout(gpu_pool, monkeypatch):
+def test_inputs_are_copied_by_ipc_with_their_layout(gpu_pool, monkeypatch):
     monkeypatch.setattr(Exporter, "contents", lambda _: pytest.fail("copied through the host"))
     whole = torch.arange(1000, device="cuda")
     views = whole[3::7], whole[1:].view(9, 111).T, whole[5:6].expand(4), whole.view(torch.float8_e4m3fn)
@@ -108,7 +108,7 @@ def test_arguments_are_made_on_the_gpu_and_restored(gpu_pool):
     assert statuses(tunepool.tune(fn, [1, 2], make(), pool=gpu_pool)) == ["ok", "ok"]
 
 
-def test_r9_f11_without_ipc_and_with_a_uuid_for_a_device(tmp_path):
+def test_inputs_arrive_without_ipc_on_a_gpu_that_is_chosen_by_uuid(tmp_path):
     source = """
     import os, torch, tunepool
     from tunepool.runtime.payload.tensors import Exporter
@@ -128,7 +128,7 @@ def test_r9_f11_without_ipc_and_with_a_uuid_for_a_device(tmp_path):
     assert run_script(tmp_path, source, env=environment)[0] == "ok\n"
 
 
-def test_f9_a_killed_client_leaves_no_process(tmp_path):
+def test_a_killed_client_leaves_no_process(tmp_path):
     bell = Doorbell(tmp_path)
     source = f"""
     import os, signal, torch, tunepool
@@ -141,21 +141,21 @@ def test_f9_a_killed_client_leaves_no_process(tmp_path):
     """
     with start_script(tmp_path, source) as client:
         bell.wait()
-        family = psutil.Process(client.pid).children(recursive=True)
+        descendants = psutil.Process(client.pid).children(recursive=True)
         client.send_signal(signal.SIGKILL)
-    assert len(family) >= 5
-    assert survivors(family) == []
+    assert len(descendants) >= 5
+    assert survivors(descendants) == []
 
 
 def test_when_memory_is_short_the_workers_are_gone_before_the_call_returns(tmp_path):
-    def raise_the_bar():
-        """Filling a GPU that others may be using would be unkind."""
-        sys.modules["tunepool.worker.device.cuda"]._SHORT_FRACTION = 1
+    def pretend_memory_is_short():
+        """Make the worker take any amount of free memory for too little, since others may be using this GPU."""
+        sys.modules["tunepool.runtime.backends.cuda"]._SHORT_FRACTION = 1
         return ()
 
     journal = Journal(tmp_path)
     with tunepool.Pool(["cuda:0"]):
-        tunepool.tune(lambda config: journal.add(os.getpid()), [1, 2], raise_the_bar)
+        tunepool.tune(lambda config: journal.add(os.getpid()), [1, 2], pretend_memory_is_short)
         assert not psutil.pid_exists(int(journal.read()[0]))
 
 
@@ -169,7 +169,7 @@ def test_a_callable_that_synchronizes_has_the_deadline_for_each_call(gpu_pool):
     assert result.best.config == 100_000
 
 
-def test_the_callers_default_device_travels(gpu_pool):
+def test_the_worker_takes_the_callers_default_device(gpu_pool):
     def fn(config):
         assert torch.empty(1).is_cuda
 

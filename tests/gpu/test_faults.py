@@ -1,4 +1,4 @@
-"""Real faults on a real GPU."""
+"""Real faults on a real GPU are blamed on the configs that cause them."""
 
 import os
 
@@ -29,7 +29,7 @@ def check(x, LIMIT: tl.constexpr, PLAIN: tl.constexpr):
 
 
 @pytest.mark.parametrize(("offset", "words"), [(FAR, "illegal memory access"), (1, "misaligned address")])
-def test_f1_a_fault_is_blamed_in_the_drivers_words(gpu_pool, offset, words):
+def test_a_fault_is_reported_with_the_drivers_message(gpu_pool, offset, words):
     x = torch.zeros(64, device="cuda")
     space = [0, 4, 8, offset, 12, 16, 20, 24]
     result = tunepool.tune(lambda config, x: store_at[(1,)](x, config), space, (x,), pool=gpu_pool)
@@ -39,7 +39,7 @@ def test_f1_a_fault_is_blamed_in_the_drivers_words(gpu_pool, offset, words):
 
 
 @pytest.mark.parametrize("plain", [False, True])
-def test_f2_f3_an_assertion_is_blamed_and_the_next_kernel_is_timed(gpu_pool, plain):
+def test_an_assertion_is_blamed_and_the_next_kernel_is_timed(gpu_pool, plain):
     kernel = triton.jit(check, debug=True)
     x = torch.full((1,), 5.0, device="cuda")
     result = tunepool.tune(lambda limit, x: kernel[(1,)](x, limit, plain), [9, 1, 8], (x,), pool=gpu_pool)
@@ -51,7 +51,7 @@ def test_f2_f3_an_assertion_is_blamed_and_the_next_kernel_is_timed(gpu_pool, pla
     ("caller_debug", "callee_debug", "launch_options"),
     [(True, None, {}), (True, False, {}), (None, True, {}), (None, None, {"debug": True}), (None, None, {})],
 )
-def test_f2_a_nested_assertion_fires_where_tritons_would(gpu_pool, caplog, caller_debug, callee_debug, launch_options):
+def test_a_nested_assertion_fires_where_tritons_would(gpu_pool, caplog, caller_debug, callee_debug, launch_options):
     callee = triton.jit(check, debug=callee_debug)
 
     @triton.jit(debug=caller_debug)
@@ -68,7 +68,7 @@ def test_f2_a_nested_assertion_fires_where_tritons_would(gpu_pool, caplog, calle
     assert ("device_assert says no" in caplog.text) == fires
 
 
-def test_f4_refusals_need_no_restart(gpu_pool, tmp_path):
+def test_configs_that_cannot_compile_or_launch_need_no_restart(gpu_pool, tmp_path):
     @triton.jit
     def square(x, size, TILE: tl.constexpr):
         tl.static_assert(TILE != 32, "not 32")
@@ -93,7 +93,7 @@ def test_f4_refusals_need_no_restart(gpu_pool, tmp_path):
     assert len(set(journal.read())) == 1
 
 
-def test_f5_a_spinning_kernel_is_gone_before_anything_else_is_timed(gpu_pool, tmp_path):
+def test_a_spinning_kernel_is_gone_before_anything_else_is_timed(gpu_pool, tmp_path):
     @triton.jit
     def wait(x, nanoseconds):
         end = globaltimer() + nanoseconds
@@ -114,7 +114,7 @@ def test_f5_a_spinning_kernel_is_gone_before_anything_else_is_timed(gpu_pool, tm
     assert result.best.config == 20_000
 
 
-def test_running_out_of_memory_is_no_verdict(gpu_pool):
+def test_running_out_of_memory_is_not_stored_as_a_result(gpu_pool):
     def fn(size):
         torch.empty(size, dtype=torch.uint8, device="cuda")
 

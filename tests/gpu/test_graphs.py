@@ -1,4 +1,4 @@
-"""`timer="graph"`."""
+"""With `timer="graph"`, each sample is the replay of a CUDA graph."""
 
 import ctypes
 
@@ -21,11 +21,13 @@ def test_a_graph_ranks_configs_by_their_work_on_pristine_inputs(gpu_pool):
 
     x = torch.ones(512, 512, device="cuda")
     result = tunepool.tune(fn, [8, 1, 32], (x, torch.eye(512, device="cuda")), timer="graph", pool=gpu_pool)
-    assert (statuses(result), result.best.config, result.timer) == (["ok"] * 3, 1, "graph")
+    assert statuses(result) == ["ok"] * 3
+    assert result.best.config == 1
+    assert result.timer == "graph"
     assert result.trials[2].time_us > 2 * result.trials[0].time_us
 
 
-def test_work_that_cannot_be_captured_fails_by_name_and_spoils_no_other(gpu_pool):
+def test_work_that_cannot_be_captured_says_so_and_affects_no_other_config(gpu_pool):
     def fn(config, x):
         with torch.cuda.stream(torch.cuda.default_stream() if config == "elsewhere" else None):
             x += 1
@@ -40,13 +42,14 @@ def test_work_that_cannot_be_captured_fails_by_name_and_spoils_no_other(gpu_pool
     assert all("CUDA graph" in trial.detail for trial in result.trials if trial.status == "error")
 
 
-def test_work_that_slips_past_the_capture_cannot_win(gpu_pool):
+def test_work_that_is_partly_outside_the_capture_cannot_win(gpu_pool):
     def fn(config, x, out):
         out.zero_()
         with torch.cuda.stream(torch.cuda.default_stream() if config == "half captured" else None):
             out += x
 
-    x, check = torch.ones(8, device="cuda"), tunepool.Check(lambda x, out: out.copy_(x))
+    x = torch.ones(8, device="cuda")
+    check = tunepool.Check(lambda x, out: out.copy_(x))
     result = tunepool.tune(fn, ["half captured", "sound"], (x, x * 5), timer="graph", check=check, pool=gpu_pool)
     assert statuses(result) == ["wrong_result", "ok"]
     assert "the replay of its CUDA graph disagrees" in result.trials[0].detail

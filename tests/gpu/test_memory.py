@@ -1,4 +1,4 @@
-"""Inputs in host memory, and views of storages that fill much of the GPU."""
+"""Inputs may be in pinned host memory, or be views of storages that fill much of the GPU."""
 
 import types
 
@@ -49,11 +49,13 @@ def test_a_large_storage_is_held_once_and_still_checked(gpu_pool, tmp_path, laye
 
     monkeypatch.setenv("TUNEPOOL_STRICT", "1")
     tunepool.tune(lambda config: torch.cuda.reset_peak_memory_stats(), [1], pool=gpu_pool)
-    journal, storage = Journal(tmp_path), torch.ones(512, 128, 16384, device="cuda")
-    state, rows = storage[:, layer], torch.tensor([3, 400, 5], device="cuda")
-    sound = [triton.Config({"BLOCK": block}) for block in (256, 512, 1024, 2048)]
+    journal = Journal(tmp_path)
+    storage = torch.ones(512, 128, 16384, device="cuda")
+    state = storage[:, layer]
+    rows = torch.tensor([3, 400, 5], device="cuda")
+    correct = [triton.Config({"BLOCK": block}) for block in (256, 512, 1024, 2048)]
     wrong = [triton.Config({"BLOCK": 256, "FACTOR": 3}), triton.Config({"BLOCK": 256, "SHIFT": 1 << 20})]
-    kernel = tuned(gpu_pool, sound + wrong, decay, pre_hook=note_memory)
+    kernel = tuned(gpu_pool, correct + wrong, decay, pre_hook=note_memory)
     kernel[lambda meta: (3, 16384 // meta["BLOCK"])](state, rows, state.stride(0), 16384)
     assert failed(kernel) == wrong
     assert storage.sum(dtype=torch.float64) == storage.numel() + 3 * 16384
@@ -63,4 +65,5 @@ def test_a_large_storage_is_held_once_and_still_checked(gpu_pool, tmp_path, laye
 def test_a_large_output_that_is_all_written_is_checked(gpu_pool):
     out = torch.zeros(1 << 28, device="cuda")
     result = tunepool.tune(lambda value, out: out.add_(min(value, 2)), [1, 2, 3], (out,), pool=gpu_pool)
-    assert (statuses(result), result.verified) == (["wrong_result", "ok", "ok"], "majority")
+    assert statuses(result) == ["wrong_result", "ok", "ok"]
+    assert result.verified == "majority"

@@ -1,4 +1,4 @@
-"""What programs do around an autotuned kernel that only a GPU can show."""
+"""Programs use an autotuned kernel in ways that only a GPU can show: TF32, FP8, streams, graphs and torch.compile."""
 
 import runpy
 from pathlib import Path
@@ -29,7 +29,7 @@ def test_the_examples_are_tuned_and_right(default_pool, name, verified, capsys, 
     assert all(record.levelname == "INFO" for record in caplog.records)
 
 
-def test_r5_a_tf32_product_passes_an_fp32_reference(pool):
+def test_a_tf32_product_passes_an_fp32_reference(pool):
     def product(a, b, c, BLOCK: tl.constexpr):
         tile = tl.arange(0, 64)[:, None] * 64 + tl.arange(0, 64)[None, :]
         tl.store(c + tile, tl.dot(tl.load(a + tile), tl.load(b + tile)) * BLOCK)
@@ -40,11 +40,12 @@ def test_r5_a_tf32_product_passes_an_fp32_reference(pool):
     assert failed(kernel) == blocks(2)
 
 
-def test_r5_reinterpreted_bytes_are_compared_as_fp8(pool):
+def test_reinterpreted_bytes_are_compared_as_fp8(pool):
     def narrow(x, out, BLOCK: tl.constexpr):
         tl.store(out + tl.arange(0, 256), tl.load(x + tl.arange(0, 256)) * (BLOCK / 100))
 
-    x, out = torch.rand(256, device="cuda") + 1, torch.zeros(256, dtype=torch.int8, device="cuda")
+    x = torch.rand(256, device="cuda") + 1
+    out = torch.zeros(256, dtype=torch.int8, device="cuda")
     kernel = tuned(pool, blocks(100, 101, 102, 200), narrow)
     kernel[(1,)](x, triton.reinterpret(out, tl.float8e4nv))
     assert failed(kernel) == blocks(200)
@@ -52,7 +53,8 @@ def test_r5_reinterpreted_bytes_are_compared_as_fp8(pool):
 
 def block_scaled_product(a, b, c, a_scales, b_scales, K, BM: tl.constexpr, BK: tl.constexpr):
     """Multiply FP8 matrices with one scale for each 128 steps of K. Each K tile takes the scale of its first step."""
-    rows, columns = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1) * 64 + tl.arange(0, 64)
+    rows = tl.program_id(0) * BM + tl.arange(0, BM)
+    columns = tl.program_id(1) * 64 + tl.arange(0, 64)
     total = tl.zeros((BM, 64), tl.float32)
     for start in range(0, K, BK):
         steps = start + tl.arange(0, BK)
@@ -76,7 +78,8 @@ def test_a_k_tile_that_spans_two_blocks_of_fp8_scales_is_rejected(pool, has_refe
     torch.manual_seed(0)
     a, a_scales, wide_a = in_fp8_blocks(torch.randn(256, 4096, device="cuda"), 1)
     b, b_scales, wide_b = in_fp8_blocks(torch.randn(1024, 4096, device="cuda"), 128)
-    c, expected = torch.empty(256, 1024, dtype=torch.bfloat16, device="cuda"), wide_a @ wide_b.T
+    c = torch.empty(256, 1024, dtype=torch.bfloat16, device="cuda")
+    expected = wide_a @ wide_b.T
     configs = [triton.Config({"BM": rows, "BK": steps}) for rows in (16, 64, 128) for steps in (64, 128, 256)]
     check = tunepool.Check((lambda a, b, c, *_: c.copy_(expected)) if has_reference else None)
     kernel = tuned(pool, configs, block_scaled_product, check=check)
@@ -87,7 +90,7 @@ def test_a_k_tile_that_spans_two_blocks_of_fp8_scales_is_rejected(pool, has_refe
 
 
 @pytest.mark.alone
-def test_r8_with_200_mb_free_the_search_is_in_process_and_marks_nothing_bad(caplog):
+def test_with_200_mb_free_the_search_is_in_process_and_stores_no_failure(caplog):
     kernel = tuned(None, blocks(512, 1024), force=False)
     x = torch.zeros(SIZE, device="cuda")
     torch.cuda.empty_cache()
@@ -98,7 +101,8 @@ def test_r8_with_200_mb_free_the_search_is_in_process_and_marks_nothing_bad(capl
         finally:
             del ballast
             torch.cuda.empty_cache()
-        assert (x.tolist(), failed(kernel)) == ([1] * SIZE, [])
+        assert x.tolist() == [1] * SIZE
+        assert failed(kernel) == []
         assert "tuning in this process" in caplog.text
         assert "out of memory" in caplog.text
         kernel.cache.clear()
@@ -108,13 +112,15 @@ def test_r8_with_200_mb_free_the_search_is_in_process_and_marks_nothing_bad(capl
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("options", [{"warmup": 1, "rep": 2}, {"use_cuda_graph": True, "rep": 2}])
-def test_t4_tritons_older_timing_options(pool, options):
-    kernel, x = tuned(pool, blocks(512, 1024), restore_value=["x"], **options), torch.zeros(SIZE, device="cuda")
+def test_tritons_older_timing_options_work(pool, options):
+    kernel = tuned(pool, blocks(512, 1024), restore_value=["x"], **options)
+    x = torch.zeros(SIZE, device="cuda")
     kernel[grid](x, SIZE)
-    assert (x.tolist(), failed(kernel)) == ([1] * SIZE, [])
+    assert x.tolist() == [1] * SIZE
+    assert failed(kernel) == []
 
 
-def test_t5_gluon(pool):
+def test_a_gluon_kernel_is_tuned(pool):
     @tunepool.autotune([triton.Config({"WARPS": n}, num_warps=n) for n in (1, 2, 4)], [], pool=pool)
     @gluon.jit
     def increment(x, WARPS: gl.constexpr):
@@ -123,10 +129,11 @@ def test_t5_gluon(pool):
 
     x = torch.zeros(128, device="cuda")
     increment[(1,)](x)
-    assert (x.tolist(), failed(increment)) == ([1] * 128, [])
+    assert x.tolist() == [1] * 128
+    assert failed(increment) == []
 
 
-def test_t5_a_descriptor_made_on_the_device_takes_the_callers_allocator(pool):
+def test_a_descriptor_made_on_the_device_takes_the_callers_allocator(pool):
     def increment(x, BLOCK: tl.constexpr):
         rows = tl.make_tensor_descriptor(x, [64, 32], [32, 1], [BLOCK, 32])
         rows.store([tl.program_id(0) * BLOCK, 0], rows.load([tl.program_id(0) * BLOCK, 0]) + 1)
@@ -135,14 +142,17 @@ def test_t5_a_descriptor_made_on_the_device_takes_the_callers_allocator(pool):
         sizes.append(size)
         return torch.empty(size, dtype=torch.int8, device="cuda")
 
-    sizes, x = [], torch.zeros(64, 32, device="cuda")
+    sizes = []
+    x = torch.zeros(64, 32, device="cuda")
     triton.set_allocator(allocate)
     kernel = tuned(pool, blocks(16, 32), increment)
     kernel[lambda meta: (64 // meta["BLOCK"],)](x)
-    assert (x.unique().tolist(), failed(kernel), len(sizes)) == ([1], [], 1)
+    assert x.unique().tolist() == [1]
+    assert failed(kernel) == []
+    assert len(sizes) == 1
 
 
-def test_t7_a_side_streams_pending_work_reaches_the_search(pool):
+def test_a_side_streams_pending_work_reaches_the_search(pool):
     def arrived(arguments, reset_only=False):
         assert arguments["x"][0] == 5
 
@@ -155,8 +165,9 @@ def test_t7_a_side_streams_pending_work_reaches_the_search(pool):
         assert x.tolist() == [6] * SIZE
 
 
-def test_t8_a_tuned_key_is_captured_and_a_cold_one_is_a_clear_error(pool):
-    kernel, x = tuned(pool, blocks(512, 1024)), torch.zeros(SIZE, device="cuda")
+def test_a_tuned_key_is_captured_and_a_cold_one_is_a_clear_error(pool):
+    kernel = tuned(pool, blocks(512, 1024))
+    x = torch.zeros(SIZE, device="cuda")
     kernel[grid](x, SIZE)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         with pytest.raises(RuntimeError, match="while a CUDA graph is captured: call it once before"):
@@ -168,7 +179,9 @@ def test_t8_a_tuned_key_is_captured_and_a_cold_one_is_a_clear_error(pool):
 
 @pytest.mark.parametrize(("backend", "isolated"), [("inductor", False), ("aot_eager", True)])
 @pytest.mark.parametrize("installed", [False, True])
-def test_t8_compiled_code_is_right(default_pool, backend, isolated, installed, caplog, monkeypatch):
+def test_a_kernel_under_torch_compile_gives_the_right_result(
+    default_pool, backend, isolated, installed, caplog, monkeypatch
+):
     monkeypatch.setenv("TUNEPOOL_FORCE", "1")
     monkeypatch.setattr("torch._inductor.config.compile_threads", 1)
     autotune = triton.autotune if installed else tunepool.autotune
@@ -203,7 +216,7 @@ def test_an_fp32_update_is_not_held_to_the_precision_of_its_bf16_input(pool):
     assert failed(kernel) == blocks(32)
 
 
-def test_t8_a_custom_op_in_compiled_code_is_isolated(pool, caplog, monkeypatch):
+def test_a_custom_op_in_compiled_code_is_isolated(pool, caplog, monkeypatch):
     monkeypatch.setattr("torch._inductor.config.compile_threads", 1)
     kernel = tuned(pool, blocks(512, 1024))
 

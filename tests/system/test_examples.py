@@ -37,7 +37,7 @@ def test_the_moe_layer_equals_its_reference(device, tmp_path):
     source = """
         import json, torch
         import fused_moe_sweep as moe
-        from tunepool.worker.device.poison import deterministic_mode
+        from tunepool.worker.device.checks.poison import deterministic_mode
 
         def error(layer, tokens, config, reroute=lambda choices: choices):
             *tensors, choices, shares = moe.make_arguments(layer, tokens, moe.DEVICE)

@@ -20,9 +20,9 @@ import torch
 import tunepool
 from support import Doorbell, Journal, act, segfault, statuses, tunepool_command
 from tunepool.protocol.types import MemoryKind, Status
+from tunepool.runtime.backends import cuda as cuda_backend
 from tunepool.runtime.backends import cuda_driver
 from tunepool.runtime.host import env
-from tunepool.worker.device import cuda as cuda_backend
 from tunepool.worker.node.host import cgroup_limits
 
 
@@ -266,7 +266,8 @@ def test_under_mps_only_host_memory_gets_guard_pages(monkeypatch, is_under_mps):
     monkeypatch.setattr(cuda_backend, "flush_buffer", lambda: None)
     monkeypatch.setattr(cuda_backend, "triton", mock.Mock())
     backend = cuda_backend.CudaBackend(gpu)
-    assert (backend.pages(MemoryKind.GPU) is None, backend.pages(MemoryKind.HOST) is None) == (is_under_mps, False)
+    assert (backend.page_allocator(MemoryKind.GPU) is None) == is_under_mps
+    assert backend.page_allocator(MemoryKind.HOST) is not None
 
 
 def test_the_version(tmp_path):

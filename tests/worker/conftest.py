@@ -1,22 +1,43 @@
+"""These fixtures connect a worker's loop to a socket that stands in for the coordinator."""
+
 from contextlib import closing
 
 import pytest
 
 from tunepool.coordinator.listener import Listener
 from tunepool.protocol.endpoints import Endpoint
-from tunepool.worker.assignment import Assignment
-from tunepool.worker.post import Post
-from tunepool.worker.shared_state import SharedState
+from tunepool.worker.loop import WorkerLoop
+from tunepool.worker.spec import SharedState, WorkerSpec
 
 
 @pytest.fixture
-def linked(tmp_path_factory):
-    """A coordinator's socket, a worker's post, and the worker's lock file."""
-    folder = tmp_path_factory.mktemp("s")
-    address, path = f"ipc://{folder}/socket", tmp_path_factory.mktemp("locks") / "gpu"
-    post = Post(
-        Assignment("worker", Endpoint(address, private=True), None, "", (str(path),), str(folder), 0), SharedState()
+def lock_file(tmp_path_factory):
+    return tmp_path_factory.mktemp("locks") / "gpu"
+
+
+@pytest.fixture
+def socket_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("s")  # a socket's path must be short
+
+
+@pytest.fixture
+def coordinator(socket_folder):
+    with closing(Listener()) as listener:
+        listener.bind(f"ipc://{socket_folder}/socket")
+        yield listener
+
+
+@pytest.fixture
+def loop(coordinator, socket_folder, lock_file):
+    spec = WorkerSpec(
+        name="worker",
+        endpoint=Endpoint(f"ipc://{socket_folder}/socket", private=True),
+        device=None,
+        visible_gpu="",
+        locks=(str(lock_file),),
+        scratch=str(socket_folder),
+        growth_bytes=0,
     )
-    with closing(Listener()) as coordinator, closing(post._connection):
-        coordinator.bind(address)
-        yield coordinator, post, path
+    loop = WorkerLoop(spec, SharedState())
+    with closing(loop._connection):
+        yield loop

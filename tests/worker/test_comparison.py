@@ -1,4 +1,4 @@
-"""Tolerances: what they forgive, and what cannot inflate them."""
+"""The default tolerances forgive rounding, and neither masks nor outliers can inflate them."""
 
 import math
 import random
@@ -7,16 +7,17 @@ import pytest
 import torch
 
 from tunepool import Check
-from tunepool.worker.device import comparison
-from tunepool.worker.device.comparison import Expected, Output, Rules
+from tunepool.worker.device.checks import comparison
+from tunepool.worker.device.checks.comparison import Expected, Output, Rules
 
 
-def differs(actual, expected, before=None, epsilon=0.0):
-    return Expected(Output(expected, before)).difference(actual, Rules(Check(), epsilon))
+def differs(actual, expected, before=None, epsilon=0.0, check=None):
+    return Expected(Output(expected, before)).difference(actual, Rules(check or Check(), epsilon))
 
 
 @pytest.fixture(autouse=True)
 def several_pieces(monkeypatch):
+    """Make the comparison split even these small outputs into several pieces."""
     torch.manual_seed(0)
     monkeypatch.setattr(comparison, "_AT_ONCE", 300)
     monkeypatch.setattr(comparison, "_EQUAL_AT_ONCE", 700)
@@ -25,7 +26,8 @@ def several_pieces(monkeypatch):
 @pytest.mark.parametrize("dtype", comparison.ORDINARY_FLOATS)
 @pytest.mark.parametrize("check", [Check(), Check(rtol=1e-2), Check(rtol=1e-3, atol=1e-3), Check(rtol=1e6)])
 def test_the_quick_tests_pass_nothing_that_the_full_comparison_refuses(dtype, check, monkeypatch):
-    rules, wanted = Rules(check, 0), torch.randn(32, 32).to(dtype)
+    rules = Rules(check, 0)
+    wanted = torch.randn(32, 32).to(dtype)
     rtol = min(rules.tolerance(dtype).rtol, 1)
     candidates = [(wanted * (1 + rtol * factor)).to(dtype) for factor in torch.linspace(0, 4, 41).tolist()]
     for index in range(40):
@@ -46,7 +48,7 @@ def test_the_tolerance_follows_the_dtype_and_the_scale(scale, dtype, forgiven, c
     assert differs(expected + caught * scale, expected)
 
 
-def test_a_coarser_float_in_the_work_widens_it():
+def test_a_coarser_float_in_the_work_widens_the_tolerance():
     expected = torch.randn(1000)
     assert not differs(expected + 0.01, expected, epsilon=torch.finfo(torch.bfloat16).eps)
     assert differs(expected + 0.2, expected, epsilon=torch.finfo(torch.float8_e5m2).eps)
@@ -75,7 +77,7 @@ def test_masks_and_garbage_do_not_hide_an_error(filler):
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32, torch.uint64, torch.float4_e2m1fn_x2])
-def test_all_but_floats_must_be_equal(dtype):
+def test_dtypes_other_than_floats_must_be_equal(dtype):
     expected = torch.ones(64, dtype=torch.uint8)
     actual = expected.clone()
     actual[0] = 0
@@ -87,23 +89,26 @@ def test_noise_beside_exact_ones_is_not_the_scale():
     assert not differs(torch.eye(30) + torch.randn(30, 30) * 1e-9, torch.eye(30) + torch.randn(30, 30) * 1e-9)
 
 
-def test_a_twentieth_missing_is_caught_in_bf16():
+def test_an_error_of_five_percent_is_caught_in_bf16():
     expected = (torch.rand(64) / 10 + 1).bfloat16()
     assert differs(expected * 0.95, expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
-def test_the_short_cut_gives_the_verdict_of_a_comparison_of_every_cell(dtype):
-    chance, verdicts = random.Random(0), set()
-    oddities = [math.nan, math.inf, -math.inf, 0.0, -0.0, torch.finfo(dtype).max, -torch.finfo(dtype).max]
+def test_the_quick_test_gives_the_verdict_of_a_comparison_of_every_cell(dtype):
+    rng = random.Random(0)
+    verdicts = set()
+    special_values = [math.nan, math.inf, -math.inf, 0.0, -0.0, torch.finfo(dtype).max, -torch.finfo(dtype).max]
     for _ in range(300):
-        rtol, atol = chance.choice([0, 1e-3]), chance.choice([0, 2**-6, 0.1, 1])
-        expected = torch.randn(chance.choice([1, 700]), dtype=dtype)
-        actual, cell = expected.clone(), chance.randrange(len(expected))
-        actual[cell] += atol * chance.choice([-1.01, -1, 0.5, 0.99, 1, 1.001, 1.01, 2])
+        rtol = rng.choice([0, 1e-3])
+        atol = rng.choice([0, 2**-6, 0.1, 1])
+        expected = torch.randn(rng.choice([1, 700]), dtype=dtype)
+        actual = expected.clone()
+        cell = rng.randrange(len(expected))
+        actual[cell] += atol * rng.choice([-1.01, -1, 0.5, 0.99, 1, 1.001, 1.01, 2])
         for each in (actual, expected):
-            if chance.random() < 0.3:
-                each[chance.choice([cell, -1])] = chance.choice(oddities)
+            if rng.random() < 0.3:
+                each[rng.choice([cell, -1])] = rng.choice(special_values)
         wide = torch.promote_types(dtype, torch.float32)
         close = bool(torch.isclose(actual.to(wide), expected.to(wide), rtol, atol, equal_nan=True).all())
         rules = Rules(Check(rtol=rtol, atol=atol), 0)
@@ -125,12 +130,14 @@ def activations(kind):
 
 @pytest.mark.parametrize("kind", ["outlier channels", "huge values", "uneven rows"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_each_part_of_an_output_is_judged_on_its_own_scale(device, kind, dtype):
+def test_each_part_of_an_output_is_compared_on_its_own_scale(device, kind, dtype):
     exact = activations(kind).to(device)
-    expected, smallest_row = exact.to(dtype), int(exact.abs().median(1).values.argmin())
+    expected = exact.to(dtype)
+    smallest_row = int(exact.abs().median(1).values.argmin())
     rounded_otherwise = (exact * (1 + torch.finfo(dtype).eps * torch.empty_like(exact).uniform_(-1, 1))).to(dtype)
     assert not differs(rounded_otherwise, expected)
-    unwritten_row, scaled_column = expected.clone(), expected.clone()
+    unwritten_row = expected.clone()
+    scaled_column = expected.clone()
     unwritten_row[smallest_row] = 0
     scaled_column[:, 7] *= 1.5
     assert "not written" in differs(unwritten_row, expected)
@@ -141,5 +148,5 @@ def test_each_part_of_an_output_is_judged_on_its_own_scale(device, kind, dtype):
 def test_rtol_loosens_no_integer_and_atol_no_boolean(dtype):
     expected = torch.full((4,), 100).to(dtype)
     actual = torch.tensor([100, 100, 100, 0 if dtype is torch.bool else 101]).to(dtype)
-    assert Expected(Output(expected, None)).difference(actual, Rules(Check(rtol=5), 0))
-    assert bool(Expected(Output(expected, None)).difference(actual, Rules(Check(atol=1), 0))) == (dtype is torch.bool)
+    assert differs(actual, expected, check=Check(rtol=5))
+    assert bool(differs(actual, expected, check=Check(atol=1))) == (dtype is torch.bool)

@@ -1,4 +1,4 @@
-"""A worker's copy of one region of the inputs, and the two ways of restoring it after a launch."""
+"""A worker's copy of one region is restored after a launch in one of two ways: whole, or block by block."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,27 +7,28 @@ import torch
 
 from tunepool.runtime.backends.cuda_driver import Piece
 from tunepool.runtime.payload.tensors import Layout, View
-from tunepool.worker.device.comparison import bits, copy_of
+from tunepool.worker.device.checks.comparison import bits, copy_of
 
 BLOCK_BYTES = 16 << 10
 _COMPARED_AT_ONCE = 16 << 20  # elements; a comparison allocates a byte for each
 _HASHED_AT_ONCE = 4096  # blocks; hashing allocates twice their size
-_MOST_WRITTEN = 1 / 8  # of a region: beyond this share, keeping its blocks apart saves no memory
+_MOST_WRITTEN = 1 / 8  # beyond this share of a region, keeping its blocks apart saves no memory
 
-# Reads pieces of the caller's region into a tensor of bytes.
+# A Fetch reads pieces of the caller's region into a tensor of bytes.
 Fetch = Callable[[torch.Tensor, Sequence[Piece]], None]
 
 
 class WholeCopy:
-    """One region twice: the working copy that candidates see, and the pristine one that restores it."""
+    """A WholeCopy holds a region twice: the working copy that configs see, and the pristine one that restores it."""
 
-    def __init__(self, working: torch.Tensor, room: torch.Tensor) -> None:
-        """`room` is for the pristine copy, and is padded to whole words."""
-        self.working, self.pristine = working, room[: len(working)]
+    def __init__(self, working: torch.Tensor, buffer: torch.Tensor) -> None:
+        """Pair a working copy with a `buffer` for the pristine one, which is padded to whole words."""
+        self.working = working
+        self.pristine = buffer[: len(working)]
         self.changed = False
-        self._words = room.view(torch.int64)
-        kind = torch.uint8 if len(working) % 8 or working.storage_offset() % 8 else torch.int64
-        self._pieces = [each.view(kind).split(_COMPARED_AT_ONCE) for each in (working, self.pristine)]
+        self._words = buffer.view(torch.int64)
+        dtype = torch.uint8 if len(working) % 8 or working.storage_offset() % 8 else torch.int64
+        self._pieces = [each.view(dtype).split(_COMPARED_AT_ONCE) for each in (working, self.pristine)]
         self.expected_checksum = 0
 
     def restore(self) -> None:
@@ -37,6 +38,7 @@ class WholeCopy:
         self.changed = self.changed or not all(map(torch.equal, *self._pieces))
 
     def checksum(self) -> torch.Tensor:
+        """Return a sum of the pristine bytes, which changes if a store out of bounds hits them."""
         return self._words.sum()
 
     def before(self, layout: Layout, offset: int) -> torch.Tensor:
@@ -44,21 +46,22 @@ class WholeCopy:
         return layout.over(self.pristine, offset)
 
 
-class MostlyWritten(Exception):
-    """The first launch that changes a region shows that it needs a `WholeCopy`."""
+class NeedsWholeCopy(Exception):
+    """The first launch that changes a large region has shown that a BlockCopy will not do for it."""
 
 
 class BlockCopy:
-    """A large region once, with the pristine bytes of only those blocks that launches write to.
+    """A BlockCopy holds a large region once, and the pristine bytes of only those blocks that launches write to.
 
     A hash of each block shows which those are, and their bytes are then fetched from the caller again. Blocks keep the
     order in which they were found, so whatever has been gathered of them earlier is a prefix of what is gathered later.
     """
 
     def __init__(self, working: torch.Tensor, fetch: Fetch) -> None:
-        self.working, self.fetch = working, fetch
+        self.working = working
+        self.fetch = fetch
         self.changed = False
-        self.must_be_whole = False  # if it is written to at all
+        self.must_be_whole = False  # any write then calls for a WholeCopy
         count = len(working) // BLOCK_BYTES
         self._blocks = working[: count * BLOCK_BYTES].view(torch.int64).view(count, -1)
         self._tail = working[count * BLOCK_BYTES :]
@@ -73,14 +76,15 @@ class BlockCopy:
         self._scatter(self._saved)
 
     def note_changes(self) -> None:
+        """Save the pristine bytes of newly written blocks. Raise NeedsWholeCopy if the first write has too many."""
         differs = self._hash_blocks() != self._hashes
         differs[self._written] = False
         found = differs.nonzero().flatten()
         if not self.changed:
-            if not len(found) and torch.equal(self._tail, self._saved.view(torch.uint8)[0, : len(self._tail)]):
+            if not len(found) and torch.equal(self._tail, self._tail_in(self._saved)):
                 return
             if self.must_be_whole or len(found) > _MOST_WRITTEN * len(self._blocks):
-                raise MostlyWritten
+                raise NeedsWholeCopy
             self.changed = True
         if len(found):
             self._save(found)
@@ -112,16 +116,18 @@ class BlockCopy:
         return blocks.view(dtype).flatten()
 
     def _hash_blocks(self) -> torch.Tensor:
-        # Of half words, since two flipped signs would cancel in the top bit of a whole one.
+        # Half words are summed, since two flipped signs would cancel in the top bit of a whole one.
         parts = self._blocks.view(torch.int32).split(_HASHED_AT_ONCE)
         return torch.cat([(part * self._weights).sum(1) for part in parts])
 
     def _save(self, found: torch.Tensor) -> None:
+        """Fetch the pristine bytes of these blocks from the caller, and add them to the saved ones."""
         known = len(self._saved)
         saved = self._saved.new_empty(known + len(found), self._blocks.shape[1])
         saved[:known] = self._saved
         self.fetch(saved[known:].view(torch.uint8).flatten(), _runs(found.tolist()))
-        self._saved, self._written = saved, torch.cat([self._written, found])
+        self._saved = saved
+        self._written = torch.cat([self._written, found])
         self.expected_checksum += int(saved[known:].sum())
         self.expected_checksum = (self.expected_checksum + (1 << 63)) % (1 << 64) - (1 << 63)  # as an int64 wraps
 
@@ -133,8 +139,12 @@ class BlockCopy:
         return rows
 
     def _scatter(self, rows: torch.Tensor) -> None:
-        self._tail.copy_(rows.view(torch.uint8)[0, : len(self._tail)])
+        """Write rows that are laid out as by `_gather` back into the working copy."""
+        self._tail.copy_(self._tail_in(rows))
         self._blocks.index_copy_(0, self._written, rows[1:])
+
+    def _tail_in(self, rows: torch.Tensor) -> torch.Tensor:
+        return rows.view(torch.uint8)[0, : len(self._tail)]
 
 
 def _runs(blocks: list[int]) -> list[Piece]:
@@ -147,3 +157,9 @@ def _runs(blocks: list[int]) -> list[Piece]:
         else:
             pieces.append((block * BLOCK_BYTES, position * BLOCK_BYTES, BLOCK_BYTES))
     return pieces
+
+
+def over_storage(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
+    """Return a tensor with the same layout in another storage."""
+    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -1,4 +1,4 @@
-"""Keeping one config's replacements of library functions away from the other configs in its worker."""
+"""A config may monkey-patch a library's functions. This module keeps that from the other configs in its worker."""
 
 import operator
 import sys
@@ -18,6 +18,8 @@ _ABSENT = object()
 
 @dataclass(frozen=True)
 class _Patch:
+    """A _Patch is one attribute of a module, or of `torch.Tensor`, that a job has replaced."""
+
     owner: Any
     name: str
     original: object
@@ -29,31 +31,31 @@ class _Patch:
 
 
 class Patches:
-    """Finds what a job's first launch has replaced, and from then on has that in place for its own launches only."""
+    """Patches finds what a job's first launch has replaced, and from then on applies that to its own launches only."""
 
     def __init__(self) -> None:
-        self._snapshots: dict[int, tuple[Any, dict[str, Any]]] = {}  # of each module's attributes
-        self._modules = 0
-        self._of_job: dict[int, list[_Patch]] = {}
+        self._snapshots: dict[int, tuple[Any, dict[str, Any]]] = {}  # each module and its attributes, by its id
+        self._module_count = 0
+        self._by_job: dict[int, list[_Patch]] = {}
         self._confirmed: set[int] = set()
 
     def has_any(self, job: int) -> bool:
-        return bool(self._of_job.get(job))
+        return bool(self._by_job.get(job))
 
     @contextmanager
-    def of(self, job: int) -> Iterator[None]:
-        """Launch the job within this."""
-        is_first = job not in self._of_job
+    def applied(self, job: int) -> Iterator[None]:
+        """Apply the job's patches within the block. If this is its first launch, record those that it makes."""
+        is_first = job not in self._by_job
         if is_first:
             self._watch_new_modules()
-        for patch in self._of_job.get(job, ()):
+        for patch in self._by_job.get(job, ()):
             _set(patch.owner, patch.name, patch.replacement)
         try:
             yield
         finally:
             if is_first:
-                self._of_job[job] = list(self._made())
-            for patch in self._of_job[job]:
+                self._by_job[job] = list(self._find_patches())
+            for patch in self._by_job[job]:
                 _set(patch.owner, patch.name, patch.original)
 
     def confirm(self, job: int, launch: Callable[[], None]) -> None:
@@ -61,11 +63,11 @@ class Patches:
         if job in self._confirmed or not self.has_any(job):
             return
         self._confirmed.add(job)
-        patches = self._of_job[job]
+        patches = self._by_job[job]
         try:
             launch()
         finally:
-            self._of_job[job] = [each for each in patches if each.is_in_place]
+            self._by_job[job] = [each for each in patches if each.is_in_place]
             for patch in patches:
                 if patch.is_in_place:
                     _set(patch.owner, patch.name, patch.original)
@@ -76,19 +78,21 @@ class Patches:
     def look_again(self, job: int) -> None:
         """Take the job's next launch for its first, since that one stopped early."""
         if not self.has_any(job):
-            self._of_job.pop(job, None)
+            self._by_job.pop(job, None)
 
     def _watch_new_modules(self) -> None:
-        if len(sys.modules) == self._modules:
+        """Take snapshots of the public modules, if any has been imported since the last ones."""
+        if len(sys.modules) == self._module_count:
             return
-        self._modules = len(sys.modules)
+        self._module_count = len(sys.modules)
         modules = [module for name, module in list(sys.modules.items()) if _is_public(name)]
         for owner in (torch.Tensor, *(each for each in modules if isinstance(each, types.ModuleType))):
             self._snapshots[id(owner)] = owner, dict(vars(owner))
 
-    def _made(self) -> Iterator[_Patch]:
+    def _find_patches(self) -> Iterator[_Patch]:
+        """Yield the functions that differ from the snapshots. Other changes are taken into the snapshots."""
         # A library may patch another as it is imported, and that is meant to last.
-        has_imported = len(sys.modules) != self._modules
+        has_imported = len(sys.modules) != self._module_count
         for owner, before in self._snapshots.values():
             now = vars(owner)
             if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):

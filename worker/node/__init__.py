@@ -1,1 +1,1 @@
-"""The supervisor of one host's workers."""
+"""A node starts, kills and reaps the workers of one host, as its coordinator asks."""

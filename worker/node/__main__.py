@@ -1,4 +1,4 @@
-"""The node program: of a private pool, of `tunepool serve` and of `tunepool worker`."""
+"""This is the node program, which a private pool, `tunepool serve` and `tunepool worker` all start."""
 
 import logging
 import shutil
@@ -10,7 +10,7 @@ from tunepool.protocol.transport import Refused
 from tunepool.runtime.backends.cuda_driver import warn_if_under_mps
 from tunepool.runtime.host.files import PrivateFolder, remove_abandoned
 from tunepool.runtime.host.processes import LOG_FORMAT, Lifetime, take_startup
-from tunepool.worker.node.membership import serve
+from tunepool.worker.node.session import serve
 from tunepool.worker.node.supervisor import Supervisor
 
 
@@ -24,7 +24,7 @@ def main() -> int:
         with ExitStack() as stack:
             scratch = startup.folder or stack.enter_context(closing(PrivateFolder())).path
             supervisor = stack.enter_context(closing(Supervisor(startup, scratch)))
-            remove_abandoned()  # while the templates do their imports
+            remove_abandoned()  # while the fork servers do their imports
             serve(startup, supervisor, lifetime)
     except Refused as error:
         logging.error("%s", error)

@@ -1,4 +1,4 @@
-"""Making sure that nothing a worker started outlives it."""
+"""These functions make sure that nothing that a worker has started outlives it."""
 
 import contextlib
 import os
@@ -17,8 +17,8 @@ def kill_group(leader: int) -> None:
 
 def end_children(keep: Container[int] = ()) -> None:
     """Kill and reap this process's children, and then the orphans that they leave to it."""
-    while doomed := [child.pid for child in psutil.Process().children() if child.pid not in keep]:
-        for pid in doomed:
+    while children := [child.pid for child in psutil.Process().children() if child.pid not in keep]:
+        for pid in children:
             os.kill(pid, signal.SIGKILL)
-        for pid in doomed:
+        for pid in children:
             os.waitpid(pid, 0)

@@ -1,4 +1,4 @@
-"""Starting and stopping a node's workers, through their templates, and hearing of their deaths."""
+"""A node starts and stops its workers through fork servers, which also report their exits."""
 
 import collections
 import contextlib
@@ -15,28 +15,30 @@ from tunepool.protocol.types import digest
 from tunepool.runtime.host import env
 from tunepool.runtime.host.files import own_folder
 from tunepool.runtime.host.processes import adopt_orphans, describe_exit
-from tunepool.worker.assignment import Assignment, Kind
 from tunepool.worker.node import host, output, reaping
+from tunepool.worker.spec import WorkerKind, WorkerSpec
 
 
-class _TemplateProcess:
-    def __init__(self, kind: Kind, scratch: str) -> None:
-        self.pipe, theirs = multiprocessing.Pipe()
+class _ForkServerProcess:
+    """A _ForkServerProcess is the node's handle on one fork server."""
+
+    def __init__(self, kind: WorkerKind, scratch: str) -> None:
+        self.pipe, child_end = multiprocessing.Pipe()
         self.log = output.new_log(scratch)
         self.workers: set[str] = set()
-        with theirs:
+        with child_end:
             command = [
                 sys.executable,
                 "-u",
                 "-m",
-                "tunepool.worker.node.template",
+                "tunepool.worker.node.forkserver",
                 kind.value,
-                str(theirs.fileno()),
+                str(child_end.fileno()),
             ]
             self.process = subprocess.Popen(
                 command,
-                env=env.for_compilers() if kind is Kind.COMPILE else None,
-                pass_fds=[theirs.fileno()],
+                env=env.for_compilers() if kind is WorkerKind.COMPILE else None,
+                pass_fds=[child_end.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=self.log,
                 stderr=self.log,
@@ -44,60 +46,75 @@ class _TemplateProcess:
                 start_new_session=True,  # Ctrl-C is for the node to deal with
             )
 
-    def tell(self, request: Assignment | str) -> None:
+    def send(self, request: WorkerSpec | str) -> None:
+        """Ask the server to start the worker with this spec, or to kill the worker of this name."""
         with contextlib.suppress(ConnectionError):  # its death is dealt with when the pipe is next read
             self.pipe.send(request)
 
 
 class Supervisor:
+    """A Supervisor keeps a fork server for each kind of worker, and knows which workers each has started."""
+
     def __init__(self, startup: NodeStartup, scratch: str) -> None:
         adopt_orphans()
         self._startup = startup
         self._scratch = scratch
-        self._locks = host.lock_folder()
+        self._lock_folder = host.lock_folder()
         self._cores = collections.deque(host.core_names())
-        self._templates: dict[Kind, _TemplateProcess] = {}
-        for device in startup.devices if startup.cores == 0 else (None, *startup.devices):
-            self._template(Kind.of(device))
+        self._servers: dict[WorkerKind, _ForkServerProcess] = {}
+        if startup.cores != 0:
+            self._server_for(WorkerKind.COMPILE)
+        for device in startup.devices:
+            self._server_for(WorkerKind.of(device))
 
     @property
-    def pipes(self) -> dict[int, Kind]:
-        """The descriptors that are readable when there is something to `hear`."""
-        return {template.pipe.fileno(): kind for kind, template in self._templates.items()}
+    def pipes(self) -> dict[int, WorkerKind]:
+        """Return the descriptors that become readable when `read_exits` has something to return for a kind."""
+        return {server.pipe.fileno(): kind for kind, server in self._servers.items()}
 
-    def start(self, order: StartWorker) -> None:
+    def start(self, message: StartWorker) -> None:
         own_folder(Path(self._scratch))
-        kind, visible_gpu, locks = Kind.of(order.device), "", []
-        if order.device is None:
+        kind = WorkerKind.of(message.device)
+        visible_gpu = ""
+        locks = []
+        if message.device is None:
             self._cores.rotate(-1)  # each worker tries another core's lock first
             locks = list(self._cores)
-        elif kind is Kind.GPU:
-            visible_gpu, locks = order.device.id, [order.device.id]
-        paths = tuple(str(self._locks / name) for name in locks)
-        endpoint, growth = self._startup.endpoint, self._startup.growth_mib << 20
-        template = self._template(kind)
-        template.workers.add(order.worker)
-        scratch = self._scratch_of(order.worker)
-        template.tell(Assignment(order.worker, endpoint, order.device, visible_gpu, paths, scratch, growth))
+        elif kind is WorkerKind.GPU:
+            visible_gpu = message.device.id
+            locks = [message.device.id]
+        spec = WorkerSpec(
+            name=message.worker,
+            endpoint=self._startup.endpoint,
+            device=message.device,
+            visible_gpu=visible_gpu,
+            locks=tuple(str(self._lock_folder / name) for name in locks),
+            scratch=self._scratch_of(message.worker),
+            growth_bytes=self._startup.growth_mib << 20,
+        )
+        server = self._server_for(kind)
+        server.workers.add(message.worker)
+        server.send(spec)
 
     def stop(self, worker: str) -> None:
-        for template in self._templates.values():
-            if worker in template.workers:
-                template.tell(worker)
+        for server in self._servers.values():
+            if worker in server.workers:
+                server.send(worker)
 
     def stop_all(self) -> None:
-        for template in self._templates.values():
-            for worker in template.workers:
-                template.tell(worker)
+        for server in self._servers.values():
+            for worker in server.workers:
+                server.send(worker)
 
-    def hear(self, kind: Kind) -> list[WorkerExited]:
-        template = self._templates[kind]
+    def read_exits(self, kind: WorkerKind) -> list[WorkerExited]:
+        """Return the next exit that this kind's server reports. If it has died, return those of all its workers."""
+        server = self._servers[kind]
         try:
-            report: WorkerExited = template.pipe.recv()
+            report: WorkerExited = server.pipe.recv()
         except (EOFError, ConnectionError):
-            reports = self._bury(self._templates.pop(kind))
+            reports = self._on_server_exit(self._servers.pop(kind))
         else:
-            template.workers.remove(report.worker)
+            server.workers.remove(report.worker)
             reports = [report]
         for each in reports:
             shutil.rmtree(self._scratch_of(each.worker), ignore_errors=True)
@@ -109,15 +126,15 @@ class Supervisor:
     def _scratch_of(self, worker: str) -> str:
         return f"{self._scratch}/worker-{digest(worker)}"
 
-    def _template(self, kind: Kind) -> _TemplateProcess:
-        if kind not in self._templates:
-            self._templates[kind] = _TemplateProcess(kind, self._scratch)
-        return self._templates[kind]
+    def _server_for(self, kind: WorkerKind) -> _ForkServerProcess:
+        if kind not in self._servers:
+            self._servers[kind] = _ForkServerProcess(kind, self._scratch)
+        return self._servers[kind]
 
-    def _bury(self, template: _TemplateProcess) -> list[WorkerExited]:
-        """A template has died, and its workers with it. The next order starts another."""
-        ending = describe_exit(template.process.wait())
-        reaping.end_children(keep=[other.process.pid for other in self._templates.values()])
-        with template.log, template.pipe:
-            reason = f"its template process {ending}\n{output.last_words(template.log)}"
-        return [WorkerExited(worker, -signal.SIGKILL, reason) for worker in template.workers]
+    def _on_server_exit(self, server: _ForkServerProcess) -> list[WorkerExited]:
+        """Clean up after a server that has died, and its workers with it. The next StartWorker starts another."""
+        ending = describe_exit(server.process.wait())
+        reaping.end_children(keep=[other.process.pid for other in self._servers.values()])
+        with server.log, server.pipe:
+            reason = f"its fork server {ending}\n{output.summarize_log(server.log)}"
+        return [WorkerExited(worker, -signal.SIGKILL, reason) for worker in server.workers]

@@ -1,0 +1,67 @@
+"""A compile worker turns each Compile into an artifact, without a GPU."""
+
+import os
+import pickle
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from tunepool.protocol.messages import Build, Built, Failed, Fatal, Message, Ready
+from tunepool.protocol.types import Blob, Builder, Outcome, Status
+from tunepool.runtime.build import call_build
+from tunepool.runtime.host import env
+from tunepool.runtime.host.processes import is_crash
+from tunepool.runtime.payload.code import CannotSend
+from tunepool.runtime.triton import compile as triton_compile
+from tunepool.worker import errors
+from tunepool.worker.loop import WorkerLoop
+from tunepool.worker.spec import SharedState, WorkerSpec
+
+_NICENESS = 5  # timing, and the caller's own program, come before compiling
+
+_BUILDERS: dict[Builder, Callable[[Any, Any], Blob]] = {
+    Builder.TRITON: triton_compile.compile_binary,
+    Builder.PYTHON: call_build,
+}
+
+
+def preload() -> None:
+    """Do once, in the fork server, what every compile worker would otherwise do at its first compile."""
+    triton_compile.warm_up()
+
+
+def run(spec: WorkerSpec, state: SharedState) -> NoReturn:
+    """Serve as a compile worker until this process is killed."""
+    os.nice(_NICENESS)
+    env.untune_compilers_malloc()  # a user's `build` gets the variables that the user or the node has
+    loop = WorkerLoop(spec, state)
+
+    def handle(request: Message) -> Message | None:
+        return _build(request, loop) if isinstance(request, Build) else None
+
+    loop.serve(Ready(), handle)
+
+
+def _build(request: Build, loop: WorkerLoop) -> Message:
+    task = request.compile
+    loop.adopt(request.environment)
+    if task.builder is Builder.TRITON:
+        env.tune_compilers_malloc()
+    try:
+        code = pickle.loads(task.code.data)
+        specialization = pickle.loads(task.request.data)
+    except Exception as error:
+        return Failed(errors.outcome_of(error, Status.ERROR))
+    with loop.device_locked():
+        try:
+            return Built(_BUILDERS[task.builder](code, specialization))
+        except CannotSend as error:
+            return Failed(Outcome(Status.ERROR, str(error)))
+        except (Exception, SystemExit) as error:
+            returncode = errors.killed_tool(error)
+            if returncode is None:
+                return Failed(errors.outcome_of(error, Status.COMPILE_ERROR))
+            if is_crash(returncode):
+                return Failed(Outcome(Status.COMPILE_CRASH, errors.describe(error)))
+            # The tool was killed from outside, which says nothing about the config.
+            report = Fatal(Outcome(Status.ERROR, errors.describe(error)))
+    loop.give_up(report)
