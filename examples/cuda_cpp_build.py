@@ -1,4 +1,4 @@
-"""A CUDA C++ transpose, tuned through `build=`. Needs a GPU, and `nvcc` on the PATH.
+"""Tune a CUDA C++ transpose through `build=`. This example needs a GPU, and `nvcc` on the PATH.
 
 `build` runs in the compile workers, which see no GPU, and returns a cubin. `transpose` runs in the device workers, and
 launches it through the CUDA driver, so nothing is compiled against torch or linked. The largest tiles need more static
@@ -7,6 +7,7 @@ shared memory than a kernel may have: they end as `compile_error`, and the searc
 
 import ctypes
 import functools
+import math
 import subprocess
 import tempfile
 from pathlib import Path
@@ -42,12 +43,13 @@ SPACE = tunepool.Space(
 
 
 def build(config):
+    """Compile one config, and return it with its cubin."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cu").write_text(SOURCE)
         macros = [f"-D{name}={value}" for name, value in config.items()]
         architecture = f"sm_{tunepool.build_target().arch}"
-        # With `check`, tunepool can tell an error from a killed compiler, and puts stderr into the trial's detail.
         command = ["nvcc", "--cubin", f"-arch={architecture}", *macros, "-o", "kernel.cubin", "kernel.cu"]
+        # `check=True` lets tunepool tell an error from a killed compiler, and put stderr into the trial's detail.
         subprocess.run(command, cwd=folder, stderr=subprocess.PIPE, check=True)
         return config, Path(folder, "kernel.cubin").read_bytes()
 
@@ -58,26 +60,35 @@ def driver():
 
 
 def call_driver(function, *arguments):
-    if code := getattr(driver(), function)(*arguments):
+    code = getattr(driver(), function)(*arguments)
+    if code != 0:
         raise RuntimeError(f"{function} failed with CUDA error {code}")
 
 
 @functools.cache
 def load(cubin):
-    """Into the thread's current context, which is torch's once it has done any work on the GPU."""
-    module, kernel = ctypes.c_void_p(), ctypes.c_void_p()
+    """Load a cubin into the current context, which is torch's once torch has used the GPU, and return its kernel."""
+    module = ctypes.c_void_p()
+    kernel = ctypes.c_void_p()
     call_driver("cuModuleLoadData", ctypes.byref(module), cubin)
     call_driver("cuModuleGetFunction", ctypes.byref(kernel), module, b"transpose")
     return kernel
 
 
 def transpose(built, x, y):
-    """`y[:] = x.T`, for contiguous fp32 matrices."""
+    """Write the transpose of `x` into `y`. Both are contiguous fp32 matrices."""
     config, cubin = built
-    (rows, columns), tile = x.shape, config["TILE"]
-    grid, block = (-(-rows // tile) * -(-columns // tile), 1, 1), (tile, config["THREAD_ROWS"], 1)
-    # ctypes passes a bare integer as 32 bits, so all that is wider has a type.
-    values = [*map(ctypes.c_void_p, (x.data_ptr(), y.data_ptr())), *map(ctypes.c_longlong, (rows, columns))]
+    rows, columns = x.shape
+    tile = config["TILE"]
+    grid = (math.ceil(rows / tile) * math.ceil(columns / tile), 1, 1)
+    block = (tile, config["THREAD_ROWS"], 1)
+    # ctypes passes a bare integer as 32 bits, so wider values need an explicit type.
+    values = [
+        ctypes.c_void_p(x.data_ptr()),
+        ctypes.c_void_p(y.data_ptr()),
+        ctypes.c_longlong(rows),
+        ctypes.c_longlong(columns),
+    ]
     parameters = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
     stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
     call_driver("cuLaunchKernel", load(cubin), *grid, *block, 0, stream, parameters, None)
@@ -94,4 +105,5 @@ if __name__ == "__main__":
     result = tunepool.tune(transpose, SPACE, (x, y), build=build, check=check)
     transpose(result.built, x, y)
     assert torch.equal(y, x.T)
-    print(f"right, with {result.best.config} at {2 * x.nbytes / result.best.time_us / 1e3:,.0f} GB/s")
+    gigabytes_per_second = 2 * x.nbytes / result.best.time_us / 1e3
+    print(f"right, with {result.best.config} at {gigabytes_per_second:,.0f} GB/s")

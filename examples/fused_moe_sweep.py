@@ -6,7 +6,7 @@
 The whole layer is timed: five launches, of which the two matrix products depend on the config. No binary depends on the
 batch size. Interrupt it and run it again, and it goes on from the finished trials.
 
-The parameters and one of the exports are vLLM's, but the kernels are not: to tune for vLLM, call its layer in `fn`.
+The parameters and one of the exports are vLLM's, but the kernels are not: to tune for vLLM, sweep its own layer.
 """
 
 import argparse
@@ -26,6 +26,8 @@ CHUNK = 1024
 
 
 class Layer(NamedTuple):
+    """A Layer holds the sizes of a mixture-of-experts layer."""
+
     experts: int
     top: int  # how many experts a token is routed to
     hidden: int
@@ -33,14 +35,18 @@ class Layer(NamedTuple):
 
 
 class Task(NamedTuple):
+    """A Task names the layer to tune, its batch sizes, and the configs to choose from."""
+
     layer: Layer
     batch_sizes: tuple[int, ...]
     space: tunepool.Space
 
 
 def is_plausible(config):
-    """Leaves out what cannot pay on any GPU so far. Configs that are too large for this one are found by trying."""
-    rows, columns, depth = config["BLOCK_SIZE_M"], config["BLOCK_SIZE_N"], config["BLOCK_SIZE_K"]
+    """Return whether a config could be fast on any current GPU. The search finds those too large for this one."""
+    rows = config["BLOCK_SIZE_M"]
+    columns = config["BLOCK_SIZE_N"]
+    depth = config["BLOCK_SIZE_K"]
     sums_per_thread = rows * columns // (32 * config["num_warps"])
     buffered_bytes = 2 * (rows + columns) * depth * (config["num_stages"] - 1)
     return sums_per_thread <= 128 and buffered_bytes <= 228 << 10
@@ -54,34 +60,57 @@ AXES = {
     "num_warps": [4, 8],
     "num_stages": [2, 3, 4, 5],
 }
-BASELINE = dict(zip(AXES, (64, 64, 64, 1, 4, 3), strict=True))
-TINY_AXES = dict(zip(AXES, ([16, 64], [32, 64], [64], [1, 16], [4], [3]), strict=True))
-# One GPU's share of Mixtral 8x7B, split over eight.
-FULL = Task(Layer(8, 2, 4096, 1792), (1, 16, 64, 256, 1024, 4096), tunepool.Space(AXES, where=is_plausible))
-TINY = Task(Layer(2, 2, 32, 16), (1, 3), tunepool.Space(TINY_AXES))
+BASELINE = {
+    "BLOCK_SIZE_M": 64,
+    "BLOCK_SIZE_N": 64,
+    "BLOCK_SIZE_K": 64,
+    "GROUP_SIZE_M": 1,
+    "num_warps": 4,
+    "num_stages": 3,
+}
+TINY_AXES = {
+    "BLOCK_SIZE_M": [16, 64],
+    "BLOCK_SIZE_N": [32, 64],
+    "BLOCK_SIZE_K": [64],
+    "GROUP_SIZE_M": [1, 16],
+    "num_warps": [4],
+    "num_stages": [3],
+}
+# This is one GPU's share of Mixtral 8x7B, when that is split over eight GPUs.
+FULL = Task(
+    layer=Layer(experts=8, top=2, hidden=4096, intermediate=1792),
+    batch_sizes=(1, 16, 64, 256, 1024, 4096),
+    space=tunepool.Space(AXES, where=is_plausible),
+)
+TINY = Task(
+    layer=Layer(experts=2, top=2, hidden=32, intermediate=16),
+    batch_sizes=(1, 3),
+    space=tunepool.Space(TINY_AXES),
+)
 
 
 # Triton would compile again for an integer that is 1 or a multiple of 16, so those that follow the batch size opt out.
 @triton.jit(do_not_specialize=["routes", "block_size"])
 def align_routes(choices, slots, routes, block_size, EXPERTS: tl.constexpr, CHUNK: tl.constexpr):
-    """List the routes in `slots` by expert, each expert's from the start of a block. One program for each expert.
+    """Sort the routes into `slots` by expert, and start each expert's routes at a new block.
 
-    A route is one choice of one token, numbered by its place in `choices`.
+    A route is one choice of one token, numbered by its place in `choices`. Each program handles one expert.
     """
-    expert, experts = tl.program_id(0), tl.arange(0, EXPERTS)
+    expert = tl.program_id(0)
+    experts = tl.arange(0, EXPERTS)
     counts = tl.zeros((EXPERTS,), tl.int32)
     start = 0
     while start < routes:
-        endpoint = start + tl.arange(0, CHUNK)
-        chosen = tl.load(choices + endpoint, mask=endpoint < routes, other=-1)
+        route = start + tl.arange(0, CHUNK)
+        chosen = tl.load(choices + route, mask=route < routes, other=-1)
         counts += tl.sum((chosen[:, None] == experts[None, :]).to(tl.int32), axis=0)
         start += CHUNK
     free_slot = tl.sum(tl.where(experts < expert, tl.cdiv(counts, block_size), 0)) * block_size
     start = 0
     while start < routes:
-        endpoint = start + tl.arange(0, CHUNK)
-        mine = (tl.load(choices + endpoint, mask=endpoint < routes, other=-1) == expert).to(tl.int32)
-        tl.store(slots + free_slot + tl.cumsum(mine, axis=0) - 1, endpoint, mask=mine == 1)
+        route = start + tl.arange(0, CHUNK)
+        mine = (tl.load(choices + route, mask=route < routes, other=-1) == expert).to(tl.int32)
+        tl.store(slots + free_slot + tl.cumsum(mine, axis=0) - 1, route, mask=mine == 1)
         free_slot += tl.sum(mine)
         start += CHUNK
 
@@ -102,54 +131,60 @@ def grouped_matmul(
     BLOCK_SIZE_K: tl.constexpr,
     GROUP_SIZE_M: tl.constexpr,
 ):
-    """`outputs[route] = weights[choices[route]] @ inputs[route // ROUTES_PER_INPUT]`, a block of slots at a time."""
+    """Compute `outputs[route] = weights[choices[route]] @ inputs[route // ROUTES_PER_INPUT]` for a block of slots."""
     # Programs go down a band of blocks before they go across, so that neighbours read the same weights.
     band_programs = GROUP_SIZE_M * tl.cdiv(N, BLOCK_SIZE_N)
-    band_start, place = tl.program_id(0) // band_programs * GROUP_SIZE_M, tl.program_id(0) % band_programs
+    band_start = tl.program_id(0) // band_programs * GROUP_SIZE_M
+    place = tl.program_id(0) % band_programs
     band_height = tl.minimum(blocks - band_start, GROUP_SIZE_M)
     block_slots = slots + (band_start + place % band_height) * BLOCK_SIZE_M
     first_route = tl.load(block_slots)
     if first_route < 0:
         return
     expert = tl.load(choices + first_route).to(tl.int64)
-    endpoint = tl.load(block_slots + tl.arange(0, BLOCK_SIZE_M)).to(tl.int64)[:, None]
+    route = tl.load(block_slots + tl.arange(0, BLOCK_SIZE_M)).to(tl.int64)[:, None]
     column = (place // band_height * BLOCK_SIZE_N + tl.arange(0, BLOCK_SIZE_N))[None, :]
     depth = tl.arange(0, BLOCK_SIZE_K)
-    left = inputs + endpoint // ROUTES_PER_INPUT * K + depth[None, :]
+    left = inputs + route // ROUTES_PER_INPUT * K + depth[None, :]
     right = weights + (expert * N + column) * K + depth[:, None]
     total = tl.zeros((BLOCK_SIZE_M, BLOCK_SIZE_N), tl.float32)
     for start in range(0, K, BLOCK_SIZE_K):
-        left_tile = tl.load(left + start, mask=(endpoint >= 0) & (depth[None, :] < K - start), other=0.0)
+        left_tile = tl.load(left + start, mask=(route >= 0) & (depth[None, :] < K - start), other=0.0)
         right_tile = tl.load(right + start, mask=(column < N) & (depth[:, None] < K - start), other=0.0)
         total = tl.dot(left_tile, right_tile, total)
-    tl.store(outputs + endpoint * N + column, total, mask=(endpoint >= 0) & (column < N))
+    tl.store(outputs + route * N + column, total, mask=(route >= 0) & (column < N))
 
 
 @triton.jit
 def silu_and_multiply(gate_up, outputs, N: tl.constexpr, CHUNK: tl.constexpr):
-    endpoint, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
-    gate = tl.load(gate_up + endpoint * 2 * N + column, mask=column < N).to(tl.float32)
-    up = tl.load(gate_up + endpoint * 2 * N + N + column, mask=column < N).to(tl.float32)
-    tl.store(outputs + endpoint * N + column, gate * tl.sigmoid(gate) * up, mask=column < N)
+    route = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    gate = tl.load(gate_up + route * 2 * N + column, mask=column < N).to(tl.float32)
+    up = tl.load(gate_up + route * 2 * N + N + column, mask=column < N).to(tl.float32)
+    tl.store(outputs + route * N + column, gate * tl.sigmoid(gate) * up, mask=column < N)
 
 
 @triton.jit
 def weighted_sum(answers, shares, outputs, N: tl.constexpr, TOP: tl.constexpr, CHUNK: tl.constexpr):
-    token, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
+    """Add up the answers of each token's experts, weighted by their shares."""
+    token = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * CHUNK + tl.arange(0, CHUNK)
     total = tl.zeros((CHUNK,), tl.float32)
     for choice in tl.static_range(TOP):
-        endpoint = token * TOP + choice
-        total += tl.load(shares + endpoint) * tl.load(answers + endpoint * N + column, mask=column < N).to(tl.float32)
+        route = token * TOP + choice
+        total += tl.load(shares + route) * tl.load(answers + route * N + column, mask=column < N).to(tl.float32)
     tl.store(outputs + token * N + column, total, mask=column < N)
 
 
 def fused_moe(config, x, gate_up_weights, down_weights, choices, shares):
-    """For contiguous tensors. It never waits for the GPU, so a CUDA graph can capture it.
+    """Run the layer on contiguous tensors, without waiting for the GPU, so that a CUDA graph can capture it.
 
     Scratch is allocated here. As an argument it would count as an output, and `slots` differs from config to config.
     """
-    (tokens, top), (experts, hidden, intermediate) = choices.shape, down_weights.shape
-    routes, block_size = tokens * top, config["BLOCK_SIZE_M"]
+    tokens, top = choices.shape
+    experts, hidden, intermediate = down_weights.shape
+    routes = tokens * top
+    block_size = config["BLOCK_SIZE_M"]
     # Only the GPU knows how many blocks are in use. This is the most that any routing needs.
     blocks = min(routes, (routes + experts * (block_size - 1)) // block_size)
     slots = choices.new_full((blocks * block_size,), -1)
@@ -182,7 +217,7 @@ def reference(x, gate_up_weights, down_weights, choices, shares):
 
 
 def make_arguments(layer, tokens, device):
-    """Runs in the workers, so that no weights travel. tunepool seeds torch alike in each."""
+    """Make one case's inputs. Each worker calls this with the same seed, so no weights have to be sent."""
     experts, top, hidden, intermediate = layer
     normal = functools.partial(torch.randn, dtype=torch.float16, device=device)
     gate_up_weights = normal(experts, 2 * intermediate, hidden).mul_(hidden**-0.5)
@@ -192,6 +227,7 @@ def make_arguments(layer, tokens, device):
 
 
 def sweep(task, **options):
+    """Tune the layer for each of the task's batch sizes, and return the results by batch size."""
     cases = {tokens: functools.partial(make_arguments, task.layer, tokens, DEVICE) for tokens in task.batch_sizes}
     return tunepool.sweep(
         fused_moe,
@@ -205,7 +241,7 @@ def sweep(task, **options):
     )
 
 
-def main():
+def parse_options():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--strategy", choices=["exhaustive", "random", "guided"], default="exhaustive")
     parser.add_argument("--max-trials", type=int, help="for each batch size")
@@ -218,13 +254,25 @@ def main():
     options = parser.parse_args()
     if DEVICE == "cuda" and not torch.cuda.is_available():
         parser.error("there is no GPU: set TRITON_INTERPRET=1 and pass --tiny")
-    task = TINY if options.tiny else FULL
-    task = task._replace(batch_sizes=options.batch_sizes or task.batch_sizes)
-    if min(task.batch_sizes) < 1:
+    if options.batch_sizes and min(options.batch_sizes) < 1:
         parser.error("a batch size must be at least 1")
-    budget = {"max_trials": options.max_trials, "time_budget": options.time_budget}
-    with tunepool.Pool(options.devices or ("all" if DEVICE == "cuda" else ["cpu"])):
-        results = sweep(task, strategy=options.strategy, seed=options.seed, **budget)
+    return options
+
+
+def main():
+    options = parse_options()
+    task = TINY if options.tiny else FULL
+    if options.batch_sizes:
+        task = task._replace(batch_sizes=options.batch_sizes)
+    default_devices = "all" if DEVICE == "cuda" else ["cpu"]
+    with tunepool.Pool(options.devices or default_devices):
+        results = sweep(
+            task,
+            strategy=options.strategy,
+            max_trials=options.max_trials,
+            time_budget=options.time_budget,
+            seed=options.seed,
+        )
 
     for tokens, result in results.items():
         if result.best is not None:
@@ -234,7 +282,8 @@ def main():
     tunepool.export.to_json(results, options.output / "results.json")
     tunepool.export.to_csv(results, options.output / "results.csv")
     tunepool.export.to_html(results, options.output / "report.html")
-    if failed := [tokens for tokens, result in results.items() if result.best is None]:
+    failed = [tokens for tokens, result in results.items() if result.best is None]
+    if failed:
         sys.exit(f"No config was found for the batch sizes {failed}: see the report in {options.output}.")
     tunepool.export.to_vllm(results, options.output, experts=task.layer.experts, size=task.layer.intermediate)
     print("The exports are in", options.output)

@@ -1,7 +1,7 @@
-"""A Helion matmul, tuned among a few configs, of which one stores far out of bounds.
+"""Tune a Helion matmul over three configs. One stores far out of bounds, and the summary shows it as `crashed`.
 
-Needs Helion, and a GPU or TRITON_INTERPRET=1. tunepool's summary shows that config as `crashed`. Without `configs`,
-Helion's own search chooses what to try.
+This example needs Helion, and a GPU or TRITON_INTERPRET=1. If you remove `configs`, Helion's own search chooses what to
+try.
 """
 
 import helion
@@ -32,7 +32,8 @@ def matmul(a, b):
 
 
 if __name__ == "__main__":
-    device, size = ("cuda", 1024) if torch.cuda.is_available() else ("cpu", 32)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    size = 1024 if device == "cuda" else 32
     a, b = torch.randn(2, size, size, dtype=torch.float16, device=device)
     torch.testing.assert_close(matmul(a, b).float(), a.float() @ b.float(), rtol=1e-2, atol=1e-1)
     print("right")

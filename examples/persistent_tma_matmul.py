@@ -1,4 +1,4 @@
-"""A persistent matmul that loads through host-side TMA descriptors. Needs a Hopper GPU or a later one.
+"""Tune a persistent matmul that loads through host-side TMA descriptors. This example needs a Hopper or later GPU.
 
 A descriptor's block shape depends on the config, so each config has a `pre_hook` that sets it.
 """
@@ -14,7 +14,9 @@ import tunepool
 
 
 def set_block_shapes(arguments):
-    rows, columns, depth = arguments["BM"], arguments["BN"], arguments["BK"]
+    rows = arguments["BM"]
+    columns = arguments["BN"]
+    depth = arguments["BK"]
     arguments["a"].block_shape = [rows, depth]
     arguments["b"].block_shape = [depth, columns]
     arguments["c"].block_shape = [rows, columns]
@@ -31,7 +33,8 @@ CONFIGS = [
 def persistent_matmul(a, b, c, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr):
     tiles_in_row = tl.cdiv(N, BN)
     for tile in range(tl.program_id(0), tl.cdiv(M, BM) * tiles_in_row, tl.num_programs(0)):
-        row, column = tile // tiles_in_row * BM, tile % tiles_in_row * BN
+        row = tile // tiles_in_row * BM
+        column = tile % tiles_in_row * BN
         total = tl.zeros((BM, BN), tl.float32)
         for depth in range(0, K, BK):
             total = tl.dot(a.load([row, depth]), b.load([depth, column]), total)
@@ -39,7 +42,8 @@ def persistent_matmul(a, b, c, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: 
 
 
 def matmul(a, b):
-    (M, K), N = a.shape, b.shape[1]
+    M, K = a.shape
+    N = b.shape[1]
     c = a.new_empty(M, N)
     # The hook replaces these block shapes before every launch.
     descriptors = [TensorDescriptor.from_tensor(each, [1, 8]) for each in (a, b, c)]

@@ -1,4 +1,4 @@
-"""A split-K matmul that adds its partial products to `c` with atomics. Needs a GPU.
+"""Tune a split-K matmul that adds its partial products to `c` with atomics. This example needs a GPU.
 
 Trials run on copies of `c`, so the first call adds exactly once, even without `restore_value`. The configs sum in
 different orders, and a reference checks each of them.
@@ -37,8 +37,9 @@ def split_k_matmul(a, b, c, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.
 
 
 def add_product(a, b, c):
-    """`c += a @ b`, for contiguous matrices."""
-    (M, K), N = a.shape, b.shape[1]
+    """Add `a @ b` to `c`. All three matrices are contiguous."""
+    M, K = a.shape
+    N = b.shape[1]
 
     def grid(meta):
         return triton.cdiv(M, meta["BM"]), triton.cdiv(N, meta["BN"]), meta["SPLITS"]

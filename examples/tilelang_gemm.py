@@ -1,6 +1,6 @@
-"""A TileLang GEMM, tuned over its tiles and stages. Needs a GPU, `nvcc`, and the extra `tilelang`.
+"""Tune a TileLang GEMM over its tiles and stages. This example needs a GPU, `nvcc`, and the extra `tilelang`.
 
-One config is planted: it stores far outside its output, ends as `crashed`, and the search goes on. The largest tiles
+One config has a planted bug: it stores far outside its output, so it ends as `crashed`. The largest tiles
 need more shared memory than a block may use, and end as `too_large`. A second run finds the winner in the store.
 """
 
@@ -17,12 +17,12 @@ SPACE = [
     for block_k in (32, 128)
     for stages in (2, 4)
 ]
-# TileLang would drop the stray store, so this config also turns its guards off.
-FAULTY = SPACE[0] | {"stray": 1 << 40, "__pass_configs__": {"tl.disable_safe_memory_legalize": True}}
+# TileLang would drop the out-of-bounds store, so this config also turns off TileLang's bounds checks.
+FAULTY = SPACE[0] | {"bad_offset": 1 << 40, "__pass_configs__": {"tl.disable_safe_memory_legalize": True}}
 
 
 @tilelang.jit(out_idx=[-1])
-def gemm(m, n, k, block_m, block_n, block_k, stages, stray=0):
+def gemm(m, n, k, block_m, block_n, block_k, stages, bad_offset=0):
     @T.prim_func
     def kernel(a: T.Tensor((m, k), T.float16), b: T.Tensor((k, n), T.float16), c: T.Tensor((m, n), T.float16)):
         with T.Kernel(T.ceildiv(n, block_n), T.ceildiv(m, block_m), threads=128) as (column, row):
@@ -35,8 +35,8 @@ def gemm(m, n, k, block_m, block_n, block_k, stages, stray=0):
                 T.copy(b[step * block_k, column * block_n], b_tile)
                 T.gemm(a_tile, b_tile, total)
             T.copy(total, c[row * block_m, column * block_n])
-            if stray:
-                c[0, T.int64(stray) + row] = 0
+            if bad_offset:
+                c[0, T.int64(bad_offset) + row] = 0
 
     return kernel
 
@@ -49,4 +49,5 @@ if __name__ == "__main__":
     kernel, result = tune(gemm, [FAULTY, *SPACE], (a, b), fixed={"m": m, "n": n, "k": k}, check=check)
     torch.testing.assert_close(kernel(a, b).float(), a.float() @ b.float(), rtol=1e-2, atol=1e-1)
     print(f"the planted config: {result.trials[0].status}")
-    print(f"right, with {result.best.config} at {2 * m * n * k / result.best.time_us / 1e6:,.0f} TFLOP/s")
+    teraflops = 2 * m * n * k / result.best.time_us / 1e6
+    print(f"right, with {result.best.config} at {teraflops:,.0f} TFLOP/s")

@@ -1,4 +1,4 @@
-"""The sweep and `build` examples: as far as they go without a GPU, and for real with one."""
+"""These tests run the fused-MoE and CUDA C++ examples, in full on a GPU and as far as they go without one."""
 
 import csv
 import json
@@ -20,6 +20,7 @@ needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
 
 def run_example(name, *arguments):
+    """Run an example as a script, and return its stdout and stderr."""
     command = [sys.executable, EXAMPLES / f"{name}.py", *arguments]
     process = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
     assert process.returncode == 0, process.stderr
@@ -27,9 +28,13 @@ def run_example(name, *arguments):
 
 
 def run_with_examples(folder, source):
-    """In a process of its own, since Triton decides at its import whether it interprets."""
-    path = os.pathsep.join(filter(None, [str(EXAMPLES), str(EXAMPLES.parent / "tests"), os.environ.get("PYTHONPATH")]))
-    return json.loads(run_script(folder, source, env={"PYTHONPATH": path})[0])
+    """Run a script that may import the examples, and return the JSON that it prints.
+
+    The script gets a process of its own, because Triton decides at import whether it interprets.
+    """
+    folders = [str(EXAMPLES), str(EXAMPLES.parent / "tests"), os.environ.get("PYTHONPATH")]
+    output, _ = run_script(folder, source, env={"PYTHONPATH": os.pathsep.join(filter(None, folders))})
+    return json.loads(output)
 
 
 @pytest.mark.slow
@@ -48,7 +53,7 @@ def test_the_moe_layer_equals_its_reference(device, tmp_path):
             return float((found - expected).abs().max() / expected.abs().max())
 
         torch.manual_seed(0)
-        moe.CHUNK = 32  # so that small sizes take several
+        moe.CHUNK = 32  # small sizes then span several chunks
         print(json.dumps({
             "one token": error(moe.Layer(8, 2, 64, 32), 1, (16, 32, 64, 1)),
             "ragged": error(moe.Layer(5, 3, 70, 37), 23, (16, 32, 32, 4)),
@@ -85,6 +90,7 @@ def test_a_moe_config_takes_two_compiles_for_an_h100_whatever_the_batch_size(tmp
 
 
 def check_moe_sweep(folder, batch_sizes, trials, *options):
+    """Run the example's sweep, and check its log and each of its exports."""
     budget = "--strategy", "random", "--max-trials", str(trials)
     output, log = run_example("fused_moe_sweep", *budget, "--batch-sizes", *batch_sizes, "--output", folder, *options)
     assert log.count("verified by reference") == output.count("as fast as the baseline") == len(batch_sizes)
@@ -99,7 +105,7 @@ def check_moe_sweep(folder, batch_sizes, trials, *options):
 
 
 @pytest.mark.slow
-def test_the_tiny_moe_sweep_runs_to_its_exports(device, tmp_path):
+def test_the_tiny_moe_sweep_writes_its_exports(device, tmp_path):
     check_moe_sweep(tmp_path, ["1", "3"], 2, "--tiny")
 
 
@@ -109,10 +115,11 @@ def test_the_moe_sweep_is_right_at_full_size(tmp_path):
 
 
 @needs_nvcc
-def test_build_gives_a_cubin_or_the_compilers_words(cpu_pool, monkeypatch):
+def test_build_gives_a_cubin_or_the_compilers_error(cpu_pool, monkeypatch):
     def is_cubin(built):
-        assert built[1].startswith(b"\x7fELF")
-        assert b".text.transpose" in built[1]
+        _, cubin = built
+        assert cubin.startswith(b"\x7fELF")
+        assert b".text.transpose" in cubin
 
     paper_gpu.name_the_gpu(monkeypatch)
     build = runpy.run_path(str(EXAMPLES / "cuda_cpp_build.py"))["build"]
