@@ -1,13 +1,21 @@
-"""The manual's snippets, as they are written. Each test supplies the names that its snippet takes for granted."""
+"""These tests run the manual's snippets as they are written, and supply the names that each one takes for granted."""
 
-import importlib.metadata
+import os
 import re
+import shlex
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 
-from support import run_script
+from support import PATIENCE, run_script
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 ROOT = Path(__file__).parents[2]
 pytestmark = pytest.mark.slow
@@ -24,29 +32,99 @@ def make_arguments(size):
     return torch.rand(size, device=DEVICE), torch.rand(size, device=DEVICE)
 
 def fn(config, x, y):
-    out, block = torch.empty_like(x), config.get("BLOCK", 256)
+    out = torch.empty_like(x)
+    block = config.get("BLOCK", 256)
     add[(triton.cdiv(len(x), block),)](x, y, out, len(x), block, num_warps=config["num_warps"])
     return out
 
-x, y = make_arguments(n := 5000)
+n = 5000
+x, y = make_arguments(n)
 """
 
+# These parts of the tutorial's output depend on the run or on the device.
+VARYING = [
+    r"\b[0-9a-f]{8}\b",  # an id
+    r"\d[\d,]*\.[\d.]+",  # a time, or Triton's version
+    r"\d{4}-\d\d-\d\d \d\d:\d\d",
+    r"(?<=BLOCK: )\d+(?=, SHIFT: 0)",  # the ranking of the correct configs
+    r"cpu \(AMD EPYC\)",
+    r"\b10000\b",
+]
 
-def snippet(page, holding):
-    (found,) = (each for each in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.S) if holding in each)
+
+def code_blocks(page):
+    """Return the language and the text of each code block of a page, in order."""
+    return re.findall(r"```(\w+)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def snippet(page, containing):
+    """Return the page's one Python block that contains the given text."""
+    (found,) = [text for language, text in code_blocks(page) if language == "python" and containing in text]
     return found
 
 
 def run(folder, device, *parts):
+    """Run the parts as one script after the prelude, and return the lines that it prints."""
     source = "\n".join([f"DEVICE = {device!r}", PRELUDE, *map(textwrap.dedent, parts)])
-    return run_script(folder, source, env={"TUNEPOOL_HOME": str(folder / "home")})[0].splitlines()
+    output, _ = run_script(folder, source, env={"TUNEPOOL_HOME": str(folder / "home")})
+    return output.splitlines()
 
 
-def test_the_readmes_callable_and_sweep(device, tmp_path):
+def run_command(folder, command):
+    """Run one of the tutorial's commands, and return all that it prints."""
+    program, *arguments = shlex.split(command)
+    programs = {"python": [sys.executable], "tunepool": [sys.executable, "-m", "tunepool"]}
+    process = subprocess.run(
+        [*programs[program], *arguments],
+        cwd=folder,
+        env=os.environ | {"TUNEPOOL_HOME": str(folder / "home")},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=PATIENCE,
+    )
+    assert process.returncode == 0, process.stdout
+    return process.stdout
+
+
+def pattern_of(shown_line):
+    """Return a pattern for a line of the tutorial's output, in which `...` and the varying parts match anything."""
+    fixed_parts = re.split("|".join([r"\.\.\.", *VARYING]), " ".join(shown_line.split()))
+    return ".*".join(map(re.escape, fixed_parts))
+
+
+def check_console_block(folder, block):
+    """Run each command of a block, and check that it prints every line that is shown below it."""
+    for transcript in re.split(r"^\$ ", block, flags=re.MULTILINE)[1:]:
+        command, *shown_lines = transcript.splitlines()
+        output = run_command(folder, command)
+        printed_lines = [" ".join(line.split()) for line in output.splitlines()]
+        for shown in shown_lines:
+            pattern = pattern_of(shown)
+            assert any(re.fullmatch(pattern, line) for line in printed_lines), f"{shown}\nis not in\n{output}"
+
+
+def test_the_tutorial_prints_what_it_shows(device, tmp_path):
+    script = tmp_path / "add.py"
+    for language, text in code_blocks("docs/tutorial.md"):
+        if language == "python" and not script.exists():
+            script.write_text(text)
+        elif language == "python":
+            # The reader adds this line below the one that defines `configs`.
+            script.write_text(re.sub(r"^configs = .*\n", rf"\g<0>{text}", script.read_text(), flags=re.MULTILINE))
+        elif language == "console":
+            if device == "cuda":
+                text = text.replace("the worker died of SIGSEGV (Segmentation fault)", "...illegal memory access...")
+            check_console_block(tmp_path, text)
+    assert "configs.append" in script.read_text()
+
+
+def test_the_readmes_tune_and_sweep_run(device, tmp_path):
     # A test has one GPU at most.
     tune = snippet("README.md", "tunepool.tune(").replace('"cuda:0", "cuda:1"', repr(device))
     given = """
-        space, default = {"BLOCK": [128, 1024], "num_warps": [4]}, {"BLOCK": 128, "num_warps": 4}
+        space = {"BLOCK": [128, 1024], "num_warps": [4]}
+        default = {"BLOCK": 128, "num_warps": 4}
         cases = {size: functools.partial(make_arguments, size) for size in (16, 512)}
     """
     (best,) = run(tmp_path, device, tune, given, snippet("README.md", "tunepool.sweep("))
@@ -54,20 +132,25 @@ def test_the_readmes_callable_and_sweep(device, tmp_path):
     assert "baseline" in (tmp_path / "report.html").read_text()
 
 
-def test_a_sweep_and_a_strategy_of_ones_own(device, tmp_path):
-    given = 'moe, DEFAULT = fn, {"BM": 64, "BN": 64, "num_warps": 4, "num_stages": 3}'
+def test_the_sweep_and_the_custom_strategy_run(device, tmp_path):
+    given = """
+        moe = fn
+        DEFAULT = {"BM": 64, "BN": 64, "num_warps": 4, "num_stages": 3}
+    """
     sweep = snippet("docs/sweeps.md", "tunepool.Space(")
-    sweep = sweep if device == "cuda" else sweep.replace('"all"', '["cpu"]')
+    if device == "cpu":
+        sweep = sweep.replace('"all"', '["cpu"]')
     lines = run(tmp_path, device, given, sweep, snippet("docs/sweeps.md", "class Descent"))
     assert [line.split()[0] for line in lines] == ["1", "16", "256", "4096"]
 
 
-def test_a_reference(device, tmp_path):
+def test_the_kernel_with_a_reference_gives_the_right_product(device, tmp_path):
     given = 'configs = [triton.Config({"BM": rows, "BN": 32, "BK": 32}) for rows in (16, 32)]'
     body = """:
-    rows, all_of_them = tl.program_id(0) * BM + tl.arange(0, BM)[:, None], tl.arange(0, 32)
-    product = tl.dot(tl.load(a + rows * K + all_of_them), tl.load(b + all_of_them[:, None] * N + all_of_them))
-    tl.store(c + rows * N + all_of_them, product)
+    rows = tl.program_id(0) * BM + tl.arange(0, BM)[:, None]
+    columns = tl.arange(0, 32)
+    product = tl.dot(tl.load(a + rows * K + columns), tl.load(b + columns[:, None] * N + columns))
+    tl.store(c + rows * N + columns, product)
 """
     use = """
         a, b, c = (torch.randn(32, 32, device=DEVICE, dtype=torch.float16) for _ in range(3))
@@ -79,17 +162,19 @@ def test_a_reference(device, tmp_path):
 
 
 @pytest.mark.gpu
-def test_autotune_launch(tmp_path):
+def test_autotune_launch_gives_the_right_sum(tmp_path):
     launch = snippet("docs/autotune-launch.md", "autotune_launch(")
     assert run(tmp_path, "cuda", "out = torch.zeros_like(x)", launch, "print(torch.equal(out, x + y))") == ["True"]
 
 
 def test_the_adapter_for_c_prints_what_it_says(tmp_path):
     source = snippet("docs/adding-a-language.md", "def tune_c")
-    assert run_script(tmp_path, source)[0] == source.rpartition("# ")[2]
+    output, _ = run_script(tmp_path, source)
+    last_comment = source.rpartition("# ")[2]
+    assert output == last_comment
 
 
 def test_the_command_for_other_vendors_installs_all_but_torch_and_triton():
-    required = [each for each in importlib.metadata.requires("tunepool") if "extra ==" not in each]
+    required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     names = sorted({re.match(r"[\w-]+", each)[0] for each in required} - {"torch", "triton"})
     assert f"pip install --no-deps .\npip install {' '.join(names)}\n" in (ROOT / "docs" / "moving.md").read_text()
