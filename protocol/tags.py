@@ -18,7 +18,7 @@ LOCATIONS = {
     "protocol.triton.launch:ZeroArguments": "tunepool.runtime.triton.launch.ZeroArguments",
     "protocol.triton.compiler_setup:StagesHook": "tunepool.runtime.triton.compile.StagesHook",
     "api.autotune:PoolAutotuner": "tunepool.api.autotune.PoolAutotuner",
-    "api.triton_kernel:_Hinted": "tunepool.api.triton_kernel._Hinted",
+    "api.triton_kernel:_Hinted": "tunepool.workloads.triton.KernelWithHints",
     "adapters.helion_candidate:Candidate": "tunepool.adapters.helion_candidate.Candidate",
     "adapters.helion_candidate:Runner": "tunepool.adapters.helion_candidate.Runner",
     "adapters.tilelang_build:Build": "tunepool.adapters.tilelang_build.Build",

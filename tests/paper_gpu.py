@@ -7,7 +7,7 @@ import torch
 import triton
 
 from support import Journal
-from tunepool.pool.pool import venue_for
+from tunepool.pool.pool import handle_for
 from tunepool.protocol.types import Target
 from tunepool.runtime.backends import cuda_driver
 from tunepool.runtime.triton.compile import NamedGpu
@@ -51,20 +51,27 @@ def jit(fn):
     return kernel
 
 
-def _as_h100(venue):
-    return dataclasses.replace(venue, devices=(dataclasses.replace(venue.devices[0], target=H100),))
+def _as_h100(handle):
+    return dataclasses.replace(handle, devices=(dataclasses.replace(handle.devices[0], target=H100),))
+
+
+def _handle_for_a_kernel(pool, model):
+    return _as_h100(handle_for(None, None)) if model == "H100" else handle_for(pool, model)
 
 
 def name_the_gpu(monkeypatch):
     """Have `build` compile for that GPU. `fn` still runs on a cpu device."""
-    monkeypatch.setattr("tunepool.api.callable_search.venue_for", lambda *choice: _as_h100(venue_for(*choice)))
+    for module in ("search", "cases"):
+        monkeypatch.setattr(f"tunepool.search.{module}.handle_for", lambda *choice: _as_h100(handle_for(*choice)))
 
 
 def be_the_caller(patch):
     """Of kernels that are tuned for that GPU, in the default pool. `patch` is like `setattr`."""
-    from tunepool.api import site
+    from tunepool.search import search
+    from tunepool.workloads.kernel import KernelWorkload
 
-    patch(site, "_venue", lambda subject, options: _as_h100(venue_for(None, None)))
+    patch(KernelWorkload, "required_model", lambda workload: "H100")
+    patch(search, "handle_for", _handle_for_a_kernel)
     patch(torch.cuda, "synchronize", lambda: None)
     patch(torch.cuda, "current_device", lambda: 0)
     patch(torch.cuda, "get_rng_state", lambda device: None)

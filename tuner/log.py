@@ -1,17 +1,18 @@
-"""What the user sees of a search: a bar or log lines while it runs, and a summary at its end."""
+"""What the user sees of a search: a bar or log lines while it runs, a summary at its end, and advice to paste."""
 
+import json
 import logging
 import math
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from tunepool.protocol.types import Status
 from tunepool.results import Result, Trial, failures_by_cause, indented, label
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # it is imported only once there is a bar to show
     import rich.progress
 
 logger = logging.getLogger("tunepool")
@@ -19,12 +20,13 @@ _QUIET_SECONDS = 1.0
 _LINE_SECONDS = 5.0
 _DETAIL_LINES = 4
 # These are routine in a large space, so the summary names only a few of each cause.
-_ROUTINE, _ROUTINE_SHOWN = (Status.TOO_LARGE, Status.COMPILE_ERROR), 5
-_terminal = threading.Lock()  # one bar at a time
+_ROUTINE = (Status.TOO_LARGE, Status.COMPILE_ERROR)
+_ROUTINE_SHOWN = 5
+_terminal = threading.Lock()  # it shows one bar at a time
 
 
 class _DefaultHandler(logging.Handler):
-    """Prints to stderr, unless the program has set up logging of its own."""
+    """This handler prints to stderr, unless the program has set up logging of its own."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if sys.stderr is not None and logger.handlers == [self] and not logging.getLogger().handlers:
@@ -40,37 +42,63 @@ if logger.level == logging.NOTSET:
 
 
 class Progress:
-    """Of a search, or of all the cases of a sweep, each on its own thread."""
+    """A progress display counts the trials of one search, or of all the cases of a sweep from their own threads."""
 
     def __init__(self, name: str, total: int | None, quiet: bool = False) -> None:
-        self._name, self._total = name, total
+        self._name = name
+        self._total = total
         self._began = time.monotonic()
         self._next_line = math.inf if quiet else self._began + _QUIET_SECONDS
         self._bar: rich.progress.Progress | None = None
-        self._counts: dict[int, tuple[int, int]] = {}  # tried and failed, by case
+        self._done: dict[int, int] = {}  # by case
+        self._failed: dict[int, int] = {}
         self._lock = threading.Lock()
 
-    def update(self, case: int, done: int, failed: int) -> None:
+    def update(self, case: int, done: int, failed: int, *, show: bool = True) -> None:
+        """Set how many of a case's configs have been tried and have failed, and show the totals if it is time to."""
         with self._lock:
-            self._counts[case] = done, failed
-            if time.monotonic() >= self._next_line and logger.isEnabledFor(logging.INFO):
-                self._show(*map(sum, zip(*self._counts.values(), strict=True)))
+            self._done[case] = done
+            self._failed[case] = failed
+            if show and time.monotonic() >= self._next_line and logger.isEnabledFor(logging.INFO):
+                self._show(sum(self._done.values()), sum(self._failed.values()))
 
-    def finish(self, case: int, done: int, failed: int) -> None:
+    def close(self) -> None:
+        """Remove the bar, and show no more progress."""
         with self._lock:
-            self._counts[case] = done, failed
+            self._next_line = math.inf
+            if self._bar is not None:
+                self._bar.stop()
+                self._bar = None
+                _terminal.release()
+
+    def summarize(self, title: str, result: Result, unverified_reason: str, dropped: int) -> None:
+        """Log the winner. `dropped` counts the configs that the search did not wait for at its end."""
+        checked = f"not verified: {unverified_reason}" if unverified_reason else f"verified by {result.verified}"
+        winner = f"{title}: best is {label(result.best.config)} at {result.best.time_us:,.2f} us"
+        if result.gain is not None:
+            winner += f", {result.gain:.2f}x as fast as the baseline"
+        if result.cache_hit:
+            logger.info("%s (stored result for %s; %s)", winner, result.gpu, checked)
+        else:
+            timed = sum(trial.status is Status.OK for trial in result.trials)
+            seconds = time.monotonic() - self._began
+            effort = f"{timed} of {len(result.trials)} configs timed on {result.gpu} in {seconds:.1f} s"
+            if dropped:
+                effort += f", and {dropped} more not waited for"
+            logger.info("%s (%s; %s)", winner, effort, checked)
+        if result.baseline is not None and result.baseline.status is not Status.OK:
+            logger.warning("%s: there is no gain to report, since the baseline is %s", title, result.baseline.status)
 
     def _show(self, done: int, failed: int) -> None:
-        racing = ", racing" if done == self._total else ""
+        racing = ["racing"] if done == self._total else []
         if self._bar is None and sys.stderr and sys.stderr.isatty() and _terminal.acquire(blocking=False):
             self._bar = self._start_bar()
         if self._bar is not None:
-            self._bar.update(
-                self._bar.task_ids[0], completed=done, state=f"{failed} failed{racing}" if failed else racing[2:]
-            )
+            state = [f"{failed} failed", *racing] if failed else racing
+            self._bar.update(self._bar.task_ids[0], completed=done, state=", ".join(state))
         else:
             count = done if self._total is None else f"{done} of {self._total}"
-            logger.info("tuning %s: %s configs tried, %d failed%s", self._name, count, failed, racing)
+            logger.info("tuning %s: %s", self._name, ", ".join([f"{count} configs tried", f"{failed} failed", *racing]))
             self._next_line = time.monotonic() + _LINE_SECONDS
 
     def _start_bar(self) -> "rich.progress.Progress":
@@ -89,37 +117,15 @@ class Progress:
         bar.start()
         return bar
 
-    def close(self) -> None:
-        with self._lock:
-            self._next_line = math.inf
-            if self._bar is not None:
-                self._bar.stop()
-                self._bar = None
-                _terminal.release()
-
-    def summarize(self, title: str, result: Result, unverified_reason: str, dropped: int) -> None:
-        checked = f"not verified: {unverified_reason}" if unverified_reason else f"verified by {result.verified}"
-        winner = f"{title}: best is {label(result.best.config)} at {result.best.time_us:,.2f} us"
-        if result.gain is not None:
-            winner += f", {result.gain:.2f}x as fast as the baseline"
-        if result.cache_hit:
-            logger.info("%s (stored result for %s; %s)", winner, result.gpu, checked)
-        else:
-            timed = sum(trial.status is Status.OK for trial in result.trials)
-            seconds = time.monotonic() - self._began
-            effort = f"{timed} of {len(result.trials)} configs timed on {result.gpu} in {seconds:.1f} s"
-            effort += f", and {dropped} more not waited for" if dropped else ""
-            logger.info("%s (%s; %s)", winner, effort, checked)
-        if result.baseline is not None and result.baseline.status is not Status.OK:
-            logger.warning("%s: there is no gain to report, since the baseline is %s", title, result.baseline.status)
-
 
 def log_failures(name: str, trials: Sequence[Trial]) -> None:
+    """Log the failed trials, grouped by their causes."""
     for group in failures_by_cause(trials):
-        logger.log(logging.INFO if group[0].status in _ROUTINE else logging.WARNING, "%s", _failures(name, group))
+        level = logging.INFO if group[0].status in _ROUTINE else logging.WARNING
+        logger.log(level, "%s", _describe_failures(name, group))
 
 
-def _failures(name: str, group: list[Trial]) -> str:
+def _describe_failures(name: str, group: list[Trial]) -> str:
     status = group[0].status
     shown = group[:_ROUTINE_SHOWN] if status in _ROUTINE else group
     detail = group[0].detail.splitlines()
@@ -131,3 +137,31 @@ def _failures(name: str, group: list[Trial]) -> str:
     if len(shown) < len(group):
         lines.append(f"  and {len(group) - len(shown)} more")
     return "\n".join([*lines, indented("\n".join(detail))])
+
+
+def advice_to_ignore(paths: Iterable[str | int], kernel: str) -> str:
+    """Return how to leave outputs unchecked. `kernel` is the name by which a settings file reaches it, or is empty."""
+    listed = _quoted(list(dict.fromkeys(paths)))
+    advice = f"  If it is scratch, pass check=tunepool.Check(ignore={listed})"
+    return advice + (_or_in_a_file(kernel, f"ignore = {listed}") if kernel else ".")
+
+
+def advice_to_share_searches(argument: str, kernel: str) -> str:
+    """Return how to put a key argument's values into buckets."""
+    name = _quoted(argument)
+    advice = f"  To let them share, pass buckets={{{name}: triton.next_power_of_2}}"
+    return advice + _or_in_a_file(kernel, f'buckets.{name} = "triton:next_power_of_2"')
+
+
+def table_header(kernel: str) -> str:
+    """Return the line that begins a kernel's table in a settings file."""
+    return f"[kernels.{_quoted(kernel)}]"
+
+
+def _or_in_a_file(kernel: str, line: str) -> str:
+    return f", or put this in the file of `tunepool run --settings`:\n    {table_header(kernel)}\n    {line}"
+
+
+def _quoted(value: object) -> str:
+    """Write a text or a list of them, as both Python and TOML read it."""
+    return json.dumps(value, ensure_ascii=False)

@@ -3,40 +3,50 @@
 import copy
 import importlib.util
 import itertools
-import math
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tunepool.pool.pool import Pool
 from tunepool.protocol.errors import BadValue
-from tunepool.protocol.types import Device
+from tunepool.protocol.types import Device, TimingMode
 from tunepool.runtime.check import DEFAULT_CHECK, Check
-from tunepool.runtime.host import env
 from tunepool.runtime.validation import check_seconds, make_numbers_plain
 from tunepool.strategies.base import Strategy
 from tunepool.strategies.simple import Exhaustive, Random
-from tunepool.strategies.space import Space
+from tunepool.strategies.space import Space, SpaceLike, space_of
 
-EXHAUSTIVE, RANDOM, GUIDED = _NAMES = "exhaustive", "random", "guided"
-VOTERS, _FEWEST_VOTERS = 24, 3
+if TYPE_CHECKING:  # `install` may load this file, and must not load torch
+    from tunepool.runtime.payload.entries import UserTimer
+
+EXHAUSTIVE = "exhaustive"
+RANDOM = "random"
+GUIDED = "guided"
+EVENTS = "events"
+GRAPH = "graph"
+VOTERS = 24
+_FEWEST_VOTERS = 3
+_STRATEGY_NAMES = (EXHAUSTIVE, RANDOM, GUIDED)
 
 
 @dataclass(frozen=True)
 class SearchPolicy:
+    """A search policy is a caller's strategy, with its budget and its seed."""
+
     strategy: str | Strategy = EXHAUSTIVE
     max_trials: int | None = None
     time_budget: float | None = None
     seed: int | None = None
 
     def __post_init__(self) -> None:
-        wanted = f"strategy must be {', '.join(map(repr, _NAMES))} or an instance of a tunepool.Strategy"
+        wanted = f"strategy must be {', '.join(map(repr, _STRATEGY_NAMES))} or an instance of a tunepool.Strategy"
         if not isinstance(self.strategy, str | Strategy):
             raise TypeError(f"{wanted}, not {self.strategy!r}")
-        if isinstance(self.strategy, str) and self.strategy not in _NAMES:
+        if isinstance(self.strategy, str) and self.strategy not in _STRATEGY_NAMES:
             raise ValueError(f"{wanted}, not {self.strategy!r}")
         make_numbers_plain(self, "max_trials", "time_budget", "seed")
         for name in ("max_trials", "seed"):
-            if (value := getattr(self, name)) is not None and (isinstance(value, bool) or not isinstance(value, int)):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, int | None):
                 raise TypeError(f"{name} must be a whole number, not {value!r}")
         if self.max_trials is not None and self.max_trials < 1:
             raise ValueError(f"max_trials must be at least 1, not {self.max_trials}")
@@ -49,6 +59,7 @@ class SearchPolicy:
 
     @property
     def learns(self) -> bool:
+        """Return whether the strategy's choices depend on the results."""
         return self.strategy not in (EXHAUSTIVE, RANDOM)
 
     @property
@@ -57,44 +68,88 @@ class SearchPolicy:
 
     @property
     def is_fixed(self) -> bool:
-        """Whether all the configs to try are known beforehand."""
+        """Return whether all the configs to try are known beforehand."""
         return not self.learns and self.time_budget is None
 
+    def read_space(self, space: SpaceLike) -> Space:
+        """Return the user's configs as a `Space`. An iterator is read no further than the search will go."""
+        if self.strategy == EXHAUSTIVE and self.max_trials is not None:
+            return space_of(space, self.max_trials + 1)  # one more, in case the baseline is among them
+        return space_of(space)
+
     def voters(self, space: Space, seed: int) -> list[int]:
-        """A strategy that learns gathers around whatever is fast, right or wrong. So others, drawn at random, vote."""
-        count = min(VOTERS, max(_FEWEST_VOTERS, (self.max_trials or 2 * VOTERS) // 2)) if self.learns else 0
+        """Return the positions of the only configs that vote on outputs, or none if all configs do.
+
+        A strategy that learns gathers around whatever is fast, right or wrong. So its voters are drawn at random.
+        """
+        if not self.learns:
+            return []
+        count = VOTERS if self.max_trials is None else min(VOTERS, max(_FEWEST_VOTERS, self.max_trials // 2))
         return list(itertools.islice(space.shuffled_positions(seed), count))
 
-    def for_one_search(self) -> "SearchPolicy":
-        """With a strategy of its own, where the caller's serves many searches, perhaps at once."""
-        return replace(self, strategy=copy.deepcopy(self.strategy))
-
     def new_strategy(self) -> Strategy:
+        """Return the user's own strategy, or a new instance of the one that they have named."""
         if isinstance(self.strategy, Strategy):
             return self.strategy
         if self.strategy == GUIDED:
-            from tunepool.strategies.guided import Guided
+            from tunepool.strategies.guided import Guided  # scikit-learn takes a second to import
 
             return Guided()
         return Random() if self.strategy == RANDOM else Exhaustive()
 
 
-EVENTS, GRAPH = "events", "graph"
-
-
 @dataclass(frozen=True)
+class Timing:
+    """A workload's timing says how its samples are taken, and how they are shared among its configs."""
+
+    timer: str = EVENTS
+    race: bool = True
+    user_timer: "UserTimer | None" = None  # if there is one, it takes the place of the other two
+
+    @property
+    def uses_graph(self) -> bool:
+        return self.timer == GRAPH
+
+    @property
+    def mode(self) -> TimingMode:
+        if self.user_timer is not None:
+            return TimingMode.USER_TIMER
+        return TimingMode.RACE if self.race else TimingMode.FULL
+
+    @property
+    def id_parts(self) -> list[str]:
+        """Return how it differs from the default. Timings that differ so are stored apart."""
+        parts = [GRAPH] if self.uses_graph else []
+        if not self.race:
+            parts.append("in full")
+        return parts
+
+    def check_on(self, device: Device) -> None:
+        """Raise if samples cannot be taken so on this device."""
+        if self.uses_graph and device.target is None:
+            raise BadValue(f'timer="graph" needs a GPU, and this search runs on {device.model}')
+
+    def name_on(self, device: Device) -> str:
+        """Return the name of the timer that is used on this device, as `Result.timer` has it."""
+        return device.timing_method if device.target is None else self.timer
+
+
+@dataclass(frozen=True, kw_only=True)
 class Options:
+    """Options are what a user has set for a search. The check and the timing go into its workload."""
+
+    check: Check | None = DEFAULT_CHECK
+    timer: str = EVENTS
+    race: bool = True
+    policy: SearchPolicy = field(default_factory=SearchPolicy)
+    baseline: Any = None
     timeout: float = 30
     compile_timeout: float = 120
     force: bool = False
     pool: Pool | None = None
-    check: Check | None = DEFAULT_CHECK
-    policy: SearchPolicy = field(default_factory=SearchPolicy)
-    baseline: Any = None
-    timer: str = EVENTS
-    race: bool = True
-    quiet: bool = False  # no progress and no summary
-    kernel: str = ""  # the name by which a settings file reaches this search, if one does
+    gpu: str | None = None
+    quiet: bool = False  # there is no progress and no summary
+    keeps_sample: bool = False  # the policy's random draw is stored, and serves later searches whatever their seeds
 
     def __post_init__(self) -> None:
         make_numbers_plain(self, "timeout", "compile_timeout")
@@ -108,22 +163,33 @@ class Options:
             raise BadValue(f"timer must be {EVENTS!r} or {GRAPH!r}, not {self.timer!r}")
         if not isinstance(self.race, bool):
             raise TypeError(f"race must be True or False, not {self.race!r}")
+        if self.gpu is not None and not isinstance(self.gpu, str):
+            raise TypeError(f"gpu must be the name of a GPU model, not {self.gpu!r}; a Pool chooses devices")
+
+    @classmethod
+    def from_keywords(
+        cls,
+        strategy: str | Strategy = EXHAUSTIVE,
+        max_trials: int | None = None,
+        time_budget: float | None = None,
+        seed: int | None = None,
+        **others: Any,
+    ) -> "Options":
+        """Return the options that a front end's keyword arguments stand for."""
+        return cls(policy=SearchPolicy(strategy, max_trials, time_budget, seed), **others)
 
     @property
-    def since(self) -> float:
-        """What was stored before this time is ignored. A relaunch must not forget what the last attempt found."""
-        if not (self.force or env.force()):
-            return 0
-        return env.first_launched_at() or math.inf
+    def timing(self) -> Timing:
+        return Timing(self.timer, self.race)
 
-    @property
-    def method(self) -> list[str]:
-        """How its timings differ from the usual ones. That is part of their identity."""
-        return [name for name, chosen in ((GRAPH, self.timer == GRAPH), ("in full", not self.race)) if chosen]
+    def for_one_search(self, configs: list[Any]) -> "Options":
+        """Return the options of one of a kernel's many searches, which may run at the same time."""
+        options = self
+        if self.baseline is not None and self.baseline not in configs:  # it has been pruned
+            options = replace(options, baseline=None)
+        if isinstance(self.policy.strategy, Strategy):
+            options = replace(options, policy=replace(self.policy, strategy=copy.deepcopy(self.policy.strategy)))
+        return options
 
-    def timer_on(self, device: Device) -> str:
-        if device.target is not None:
-            return self.timer
-        if self.timer == GRAPH:
-            raise BadValue(f'timer="graph" needs a GPU, and this search runs on {device.model}')
-        return device.timing_method
+
+DEFAULT_OPTIONS = Options()

@@ -3,21 +3,25 @@
 import copy
 import functools
 import inspect
+import json
 import operator
+import pickle
 import types
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+from triton import knobs
 from triton.compiler import CompiledKernel, make_backend
 from triton.runtime import driver
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from tunepool.protocol.types import Target
+from tunepool.protocol.types import Blob, Target
+from tunepool.runtime.host import env
 from tunepool.runtime.payload.arguments import StandIns, like
 from tunepool.runtime.torch_modes import without_traces
 from tunepool.runtime.triton.compile import (
@@ -27,6 +31,7 @@ from tunepool.runtime.triton.compile import (
     current_stages_hook,
     gpu_target,
     load_binary,
+    ptxas_options,
 )
 from tunepool.runtime.triton.kernels import innermost_kernel, is_interpreted
 from tunepool.runtime.triton.launch import Hook, Hooks, Launch
@@ -219,3 +224,34 @@ def install(kernel: Any, key: str, specialization: Specialization, binary: Binar
     else:
         compiled = load_binary(source, binary)
     kernel.device_caches[driver.active.get_current_device()][0].setdefault(key, compiled)
+
+
+def compiler_variables() -> dict[str, str]:
+    """Return the variables with which a worker compiles as this process would."""
+    variables = env.compiler_settings()
+    # Triton reads these two once, on import. A program may set the knob, or change the variables, afterwards.
+    variables["TRITON_DEBUG"] = str(int(knobs.runtime.debug))
+    variables["PTXAS_OPTIONS"] = ptxas_options() or ""
+    unset = [("TRITON_DEBUG", "0"), ("PTXAS_OPTIONS", "")]
+    return {name: value for name, value in variables.items() if (name, value) not in unset}
+
+
+def binaries_to_files(artifacts: Iterable[Blob]) -> dict[str, bytes]:
+    """Return the files in which a winner's folder keeps these results of `compile_binary`."""
+    files: dict[str, bytes] = {}
+    for number, artifact in enumerate(artifacts):
+        binary: Binary = pickle.loads(artifact.data)
+        files |= {_file_prefix(number) + name: data for name, data in binary.files.items()}
+    return files
+
+
+def binary_from_files(files: Mapping[str, bytes]) -> Binary:
+    """Return the first binary in a winner's folder, which for a kernel is the only one."""
+    prefix = _file_prefix(0)
+    own = {name.removeprefix(prefix): data for name, data in files.items() if name.startswith(prefix)}
+    metadata = json.loads(next(data for name, data in own.items() if name.endswith(".json")))
+    return Binary(metadata["hash"], metadata["name"], own, frozenset())
+
+
+def _file_prefix(number: int) -> str:
+    return f"binary{number}-"

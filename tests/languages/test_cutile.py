@@ -235,7 +235,7 @@ def test_a_kernel_that_is_another_in_every_worker_is_tuned_here(x, caplog, monke
     def store(x):
         ct.store(x, (0,), ct.full((16,), ct.static_eval(os.getpid()), ct.int32).astype(ct.float32))
 
-    monkeypatch.setattr("tunepool.api.in_process.knobs.runtime.interpret", True)
+    monkeypatch.setattr("triton.knobs.runtime.interpret", True)
     result = autotune_launch(None, lambda _: (1,), kernel_of(store), lambda _: (x,), search_space=[0])
     assert type(result.kernel) is ct.kernel  # which holds no worker's cubin
     assert "other code in this process" in caplog.text and "tuning in this process" in caplog.text
@@ -313,8 +313,8 @@ def _this_arch():
 
 def test_where_it_cannot_be_isolated_it_is_still_applied_once(x, device, caplog, monkeypatch):
     if device == "cpu":
-        monkeypatch.setattr("tunepool.api.in_process.knobs.runtime.interpret", True)  # times by the wall clock
-    monkeypatch.setattr("tunepool.api.kernel_search.holder_of_addresses", lambda *_: "x")
+        monkeypatch.setattr("triton.knobs.runtime.interpret", True)  # times by the wall clock
+    monkeypatch.setattr("tunepool.workloads.kernel.find_raw_pointer", lambda *_: "x")
     results = [autotune_launch(None, **functions(x), search_space=[(128, SOUND), NO_POWER_OF_TWO]) for _ in range(2)]
     assert x.tolist() == [2] * SIZE and "tuning in this process" in caplog.text
     assert results[0].kernel is results[1].kernel

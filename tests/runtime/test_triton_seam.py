@@ -20,23 +20,15 @@ from triton.language.extra import libdevice
 import tunepool
 from paper_gpu import H100, PaperDriver
 from support import Journal, statuses
-from tunepool.api import winner_files
-from tunepool.client.campaign import Campaign
-from tunepool.client.course import Course
-from tunepool.client.driver import Driver
-from tunepool.client.plan import Plan
-from tunepool.options import Options
-from tunepool.pool.pool import venue_for
-from tunepool.protocol.types import Job
-from tunepool.runtime.payload.entries import Program, WorkloadPayload
-from tunepool.runtime.payload.tensors import Exporter
+from tunepool.options import Options, Timing
 from tunepool.runtime.triton import load
 from tunepool.runtime.triton.compile import NamedGpu, compile_binary, gpu_target, pack_kernel, short_formats
 from tunepool.runtime.triton.launch import Hooks
-from tunepool.runtime.triton.record import Recorder, install
+from tunepool.runtime.triton.record import Recorder, binary_from_files, install
 from tunepool.runtime.triton.source_hash import hashed_meanwhile
-from tunepool.store.store import ProblemStore, problem_on
+from tunepool.search.search import Search
 from tunepool.strategies.space import Listed
+from tunepool.workloads.callable import CallableWorkload, PreparedCallable
 
 pytestmark = pytest.mark.seam
 FACTOR = tl.constexpr(3)
@@ -102,24 +94,34 @@ class HasCubin:
         return lambda: contextlib.nullcontext(binary.files[f"{binary.name}.cubin"].index(b"\x7fELF"))
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CompileOnly(CallableWorkload):
+    """This workload's configs are a kernel's recorded launches, which are compiled and never launched."""
+
+    kernel: object
+
+    def prepare(self, device, configs, planned):
+        return PreparedCompiles(self, device, configs, planned)
+
+
+class PreparedCompiles(PreparedCallable):
+    def record(self, position):
+        self.has_winner_files = True
+        launch = super().record(position)
+        kernel = self.workload.kernel
+        task = self.configs.config_at(position).specialization.task(kernel, pack_kernel(kernel))
+        launch.compiles = lambda: (task,)
+        launch.runnable = lambda: HasCubin(task.id)
+        return launch
+
+
 def compile_through(pool, kernel, recordings, compile_timeout=120):
-    inputs = Exporter({})
-    tasks = [recording.specialization.task(kernel, pack_kernel(kernel)) for recording in recordings]
-    jobs = [Job(task.id, "", "", inputs.pack(HasCubin(task.id), ""), (task,)) for task in tasks]
-    venue = venue_for(pool, None)
-    shelf = ProblemStore(venue.home, problem_on(venue.devices[0], None, "kernel", "", ""), in_use=False)
-    brief = inputs.pack(WorkloadPayload(Program(None), (), (), None), "")
-
-    def files_of(winner, artifacts):
-        return winner_files.of_kernel(kernel, recordings[winner].launch, artifacts)
-
-    options = Options(30, compile_timeout, False, pool, None)
-    course = Course(Campaign(Listed(tasks), options, stored=False))
-    return Driver(Plan(shelf, inputs, brief, course, jobs.__getitem__, files_of), venue, options).run()
+    workload = CompileOnly(fn=print, kernel=kernel, key=None, check=None, timing=Timing())
+    return Search(workload, Listed(recordings), Options(pool=pool, compile_timeout=compile_timeout)).run()
 
 
 def binary_of(pool, kernel, recording):
-    return winner_files.binary_in(compile_through(pool, kernel, [recording]).files)
+    return binary_from_files(compile_through(pool, kernel, [recording]).winner_files)
 
 
 @pytest.fixture
@@ -129,10 +131,10 @@ def named_gpu(monkeypatch):
 
 def test_f4_sm_90_compiles_and_their_refusals(cpu_pool):
     recordings = [record_square(16), record_square(32), record_square(128, num_stages=8, num_warps=8)]
-    conclusion = compile_through(cpu_pool, square, recordings)
-    assert statuses(conclusion.result) == ["ok", "compile_error", "too_large"]
-    assert "not 32" in conclusion.result.trials[1].detail
-    assert "shared memory" in conclusion.result.trials[2].detail
+    result = compile_through(cpu_pool, square, recordings)
+    assert statuses(result) == ["ok", "compile_error", "too_large"]
+    assert "not 32" in result.trials[1].detail
+    assert "shared memory" in result.trials[2].detail
 
 
 def test_a_kernel_that_is_too_large_never_reaches_ptxas_and_is_refused_from_the_cache(named_gpu, tmp_path, monkeypatch):
@@ -299,7 +301,7 @@ def test_f6_a_ptxas_that_hangs_dies_or_is_killed(cpu_pool, tmp_path, monkeypatch
         monkeypatch.setenv(variable, str(ptxas))
     flags = ["--hang", "--abort", "--killed", None]
     recordings = [record(checked, torch.zeros(1), TAG=1, ptx_options=flag) for flag in flags]
-    result = compile_through(cpu_pool, checked, recordings, compile_timeout=5).result
+    result = compile_through(cpu_pool, checked, recordings, compile_timeout=5)
     assert statuses(result) == ["compile_timeout", "compile_crash", "error", "ok"]
     assert "out of luck" in result.trials[1].detail
     hung, its_input = journal.read()
@@ -308,7 +310,7 @@ def test_f6_a_ptxas_that_hangs_dies_or_is_killed(cpu_pool, tmp_path, monkeypatch
 
 def test_a_kernel_compiles_though_the_caller_has_triton_keep_only_binaries(cpu_pool, monkeypatch):
     monkeypatch.setenv("TRITON_STORE_BINARY_ONLY", "1")
-    result = compile_through(cpu_pool, checked, [record(checked, torch.zeros(1), TAG=1, num_warps=2)]).result
+    result = compile_through(cpu_pool, checked, [record(checked, torch.zeros(1), TAG=1, num_warps=2)])
     assert statuses(result) == ["ok"]
 
 

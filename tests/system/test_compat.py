@@ -126,19 +126,21 @@ def test_a_sample_without_a_valid_config_is_followed_by_others_up_to_a_limit(x):
 
 def test_forced_calls_that_wait_for_one_search_share_its_answer(x, monkeypatch):
     waiting, interpreter, kernel = threading.Event(), threading.Lock(), triton.jit(add_one)
-    monkeypatch.setattr(logging.getLogger("tunepool"), "filters", [lambda r: "waiting for" in r.msg and waiting.set()])
 
-    def space():
-        yield TILES[0]
-        assert waiting.wait(PATIENCE)  # the rest is read during the turn
-        yield from TILES[1:]
+    def hold_the_lock_until_the_other_waits(record):
+        if "waiting for" in record.msg:
+            waiting.set()
+        elif "sampling" in record.msg:  # this is logged under the lock
+            assert waiting.wait(PATIENCE)
+
+    monkeypatch.setattr(logging.getLogger("tunepool"), "filters", [hold_the_lock_until_the_other_waits])
 
     def one_at_a_time(tile):  # Triton's interpreter is not for threads
         interpreter.acquire()
         return x, SIZE, tile.block
 
     def rank(_):
-        result = launch(x, kernel, space, max_iter=2, force_retune=True, launch_args_fn=one_at_a_time)
+        result = launch(x, kernel, TILES, max_iter=2, force_retune=True, launch_args_fn=one_at_a_time)
         interpreter.release()
         return result
 

@@ -130,7 +130,7 @@ def test_a_wrapper_that_launches_in_its_own_way(device, pool, caplog):
 
 
 def test_arguments_too_large_to_put_back_are_named(device, pool, caplog, monkeypatch):
-    monkeypatch.setattr("tunepool.api.in_process._KEPT_BYTES", 100)
+    monkeypatch.setattr("tunepool.workloads.preserve._MOST_BYTES_KEPT", 100)
     lock = threading.Lock()
     tuned(pool, blocks(512, 1024, pre_hook=lambda _: lock))[grid](torch.zeros(SIZE, device=device), SIZE)
     assert "x is too large to put back" in caplog.text

@@ -197,7 +197,7 @@ def test_run_changes_nothing_until_triton_is_imported(tmp_path):
     print(triton.runtime.Autotuner.run.__module__, type(triton.__loader__).__name__)
     """
     result = run("--", sys.executable, "-c", textwrap.dedent(code), path=[tmp_path])
-    assert result == (0, "tunepool.api.takeover SourceFileLoader\n", "")
+    assert result == (0, "tunepool.api.autotuner SourceFileLoader\n", "")
 
 
 @pytest.mark.parametrize(
@@ -205,7 +205,7 @@ def test_run_changes_nothing_until_triton_is_imported(tmp_path):
 )
 def test_run_suits_a_program_that_uses_tunepool_itself(use):
     code = f"import tunepool; tunepool.{use}; import triton; print(triton.runtime.Autotuner.run.__module__)"
-    assert run("--", sys.executable, "-c", code) == (0, "tunepool.api.takeover\n", "")
+    assert run("--", sys.executable, "-c", code) == (0, "tunepool.api.autotuner\n", "")
 
 
 def test_run_says_so_if_a_python_lacks_tunepool():

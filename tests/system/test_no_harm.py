@@ -159,9 +159,9 @@ def broken(*args, **kwargs):
 @pytest.mark.parametrize(
     "place",
     [
-        "tunepool.api.site.problem_on",
-        "tunepool.client.conversation.Conversation._hear",
-        "tunepool.client.campaign.Campaign.trial_at",  # which the fallback calls too
+        "tunepool.workloads.kernel.problem_on",
+        "tunepool.search.session.Session._on_message",
+        "tunepool.search.sweep.Sweep.trial_at",  # which the fallback calls too
         "tunepool.runtime.payload.fingerprint._Walk.visit",
     ],
 )
@@ -179,13 +179,13 @@ def test_an_error_in_tunepool_falls_back_and_asks_for_a_bug_report(installed, de
 
 
 def test_after_an_error_in_tunepool_a_config_that_has_crashed_stays_out(device, pool, monkeypatch, caplog):
-    monkeypatch.setattr("tunepool.api.kernel_search._timings", broken)
+    monkeypatch.setattr("tunepool.workloads.triton._RecordedTritonKernel.load", broken)
     assert launched(tuned(pool, [WILD, *blocks(512, 1024)]), device) == [1]
     assert "bug report" in caplog.text
 
 
 def test_an_error_in_tunepool_after_every_config_has_crashed_runs_none_of_them_here(device, pool, monkeypatch):
-    monkeypatch.setattr("tunepool.api.call_search.holder_of_distances", broken)
+    monkeypatch.setattr("tunepool.workloads.autotuner_call.find_pointer_distance", broken)
     with pytest.raises(tunepool.NoValidConfig):
         launched(tuned(pool, [WILD, triton.Config({"BLOCK": 512, "STRAY": FAR})]), device)
 

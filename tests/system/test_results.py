@@ -117,7 +117,7 @@ def test_exported_results_are_hits_elsewhere(home, tmp_path, monkeypatch):
         assert results(elsewhere, "import", archive) == {"imported": exported}
         assert without_folders(results(elsewhere, "show")) == without_folders(results(home, "show", *chosen))
     assert len(list(elsewhere.glob("winners/*/*"))) == 2
-    monkeypatch.setattr("tunepool.pool.local.Daemon", lambda *_: pytest.fail("a pool was started"))
+    monkeypatch.setattr("tunepool.pool.local.LocalProcesses", lambda *_: pytest.fail("a pool was started"))
     assert search("plain", elsewhere, monkeypatch).cache_hit
 
 
@@ -189,7 +189,7 @@ def test_a_store_of_format_4_opens_with_its_strategys_choices(tmp_path):
         connection.executescript((DATA / "store_format_4.sql").read_text())
     (shown,) = results(tmp_path, "show")
     assert (shown["origin"], shown["key"], shown["timed"], shown["best"]["config"]) == ("sweep", "1['small']", 2, "1")
-    (sample,) = Store(tmp_path, pytest.fail).load(shown["id"]).samples.values()
+    (sample,) = Store(tmp_path, pytest.fail).load(shown["id"]).selections.values()
     assert (sample.positions, sample.spent) == ((0, 1), "2 60.0")
 
 

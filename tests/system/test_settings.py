@@ -14,7 +14,7 @@ import tunepool
 from kernels import blocks, failed
 from support import run, tunepool_command
 from tunepool import Check
-from tunepool.api.kernel_settings import settings_of
+from tunepool.api.autotuner import settings_of
 
 
 def double(x, out, scratch, size, BLOCK: tl.constexpr):

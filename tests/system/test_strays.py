@@ -61,7 +61,7 @@ def test_a_kernel_that_reads_out_of_bounds_is_rejected_with_the_argument_named(p
 
 
 def test_a_stray_of_every_config_is_warned_of_once_for_all_keys(pool, device, caplog, monkeypatch):
-    monkeypatch.setattr("tunepool.client.transcript._said_once", set())
+    monkeypatch.setattr("tunepool.search.session._warned_once", set())
     kernel = tuned(pool, [triton.Config({"BLOCK": block, "HIGH": 8}) for block in (512, 2048)], add)
     for size in (SIZE, SIZE + 16):
         launch(kernel, device, size)

@@ -157,7 +157,7 @@ def test_a_huge_range_is_not_listed(cpu_pool, strategy):
 
 
 def test_a_huge_range_needs_a_budget(cpu_pool, monkeypatch):
-    monkeypatch.setattr("tunepool.client.campaign.MOST_LISTED", 10)
+    monkeypatch.setattr("tunepool.search.sweep.MOST_LISTED", 10)
     with pytest.raises(ValueError, match="give max_trials or time_budget"):
         tunepool.tune(abs, range(10**15), pool=cpu_pool)
     with pytest.raises(ValueError, match="has over 9,223,372,036,854,775,807 values"):

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from tunepool import Space, Strategy, Trial
-from tunepool.client.dissent import Dissent
+from tunepool.coordinator.vote import ProvisionalVote
 from tunepool.options import SearchPolicy
 from tunepool.protocol.types import Outcome, OutputCheck, Status
 from tunepool.search.strategy_runner import StrategyRunner
@@ -119,13 +119,10 @@ def test_a_config_from_outside_the_space_is_refused_by_name():
 
 
 def standings(output_checks, voters=range(24)):
-    dissent, told = Dissent(voters.__contains__), {}
-    for position, output_check in enumerate(output_checks):
-        outcome = Outcome(
-            Status.OK, samples=(1.0,), output_checks={} if output_check is None else {"out": output_check}
-        )
-        told |= dissent.verdicts(position, outcome, Trial(position, Status.OK, 1.0))
-    return [position for position, trial in sorted(told.items()) if trial.status == "wrong_result"]
+    vote = ProvisionalVote(voters.__contains__)
+    for position, check in enumerate(output_checks):
+        vote.add(position, Outcome(Status.OK, samples=(1.0,), output_checks={} if check is None else {"out": check}))
+    return sorted(vote.losers)
 
 
 def test_a_strategy_hears_early_of_configs_that_disagree_with_most():

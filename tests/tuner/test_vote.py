@@ -4,10 +4,9 @@ import random
 
 import pytest
 
-from tunepool.client.dissent import Dissent
 from tunepool.coordinator.jury import FULL_HEARING, Hearing, Jury
+from tunepool.coordinator.vote import ProvisionalVote
 from tunepool.protocol.types import Blob, Checking, Job, Outcome, OutputCheck, Status
-from tunepool.results import Trial
 from tunepool.runtime import cell_runs
 
 RIGHT, OTHER = OutputCheck("w/0", informative=True, fills=True), OutputCheck("w/1", informative=True, fills=True)
@@ -42,11 +41,11 @@ def test_a_strategy_hears_in_the_end_what_the_final_vote_decides(seed):
     chance = random.Random(seed)
     for _ in range(300):
         ballots, voters = random_ballots(chance), set(chance.sample(range(12), chance.randint(3, 12)))
-        dissent, told = Dissent(voters.__contains__), {}
+        vote = ProvisionalVote(voters.__contains__)
+        heard = set()
         for job in chance.sample(list(ballots), len(ballots)):
             outcome = Outcome(Status.OK, samples=(1.0,), output_checks=ballots[job])
-            told |= dissent.verdicts(job, outcome, Trial(job, Status.OK, 1.0))
-        heard = {job for job, trial in told.items() if trial.status is Status.WRONG_RESULT}
+            heard ^= vote.add(job, outcome)
         assert heard == final_jury(ballots, voters).outvoted(ballots).keys(), (ballots, voters)
 
 

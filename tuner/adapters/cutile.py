@@ -1,4 +1,4 @@
-"""A cuTile kernel as the subject of a search. Its public faces are in `tunepool.compat`."""
+"""cuTile as a kernel language. Its front ends are in `tunepool.compat`."""
 
 import functools
 import linecache
@@ -6,6 +6,7 @@ import operator
 import re
 import uuid
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import cuda.tile as ct
@@ -16,118 +17,154 @@ if tuple(map(int, re.findall(r"\d+", ct.__version__)[:2])) < (1, 7):  # before i
     raise ImportError(f"tunepool needs cuda-tile 1.7 or later, and this is {ct.__version__}")
 
 from tunepool.adapters import cutile_binary as binary
-from tunepool.adapters.cutile_binary import Blueprint, Order
-from tunepool.api import winner_files
-from tunepool.api.subject import Candidate, Outdated, Recorded, Subject
+from tunepool.adapters.cutile_binary import CompileRequest, KernelSpec
 from tunepool.protocol.types import Blob, Builder, Compile, Target, digest
-from tunepool.runtime.build import build_files_in, build_from_files, pack_for_build
+from tunepool.runtime.build import build_files_in, build_from_files, build_to_files, pack_for_build
 from tunepool.runtime.payload.arguments import map_leaves
+from tunepool.runtime.payload.entries import Runnable
 from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.payload.user_code import is_local
 from tunepool.store.winners import FolderContents
+from tunepool.workloads.callable import source_of
+from tunepool.workloads.kernel import ConfigLaunch, KernelWorkload, RecordedKernel
 
 
-class TileKernel(Subject):
-    shared = None
-    interpreted = tells_formats = False
-    skipped = (ct.TileError,)
+@dataclass(frozen=True, kw_only=True, eq=False)
+class CuTileWorkload(KernelWorkload):
+    """A cuTile workload is one launch of a `cuda.tile.kernel`, or of another such kernel for each config."""
 
-    def __init__(self, kernel: Any, kernel_of: Callable[[Any], Any] | None = None) -> None:
-        """With `kernel_of`, each config has its own, and `kernel` is one that takes the most arguments."""
-        self._kernel_of = kernel_of or (lambda config: kernel)
-        self.kernel, self.name, self.arg_names = kernel, kernel._pyfunc.__name__, arg_names(kernel)
+    widest_kernel: Any  # the kernel, or of several the one that takes the most arguments
+    kernels: Mapping[int, Any] = field(default_factory=dict)  # by the ids of the configs that have their own
 
-    @functools.cached_property
-    def identity(self) -> str:
-        return _identity(self.kernel._pyfunc)
+    reports_formats = False
+    compile_errors = (ct.TileError,)
 
-    def compiler(self, target: Target) -> str:
+    @property
+    def name(self) -> str:
+        return str(self.kernel._pyfunc.__name__)
+
+    @property
+    def kernel(self) -> Any:
+        return self.widest_kernel
+
+    @property
+    def arg_names(self) -> Sequence[str]:
+        return _arg_names(self.kernel)
+
+    @property
+    def is_interpreted(self) -> bool:
+        return False
+
+    @property
+    def code_id(self) -> str:
+        return _code_id(self.kernel._pyfunc)
+
+    def compiler_id(self, target: Target) -> str:
         from cuda.tile import _compile, _debug
 
         switches = sorted((name, value) for name, value in vars(_debug).items() if isinstance(value, bool))
         return digest(ct.__version__, str(_compile._get_compiler_version_string()), repr(switches))
 
-    def recorder(self, target: Target | None) -> Callable[[Candidate], Recorded]:
-        assert target is not None
-        identity_of = functools.cache(_identity)
-        search = uuid.uuid4().hex  # no other may share its compiles: see `Order.is_source_of`
+    def shared_code(self, target: Target | None) -> tuple[None, None]:
+        return None, None  # each config's launch brings its own kernel
 
-        def record(candidate: Candidate) -> Recorded:
-            kernel = self._kernel_of(candidate.config)
-            return _Recorded(kernel, identity_of(kernel._pyfunc), candidate, target, search)
+    def recorder(self, target: Target | None) -> Callable[[ConfigLaunch], RecordedKernel]:
+        assert target is not None
+        code_id_of = functools.cache(_code_id)
+        search = uuid.uuid4().hex  # no other search may share these compiles: see `CompileRequest.is_source_of`
+
+        def record(launch: ConfigLaunch) -> RecordedKernel:
+            kernel = self._kernel_of(launch.config)
+            return _RecordedCuTileKernel(kernel, code_id_of(kernel._pyfunc), launch, target, search)
 
         return record
 
     def as_tensors(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return tuple(map_leaves(_as_tensor, args))
 
-    def hinted(self, config: object, hints: dict[str, Any]) -> Any:
-        return _with_its_own_cache(Blueprint.of(self._kernel_of(config), hints))
+    def with_hints(self, config: object, hints: dict[str, Any]) -> Any:
+        return _cached_kernel(KernelSpec.of(self._kernel_of(config), hints))
 
-    def launch(self, hinted: Any, grid: Any, args: tuple[Any, ...]) -> None:
-        binary.launch(hinted, grid, args)
+    def launch(self, kernel: Any, grid: Any, args: tuple[Any, ...]) -> None:
+        binary.launch(kernel, grid, args)
+
+    def _kernel_of(self, config: object) -> Any:
+        return self.kernels.get(id(config), self.kernel)
 
 
-def subject_of(kernel: Any, configs: Sequence[Any]) -> TileKernel:
-    """`kernel` may be a function that gives each config's."""
+class _RecordedCuTileKernel(RecordedKernel):
+    """A recorded cuTile kernel has the signature that cuTile's own dispatcher chose."""
+
+    def __init__(self, kernel: Any, code_id: str, launch: ConfigLaunch, target: Target, search: str) -> None:
+        hints = {name: value for name, value in launch.kwargs.items() if name not in ("grid", "warmup")}
+        self._spec = KernelSpec.of(kernel, hints)
+        self._grid = tuple(map(operator.index, launch.kwargs["grid"]))
+        self._args = launch.args
+        self._arg_names = _arg_names(kernel)
+        self._request = CompileRequest.for_launch(self._spec, launch.args)
+        self._target = target
+        self.identity = code_id, self._spec.hints, self._request.symbol
+        self.extent = launch.args, self._grid
+        self._artifact = digest(fingerprint(self.identity), search)
+
+    def runnable(self) -> Runnable:
+        return binary.Launch(self._spec, self._artifact, self._grid, self._args)
+
+    def compiles(self) -> tuple[Compile, ...]:
+        request = pack_for_build((self._request, self._target), f"the kernel {self._spec.function.__name__}")
+        return (Compile(self._artifact, Builder.PYTHON, pack_for_build(binary.build, "build"), request),)
+
+    def description(self) -> tuple[str, Mapping[str, object]]:
+        arguments = dict(zip(self._arg_names, self._args, strict=False))
+        parameters = {"grid": self._grid, "hints": dict(self._spec.hints), "arguments": arguments}
+        return source_of(self._spec.function), parameters
+
+    def binaries(self, artifacts: Mapping[str, Blob]) -> FolderContents:
+        return build_to_files(artifacts[self._artifact].data)
+
+    def difference(self, files: FolderContents) -> str:
+        if self._request.is_source_of(build_from_files(build_files_in(files))):
+            return ""
+        return "the kernel compiles to other code in this process than it did in a compile worker"
+
+    def load(self, files: FolderContents) -> Any:
+        return self._spec.over(build_from_files(build_files_in(files)), may_compile=True)
+
+
+def kernels_of(kernel: Any, configs: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
+    """Return `widest_kernel` and `kernels` for a `CuTileWorkload`. `kernel` may be a function that gives a config's."""
     if isinstance(kernel, ct.kernel):
-        return TileKernel(kernel)
-    if not callable(kernel) or hasattr(kernel, "warmup"):  # which Triton's kernels have
+        return kernel, {}
+    is_tritons = hasattr(kernel, "warmup")
+    if is_tritons or not callable(kernel):
         raise TypeError(f"kernel must be under @cuda.tile.kernel, or give such a one for a config, not {kernel!r}")
     kernels = {id(config): kernel(config) for config in configs}
     for each in kernels.values():
         if not isinstance(each, ct.kernel):
             raise TypeError(f"kernel(config) must give a function under @cuda.tile.kernel, not {each!r}")
-    widest = max(kernels.values(), key=lambda each: len(arg_names(each)))
-    return TileKernel(widest, lambda config: kernels[id(config)])
+    return max(kernels.values(), key=lambda each: len(_arg_names(each))), kernels
 
 
 def compiler_timeout() -> float | None:
-    """From `cuda.tile.compiler_timeout` or its variable."""
+    """Return the seconds that `cuda.tile.compiler_timeout` or its variable has set, if any."""
     return default_tile_context.config.compiler_timeout_sec  # type: ignore[no-any-return]
 
 
-def arg_names(kernel: Any) -> Sequence[str]:
+def _arg_names(kernel: Any) -> Sequence[str]:
     return list(kernel._annotated_function.pysig.parameters)
 
 
-class _Recorded(Recorded):
-    def __init__(self, kernel: Any, code: str, candidate: Candidate, target: Target, search: str) -> None:
-        hints = {name: value for name, value in candidate.kwargs.items() if name not in ("grid", "warmup")}
-        blueprint, grid = Blueprint.of(kernel, hints), tuple(map(operator.index, candidate.kwargs["grid"]))
-        self._order, self._target = Order.for_launch(blueprint, candidate.args), target
-        self.identity = code, blueprint.hints, self._order.symbol
-        self.extent = candidate.args, grid
-        self._id = digest(fingerprint(self.identity), search)
-        self.entry = binary.Launch(blueprint, self._id, grid, candidate.args)
-        named = dict(zip(arg_names(kernel), candidate.args, strict=False))
-        self._described = {"grid": grid, "hints": dict(blueprint.hints), "arguments": named}
-
-    def compiles(self) -> tuple[Compile, ...]:
-        request = pack_for_build((self._order, self._target), f"the kernel {self._order.blueprint.function.__name__}")
-        return (Compile(self._id, Builder.PYTHON, pack_for_build(binary.build, "build"), request),)
-
-    def files(self, artifacts: Mapping[str, Blob]) -> FolderContents:
-        return winner_files.of_built_kernel(self._order.blueprint.function, self._described, artifacts[self._id])
-
-    def install(self, files: FolderContents) -> Any:
-        if not self._order.is_source_of(compiled := build_from_files(build_files_in(files))):
-            raise Outdated("the kernel compiles to other code in this process than it did in a compile worker")
-        return self._order.blueprint.over(compiled, may_compile=True)
-
-
 @functools.lru_cache(maxsize=1024)
-def _with_its_own_cache(blueprint: Blueprint) -> Any:
-    """Each new kernel would compile again."""
-    return blueprint.kernel()
+def _cached_kernel(spec: KernelSpec) -> Any:
+    """Return the same kernel for the same spec, since each new kernel would compile again."""
+    return spec.kernel()
 
 
-def _identity(function: Any) -> str:
-    """A fingerprint has neither annotations, nor more of an installed function than its name and version."""
+def _code_id(function: Any) -> str:
+    """Return a function's fingerprint, with its annotations and, if it is installed, the text of its file."""
     text = "" if is_local(function.__module__) else "".join(linecache.getlines(function.__code__.co_filename))
-    return fingerprint(
-        (function, binary.annotations(function), text), known=["cuda.tile"]
-    )  # `compiler` has its version
+    # cuTile's own version is left out, since `compiler_id` has it.
+    return fingerprint((function, binary.annotations(function), text), known=["cuda.tile"])
 
 
 def _as_tensor(value: Any) -> Any:

@@ -32,14 +32,14 @@ _CUBIN, _SYMBOL, _ARCH, _BYTECODE = "kernel.cubin", "symbol.txt", "arch.txt", "b
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class KernelSpec:
     """A kernel, in a form that can be pickled and fingerprinted."""
 
     function: Any
     hints: tuple[tuple[str, Any], ...]  # a `ByTarget` as pairs
 
     @classmethod
-    def of(cls, kernel: Any, hints: Mapping[str, Any]) -> "Blueprint":
+    def of(cls, kernel: Any, hints: Mapping[str, Any]) -> "KernelSpec":
         options = vars(dataclasses.replace(kernel._compiler_options, **hints))
         return cls(kernel._pyfunc, tuple((name, _plain(value)) for name, value in options.items()))
 
@@ -57,21 +57,21 @@ class Blueprint:
 
 
 @dataclass(frozen=True)
-class Order:
+class CompileRequest:
     """All that a compile depends on, but for the GPU."""
 
-    blueprint: Blueprint
+    spec: KernelSpec
     parameters: tuple[Any, ...]
     convention: str
     version: str
 
     @classmethod
-    def for_launch(cls, blueprint: Blueprint, args: tuple[Any, ...]) -> "Order":
+    def for_launch(cls, spec: KernelSpec, args: tuple[Any, ...]) -> "CompileRequest":
         """cuTile's own dispatcher decides on the signature, and is stopped before it compiles."""
         try:
-            launch(blueprint.kernel(_Trap), (1,), args)
+            launch(spec.kernel(_Trap), (1,), args)
         except _Wanted as wanted:
-            return cls(blueprint, wanted.signature.parameters, wanted.signature.calling_convention.code, ct.__version__)
+            return cls(spec, wanted.signature.parameters, wanted.signature.calling_convention.code, ct.__version__)
         raise AssertionError("a new kernel was launched without a compile")
 
     @property
@@ -80,12 +80,12 @@ class Order:
 
     @property
     def symbol(self) -> str:
-        return _symbol(self.blueprint.function, self.signature)
+        return _symbol(self.spec.function, self.signature)
 
     def bytecode(self, arch: int, version: int) -> bytes:
         """Its version, and a digest that leaves out files and lines. That takes cuTile's front end, and no compiler."""
         get_function_hir.cache_clear()  # it keeps a function's globals as they first were
-        kernel = self.blueprint.kernel()
+        kernel = self.spec.kernel()
         traced = _compile._IrKeeper(
             ann_func=kernel._annotated_function,
             func_hir=get_function_hir(kernel._pyfunc, mode=HirMode.ENTRY_POINT),
@@ -110,7 +110,7 @@ class Order:
 class Launch:
     """A job's entry."""
 
-    blueprint: Blueprint
+    spec: KernelSpec
     artifact: str
     grid: tuple[int, ...]
     args: tuple[Any, ...]
@@ -120,7 +120,7 @@ class Launch:
         for axis, size, limit in zip("xyz", self.grid, _GRID_LIMITS, strict=False):
             if size > limit:
                 raise TooLarge(f"the grid has {size} blocks along its {axis} axis, and the limit is {limit}")
-        kernel = self.blueprint.over(result_of_build(artifacts[self.artifact].data), may_compile=False)
+        kernel = self.spec.over(result_of_build(artifacts[self.artifact].data), may_compile=False)
 
         def work() -> nullcontext[None]:
             launch(kernel, self.grid, self.args)
@@ -140,18 +140,20 @@ def launch(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
     ct.launch(torch.cuda.current_stream().cuda_stream, grid, kernel, args)
 
 
-def build(order: Order) -> Files:
+def build(request: CompileRequest) -> Files:
     target, folder = build_target(), _own_folder()
     assert target is not None
-    if order.version != ct.__version__:
-        raise ImportError(f"the caller has cuda-tile {order.version}, and this compile worker {ct.__version__}")
+    if request.version != ct.__version__:
+        raise ImportError(f"the caller has cuda-tile {request.version}, and this compile worker {ct.__version__}")
     # The pool keeps the deadline, and ends the compiler with its children.
     config = dataclasses.replace(default_tile_context.config, temp_dir=str(folder), compiler_timeout_sec=None)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         version = _compile._get_max_supported_bytecode_version(str(folder), allow_dev=_compile.dev_features_enabled())
-        bytecode, compile_here = order.bytecode(target.arch, int(version)), order.blueprint.kernel()._compile
-        cubin, symbol, _, libraries = compile_here(order.signature, TileContext(config=config), divmod(target.arch, 10))
+        bytecode, compile_here = request.bytecode(target.arch, int(version)), request.spec.kernel()._compile
+        cubin, symbol, _, libraries = compile_here(
+            request.signature, TileContext(config=config), divmod(target.arch, 10)
+        )
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     if libraries:
@@ -172,9 +174,9 @@ def _own_folder() -> Path:
     return Path(scratch, "cutile")
 
 
-def _arrived(function: Any, hints: tuple[tuple[str, Any], ...], resolved: dict[str, Any]) -> Blueprint:
+def _arrived(function: Any, hints: tuple[tuple[str, Any], ...], resolved: dict[str, Any]) -> KernelSpec:
     function.__annotations__ = resolved
-    return Blueprint(function, hints)
+    return KernelSpec(function, hints)
 
 
 def _plain(hint: Any) -> Any:

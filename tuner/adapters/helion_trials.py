@@ -9,14 +9,18 @@ from helion.autotuner.base_cache import should_skip_cache
 
 from tunepool.adapters.helion_candidate import Candidate
 from tunepool.adapters.helion_linking import Linker
-from tunepool.api.tune import tune
 from tunepool.log import logger
+from tunepool.options import Options
 from tunepool.pool.pool import Pool
 from tunepool.protocol.types import Status, digest
-from tunepool.results import NoValidConfig, Result, Trial
+from tunepool.results import NoValidConfig, Result, Trial, behind_the_winner
 from tunepool.runtime.check import Check
+from tunepool.runtime.torch_modes import outside_torch_modes
+from tunepool.search.search import Search
+from tunepool.strategies.space import space_of
+from tunepool.workloads.callable import CallableWorkload
 
-_JUST_BEHIND = 1.0001
+_LEAST_MARGIN = 1e-4  # by which Helion sees every other config of a batch behind its winner
 
 
 def is_forced(settings: Any) -> bool:
@@ -92,18 +96,19 @@ class Trials:
         runner, check = self._linker.runner(), self._check
         if check is not None and self._elected is not None:
             check = replace(check, reference=functools.partial(runner, self._elected))
+        options = Options(
+            check=check,
+            timeout=self._settings.autotune_benchmark_timeout,
+            compile_timeout=self._settings.autotune_compile_timeout,
+            force=is_forced(self._settings),
+            pool=self._pool,
+        )
         try:
-            return tune(
-                runner,
-                list(unique.values()),
-                self._args,
-                key="helion",
-                check=check,
-                timeout=self._settings.autotune_benchmark_timeout,
-                compile_timeout=self._settings.autotune_compile_timeout,
-                force=is_forced(self._settings),
-                pool=self._pool,
-            )
+            with outside_torch_modes():
+                workload = CallableWorkload(
+                    fn=runner, args=self._args, key="helion", check=check, timing=options.timing
+                )
+                return Search(workload, space_of(list(unique.values())), options).run()
         except NoValidConfig as error:
             return Result(None, error.trials, cache_hit=False)
 
@@ -112,11 +117,10 @@ class Trials:
         if (best := result.best) is None:
             return
         self._winners.add(best.config.source)
-        # Helion picks the least time, and one from a few early samples must not undo the race.
-        floor = (best.time_us or 0) * _JUST_BEHIND
         for trial in result.trials:
-            if trial is not best and trial.time_us is not None and trial.time_us < floor:
-                self.latest[trial.config.source] = replace(trial, time_us=floor)
+            if trial is not best and trial.time_us is not None:
+                time_us = behind_the_winner(trial.time_us, best.time_us or 0, _LEAST_MARGIN)
+                self.latest[trial.config.source] = replace(trial, time_us=time_us)
 
 
 def _first_sound(result: Result) -> Candidate:

@@ -1,19 +1,21 @@
 """Tuning a TileLang kernel factory over its parameters."""
 
-import functools
-import itertools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tunepool.api.callable_search import Arguments
-from tunepool.api.tune import tune as tune_callable
 from tunepool.log import logger
+from tunepool.options import Options
 from tunepool.results import Result
 from tunepool.runtime.build import build_files_in, build_from_files
+from tunepool.runtime.torch_modes import outside_torch_modes
+from tunepool.search.search import Search
 from tunepool.store import winners
+from tunepool.store.winners import FolderContents
 from tunepool.strategies.space import SpaceLike
+from tunepool.workloads.callable import Arguments, CallableWorkload
 
 try:
     from tunepool.adapters import tilelang_kernel
@@ -25,7 +27,22 @@ except ImportError as error:
 __all__ = ["Tuned", "load", "tune"]
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TileLangWorkload(CallableWorkload):
+    """A TileLang workload builds each config's kernel from a factory, and calls it with the arguments."""
+
+    build: Build
+
+    def difference(self, config: Any, files: FolderContents) -> str:
+        return self.build.difference(config, build_from_files(build_files_in(files)))
+
+    def on_stale_binary(self, difference: str) -> None:
+        logger.warning("%s: %s. The worker's is returned. Pass what it reads in fixed=.", self.name, difference)
+
+
 class Tuned(NamedTuple):
+    """This is the winning kernel, with the result of its search."""
+
     kernel: Any  #: the winner, a `tilelang.JITKernel`
     result: Result
 
@@ -59,15 +76,17 @@ def tune(
     source = Factory(factory, {} if fixed is None else fixed, args)
     build = Build(source, out_idx, pass_configs, compile_flags, key)
     full_key = source.fixed if key is None else (key, source.fixed)
-    first, second = itertools.tee(space) if isinstance(space, Iterator) else (space, space)
-    launch = tilelang_kernel.launcher(source.name)
-    search = functools.partial(tune_callable, launch, args=args, build=build, key=full_key, **options)
-    result = search(space=first)
-    if difference := build.difference(result.best.config, result.built):
-        logger.info("%s: searching again, since %s", source.name, difference)
-        result = search(space=second, force=True)
-        if difference := build.difference(result.best.config, result.built):
-            logger.warning("%s: %s. The worker's is returned. Pass what it reads in fixed=.", source.name, difference)
+    search_options = Options.from_keywords(**options)
+    with outside_torch_modes():
+        workload = TileLangWorkload(
+            fn=tilelang_kernel.launcher(source.name),
+            args=args,
+            build=build,
+            key=full_key,
+            check=search_options.check,
+            timing=search_options.timing,
+        )
+        result = Search(workload, search_options.policy.read_space(space), search_options).run()
     return Tuned(tilelang_kernel.from_files(result.built), result)
 
 

@@ -1,1 +1,1 @@
-"""Thin front ends to the search driver."""
+"""The front ends for Triton's autotuners and for callables. Each makes a `Workload`, and runs a `Search`."""

@@ -7,9 +7,9 @@ from typing import Any
 from triton import Config
 from triton.runtime import Autotuner
 
-from tunepool.api import kernel_settings, takeover
-from tunepool.api.keys import Bucketing, Buckets, bucketings
-from tunepool.options import Options, SearchPolicy
+from tunepool.api import autotuner, settings
+from tunepool.api.buckets import Bucketing, Buckets, bucketings
+from tunepool.options import Options
 from tunepool.pool.pool import Pool
 from tunepool.results import label
 from tunepool.runtime.check import DEFAULT_CHECK, Check, ignored_names
@@ -47,27 +47,40 @@ def autotune(
     force: bool = False,
     pool: Pool | None = None,
 ) -> Callable[[Any], Autotuner]:
-    """A drop-in for `triton.autotune`.
+    """Return a decorator that is a drop-in for `triton.autotune`.
 
     `buckets` lets values of an argument in `key` share a search: it maps the argument's name to the buckets'
     upper bounds, or to a function that gives a value's bucket. The other keyword-only options are those of
     `tunepool.tune`.
     """
-    policy = SearchPolicy(strategy, max_trials, time_budget, seed)
-    options = Options(timeout, compile_timeout, force, pool, check, policy, baseline, timer, race)
-    if options.method and (use_cuda_graph or any(each is not None for each in (do_bench, warmup, rep))):
+    options = Options.from_keywords(
+        check=check,
+        baseline=baseline,
+        strategy=strategy,
+        max_trials=max_trials,
+        time_budget=time_budget,
+        seed=seed,
+        timer=timer,
+        race=race,
+        timeout=timeout,
+        compile_timeout=compile_timeout,
+        force=force,
+        pool=pool,
+    )
+    has_own_timer = use_cuda_graph or any(each is not None for each in (do_bench, warmup, rep))
+    if has_own_timer and options.timing.id_parts:
         raise ValueError("timer and race have no effect beside do_bench, warmup, rep or use_cuda_graph")
     if baseline is not None and not any(is_same(baseline, config) for config in configs):
         raise ValueError(f"baseline must be one of the configs, and {label(baseline)} is not")
-    coarsening = bucketings(buckets, key)
-    kernel_settings.tables()  # so that a mistake in the file shows before any work is done
+    bucket_functions = bucketings(buckets, key)
+    settings.tables()  # so that a mistake in the file shows before any work is done
 
     def decorator(fn: Any) -> Autotuner:
         innermost_kernel(fn)
         if check is not None:
             ignored_names(check, fn.arg_names)
-        disabled = env.disabled()
-        tuner = (Autotuner if disabled else PoolAutotuner)(
+        kind = Autotuner if env.disabled() else PoolAutotuner
+        tuner = kind(
             fn,
             fn.arg_names,
             configs,
@@ -83,19 +96,22 @@ def autotune(
             do_bench=do_bench,
             cache_results=cache_results,
         )
-        if not disabled:
-            tuner.tunepool_options, tuner.tunepool_buckets = options, coarsening
+        if kind is PoolAutotuner:
+            tuner.tunepool_options = options
+            tuner.tunepool_buckets = bucket_functions
         return tuner
 
     return decorator
 
 
 class PoolAutotuner(Autotuner):  # type: ignore[misc]
+    """A pool autotuner is Triton's `Autotuner` with tunepool's `run` and `_bench`, and the decorator's options."""
+
     tunepool_options: Options
     tunepool_buckets: dict[str, Bucketing]
 
-    run = takeover.run
-    _bench = takeover.bench
+    run = autotuner.run
+    _bench = autotuner.bench
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "tunepool_options": dataclasses.replace(self.tunepool_options, pool=None)}

@@ -1,37 +1,44 @@
-"""`tunepool.install` and `uninstall`."""
+"""`tunepool.install` and `uninstall`.
+
+Triton is imported only inside them, since under `tunepool run` importing it calls `install`.
+"""
 
 from typing import Any
 
 from tunepool.runtime.host import env
 
-# Triton is imported late: under `tunepool run`, importing it calls `install`.
-
 
 def install(**options: Any) -> None:
     """Have every Triton autotuner in this process search through the pool, whenever it was made.
 
-    It starts nothing. It takes the keyword-only options of `tunepool.autotune`, and a later call replaces them.
-    The outputs and key arguments that they name are skipped for a kernel that lacks them.
+    It takes the keyword-only options of `tunepool.autotune`, and a later call replaces them. The outputs and key
+    arguments that they name are skipped for a kernel that lacks them.
+
+    It starts no pool. Listing the GPUs would initialize CUDA, and so break a program that forks or sets
+    CUDA_VISIBLE_DEVICES later.
     """
     from triton.runtime import Autotuner
 
-    from tunepool.api import kernel_settings, takeover
+    from tunepool.api import autotuner, settings
 
-    kernel_settings.tables()  # so that a mistake in the file shows before any work is done
-    kernel_settings.use_for_tritons_autotuners(options)
-    if not (env.in_worker() or env.disabled()):
-        for name, ours in (("run", takeover.run), ("_bench", takeover.bench)):
-            takeover.displaced.setdefault(name, getattr(Autotuner, name))
-            setattr(Autotuner, name, ours)
+    settings.tables()  # so that a mistake in the file shows before any work is done
+    settings.set_options_of_install(options)
+    autotuner.settings_by_tuner.clear()
+    if env.in_worker() or env.disabled():
+        return
+    for name, ours in (("run", autotuner.run), ("_bench", autotuner.bench)):
+        autotuner.displaced.setdefault(name, getattr(Autotuner, name))
+        setattr(Autotuner, name, ours)
 
 
 def uninstall() -> None:
     """Give Triton's autotuners their own search back. They keep the configs that they have chosen."""
     from triton.runtime import Autotuner
 
-    from tunepool.api import kernel_settings, takeover
+    from tunepool.api import autotuner, settings
 
-    kernel_settings.use_for_tritons_autotuners({})
-    for name, tritons in list(takeover.displaced.items()):
+    settings.set_options_of_install({})
+    autotuner.settings_by_tuner.clear()
+    for name, tritons in list(autotuner.displaced.items()):
         setattr(Autotuner, name, tritons)
-        del takeover.displaced[name]
+        del autotuner.displaced[name]

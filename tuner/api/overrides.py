@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tunepool.api.keys import Bucketing, bucketings
+from tunepool.api.buckets import Bucketing, bucketings
 from tunepool.options import Options, SearchPolicy
 from tunepool.protocol.errors import BadValue
 from tunepool.runtime.check import DEFAULT_CHECK, Check, can_exist, outputs_named, with_paths
@@ -37,7 +37,7 @@ class Overrides:
     def of_install(cls, options: Mapping[str, Any]) -> "Overrides":
         for name in options.keys() - _FIELDS_OF_INSTALL:
             raise TypeError(f"install() has no option {name!r}{_suggestion(name, _FIELDS_OF_INSTALL)}")
-        Options(policy=SearchPolicy(**_among(options, _POLICY_FIELDS)), **_among(options, ("check", *_OPTION_FIELDS)))
+        Options.from_keywords(**_among(options, ("check", *_POLICY_FIELDS, *_OPTION_FIELDS)))
         buckets = options.get("buckets") or {}
         fields = {**options, "buckets": bucketings(buckets, buckets)}
         if "check" in options:

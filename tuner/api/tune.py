@@ -1,22 +1,18 @@
 """`tunepool.tune` and `sweep`: the search for any callable."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
-from tunepool.api.callable_search import Arguments, CallableSearch
-from tunepool.client.cases import run_together
-from tunepool.client.driver import Driver
-from tunepool.client.plan import Plan
-from tunepool.log import Progress, log_failures, logger
-from tunepool.options import Options, SearchPolicy
+from tunepool.options import Options
 from tunepool.pool.pool import Pool
 from tunepool.results import Result, label
 from tunepool.runtime.check import DEFAULT_CHECK, Check
 from tunepool.runtime.torch_modes import outside_torch_modes
+from tunepool.search.cases import run_sweep
+from tunepool.search.search import Search
 from tunepool.strategies.base import Strategy
 from tunepool.strategies.space import SpaceLike
+from tunepool.workloads.callable import Arguments, CallableWorkload
 
 _Label = TypeVar("_Label", bound=Hashable)
 
@@ -68,10 +64,23 @@ def tune(
     Raises:
         NoValidConfig: every config failed.
     """
-    policy = SearchPolicy(strategy, max_trials, time_budget, seed)
-    options = Options(timeout, compile_timeout, force, pool, check, policy, baseline, timer, race)
-    search = CallableSearch(fn, space, build, key, gpu, options)
-    return Driver(search.plan(args), search.venue, options).run().result
+    options = Options.from_keywords(
+        check=check,
+        baseline=baseline,
+        strategy=strategy,
+        max_trials=max_trials,
+        time_budget=time_budget,
+        seed=seed,
+        timer=timer,
+        race=race,
+        timeout=timeout,
+        compile_timeout=compile_timeout,
+        gpu=gpu,
+        force=force,
+        pool=pool,
+    )
+    workload = CallableWorkload(fn=fn, args=args, build=build, key=key, check=check, timing=options.timing)
+    return Search(workload, options.policy.read_space(space), options).run()
 
 
 @outside_torch_modes()
@@ -96,7 +105,7 @@ def sweep(
     force: bool = False,
     pool: Pool | None = None,
 ) -> dict[_Label, Result]:
-    """`tune` for each of `cases`, a dict of `args` by label. They share the pool at once, and their binaries.
+    """Do as `tune` for each of `cases`, a dict of `args` by label. They share the pool at once, and their binaries.
 
     `max_trials` holds for each case, and `time_budget` for all of them together. List similar cases next to each
     other. A case that fails has a result with an `error` and no `best`, and the others go on.
@@ -105,30 +114,24 @@ def sweep(
         raise TypeError(f"cases must be a dict of each case's args by its label, not {type(cases).__name__}")
     if not cases:
         raise ValueError("cases is empty")
-    policy = SearchPolicy(strategy, max_trials, time_budget, seed)
-    options = Options(timeout, compile_timeout, force, pool, check, policy, baseline, timer, race)
-    search = CallableSearch(fn, space, build, key, gpu, options, len(cases))
-    plans = [search.plan(args, case, label(name)) for case, (name, args) in enumerate(cases.items())]
-    _warn_of_twins(plans, list(cases.values()))
-    with closing(Progress(search.name, search.campaign.trials_in_all)) as progress:
-        drivers = [Driver(plan, search.venue, options, progress) for plan in plans]
-        results = run_together(drivers, search.campaign, options.since)
-    searched = (each for each in results if each.best is not None and not each.cache_hit)
-    failed = {(label(t.config), t.status): t for each in searched for t in each.trials if t.time_us is None}
-    log_failures(search.name, list(failed.values()))
+    options = Options.from_keywords(
+        check=check,
+        baseline=baseline,
+        strategy=strategy,
+        max_trials=max_trials,
+        time_budget=time_budget,
+        seed=seed,
+        timer=timer,
+        race=race,
+        timeout=timeout,
+        compile_timeout=compile_timeout,
+        gpu=gpu,
+        force=force,
+        pool=pool,
+    )
+    workloads = [
+        CallableWorkload(fn=fn, args=args, build=build, key=key, check=check, timing=options.timing, case=label(name))
+        for name, args in cases.items()
+    ]
+    results = run_sweep(workloads, options.policy.read_space(space), options)
     return dict(zip(cases, results, strict=True))
-
-
-def _warn_of_twins(plans: Sequence[Plan], cases: Sequence[Arguments]) -> None:
-    titles = defaultdict(list)
-    for plan, args in zip(plans, cases, strict=True):
-        titles[plan.brief.name if callable(args) and not plan.shelf.in_use else plan.shelf.problem.id].append(
-            plan.shelf.title
-        )
-    for first, *others in titles.values():
-        if others:
-            logger.warning(
-                "%s and %s are the same case: a label identifies nothing, nor do a tensor's values. "
-                "If a lambda in a loop makes the arguments, use functools.partial instead.",
-                *(first, ", ".join(others)),
-            )

@@ -74,7 +74,7 @@ def run(
 
 def _check_settings(path: Path) -> None:
     """Exit with a usage error if the settings file is invalid."""
-    from tunepool.api.settings_file import read_tables  # Only a command with settings should wait for this import.
+    from tunepool.api.settings import read_tables  # Only a command with settings should wait for this import.
 
     try:
         read_tables(path)

@@ -1,42 +1,43 @@
 """`autotune_launch`: the calling convention that cuTile's users know, for its kernels and for Triton's."""
 
+import functools
+import itertools
 import math
 import sys
 import weakref
-from collections.abc import Callable, Hashable
-from contextlib import nullcontext
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from triton.runtime import Autotuner
 
-from tunepool.api.ranking import Obstacle
-from tunepool.api.site import Site
-from tunepool.api.subject import Subject
-from tunepool.api.triton_kernel import TritonKernel
-from tunepool.compat.recipe import Recipe
-from tunepool.compat.sample_search import search_sample
-from tunepool.compat.streams import on_stream
 from tunepool.log import logger
-from tunepool.options import Options
+from tunepool.options import RANDOM, Options, SearchPolicy, Timing
 from tunepool.pool.pool import also_in_daemon, current_home
 from tunepool.runtime.check import DEFAULT_CHECK, Check
-from tunepool.runtime.host import env
-from tunepool.runtime.payload.arguments import input_signature, leaves_of
+from tunepool.runtime.payload.arguments import leaves_of
 from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.torch_modes import outside_torch_modes
+from tunepool.runtime.triton.kernels import innermost_kernel
 from tunepool.runtime.validation import check_seconds, plain_number
-from tunepool.search.population import Population
+from tunepool.search.search import Search
+from tunepool.search.selections import MOST_READ
 from tunepool.store.clearing import forget_problems
 from tunepool.store.store import Store
-from tunepool.strategies.space import SpaceLike
+from tunepool.strategies.space import Listed, SpaceLike, configs_of, unlisted
+from tunepool.workloads.kernel import KernelWorkload, timings_ms
+from tunepool.workloads.launch_spec import LaunchSpec, signature_of
+from tunepool.workloads.triton import TritonWorkload
 
 _ORIGIN = "autotune_launch/"
 
 
 @dataclass(frozen=True)
 class TunedResult:
+    """A tuned result is what `autotune_launch` has chosen and launched."""
+
     tuned_config: Any
     grid: Any
     kernel: Any  #: with the winner's hints, to be launched as its language does
@@ -47,14 +48,37 @@ class TunedResult:
 
 @dataclass(frozen=True)
 class _Choice:
+    """A choice is the winner that this process keeps for one kernel and key."""
+
     origin: str
     config: Any
     record: tuple[tuple[Any, float], ...]
-    installed: Any
-    hints: dict[str, Any]  # those of `installed`
+    kernel: Any  # with the winner's binary, in a language where that is a new kernel
+    hints: dict[str, Any]  # those that `kernel` has
 
 
-# For each kernel, by key, store and GPU.
+class _LazyConfigs:
+    """These are the configs of a space, which is read no further than need be. Most calls need only the first."""
+
+    def __init__(self, space: SpaceLike) -> None:
+        self._space = space
+
+    @functools.cached_property
+    def _opened(self) -> tuple[Any, Sequence[Any] | Iterator[Any]]:
+        given = unlisted(self._space)
+        rest = iter(given)
+        (first,) = configs_of(itertools.islice(rest, 1))
+        return first, given if isinstance(given, Sequence) else itertools.chain([first], rest)
+
+    def first(self) -> Any:
+        return self._opened[0]
+
+    def as_space(self) -> Listed:
+        _, configs = self._opened
+        return Listed(configs if isinstance(configs, Sequence) else list(itertools.islice(configs, MOST_READ)))
+
+
+# This has the choices of each kernel, by key, store and GPU.
 _chosen: "weakref.WeakKeyDictionary[Any, dict[Hashable, _Choice]]" = weakref.WeakKeyDictionary()
 
 
@@ -94,93 +118,127 @@ def autotune_launch(
     Raises:
         NoValidConfig: every config failed.
     """
-    subject = _subject_of(kernel)
-    max_iter, seed = plain_number(max_iter), plain_number(seed)
-    _check_options(max_iter, seed)
-    check_seconds("compiler_time_limit_sec", compiler_time_limit_sec)
-    options = Options(compile_timeout=compiler_time_limit_sec, force=force_retune, check=check)
-    recipe, population = Recipe(subject, grid_fn, args_fn, launch_args_fn, hints_fn), Population(search_space)
-    on_gpu = not subject.interpreted and torch.cuda.is_available()
+    spec = LaunchSpec(grid_fn, args_fn, launch_args_fn, hints_fn)
+    workload = _workload_of(kernel, spec, check)
+    options = _options(max_iter, seed, compiler_time_limit_sec, force_retune, check)
+    configs = _LazyConfigs(search_space)
+    on_gpu = not workload.is_interpreted and torch.cuda.is_available()
     with on_stream(stream) if on_gpu else nullcontext():
-        key = default_key(recipe.tensors(population.first)) if key is None else _hashable(key)
-        known, place = (
-            _chosen.setdefault(subject.kernel, {}),
-            (key, current_home(), on_gpu and torch.cuda.current_device()),
-        )
-        hit, docket = True, None
-        if force_retune or (choice := known.get(place)) is None:
-            origin = _origin(subject, key)
-            with outside_torch_modes():
-                if env.in_worker():  # it is isolated already, and never opens a pool
-                    configs = population.at(population.samples(max_iter, seed or 0)[0])
-                    ranking = recipe.in_this_process(configs, Obstacle(""), Options())
-                else:
-                    site = Site(subject, key, origin, options)
-                    configs, ranking = search_sample(site, recipe, population, max_iter, seed)
-            winner = ranking.winner
-            medians = zip(configs, (timing[0] for timing in ranking.timings), strict=True)
-            record = tuple(pair for pair in medians if pair[1] < math.inf)
-            choice = known[place] = _Choice(
-                origin, configs[winner], record, ranking.installed, recipe.hints(configs[winner])
-            )
-            hit, docket = ranking.cache_hit, ranking.docket
-        hints = recipe.hints(choice.config)
-        hinted = (
-            choice.installed if choice.installed and hints == choice.hints else subject.hinted(choice.config, hints)
-        )
-        grid, args = recipe.grid(choice.config), recipe.args(choice.config, for_real=True)
-        if docket is not None:
-            docket.imprint_of = lambda index: input_signature({"": subject.as_tensors(args)})
-            docket.inputs_proven &= launch_args_fn is None
-        with docket.watching(winner) if docket else nullcontext():
-            subject.launch(hinted, grid, args)
-    return TunedResult(choice.config, grid, hinted, list(choice.record), hit, key)
+        key = default_key(spec.trial_args(workload, configs.first())) if key is None else _hashable(key)
+        choices = _chosen.setdefault(workload.kernel, {})
+        place = key, current_home(), torch.cuda.current_device() if on_gpu else None
+        choice = None if force_retune else choices.get(place)
+        if choice is not None:
+            grid, launched = _launch(workload, spec, choice)
+            return TunedResult(choice.config, grid, launched, list(choice.record), True, key)
+        workload = replace(workload, key=key, origin=_origin(workload, key))
+        with outside_torch_modes():
+            search = Search(workload, configs.as_space(), options)
+            result = search.run()
+        medians = [(trial.config, timing[0]) for trial, timing in zip(result.trials, timings_ms(result), strict=True)]
+        record = tuple((config, median) for config, median in medians if median < math.inf)
+        winner = result.best.config
+        choice = choices[place] = _Choice(workload.origin, winner, record, result.kernel, spec.hints(winner))
+        grid, launched = _launch(workload, spec, choice, search, result.best.position)
+        return TunedResult(winner, grid, launched, list(record), result.cache_hit, key)
 
 
 def clear_autotune_cache(kernel: Any = None, key: Hashable | None = None) -> None:
     """Forget all results of `autotune_launch`, or one kernel's, or those of one kernel and key."""
     if kernel is None and key is not None:
         raise ValueError("a key belongs to a kernel: pass the kernel too")
-    prefix = _ORIGIN if kernel is None else _origin(_subject_of(kernel), None if key is None else _hashable(key))
-    for known in list(_chosen.values()):
-        for place, choice in list(known.items()):
+    prefix = _ORIGIN
+    if kernel is not None:
+        never_launched = LaunchSpec(grid_fn=tuple, args_fn=tuple)
+        prefix = _origin(_workload_of(kernel, never_launched, None), None if key is None else _hashable(key))
+    for choices in list(_chosen.values()):
+        for place, choice in list(choices.items()):
             if choice.origin.startswith(prefix):
-                known.pop(place, None)
-    home = Store(current_home(), lambda text: logger.error("%s", text))
-    with home.up_to_date("read") as database:
+                choices.pop(place, None)
+    store = Store(current_home(), lambda text: logger.error("%s", text))
+    with store.up_to_date("read") as database:
         problems = [problem for problem in database.problems() if problem.origin.startswith(prefix)]
     with also_in_daemon(problems):
-        forget_problems(home, (problem.id for problem in problems))
+        forget_problems(store, (problem.id for problem in problems))
 
 
-def _origin(subject: Subject, key: object) -> str:
-    """Without a key, how those of all the kernel's keys begin."""
-    return f"{_ORIGIN}{subject.identity}/" + ("" if key is None else f"{fingerprint((key,))}/")
+def default_key(args: tuple[Any, ...]) -> Hashable:
+    """Return the key of a launch that has none of the user's: its tensors' layouts, and its other arguments' types."""
+    return tuple(
+        (tuple(leaf.shape), leaf.stride(), str(leaf.dtype)) if isinstance(leaf, torch.Tensor) else type(leaf).__name__
+        for _, leaf in leaves_of({"": args})
+    )
 
 
-def _subject_of(kernel: Any) -> Subject:
-    if (cutile := sys.modules.get("cuda.tile")) is not None and isinstance(kernel, cutile.kernel):
-        from tunepool.adapters.cutile import TileKernel
+def on_stream(stream: Any) -> AbstractContextManager[object]:
+    """Return a context in which that stream is torch's current one."""
+    if stream is None or isinstance(stream, torch.cuda.Stream):
+        return torch.cuda.stream(stream)
+    # An older CuPy stream has only `ptr`.
+    handle = stream.__cuda_stream__()[1] if hasattr(stream, "__cuda_stream__") else getattr(stream, "ptr", stream)
+    if isinstance(handle, bool) or not isinstance(handle, int):
+        raise TypeError(f"stream must be a torch.cuda.Stream, a raw handle or None, not {type(stream).__name__}")
+    return torch.cuda.stream(torch.cuda.ExternalStream(handle) if handle else torch.cuda.default_stream())
 
-        return TileKernel(kernel)
+
+def _launch(
+    workload: KernelWorkload, spec: LaunchSpec, choice: _Choice, search: Search | None = None, position: int = 0
+) -> tuple[Any, Any]:
+    """Launch the chosen config, and return its grid and kernel. A launch that follows its search is watched."""
+    hints = spec.hints(choice.config)
+    kernel = choice.kernel
+    if not kernel or hints != choice.hints:
+        kernel = workload.with_hints(choice.config, hints)
+    grid = spec.grid(choice.config)
+    args = spec.real_args(workload, choice.config)
+    watch: AbstractContextManager[None] = nullcontext()
+    if search is not None and search.crashes is not None:
+        crashes = search.crashes
+        crashes.inputs_are_proven &= spec.launch_args_fn is None  # else the trials have run on other inputs
+        signature = signature_of(workload, args) if crashes.may_blame_inputs(position) else ""
+        watch = crashes.watching(position, signature)
+    with watch:
+        workload.launch(kernel, grid, args)
+    return grid, kernel
+
+
+def _workload_of(kernel: Any, spec: LaunchSpec, check: Check | None) -> KernelWorkload:
+    """Return a workload in the kernel's language, which has no key or origin yet."""
+    cutile = sys.modules.get("cuda.tile")
+    if cutile is not None and isinstance(kernel, cutile.kernel):
+        from tunepool.adapters.cutile import CuTileWorkload
+
+        return CuTileWorkload(widest_kernel=kernel, launches=spec, key=None, origin="", check=check, timing=Timing())
     try:
-        subject = TritonKernel(kernel)
+        innermost = innermost_kernel(kernel)
     except TypeError:
         raise TypeError(f"expected a function under @triton.jit or @cuda.tile.kernel, got {kernel!r}") from None
-    while kernel is not subject.kernel:
-        if isinstance(kernel, Autotuner):
+    wrapper = kernel
+    while wrapper is not innermost:
+        if isinstance(wrapper, Autotuner):
             raise TypeError("the kernel has an autotuner of its own: pass the function under it")
-        kernel = kernel.fn
-    return subject
+        wrapper = wrapper.fn
+    return TritonWorkload(fn=kernel, launches=spec, key=None, origin="", check=check, timing=Timing())
 
 
-def _check_options(max_iter: object, seed: object) -> None:
+def _origin(workload: KernelWorkload, key: object) -> str:
+    """Return the origin by which the store knows a kernel and key. Without a key, return how all the kernel's begin."""
+    prefix = f"{_ORIGIN}{workload.code_id}/"
+    return prefix if key is None else f"{prefix}{fingerprint((key,))}/"
+
+
+def _options(max_iter: Any, seed: Any, compile_seconds: float, force: bool, check: Check | None) -> Options:
+    max_iter = plain_number(max_iter)
+    seed = plain_number(seed)
     if isinstance(max_iter, bool) or not isinstance(max_iter, int):
         raise TypeError(f"max_iter must be an integer, not {max_iter!r}")
     if max_iter < 1:
         raise ValueError(f"max_iter must be at least 1, not {max_iter}")
     if seed is not None and not isinstance(seed, int):
         raise TypeError(f"seed must be an integer or None, not {seed!r}")
+    check_seconds("compiler_time_limit_sec", compile_seconds)
+    policy = SearchPolicy(RANDOM, max_trials=max_iter, seed=None if seed is None else int(seed))
+    return Options(policy=policy, keeps_sample=True, compile_timeout=compile_seconds, force=force, check=check)
 
 
 def _hashable(key: Hashable) -> Hashable:
@@ -189,10 +247,3 @@ def _hashable(key: Hashable) -> Hashable:
     except TypeError as error:
         raise TypeError(f"key must be hashable: {error}") from None
     return key
-
-
-def default_key(args: tuple[Any, ...]) -> Hashable:
-    return tuple(
-        (tuple(leaf.shape), leaf.stride(), str(leaf.dtype)) if isinstance(leaf, torch.Tensor) else type(leaf).__name__
-        for _, leaf in leaves_of({"": args})
-    )

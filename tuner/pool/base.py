@@ -1,28 +1,51 @@
-"""Where one search runs."""
+"""What a search needs from a pool, wherever its processes run."""
 
-from collections.abc import Callable
+import abc
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
 from tunepool.protocol.transport import Connection
-from tunepool.protocol.types import Device
+from tunepool.protocol.types import Device, PoolKind
 
 
 class Coordinator(Protocol):
-    """A coordinator, as its client knows it."""
+    """This is a running coordinator, as its client knows it."""
 
-    closed: bool
+    closed: bool  # the client itself has ended the pool
 
-    def connect(self, name: str) -> Connection: ...
+    def connect(self, name: str) -> Connection:
+        """Return a new connection. Its name must never be used again."""
 
     def trouble(self) -> str | None:
-        """How it has ended, if that is known other than from a connection."""
+        """Return how the coordinator has ended, if that is known other than from a connection."""
+
+
+class Workers(abc.ABC):
+    """A pool's workers are the processes behind a `Pool`: local children, a daemon's, or those that Ray places."""
+
+    @abc.abstractmethod
+    def start(self) -> object:
+        """Start the processes, or make sure that they are there."""
+
+    @abc.abstractmethod
+    def handle(self, model: str | None) -> "PoolHandle":
+        """Choose the devices of one search. Nothing is started, since the store may have its answer."""
+
+    @abc.abstractmethod
+    def coordinator_for(self, handle: "PoolHandle") -> Coordinator:
+        """Return a coordinator that has such devices. Start it or wait for it if need be."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """End the processes that belong to this client."""
 
 
 @dataclass(frozen=True)
 class PoolHandle:
-    daemon: Callable[[], Coordinator]  # starts one if need be, or waits for one that has such devices
-    devices: tuple[Device, ...]  # all of one model
+    """A pool handle says where one search runs, and where its results are stored."""
+
+    workers: Workers
+    kind: PoolKind
+    devices: tuple[Device, ...]  # all of one model; a daemon chooses among its own devices of that model
     home: Path
-    shared: bool = False  # a daemon: it chooses among its devices of that model, and has a store of its own

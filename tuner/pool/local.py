@@ -16,12 +16,12 @@ from pathlib import Path
 
 import psutil
 
-from tunepool.pool.base import PoolHandle
-from tunepool.protocol.endpoints import Endpoint, socket_path
+from tunepool.pool.base import PoolHandle, Workers
+from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.errors import BadState, BadValue
 from tunepool.protocol.startup import CoordinatorStartup, NodeStartup, Startup
 from tunepool.protocol.transport import Connection
-from tunepool.protocol.types import Device
+from tunepool.protocol.types import Device, PoolKind
 from tunepool.runtime.backends import cuda_driver
 from tunepool.runtime.host import env
 from tunepool.runtime.host.files import PrivateFolder
@@ -34,9 +34,13 @@ from tunepool.runtime.host.processes import (
     environment_of,
 )
 
+_STOP_SECONDS = 30
+_SILENT_SECONDS = 60  # longer than a coordinator waits for a locked store
+_LAST_OUTPUT_CHARACTERS = 2000
+
 
 def gpus() -> tuple[Device, ...]:
-    """The visible GPUs: none where there is no driver or it finds none. Any other trouble is raised."""
+    """Return the visible GPUs, or none if there is no driver or it finds none. Any other trouble is raised."""
     try:
         return cuda_driver.visible_gpus()
     except cuda_driver.DriverError as error:
@@ -46,6 +50,7 @@ def gpus() -> tuple[Device, ...]:
 
 
 def current_gpu() -> Device | None:
+    """Return torch's current GPU, without initializing CUDA in torch, or None if there is no GPU."""
     torch = sys.modules.get("torch")
     index = torch.cuda.current_device() if torch is not None and torch.cuda.is_initialized() else 0
     return gpus()[index] if gpus() else None
@@ -63,6 +68,7 @@ def cpu(number: int) -> Device:
 
 
 def resolve(names: str | Iterable[object]) -> tuple[Device, ...]:
+    """Return the devices that a user has named."""
     if names == "all":
         if not gpus():
             raise BadValue('devices="all" found no GPU; use ["cpu"] to run without one')
@@ -70,9 +76,9 @@ def resolve(names: str | Iterable[object]) -> tuple[Device, ...]:
     if not isinstance(names, Iterable):
         raise TypeError(f'devices must be "all" or a list such as ["cuda:0"], not {names!r}')
     devices: list[Device] = []
-    for name in names.split(",") if isinstance(names, str) else names:
-        name = str(name).strip()
-        device = cpu(sum(each.target is None for each in devices)) if name == "cpu" else _gpu(name)
+    for name in split_names(names):
+        cpus = sum(each.target is None for each in devices)
+        device = cpu(cpus) if name == "cpu" else _gpu(name)
         if device in devices:
             raise BadValue(f"the device {name!r} is listed twice")
         devices.append(device)
@@ -81,8 +87,15 @@ def resolve(names: str | Iterable[object]) -> tuple[Device, ...]:
     return tuple(devices)
 
 
+def split_names(names: str | Iterable[object]) -> list[str]:
+    """Return the names of devices from a list of them, or from one text with commas."""
+    listed = names.split(",") if isinstance(names, str) else names
+    return [str(name).strip() for name in listed]
+
+
 def _gpu(name: str) -> Device:
-    if name == "cuda" and (current := current_gpu()):
+    current = current_gpu() if name == "cuda" else None
+    if current is not None:
         return current
     for index, device in enumerate(gpus()):
         if name in (f"cuda:{index}", device.id):
@@ -92,38 +105,38 @@ def _gpu(name: str) -> Device:
 
 
 def of_one_model(devices: Sequence[Device], model: str | None) -> tuple[Device, ...]:
-    """The devices of one search. Timings of different models are never compared, so all are of one."""
+    """Return the devices of one search. Timings of different models are never compared, so all are of one model."""
     models = list(dict.fromkeys(device.model for device in devices))
     if model is None:
         current = current_gpu() if len(models) > 1 else None
         matches = [current.model if current and current.model in models else models[0]]
+    elif model in models:
+        matches = [model]
     else:
-        matches = [model] if model in models else [each for each in models if model.lower() in each.lower()]
+        matches = [each for each in models if model.lower() in each.lower()]
     if len(matches) != 1:
         trouble = "several models" if matches else "no device"
         raise BadValue(f"the GPU model {model!r} matches {trouble} in this pool, which has {models}")
     return tuple(device for device in devices if device.model == matches[0])
 
 
-_STOP_SECONDS = 30
-_SILENT_SECONDS = 60  # longer than a coordinator waits for a locked store
-
-
 class ProcessGroup:
-    """Programs that share a private folder, and end with this process."""
+    """A process group is some child programs that share a private folder, and end with this process."""
 
     def __init__(self) -> None:
         self.closed = False  # as against dead
         self._private = PrivateFolder()
-        self.owner, self.folder = os.getpid(), self._private.path
-        self.address = f"ipc://{self.folder}/socket"
+        self.owner = os.getpid()
+        self.folder = self._private.path
+        self.socket = Path(self.folder, "socket")
+        self.address = f"ipc://{self.socket}"
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._death: str | None = None
         self._frozen: defaultdict[str, ConditionTimer] = defaultdict(ConditionTimer)  # by role
         atexit.register(self.close)
 
     def start(self, programs: Mapping[str, Startup]) -> None:
-        """By role."""
+        """Start each of these programs. The keys are their roles, by which messages name them."""
         for role, startup in programs.items():
             with Path(self.folder, f"{role}.log").open("wb") as log:
                 self._processes[role] = subprocess.Popen(
@@ -138,16 +151,16 @@ class ProcessGroup:
 
     @property
     def is_ours(self) -> bool:
-        """False in a forked child, which leaves its parent's pool alone."""
+        """Return False in a forked child, which leaves its parent's pool alone."""
         return self.owner == os.getpid()
 
     @property
     def has_failed(self) -> bool:
-        """Whether a program has been seen to end with an error of its own, as against a signal."""
+        """Return whether a program has been seen to end with an error of its own, as against a signal."""
         return any((process.returncode or 0) > 0 for process in self._processes.values())
 
     def trouble(self) -> str | None:
-        """How the pool died, or None while it runs."""
+        """Return how the pool died, or None while it runs."""
         if self.closed:
             return "the pool was closed"
         self._death = self._death or self._diagnose()
@@ -157,15 +170,17 @@ class ProcessGroup:
         if not os.path.isdir(self.folder):
             return f"the pool's temporary folder {self.folder} has been removed"
         for role, process in self._processes.items():
-            if (returncode := process.poll()) is not None:
-                return f"the pool's {role} {describe_exit(returncode)}\n{self.last_words(role)}".strip()
+            returncode = process.poll()
+            if returncode is not None:
+                return f"the pool's {role} {describe_exit(returncode)}\n{self.last_output(role)}".strip()
             if self._frozen[role].seconds(_is_stopped(process)) > FROZEN_SECONDS:
                 return f"the pool's {role} has been frozen for {FROZEN_SECONDS} s"
         return None
 
-    def last_words(self, role: str) -> str:
+    def last_output(self, role: str) -> str:
+        """Return the end of what that program has printed."""
         with contextlib.suppress(FileNotFoundError):  # the temporary folder may have been swept
-            return Path(self.folder, f"{role}.log").read_text(errors="replace")[-2000:]
+            return Path(self.folder, f"{role}.log").read_text(errors="replace")[-_LAST_OUTPUT_CHARACTERS:]
         return ""
 
     def close(self) -> None:
@@ -190,28 +205,30 @@ class ProcessGroup:
         self._private.close()
 
 
-class Daemon(ProcessGroup):
-    """A coordinator and a node."""
+class LocalProcesses(ProcessGroup):
+    """These are the two programs of a local pool: its coordinator and its node."""
 
-    def __init__(self, devices: tuple[Device, ...], home: Path, predecessor: "Daemon | None" = None) -> None:
+    def __init__(self, devices: tuple[Device, ...], home: Path, predecessor: "LocalProcesses | None" = None) -> None:
         super().__init__()
-        self._endpoint, self._handover = Endpoint(self.address, private=True), f"{self.folder}/handover"
+        self._endpoint = Endpoint(self.address, private=True)
+        # The coordinator keeps a journal here, from which its successor resumes whether or not the store is in use.
+        self._handover = f"{self.folder}/handover"
         self._touched_at: int | None = None
         self._silence = ConditionTimer()
         if predecessor is not None:
             predecessor._hand_over(self._handover)
         coordinator = CoordinatorStartup(self.owner, self.address, str(home), self._handover)
-        self.start(
-            {"coordinator": coordinator, "node": NodeStartup(self.owner, self._endpoint, devices, folder=self.folder)}
-        )
+        node = NodeStartup(self.owner, self._endpoint, devices, folder=self.folder)
+        self.start({"coordinator": coordinator, "node": node})
 
     def connect(self, name: str) -> Connection:
         return Connection(self._endpoint, name)
 
     def _diagnose(self) -> str | None:
+        # The coordinator touches its socket's file as long as its loop runs.
         before = self._touched_at
         with contextlib.suppress(FileNotFoundError):  # the coordinator is starting, or will end for that reason
-            self._touched_at = socket_path(self.address).stat().st_mtime_ns
+            self._touched_at = self.socket.stat().st_mtime_ns
         if before is not None and self._silence.seconds(self._touched_at == before) > _SILENT_SECONDS:
             return f"the pool's coordinator has not run for {_SILENT_SECONDS} s"
         return super()._diagnose()
@@ -231,40 +248,48 @@ def _is_stopped(process: "subprocess.Popen[bytes]") -> bool:
     return False
 
 
-class LocalPool:
+class LocalPool(Workers):
+    """A local pool runs its coordinator and its node as children of this process, and starts them anew if they die."""
+
     def __init__(self, names: str | Iterable[object] | None, home: Path) -> None:
+        """Use the devices with these names. Without names, each search runs on the caller's current GPU."""
         self._follows_caller = names is None
         if names is not None:
             self._devices = resolve(names)
+        elif not env.interpreting() and gpus():
+            self._devices = gpus()
         else:
-            self._devices = (() if env.interpreting() else gpus()) or (cpu(0),)
+            self._devices = (cpu(0),)
         self._home = home
         self._lock = ForkSafeLock()
         self._closed = False
-        self._daemon: Daemon | None = None
+        self._running: LocalProcesses | None = None
 
-    def start(self) -> Daemon:
-        """Unless it is running."""
+    def start(self) -> LocalProcesses:
         with self._lock:
             if self._closed:
                 raise BadState("this pool is closed")
-            if self._daemon is None or not self._daemon.is_ours or self._daemon.trouble() is not None:
+            if self._running is None or not self._running.is_ours or self._running.trouble() is not None:
                 if any(device.target is not None for device in self._devices):
                     cuda_driver.warn_if_under_mps()
-                self._daemon = Daemon(self._devices, self._home, self._daemon)
-            return self._daemon
+                self._running = LocalProcesses(self._devices, self._home, predecessor=self._running)
+            return self._running
 
-    def venue(self, model: str | None) -> PoolHandle:
+    def handle(self, model: str | None) -> PoolHandle:
         devices = self._devices
-        if self._follows_caller and (current := current_gpu()) in devices:
+        current = current_gpu() if self._follows_caller else None
+        if current is not None and current in devices:
             if model is None or model.lower() in current.model.lower():
                 devices = (current,)
             else:
                 devices = of_one_model(devices, model)[:1]
-        return PoolHandle(self.start, of_one_model(devices, model), self._home)
+        return PoolHandle(self, PoolKind.PRIVATE, of_one_model(devices, model), self._home)
+
+    def coordinator_for(self, handle: PoolHandle) -> LocalProcesses:
+        return self.start()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        if self._daemon is not None:
-            self._daemon.close()
+        if self._running is not None:
+            self._running.close()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from tunepool.pool.base import PoolHandle
+from tunepool.pool.base import PoolHandle, Workers
 from tunepool.pool.local import LocalPool
 from tunepool.pool.ray import RayPool, ray_request
 from tunepool.pool.remote import PATIENCE, RemotePool
@@ -17,13 +17,13 @@ from tunepool.runtime.host.processes import ForkSafeLock
 from tunepool.runtime.validation import check_seconds
 
 _lock = ForkSafeLock()
-# Not per thread: a kernel may first be reached on one of autograd's.
+# This is not kept for each thread, since a kernel may first be reached on one of autograd's.
 _entered: list["Pool"] = []
 _defaults: dict[tuple[object, ...], "Pool"] = {}
 
 
 class Pool:
-    """Worker processes for a set of devices. Inside a `with` block it is the default pool.
+    """A pool is a coordinator with workers for a set of devices. Inside a `with` block it is the default pool.
 
     `devices` is "all", or a list of "cuda:<n>", GPU UUIDs and "cpu". Without it, each search runs on the
     caller's current GPU, or on one cpu device where there is none.
@@ -32,7 +32,7 @@ class Pool:
     what to ask it for: a list of "cuda" and "cpu", or by default every GPU that it has.
     """
 
-    _workers: LocalPool | RemotePool
+    _workers: Workers
 
     def __init__(self, devices: str | Iterable[object] | None = None, *, ray_address: str | None = None) -> None:
         self._begin()
@@ -68,13 +68,14 @@ class Pool:
 
 
 class _LazyPool(Pool):
-    """It starts nothing and asks nobody until it must: the store may have every answer."""
+    """A lazy pool starts nothing and asks nobody until it must, since the store may have every answer."""
 
     def __init__(self, endpoint: Endpoint | None, patience: float = PATIENCE) -> None:
         self._begin()
-        self._workers = (
-            LocalPool(env.devices(), self._home) if endpoint is None else RemotePool(endpoint, self._home, patience)
-        )
+        if endpoint is None:
+            self._workers = LocalPool(env.devices(), self._home)
+        else:
+            self._workers = RemotePool(endpoint, self._home, patience)
 
 
 def connect(
@@ -84,7 +85,7 @@ def connect(
     server_key: FilePath | None = None,
     patience: float = PATIENCE,
 ) -> Pool:
-    """The pool of a running `tunepool serve`. Inside a `with` block it is the default pool.
+    """Return the pool of a running `tunepool serve`. Inside a `with` block it is the default pool.
 
     Args:
         address: "tcp://HOST:PORT" or "ipc:///PATH". By default TUNEPOOL_ADDRESS, or where `tunepool serve` listens.
@@ -102,13 +103,13 @@ def connect(
 
 
 def current_home() -> Path:
-    """That of a search which names no pool."""
+    """Return the folder of the store that a search uses if it names no pool."""
     return _entered[-1]._home if _entered else env.home()
 
 
 @contextmanager
 def also_in_daemon(problems: Sequence[Problem], trial: str | None = None) -> Iterator[None]:
-    """Around forgetting them here. If the default pool is a daemon, its store would bring them back."""
+    """Clear these results from the default pool's daemon, if any, once the block has cleared them from this store."""
     workers = _default()._workers if problems and (_entered or env.address()) else None
     if isinstance(workers, RemotePool):
         try:
@@ -116,17 +117,17 @@ def also_in_daemon(problems: Sequence[Problem], trial: str | None = None) -> Ite
         except ConnectionError as error:
             hint = "Nothing is cleared. Unset TUNEPOOL_ADDRESS to clear only this store."
             raise ConnectionError(f"{error}\n{hint}") from error
-    yield  # it waits for any search of them
+    yield  # clearing them here waits for any search of them
     if isinstance(workers, RemotePool):
         workers.forget(problems, trial)
 
 
-def venue_for(pool: Pool | None, model: str | None) -> PoolHandle:
-    """Choose the pool and its devices."""
+def handle_for(pool: Pool | None, model: str | None) -> PoolHandle:
+    """Return where a search runs: in this pool or else the default one, on its devices of that model."""
     pool = _default() if pool is None else pool
     if pool._closed:
         raise BadState("this pool is closed")
-    return pool._workers.venue(model)
+    return pool._workers.handle(model)
 
 
 def _default() -> Pool:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from tunepool.pool.local import ProcessGroup
+from tunepool.pool.local import ProcessGroup, split_names
 from tunepool.pool.remote import RemotePool
 from tunepool.protocol import endpoints
 from tunepool.protocol.endpoints import Endpoint
@@ -18,19 +18,22 @@ _ROLE = "daemon"
 
 
 class RayPool(RemotePool):
+    """A Ray pool is a daemon of this process's own, whose nodes Ray places."""
+
     def __init__(self, request: RayRequest, home: Path) -> None:
-        self._request, self._lock = request, ForkSafeLock()
+        self._request = request
+        self._lock = ForkSafeLock()
         self._child = ProcessGroup()
         super().__init__(Endpoint(self._child.address), home)
-        self._launch()
+        self._start_daemon()
 
     def connect(self, name: str) -> Connection:
-        """It waits for a daemon that is starting, which gives up on Ray by itself."""
+        """Return a new connection. Wait for a daemon that is starting, which gives up on Ray by itself."""
         give_up_at = time.monotonic() + self._patience
         while True:
             with self._lock:
                 if self._child.is_ours:  # a fork shares its parent's daemon, since that holds the GPUs
-                    self._revive()
+                    self._restart_if_ended()
             try:
                 connection = Connection(self._endpoint, name)
             except Disconnected:
@@ -46,33 +49,37 @@ class RayPool(RemotePool):
             super().close()
         self._child.close()
 
-    def _launch(self) -> None:
-        self._endpoint, self._has_answered = Endpoint(self._child.address), False
+    def _start_daemon(self) -> None:
+        self._endpoint = Endpoint(self._child.address)
+        self._has_answered = False
         self._child.start(
             {_ROLE: RayPoolStartup(self._child.owner, self._endpoint.address, str(self._home), self._request)}
         )
 
-    def _revive(self) -> None:
-        """A daemon that was killed is replaced at once. One that failed is reported, and replaced when next needed."""
+    def _restart_if_ended(self) -> None:
+        """Replace a daemon that was killed. Report one that has failed, and replace it when it is next needed."""
         if self.closed:
             raise BadState("this pool is closed")
         if self._child.closed:
             self._child = ProcessGroup()
-            self._launch()
-        elif (trouble := self._child.trouble()) is not None:
+            self._start_daemon()
+            return
+        trouble = self._child.trouble()
+        if trouble is not None:
             self._child.close()
             if self._child.has_failed or not self._has_answered:
                 raise RuntimeError(trouble)
-            self._revive()
+            self._restart_if_ended()
 
-    def _device(self, model: str | None) -> Device:
+    def _wait_for_device(self, model: str | None) -> Device:
         try:
-            return super()._device(model)
+            return super()._wait_for_device(model)
         except RuntimeError as error:  # only the daemon's log says why no node has come
-            raise RuntimeError(f"{error}\n{self._child.last_words(_ROLE)}".strip()) from None
+            raise RuntimeError(f"{error}\n{self._child.last_output(_ROLE)}".strip()) from None
 
 
 def ray_request(address: object, devices: str | Iterable[object] | None) -> RayRequest:
+    """Return what to ask of a Ray cluster. It is checked here, where Ray is not imported."""
     if not isinstance(address, str):
         raise TypeError(f"a Ray address must be a string, not {address!r}")
     if address != "auto":
@@ -87,7 +94,7 @@ def ray_request(address: object, devices: str | Iterable[object] | None) -> RayR
         return RayRequest(address, None)
     if not isinstance(devices, Iterable):
         raise TypeError(f'devices must be "all" or a list such as ["cuda", "cuda"], not {devices!r}')
-    names = tuple(str(name).strip() for name in (devices.split(",") if isinstance(devices, str) else devices))
+    names = tuple(split_names(devices))
     if not names:
         raise ValueError("the list of devices is empty")
     for name in names:

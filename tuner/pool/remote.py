@@ -1,4 +1,4 @@
-"""A daemon that others share, as one of its clients sees it."""
+"""A remote pool: a daemon that others share, as one of its clients sees it."""
 
 import time
 import uuid
@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TypeVar
 
 from tunepool.log import logger
-from tunepool.pool import local as inventory
-from tunepool.pool.base import PoolHandle
+from tunepool.pool import local
+from tunepool.pool.base import PoolHandle, Workers
 from tunepool.protocol import messages as m
 from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.status import PoolStatus
 from tunepool.protocol.transport import Connection, Disconnected, Refused
-from tunepool.protocol.types import Device, Problem
+from tunepool.protocol.types import Device, PoolKind, Problem
 from tunepool.runtime.host.env import own_versions
 
 PATIENCE = 120.0
@@ -30,61 +30,70 @@ def new_name() -> str:
 
 
 def ask(connection: Connection, question: m.Message, kind: type[_Answer]) -> _Answer:
-    """And close the connection."""
+    """Send one request, return its reply, and close the connection."""
     with closing(connection):
         connection.send(question)
         deadline = time.monotonic() + _ANSWER_SECONDS
         while (left := deadline - time.monotonic()) > 0:
-            if isinstance(answer := connection.receive(left), kind):
+            answer = connection.receive(left)
+            if isinstance(answer, kind):
                 return answer
     raise Disconnected(f"the coordinator has not answered for {_ANSWER_SECONDS:g} s")
 
 
 def status_of(endpoint: Endpoint) -> PoolStatus:
-    """At the first try, or not at all."""
+    """Return a daemon's status. Raise at once if it does not answer."""
     return ask(Connection(endpoint, new_name()), m.AskStatus(), m.StatusReport).status
 
 
-class RemotePool:
+class RemotePool(Workers):
+    """A remote pool is a client's link to a daemon. It waits out a restart of the daemon, for `patience` seconds."""
+
     def __init__(self, endpoint: Endpoint, home: Path, patience: float = PATIENCE) -> None:
         self.closed = False
-        self._endpoint, self._home, self._patience = endpoint, home, patience
+        self._endpoint = endpoint
+        self._home = home
+        self._patience = patience
         self._has_answered = False
 
     def start(self) -> PoolStatus:
-        """Make sure that it is there, and will have this process."""
+        """Make sure that the daemon is there and accepts this process, and return its status."""
         status = self._ask(m.AskStatus(), m.StatusReport).status
-        if mismatch := status.coordinator.versions.mismatch(own_versions(), "client"):
+        mismatch = status.coordinator.versions.mismatch(own_versions(), "client")
+        if mismatch:
             raise Refused(f"cannot use the coordinator at {self._endpoint.address}: {mismatch}")
         return status
 
-    def venue(self, model: str | None) -> PoolHandle:
-        """The caller knows its own GPU, so a stored result for that needs no daemon."""
-        own = inventory.current_gpu() if model is not None and not model.startswith("cpu") else None
-        device = own if own is not None and own.model == model else self._device(model)
+    def handle(self, model: str | None) -> PoolHandle:
+        own = local.current_gpu() if model is not None and not model.startswith("cpu") else None
+        # The caller knows its own GPU, so a stored result for that needs no daemon.
+        device = own if own is not None and own.model == model else self._wait_for_device(model)
+        return PoolHandle(self, PoolKind.DAEMON, (device,), self._home)
 
-        def with_such_a_device() -> "RemotePool":
-            self._device(device.model)
-            return self
-
-        return PoolHandle(with_such_a_device if device is own else lambda: self, (device,), self._home, shared=True)
+    def coordinator_for(self, handle: PoolHandle) -> "RemotePool":
+        (device,) = handle.devices
+        if device.target is not None and device is local.current_gpu():  # then `handle` has not asked the daemon
+            self._wait_for_device(device.model)
+        return self
 
     def forget(self, problems: Sequence[Problem], trial: str | None = None) -> None:
+        """Clear these problems from the daemon's store, or only one trial's verdicts."""
         self._ask(m.Forget(tuple(problems), trial), m.Forgotten)
 
     def connect(self, name: str) -> Connection:
-        """It waits for a coordinator that is being restarted."""
-        began, said = time.monotonic(), False
+        """Return a new connection. Wait for a coordinator that is being restarted."""
+        began = time.monotonic()
+        has_warned = False
         while True:
             try:
                 connection = Connection(self._endpoint, name)
             except Disconnected as error:
-                waited = time.monotonic() - began
-                if self.closed or waited > (self._patience if self._has_answered else _FIRST_CONTACT_SECONDS):
+                patience = self._patience if self._has_answered else _FIRST_CONTACT_SECONDS
+                if self.closed or time.monotonic() - began > patience:
                     raise
-                if self._has_answered and not said:
+                if self._has_answered and not has_warned:
                     logger.warning("%s (trying again for %g s)", error, self._patience)
-                    said = True
+                    has_warned = True
                 time.sleep(_RETRY_SECONDS)
             else:
                 self._has_answered = True
@@ -107,25 +116,26 @@ class RemotePool:
                     raise
                 time.sleep(_RETRY_SECONDS)
 
-    def _device(self, model: str | None) -> Device:
-        """It waits for a daemon that has no devices yet."""
-        give_up_at, said = time.monotonic() + self._patience, False
+    def _wait_for_device(self, model: str | None) -> Device:
+        """Return one of the daemon's devices of that model. Wait for a daemon that has no devices yet."""
+        give_up_at = time.monotonic() + self._patience
+        has_warned = False
         while True:
             status = self.start()
             devices = [each.device for each in status.devices if each.state != "leaving"]
             devices.sort(key=lambda device: device.target is None)
             cpus = [device for device in devices if device.target is None]
-            if cpus and model == inventory.cpu(0).model and all(device.model != model for device in cpus):
+            if cpus and model == local.cpu(0).model and all(device.model != model for device in cpus):
                 return cpus[0]  # Triton's interpreter does not care which processor
             try:
                 if devices:
-                    return inventory.of_one_model(devices, model)[0]
+                    return local.of_one_model(devices, model)[0]
             except ValueError:
                 if status.coordinator.uptime_seconds > _SETTLING_SECONDS:
                     raise
             if self.closed or time.monotonic() > give_up_at:
                 raise RuntimeError(f"no node with a device has joined {self._endpoint.address} in {self._patience:g} s")
-            if not said:
+            if not has_warned:
                 logger.info("waiting for a node with %s to join %s", model or "a device", self._endpoint.address)
-                said = True
+                has_warned = True
             time.sleep(_RETRY_SECONDS)

@@ -1,1 +1,1 @@
-"""Spaces of configs, and strategies for choosing among them."""
+"""Taking a workload to its result: from the store, through a pool, or failing that in the caller's own process."""

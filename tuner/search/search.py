@@ -1,0 +1,389 @@
+"""`Search`, which takes a workload to its result. Every front end goes through it."""
+
+import functools
+import json
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from contextlib import closing, nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from tunepool.log import Progress, log_failures, logger
+from tunepool.options import Options
+from tunepool.pool.base import PoolHandle
+from tunepool.pool.pool import handle_for
+from tunepool.protocol.messages import SearchDone
+from tunepool.protocol.types import Blob, Outcome
+from tunepool.results import NoValidConfig, Result, label, no_valid_config
+from tunepool.runtime.host import env
+from tunepool.search import fallback
+from tunepool.search.crashes import CrashRecorder
+from tunepool.search.fallback import FallbackReason
+from tunepool.search.in_process import InProcessSearch
+from tunepool.search.selections import SampledSelection, SteeredSelection
+from tunepool.search.session import Cancelled, Session
+from tunepool.search.sweep import Selection, Sweep
+from tunepool.store.records import StoredResults
+from tunepool.store.store import ProblemStore
+from tunepool.store.winners import RESULT, FolderContents, Winner
+from tunepool.strategies.space import Space
+from tunepool.workloads.base import Fallback, PreparedWorkload, RecordedLaunch, Workload
+
+_SOURCE, _LAUNCH = "source.py", "launch.json"  # in a winner's folder
+_DEEPEST_DESCRIBED = 5
+_MOST_ITEMS_DESCRIBED = 256
+
+
+@dataclass(frozen=True)
+class Case:
+    """A case is one search's place in a sweep of several, with what they share."""
+
+    index: int
+    sweep: Sweep
+    pool: PoolHandle
+    progress: Progress
+
+
+class Search:
+    """A search is the trials of one workload on one model of device. It ends in a `Result`, which names the winner.
+
+    `run` looks in the store first. If that has no answer, it locks the workload's entry there and has a pool run the
+    trials. If the workload cannot run in a pool and allows it, the trials run in this process.
+    """
+
+    def __init__(
+        self,
+        workload: Workload,
+        space: Space,
+        options: Options,
+        *,
+        prior_winners: Iterable[Any] = (),
+        case: Case | None = None,
+    ) -> None:
+        """Set up a search, without doing anything yet. `prior_winners` are the configs that won for other keys."""
+        self.workload = workload
+        self.crashes: CrashRecorder | None = None  # the caller may watch its launch of the winner with this
+        self.fallback_reason: FallbackReason | None = None
+        self._space = space
+        self._options = options
+        self._prior_winners = tuple(prior_winners)
+        self._case = case
+        self._since = ignored_before(options.force)
+        self._selection: Selection | None = None
+        self._prepared: PreparedWorkload | None = None
+        self._prepared_for: list[int] = []
+        self._session: Session | None = None
+        self._in_process: InProcessSearch | None = None
+        self._winners: dict[str, Winner] = {}  # the intact folders in the store, by trial
+        self._concluded_at: float | None = None  # when the store last named a winner, as of the last look
+
+    def run(self) -> Result:
+        """Return the result. Raise `NoValidConfig` if every config fails."""
+        if self.workload.fallback is Fallback.NEVER:
+            return self._run_isolated()
+        if env.in_worker():  # this process is isolated already, and never opens a pool
+            return self._run_in_process()
+        try:
+            return self._run_isolated()
+        except Exception as error:
+            reason = fallback.reason_for(error, self.workload)
+        return self.fall_back(reason)
+
+    def fall_back(self, reason: FallbackReason) -> Result:
+        """Tune in this process, and warn that the search is neither protected nor checked."""
+        self.fallback_reason = reason
+        workload = self.workload
+        if reason.otherwise is None:
+            fallback.announce_once(workload.owner, workload.name, reason.cause)
+            return self._run_in_process()
+        # The cause is only a guess, which is right if the launch works here.
+        if env.strict():
+            raise reason.otherwise
+        self.crashes = None  # the store's verdicts are the workers', and do not hold here
+        try:
+            result = self._run_in_process()
+        except Exception as error:
+            raise reason.otherwise from error
+        fallback.announce_once(workload.owner, workload.name, reason.cause)
+        return result
+
+    @property
+    def known_bad(self) -> dict[int, Outcome]:
+        """Return the failures of the configs that must not be launched in this process, by position."""
+        if self.fallback_reason is not None and self.fallback_reason.known_bad is not None:
+            return self.fallback_reason.known_bad
+        outcomes = {} if self._session is None else self._session.outcomes
+        return {position: outcome for position, outcome in outcomes.items() if outcome.status.is_config_fault}
+
+    @property
+    def has_raised_in_a_launch(self) -> bool:
+        """Return whether a trial in this process has raised, as it would have under the language's own tuner."""
+        return self._in_process is not None and self._in_process.has_raised_in_a_launch
+
+    def input_signature(self, position: int) -> str:
+        """Return the hash of a config's inputs that `crashes` needs in order to watch its launch."""
+        if self.crashes is None or self._prepared is None:
+            return ""
+        return self._prepared.input_signature(position)
+
+    # The way through the store and the pool. A sweep takes these steps itself, for all its cases at once.
+
+    def prepare(self) -> tuple[PreparedWorkload, Session]:
+        """Get the workload ready for the selected configs, unless it is."""
+        selection = self._selected()
+        if self._prepared is not None and self._session is not None and self._prepared_for == selection.planned:
+            return self._prepared, self._session
+        workload = self.workload
+        self._prepared = workload.prepare(self._pool.devices[0], selection.sweep, selection.planned)
+        self._prepared_for = list(selection.planned)
+        if self._case is None:
+            progress = Progress(workload.title, selection.sweep.most_trials, self._options.quiet)
+        else:
+            progress = self._case.progress
+        self._session = Session(workload, self._prepared, selection, self.store, self._pool, self._options, progress)
+        if workload.fallback is not Fallback.NEVER:  # such a workload is also launched in the caller
+            self.crashes = CrashRecorder(self.store, self._pool.devices[0].target is not None, self._prepared.trial_ids)
+            self.crashes.review(self._prepared)
+        return self._prepared, self._session
+
+    def look_up(self) -> Result | None:
+        """Return the stored result, unless something has to run for it."""
+        selection = self._selected()
+        stored, is_final = self._read_store()
+        selection.resume(stored)
+        _, session = self.prepare()
+        if self.crashes is not None and self.crashes.has_given_second_tries:
+            stored, _ = self._read_store()
+        self._winners = self.store.published() if stored.records else {}
+        if not (self._winners and selection.is_complete):
+            return None
+        done = session.look_up(stored, self._since, self._winners, is_final or selection.accepts_stored_failures)
+        return None if done is None else self._conclude(done)
+
+    def make_jobs(self) -> None:
+        """Pickle the planned configs if there is no fallback, so that an error in one comes before a pool starts."""
+        if self.workload.fallback is Fallback.NEVER:
+            _, session = self.prepare()
+            session.make_jobs(self._selected().planned)
+
+    def run_in_pool(self) -> Result:
+        """Lock the workload's entry in the store, so that other processes wait for its result, and run the trials."""
+        selection = self._selected()
+        self.make_jobs()
+        _, session = self.prepare()
+        # This waits for the GPU, whose work may be waiting for another rank. So it must come before the lock.
+        session.locate_inputs()
+        with self.store.locked():
+            if selection.sweep.cancelled.is_set():
+                raise Cancelled
+            result = self.look_up()  # the process that held the lock may have left the answer
+            if result is not None:
+                return result
+            selection.begin()
+            while True:
+                try:
+                    return self._run_selected()
+                except NoValidConfig as error:
+                    selection.replace_after(error)
+
+    def failure(self, error: Exception) -> Result:
+        """Return what a sweep shows for a case that has ended with this error."""
+        return replace(self._result(winner=None, cache_hit=False), error=str(error))
+
+    @functools.cached_property
+    def store(self) -> ProblemStore:
+        """Return the workload's entry in the store."""
+        workload = self.workload
+        problem = workload.problem_on(self._pool.devices[0])
+        return ProblemStore(self._pool.home, problem, workload.is_stored, workload.title)
+
+    @functools.cached_property
+    def _pool(self) -> PoolHandle:
+        if self._case is not None:
+            pool = self._case.pool
+        else:
+            pool = handle_for(self._options.pool, self.workload.required_model() or self._options.gpu)
+        self.workload.timing.check_on(pool.devices[0])
+        return pool
+
+    def _selected(self) -> Selection:
+        if self._selection is None:
+            if self._case is None:
+                sweep = Sweep(self.workload, self._space, self._options, prior_winners=self._prior_winners)
+                self._selection = self._new_selection(sweep, 0, self.store)
+            else:
+                self._selection = self._new_selection(self._case.sweep, self._case.index, self.store)
+            self._selection.start_with_the_costliest(self.workload)
+        return self._selection
+
+    def _new_selection(self, sweep: Sweep, case: int, store: ProblemStore | None) -> Selection:
+        if self._options.keeps_sample:
+            return SampledSelection(sweep, self._options, store)
+        if sweep.fixed is None:
+            return SteeredSelection(sweep, case, store)
+        return Selection(sweep, case, store)
+
+    def _run_isolated(self) -> Result:
+        """Return the result from the store or a pool, with the winner's binary ready for the caller's launch."""
+        result = self.look_up() or self.run_in_pool()
+        difference = self._launch_of(result).difference(result.winner_files)
+        if difference:
+            logger.info("%s: searching again, since %s", self.workload.name, difference)
+            self._start_over()
+            result = self.look_up() or self.run_in_pool()
+            difference = self._launch_of(result).difference(result.winner_files)
+        prepared, session = self.prepare()
+        if difference:
+            prepared.on_stale_binary(difference)
+        kernel = self._launch_of(result).load(result.winner_files)
+        prepared.diagnose(_in_order(session.outcomes), None)
+        return replace(result, kernel=kernel)
+
+    def _start_over(self) -> None:
+        """Forget this search's choices, and from now on ignore what is stored."""
+        self._since = ignored_before(force=True)
+        self._selection = self._prepared = self._session = self._concluded_at = None
+
+    def _read_store(self) -> tuple[StoredResults, bool]:
+        """Return what is stored, and whether it is final because another process has searched since the last look.
+
+        All that waited for that process get its answer, even those that were told to ignore the store.
+        """
+        stored = self.store.load(self._since)
+        is_final = self._concluded_at not in (None, stored.concluded_at)
+        if is_final:
+            stored = self.store.load(0)
+        self._concluded_at = stored.concluded_at
+        return stored, is_final
+
+    def _run_selected(self) -> Result:
+        prepared, session = self.prepare()
+        with closing(session.progress) if self._case is None else nullcontext():
+            done = session.run(self._since, self._winners)
+        if done.winner is not None:
+            return self._conclude(done)
+        trials = list(_in_order(session.trials).values())
+        is_from_the_store = done.cache_hit and bool(session.sent)
+        error = no_valid_config(self.workload.title, trials, is_from_the_store, self._options.policy.has_budget)
+        prepared.diagnose(_in_order(session.outcomes), error)
+        raise error
+
+    def _conclude(self, done: SearchDone) -> Result:
+        """Make the result from the coordinator's last message, report it, and save the winner's folder."""
+        assert done.winner is not None
+        prepared, session = self.prepare()
+        winner, job = session.sent[done.winner]
+        result = self._result(winner, done.cache_hit)
+        if prepared.check is not None and not done.unverified_reason:
+            result = replace(result, verified="majority" if prepared.check.reference is None else "reference")
+        self._report(result, done.unverified_reason)
+        self._selected().conclude(_in_order(session.trials))
+        if self.crashes is not None:
+            self.crashes.inputs_are_proven = done.artifacts is not None and not done.cache_hit
+        if not prepared.has_winner_files:
+            return result
+        if done.artifacts is None:
+            files = self._winners[job.id].files
+            self.store.note_use()
+        else:
+            files = self._winner_folder(result, done.artifacts, done.reference_us)
+            self.store.publish(job.id, files)
+        return replace(result, winner_files=files)
+
+    def _result(self, winner: int | None, cache_hit: bool) -> Result:
+        _, session = self.prepare()
+        trials = _in_order(session.trials)
+        baseline = self._selected().sweep.baseline
+        return Result(
+            best=None if winner is None else trials[winner],
+            trials=list(trials.values()),
+            cache_hit=cache_hit,
+            baseline=None if baseline is None else trials.get(baseline),
+            name=self.store.problem.name,
+            gpu=self.store.problem.model,
+            timer=self.workload.timing.name_on(self._pool.devices[0]),
+            timeline=tuple(session.timeline),
+        )
+
+    def _report(self, result: Result, unverified_reason: str) -> None:
+        _, session = self.prepare()
+        selection = self._selected()
+        session.progress.update(selection.case, len(result.trials), len(session.failed), show=False)
+        if self._options.quiet:
+            return
+        dropped = len(selection.positions) - len(result.trials)
+        session.progress.summarize(self.workload.title, result, unverified_reason, dropped)
+        if self._case is None and not result.cache_hit:  # a sweep lists the failures of all its cases together
+            log_failures(self.workload.title, result.trials)
+
+    def _launch_of(self, result: Result) -> RecordedLaunch:
+        prepared, _ = self.prepare()
+        launch = prepared.record(result.best.position)
+        assert not isinstance(launch, Outcome)
+        return launch
+
+    def _winner_folder(
+        self, result: Result, artifacts: Mapping[str, Blob], reference_us: float | None
+    ) -> FolderContents:
+        launch = self._launch_of(result)
+        source, parameters = launch.description()
+        problem = self.store.problem
+        summary = {
+            "name": problem.name,
+            "key": problem.key,
+            "model": problem.model,
+            "config": label(result.best.config),
+            "time_us": result.best.time_us,
+            "reference_us": reference_us,
+            "verified": result.verified,
+        }
+        return {
+            _SOURCE: source.encode(errors="backslashreplace"),
+            _LAUNCH: json.dumps(_describe(parameters), indent=2).encode(),
+            **launch.binaries(artifacts),
+            RESULT: json.dumps(summary, indent=2).encode(),
+        }
+
+    # The way through this process.
+
+    def _run_in_process(self) -> Result:
+        sweep = Sweep(self.workload, self._space, self._options, prior_winners=self._prior_winners)
+        selection = self._new_selection(sweep, 0, store=None)
+        if self._options.keeps_sample and self._selection is not None:
+            selection.positions = self._selection.positions
+        self._in_process = InProcessSearch(self.workload, selection, self.known_bad)
+        if self.crashes is not None and self._prepared is not None:
+            self._in_process.record_crashes(self.crashes, self._prepared, self._since)
+        return self._in_process.run()
+
+
+def ignored_before(force: bool) -> float:
+    """Return the time before which stored results are ignored."""
+    if not (force or env.force()):
+        return 0
+    return env.first_launched_at() or math.inf  # a relaunched command must not forget what its last attempt found
+
+
+def _in_order(by_position: Mapping[int, Any]) -> dict[int, Any]:
+    return dict(sorted(by_position.items()))
+
+
+def _describe(value: Any, depth: int = _DEEPEST_DESCRIBED) -> object:
+    """Return a launch's parameters in a form for JSON. A tensor's values are left out, since they may be private."""
+    if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
+        return value
+    if isinstance(value, torch.Tensor):
+        strides = value.stride() if value.layout is torch.strided and not value.is_nested else None
+        return {"dtype": str(value.dtype), "shape": strides and list(value.shape), "strides": strides}
+    if depth and isinstance(value, Mapping) and len(value) <= _MOST_ITEMS_DESCRIBED:
+        return {str(name): _describe(item, depth - 1) for name, item in value.items()}
+    if depth and isinstance(value, list | tuple) and len(value) <= _MOST_ITEMS_DESCRIBED:
+        return [_describe(item, depth - 1) for item in value]
+    if hasattr(value, "all_kwargs"):  # a triton.Config
+        return _describe(value.all_kwargs(), depth - 1)
+    if isinstance(value, numbers.Number) or type(value).__module__ in ("torch", "triton.language.core"):
+        return str(value)
+    return f"<{getattr(value, '__name__', type(value).__name__)}>"

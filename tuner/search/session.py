@@ -1,0 +1,367 @@
+"""The client's side of the protocol: one search's request and jobs, and what the coordinator says about them."""
+
+import functools
+import itertools
+import math
+import os
+import socket
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+from msgspec import structs
+
+from tunepool.coordinator.cache_lookup import answer_from_store, with_failures_settled
+from tunepool.log import Progress, advice_to_ignore, logger
+from tunepool.options import Options
+from tunepool.pool.base import Coordinator, PoolHandle
+from tunepool.protocol import limits
+from tunepool.protocol import messages as m
+from tunepool.protocol.errors import BadState, BadValue, PoolKeepsDying
+from tunepool.protocol.transport import Connection, Disconnected
+from tunepool.protocol.types import (
+    Activity,
+    Blob,
+    Checking,
+    Environment,
+    Job,
+    Outcome,
+    PoolKind,
+    Region,
+    Status,
+    digest,
+)
+from tunepool.results import NoWorker, Trial
+from tunepool.runtime.host import env
+from tunepool.runtime.host.processes import POLL_SECONDS, import_path
+from tunepool.runtime.output_names import path_of
+from tunepool.runtime.payload.fingerprint import fingerprint
+from tunepool.runtime.payload.user_code import pack_noted
+from tunepool.runtime.triton.record import compiler_variables
+from tunepool.search.sweep import Selection
+from tunepool.store.records import MAX_CRASH_COUNT, StoredResults
+from tunepool.store.store import ProblemStore
+from tunepool.store.sync import StoreSync
+from tunepool.workloads.base import PreparedWorkload, Workload
+
+_PROCESS = uuid.uuid4().hex[:12]  # containers may agree in both host name and process id
+_GOODBYE_SECONDS = 10  # the goodbye may be queued behind the inputs
+_MOST_DEATHS_WITHOUT_PROGRESS = 10
+_STEERING_SECONDS = 0.02  # another case's results, or the time, may change what this one should try
+_warned_once: set[tuple[str, str]] = set()  # the kernel or sweep, and the warning
+
+
+class Cancelled(Exception):
+    """The sweep that this search belongs to is being ended."""
+
+
+class Session:
+    """A session sends one selection of configs to a coordinator, and collects their trials until there is a winner.
+
+    It connects again however often the coordinator or its node dies.
+    """
+
+    def __init__(
+        self,
+        workload: Workload,
+        prepared: PreparedWorkload,
+        selection: Selection,
+        store: ProblemStore,
+        pool: PoolHandle,
+        options: Options,
+        progress: Progress,
+    ) -> None:
+        self._workload = workload
+        self._prepared = prepared
+        self._selection = selection
+        self._sweep = selection.sweep
+        self._store = store
+        self._pool = pool
+        self._options = options
+        self.progress = progress
+        self._made: dict[int, Job | Outcome] = {}  # by position
+        self._regions: tuple[Region, ...] | None = None
+        self._sync: StoreSync | None = None
+        self.timeline: list[Activity] = []
+        self._forget_trials()
+
+    def _forget_trials(self) -> None:
+        """Start over, since a new coordinator numbers the jobs anew and reports every trial again."""
+        self.sent: list[tuple[int, Job]] = []  # with their configs' positions, as the coordinator numbers them
+        self.outcomes: dict[int, Outcome] = {}  # by position
+        self.trials: dict[int, Trial] = {}  # by position
+        self.failed: set[int] = set()
+        self._disputed: list[str] = []  # the outputs on which configs disagree
+
+    def locate_inputs(self) -> tuple[Region, ...]:
+        """Return where a worker finds the inputs. The first call waits for the GPU."""
+        if self._regions is None:
+            self._regions = self._prepared.inputs.regions()
+        return self._regions
+
+    def make_jobs(self, positions: Iterable[int]) -> None:
+        """Pickle these configs now, so that one which cannot be pickled raises before a pool starts."""
+        for position in positions:
+            self._job(position)
+
+    def look_up(
+        self, stored: StoredResults, since: float, published: Iterable[str], accepts_failures: bool
+    ) -> m.SearchDone | None:
+        """Run the coordinator's own logic on what is stored. Return its answer, unless something has to run."""
+        request = self._request(since, published)
+        jobs: Iterable[tuple[int, Job | Outcome]] = ((n, self._named_job(n)) for n in self._selection.positions)
+        if accepts_failures:
+            jobs = with_failures_settled(jobs, stored)
+        self._forget_trials()
+        for message in answer_from_store(request, self._enter(jobs), stored) or ():
+            if isinstance(message, m.SearchDone):
+                return message
+            self._on_message(message)
+        self._forget_trials()
+        return None
+
+    def run(self, since: float, published: Iterable[str]) -> m.SearchDone:
+        """Have the pool run the trials, and return its last message."""
+        request = structs.replace(self._request(since, published), regions=self.locate_inputs())
+        if self._pool.kind is PoolKind.DAEMON:
+            request = self._for_a_daemon(request)
+            self._sync = StoreSync(self._store, since)
+        began = time.time()
+        coordinator = self._pool.workers.coordinator_for(self._pool)
+        settled: set[int] = set()
+        deaths_without_progress = 0
+        while True:
+            ending = self._connect_and_run(coordinator, request)
+            if isinstance(ending, m.SearchDone):
+                return ending
+            deaths_without_progress = deaths_without_progress + 1 if self.trials.keys() <= settled else 0
+            settled |= self.trials.keys()
+            coordinator = self._coordinator_after(coordinator, ending, deaths_without_progress)
+            request = structs.replace(request, resumes=began)
+
+    def _coordinator_after(self, lost: Coordinator, ending: str, deaths_without_progress: int) -> Coordinator:
+        """Return the coordinator with which to go on after losing one, or raise if that is no use."""
+        title = self._workload.title
+        if lost.closed:
+            raise BadState(f"cannot tune {title}: {ending}")
+        # Each other case may have to give up on a config first.
+        if deaths_without_progress == _MOST_DEATHS_WITHOUT_PROGRESS + MAX_CRASH_COUNT * (self._sweep.cases - 1):
+            raise PoolKeepsDying(f"cannot tune {title}: {deaths_without_progress} times without a new trial, {ending}")
+        if self._pool.kind is PoolKind.DAEMON:
+            logger.warning("%s: the search goes on with a new connection, since %s", title, ending)
+            return lost
+        logger.warning("%s: the search goes on with a new pool, since %s", title, ending)
+        return self._pool.workers.coordinator_for(self._pool)
+
+    def _connect_and_run(self, coordinator: Coordinator, request: m.OpenSearch) -> m.SearchDone | str:
+        """Return the search's last message, or else how the pool died."""
+        self._forget_trials()
+        known = None if self._sync is None else self._sync.known
+        request = structs.replace(request, search=uuid.uuid4().hex, known=known)
+        connection = coordinator.connect(f"client-{request.search}")
+        try:
+            return self._exchange_messages(coordinator, connection, request)
+        except Disconnected as error:
+            return str(error)
+        finally:
+            # A goodbye says that no config was to blame, so a coordinator that has outlived its node must get none.
+            is_alive = coordinator.trouble() is None and not connection.broken
+            if is_alive:
+                with suppress(Disconnected):  # the coordinator ends the search for that reason too
+                    connection.send(m.Goodbye())
+            connection.close(_GOODBYE_SECONDS if is_alive else 0)
+            self._selection.pause()
+            if self._sync is not None:
+                self._sync.save()
+
+    def _exchange_messages(
+        self, coordinator: Coordinator, connection: Connection, request: m.OpenSearch
+    ) -> m.SearchDone | str:
+        connection.send(request)
+        self._send_jobs(connection, request, self._selection.chosen_so_far())
+        is_adding = True
+        message = None
+        while not isinstance(message, m.SearchDone):
+            self._raise_if_cancelled()
+            if is_adding and message is None:  # nothing more is waiting, so the strategy has heard all that there is
+                is_adding = self._send_more_jobs(connection, request)
+            timeout = POLL_SECONDS
+            if is_adding:
+                timeout = _STEERING_SECONDS if message is None else 0
+            message = connection.receive(timeout)
+            if message is None:
+                trouble = coordinator.trouble()
+                if trouble is not None:
+                    return trouble
+            elif isinstance(message, m.ContentsWanted):
+                connection.send(m.RegionContents(request.search, self._prepared.inputs.contents()))
+            elif isinstance(message, m.WorkerCount):
+                self._send_jobs(connection, request, self._selection.on_worker_count(message.workers))
+            else:
+                self._on_message(message)
+            self.progress.update(self._selection.case, len(self.trials), len(self.failed))
+        return message
+
+    def _send_more_jobs(self, connection: Connection, request: m.OpenSearch) -> bool:
+        """Send what the selection has chosen since the last call. Return whether it may choose more."""
+        limit = limits.CONFIGS_PER_SEARCH if self._pool.kind is PoolKind.DAEMON else None
+        while chosen := self._selection.more(limit):
+            self._send_jobs(connection, request, chosen)
+        if chosen is None:
+            connection.send(m.FinishSearch(request.search, drop_pending=request.steered))
+        return chosen is not None
+
+    def _send_jobs(self, connection: Connection, request: m.OpenSearch, positions: list[int]) -> None:
+        # Each is sent as soon as it is made, so that the first compiles run while the others are recorded.
+        for job in self._enter((position, self._job(position)) for position in positions):
+            self._raise_if_cancelled()
+            connection.send(m.AddJobs(request.search, (job,)))
+
+    def _raise_if_cancelled(self) -> None:
+        if self._sweep.cancelled.is_set():
+            raise Cancelled
+
+    # Making the request and the jobs.
+
+    def _request(self, since: float, published: Iterable[str]) -> m.OpenSearch:
+        environment = Environment(
+            client=f"{socket.gethostname()}:{os.getpid()}:{_PROCESS}",
+            settings=compiler_variables(),
+            variables=env.other_variables(),
+            path=import_path(),
+            folder=os.getcwd(),
+        )
+        has_timeline = self._workload.has_timeline
+        return m.OpenSearch(
+            search="",
+            problem=self._store.problem,
+            stored=self._store.in_use,
+            since=since,
+            resumes=None,
+            published=tuple(published),
+            devices=tuple(device.id for device in self._pool.devices),
+            environment=environment,
+            program=self._prepared.payload,
+            regions=(),
+            timeout=self._options.timeout,
+            compile_timeout=self._options.compile_timeout,
+            wants_artifacts=self._prepared.has_winner_files,
+            checking=self._checking,
+            timing=self._workload.timing.mode,
+            versions=env.own_versions(),
+            steered=not self._selection.is_complete,
+            sweep=self._sweep.id if has_timeline else "",
+            wants_timeline=has_timeline,
+        )
+
+    @functools.cached_property
+    def _checking(self) -> Checking | None:
+        check = self._prepared.check
+        if check is None:
+            return None
+        zeros = self._prepared.inputs.all_zeros() if self._store.in_use else []
+        return Checking(fingerprint(check, contents=self._store.in_use), check.reference is not None, digest(*zeros))
+
+    def _for_a_daemon(self, request: m.OpenSearch) -> m.OpenSearch:
+        """Return the request with the user's modules, and without what belongs to this host alone."""
+        positions = self._selection.positions
+        if len(positions) > limits.CONFIGS_PER_SEARCH:
+            raise BadValue(f"{limits.TOO_MANY_CONFIGS}, and this one has {len(positions):,}")
+        # Pickling the configs shows which modules they import.
+        self.make_jobs(positions or itertools.islice(self._sweep.order(), 1))
+        if not self._selection.is_complete:
+            self._prepared.inputs.pack(self._sweep.space.parts, "a config")
+        variables = env.shared_variables()
+        compiler = request.environment.settings
+        settings = env.portable(compiler) | {name: compiler[name] for name in compiler.keys() & variables}
+        environment = replace(request.environment, settings=settings, variables=variables, modules=pack_noted())
+        # The daemon's clock is not this host's. What has been found since a relaunch began is in `known`.
+        since = math.inf if request.since else 0
+        return structs.replace(request, environment=environment, pool=PoolKind.DAEMON, devices=(), since=since)
+
+    def _named_job(self, position: int) -> Job | Outcome:
+        """Return a config's job with nothing in it but its names, which is all that a stored result needs."""
+        launch = self._prepared.record(position)
+        if isinstance(launch, Outcome):
+            return launch
+        trial_id = self._prepared.trial_ids[position]
+        return Job(
+            id=trial_id.trial,
+            label=trial_id.label,
+            launch=trial_id.launch,
+            entry=Blob(b""),
+            is_baseline=position == self._sweep.baseline,
+            votes=self._sweep.is_voter(position),
+            is_callable=launch.runs_python,
+        )
+
+    def _job(self, position: int) -> Job | Outcome:
+        """Return a config's job, or its failure if it has none. A job is made once, when it is first needed."""
+        if position not in self._made:
+            self._made[position] = self._make_job(position)
+        return self._made[position]
+
+    def _make_job(self, position: int) -> Job | Outcome:
+        job = self._named_job(position)
+        if isinstance(job, Outcome):
+            return job
+        launch = self._prepared.record(position)
+        assert not isinstance(launch, Outcome)
+        compiles = launch.compiles()
+        what = f"the config {job.label}" if launch.runs_python else f"the config {job.label}, or one of its hooks,"
+        return replace(job, entry=self._prepared.inputs.pack(launch.runnable(), what), compiles=compiles)
+
+    # Taking in what the coordinator says.
+
+    def _enter(self, jobs: Iterable[tuple[int, Job | Outcome]]) -> Iterator[Job]:
+        """Number the jobs, and give them on. A config that has failed already gets its trial at once."""
+        for position, job in jobs:
+            if isinstance(job, Job):
+                self.sent.append((position, job))
+                yield job
+            else:
+                self._on_outcome(position, job)
+
+    def _on_message(self, message: m.Message) -> None:
+        if isinstance(message, m.TrialDone):
+            position, _ = self.sent[message.job]
+            self._on_outcome(position, message.outcome, message.compile_seconds, message.stored)
+        elif isinstance(message, m.Straggling):
+            position, _ = self.sent[message.job]
+            self._selection.on_straggler(position)
+        elif isinstance(message, m.StoreUpdates) and self._sync is not None:
+            self._sync.learn(message.lines)
+        elif isinstance(message, m.Timeline):
+            self.timeline += message.activities
+        elif isinstance(message, m.Notice):
+            self._on_notice(message)
+        elif isinstance(message, m.SearchFailed):
+            raise NoWorker(self._workload.title, message.reason, message.in_users_code)
+
+    def _on_outcome(self, position: int, outcome: Outcome, compile_seconds: float = 0, is_stored: bool = False) -> None:
+        trial = self._sweep.trial_at(position, outcome, compile_seconds)
+        self.outcomes[position] = outcome
+        self.trials[position] = trial
+        if outcome.status is not Status.OK:
+            self.failed.add(position)
+        self._selection.on_trial(outcome, trial, is_stored)
+
+    def _on_notice(self, notice: m.Notice) -> None:
+        if notice.is_error:
+            self._store.log_error(notice.text)
+            return
+        kernel = self._workload.name_in_settings
+        if notice.once:
+            warning = kernel or self._sweep.id, notice.text
+            if warning in _warned_once:
+                return
+            _warned_once.add(warning)
+        text = notice.text
+        check = self._prepared.check
+        if notice.output and check is not None:
+            # The advice covers the outputs of earlier warnings too, so that the last one is enough to follow.
+            self._disputed.append(path_of(notice.output))
+            text += "\n" + advice_to_ignore([*check.ignore, *self._disputed], kernel)
+        logger.warning("%s: %s", self._workload.title, text)
