@@ -1,87 +1,83 @@
-"""What spares a device its waits: orders sent ahead, trails of kernels, and a second standby."""
+"""The things that keep a device from waiting: orders sent ahead, known kernels, and a second standby."""
 
 from dataclasses import replace
 
 import pytest
 
-from simulation import World, compile_of, job_of
+from simulation import SimulatedPool, compile_of, job_of
 from tunepool.protocol import messages as m
-from tunepool.store.records import StoredResults
 
 SOUND = [job_of("good", 1000 + n) for n in range(12)]
 
 
 @pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize("behaviour", ["segfault", "fault", "spin"])
-def test_a_death_with_an_order_sent_ahead_is_blamed_on_the_one_that_was_running(seed, behaviour):
-    world, most_in_flight = World(seed, cores=4), 0
-    jobs = [*SOUND[:6], job_of(behaviour, 2000), *SOUND[6:]]
-    world.search("client", jobs, StoredResults())
+def test_a_failure_with_an_order_sent_ahead_is_blamed_on_the_order_that_was_running(seed, behaviour):
+    pool = SimulatedPool(seed, cores=4)
+    pool.search("client", [*SOUND[:6], job_of(behaviour, 2000), *SOUND[6:]])
+    sent_ahead = []
 
-    def meddle():
-        nonlocal most_in_flight
-        in_flight = (1 + (each.next_work is not None) for each in world.coordinator.roster.workers.values())
-        most_in_flight = max(most_in_flight, *in_flight, 0)
+    def note_orders_sent_ahead():
+        sent_ahead.extend(worker.next_work for worker in pool.scheduler.registry.workers.values() if worker.next_work)
 
-    world.run(meddle)
-    assert most_in_flight == 2
-    assert [n for n, outcome in enumerate(world.outcomes("client")) if outcome.status != "ok"] == [6]
+    pool.run(note_orders_sent_ahead)
+    assert sent_ahead
+    assert [job for job, status in enumerate(pool.statuses("client")) if status != "ok"] == [6]
 
 
-def kernels_asked_for(**second):
-    """How often the second of two cases has to stop for a kernel that the first has met."""
-    world, jobs = World(0), [job_of("lazy", 1000 + n) for n in range(5)]
-    world.search("first", jobs, StoredResults(), owner="owner", sweep="sweep", finish=False)
-    asked, say = [], world.say
+@pytest.mark.parametrize(
+    ("owner", "sweep", "stops"), [("owner", "sweep", 0), ("owner", "another", 5), ("another", "sweep", 5)]
+)
+def test_only_a_case_of_the_same_sweep_is_sent_the_kernels_that_another_has_met(owner, sweep, stops):
+    pool = SimulatedPool(0)
+    jobs = [job_of("lazy", 1000 + n) for n in range(5)]
+    pool.search("first", jobs, owner="owner", sweep="sweep", finish=False)
+    send = pool.send
+    second_is_open = False
+    kernels_wanted = []
 
-    def meddle():
-        if not asked and sum(isinstance(each, m.TrialDone) for each in world.heard["first"]) == len(jobs):
-            asked.append(0)
-            world.search("second", jobs, StoredResults(), **second)
-            world.say("first", m.FinishSearch("first"))
+    def open_the_second_once_the_first_has_run():
+        nonlocal second_is_open
+        if not second_is_open and len(pool.received("first", m.TrialDone)) == len(jobs):
+            second_is_open = True
+            pool.search("second", jobs, owner=owner, sweep=sweep)
+            pool.send("first", m.FinishSearch("first"))
 
-    def noting(peer, message):
-        if isinstance(message, m.CompileWanted) and asked:
-            asked[0] += 1
-        say(peer, message)
+    def note_and_send(peer, message):
+        if second_is_open and isinstance(message, m.CompileWanted):
+            kernels_wanted.append(message)
+        send(peer, message)
 
-    world.say = noting
-    world.run(meddle)
-    assert world.ending("second").winner == 0
-    assert len(world.ending("second").artifacts) == 2
-    return asked[0]
-
-
-def test_only_a_case_of_the_same_sweep_is_sent_the_kernels_that_another_has_met():
-    assert kernels_asked_for(owner="owner", sweep="sweep") == 0
-    assert kernels_asked_for(owner="owner", sweep="another") == 5
-    assert kernels_asked_for(owner="another", sweep="sweep") == 5
+    pool.send = note_and_send
+    pool.run(open_the_second_once_the_first_has_run)
+    assert pool.ending("second").winner == 0
+    assert len(pool.ending("second").artifacts) == 2
+    assert len(kernels_wanted) == stops
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_a_job_that_is_begun_has_its_next_kernel_compiled_before_the_backlog(seed):
     backlog = [job_of("good", 2000 + n) for n in range(100)]
     backlog = [replace(job, compiles=(*job.compiles, compile_of("good", job.id))) for job in backlog]
-    world = World(seed, cores=1)
-    world.search("client", [], StoredResults(), finish=False)
-    world.say("client", m.AddJobs("client", (job_of("lazy", 1000), *backlog)))
-    world.say("client", m.FinishSearch("client"))
-    world.run()
-    assert world.builds.index("good for 1000") < 20 < len(world.builds)
+    pool = SimulatedPool(seed, cores=1)
+    pool.search("client", [], finish=False)
+    pool.send("client", m.AddJobs("client", (job_of("lazy", 1000), *backlog)))
+    pool.send("client", m.FinishSearch("client"))
+    pool.run()
+    assert pool.builds.index("good for 1000") < 20 < len(pool.builds)
+
+
+def most_device_workers(seed, faults):
+    """Run a search with so many faults, and return the most workers that its device has had at once."""
+    pool = SimulatedPool(seed)
+    pool.search("client", [job_of("segfault", n) for n in range(faults)] + SOUND)
+    counts = []
+    pool.run(lambda: counts.append(sum(process.device is not None for process in pool.processes.values())))
+    (group,) = pool.scheduler.registry.devices.values()
+    assert group.capacity == 2, "the second standby has outlasted the search"
+    return max(counts)
 
 
 @pytest.mark.parametrize(("faults", "workers"), [(0, 2), (8, 3)])
 def test_frequent_faults_bring_a_second_standby(faults, workers):
-    most = 0
-    for seed in range(10):
-        world = World(seed)
-        world.search("client", [*(job_of("segfault", n) for n in range(faults)), *SOUND], StoredResults())
-
-        def meddle(world=world):
-            nonlocal most
-            most = max(most, sum(each.device is not None for each in world.processes.values()))
-
-        world.run(meddle)
-        (crew,) = world.coordinator.roster.devices.values()
-        assert crew.capacity == 2
-    assert most == workers
+    assert max(most_device_workers(seed, faults) for seed in range(10)) == workers

@@ -14,16 +14,18 @@ from tunepool.store.writer import AsyncWriter
 
 
 def main() -> None:
+    """Serve on the pool's socket until its owner ends."""
     startup = take_startup(CoordinatorStartup)
     lifetime = Lifetime(startup.owner)
     with closing(Listener()) as listener:
         listener.bind(startup.address)
-        server = Server(listener, AsyncWriter(Path(startup.home), Path(startup.handover)))
-        server.serve(lifetime, [lambda: _touch(socket_path(startup.address))])
+        store = AsyncWriter(Path(startup.home), Path(startup.handover))
+        server = Server(listener, store)
+        server.serve(lifetime, periodic=[lambda: _touch(socket_path(startup.address))])
 
 
 def _touch(socket: Path) -> None:
-    """Show the owner that this loop runs, and cleaners of temporary files that the socket is in use."""
+    """Update the socket's time, to show the owner that the loop runs and cleaners of /tmp that the file is in use."""
     try:
         os.utime(socket)
     except FileNotFoundError:

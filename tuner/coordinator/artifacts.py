@@ -1,74 +1,112 @@
-"""One search's artifacts: which of them each job needs, and which are here."""
+"""One search's artifacts: which of them each job needs, and which have been compiled."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from tunepool.coordinator.stragglers import is_straggling
-from tunepool.coordinator.trails import Trails
 from tunepool.protocol.messages import CompileWanted
 from tunepool.protocol.types import Blob, Compile, Job, Outcome
 
-_MOST_KERNELS = 256
+_MAX_KERNELS_PER_JOB = 256
 
 
 @dataclass
-class Needs:
-    """A job's, as far as they are known: a callable's come out as it runs."""
+class RequiredArtifacts:
+    """RequiredArtifacts are those that one job is known to need. A callable's come to light only as it runs."""
 
     job: Job
-    compiles: dict[str, Compile]
-    launched: tuple[str, ...] = ()  # its kernels' artifacts, also those that a worker had from other jobs
+    compiles: dict[str, Compile]  # by id
+    launched: tuple[str, ...] = ()  # the ids of its kernels' artifacts, also those that a worker had from other jobs
+
+
+class KnownKernels:
+    """KnownKernels are those that each config of a sweep has launched, so that its other cases need not find out again.
+
+    They are only a guess about another case. They decide when a job runs, and never how it ends.
+    """
+
+    def __init__(self) -> None:
+        self._kernels: dict[str, dict[str, Compile]] = {}  # by the job's id, and then by the compile's
+
+    def of(self, job: Job) -> Mapping[str, Compile]:
+        return self._kernels.get(job.id, {})
+
+    def extend(self, job: Job, launched: Iterable[str], wanted: Compile) -> None:
+        """Add a job's next kernel, but only if it has launched all that are known so far.
+
+        Otherwise cases that each have kernels of their own would all wait for each other's.
+        """
+        known = self._kernels.setdefault(job.id, {})
+        if known.keys() <= set(launched):
+            known[wanted.id] = wanted
 
 
 class Artifacts:
-    def __init__(self, trails: Trails) -> None:
-        self._trails = trails
-        self._results: dict[str, Blob | Outcome] = {}
-        self._seconds: dict[str, float] = {}
+    """Artifacts hold the result of each compile that one search has had, which is a binary or a failure."""
+
+    def __init__(self, known_kernels: KnownKernels) -> None:
+        self._known_kernels = known_kernels
+        self._results: dict[str, Blob | Outcome] = {}  # by the compile's id
+        self._seconds: dict[str, float] = {}  # how long each took
 
     def add(self, compile_id: str, result: Blob | Outcome, seconds: float) -> None:
-        self._results[compile_id], self._seconds[compile_id] = result, seconds
+        self._results[compile_id] = result
+        self._seconds[compile_id] = seconds
 
-    def note_launched(self, needs: Needs, launched: tuple[str, ...]) -> None:
-        needs.launched = launched or needs.launched
-        needs.compiles |= {name: task for name, task in self._trails.of(needs.job).items() if name in launched}
+    def note_launched(self, required: RequiredArtifacts, launched: tuple[str, ...]) -> None:
+        """Note which kernels a job has launched. Those that were only a guess from another case are now required."""
+        required.launched = launched or required.launched
+        known = self._known_kernels.of(required.job)
+        required.compiles |= {name: task for name, task in known.items() if name in launched}
 
-    def note_wanted(self, needs: Needs, wanted: CompileWanted) -> bool:
-        """Return False if there is no end to the job's needs."""
+    def note_wanted(self, required: RequiredArtifacts, wanted: CompileWanted) -> bool:
+        """Note that a job needs one more kernel. Return False if it seems that it will never stop asking."""
         task = wanted.compile
-        if task.id in needs.compiles or len(needs.compiles) >= _MOST_KERNELS:
+        if task.id in required.compiles or len(required.compiles) >= _MAX_KERNELS_PER_JOB:
             return False
-        self.note_launched(needs, wanted.launched)
-        needs.compiles[task.id] = task
-        self._trails.extend(needs.job, wanted.launched, task)
+        self.note_launched(required, wanted.launched)
+        required.compiles[task.id] = task
+        self._known_kernels.extend(required.job, wanted.launched, task)
         return True
 
-    def failure(self, needs: Needs) -> Outcome | None:
-        """Why one of them cannot be had."""
-        return next((each for each in map(self._results.get, needs.compiles) if isinstance(each, Outcome)), None)
+    def failure(self, required: RequiredArtifacts) -> Outcome | None:
+        """Return the failure of the first of the job's compiles that has failed, if any has."""
+        for compile_id in required.compiles:
+            result = self._results.get(compile_id)
+            if isinstance(result, Outcome):
+                return result
+        return None
 
-    def missing(self, needs: Needs) -> list[Compile]:
-        return self._absent(needs.compiles.values())
+    def missing(self, required: RequiredArtifacts) -> list[Compile]:
+        """Return the job's compiles that have no result yet."""
+        return self._unfinished(required.compiles.values())
 
-    def missing_on_the_trail(self, needs: Needs) -> list[Compile]:
-        """What the job is likely to need, since it did in another case."""
-        return self._absent(self._trails.of(needs.job).values())
+    def missing_known_kernels(self, required: RequiredArtifacts) -> list[Compile]:
+        """Return the compiles without a result that the job is likely to need, since it did in another case."""
+        return self._unfinished(self._known_kernels.of(required.job).values())
 
-    def used_by(self, needs: Needs) -> dict[str, Blob]:
-        return self._present((*needs.launched, *needs.compiles))
+    def used_by(self, required: RequiredArtifacts) -> dict[str, Blob]:
+        """Return the binaries that the job has launched or asked for."""
+        return self._binaries((*required.launched, *required.compiles))
 
-    def to_run(self, needs: Needs) -> dict[str, Blob]:
-        return self.used_by(needs) | self._present(self._trails.of(needs.job))
+    def to_run(self, required: RequiredArtifacts) -> dict[str, Blob]:
+        """Return the binaries that a worker is sent with the job, which include those that it is likely to need."""
+        return self.used_by(required) | self._binaries(self._known_kernels.of(required.job))
 
-    def compile_seconds(self, needs: Needs) -> float:
-        return sum(self._seconds.get(name, 0.0) for name in needs.compiles)
+    def compile_seconds(self, required: RequiredArtifacts) -> float:
+        return sum(self._seconds.get(compile_id, 0.0) for compile_id in required.compiles)
 
     def is_straggling(self, seconds: float) -> bool:
-        """Of a compile that has been running for so long."""
+        """Return whether a compile that has run for so long takes far longer than this search's others."""
         return is_straggling(seconds, self._seconds.values())
 
-    def _absent(self, tasks: Iterable[Compile]) -> list[Compile]:
+    def _unfinished(self, tasks: Iterable[Compile]) -> list[Compile]:
         return [task for task in tasks if task.id not in self._results]
 
-    def _present(self, names: Iterable[str]) -> dict[str, Blob]:
-        return {name: artifact for name in names if isinstance(artifact := self._results.get(name), Blob)}
+    def _binaries(self, compile_ids: Iterable[str]) -> dict[str, Blob]:
+        binaries = {}
+        for compile_id in compile_ids:
+            result = self._results.get(compile_id)
+            if isinstance(result, Blob):
+                binaries[compile_id] = result
+        return binaries

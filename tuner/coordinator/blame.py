@@ -1,4 +1,4 @@
-"""What a worker's death says about the work that it held."""
+"""The rules that decide whether a worker's exit is the fault of the work that it held."""
 
 import signal
 from dataclasses import dataclass
@@ -7,50 +7,70 @@ from tunepool.protocol.messages import Fatal, WorkerExited
 from tunepool.protocol.types import Outcome, Status
 from tunepool.runtime.host.processes import describe_exit, is_crash
 
-# How often work is started again after a death that says nothing about it.
-ATTEMPTS = 3
+# Work is given up once it has lost this many workers to causes that say nothing about it.
+MAX_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
-class Death:
-    outcome: Outcome  # the verdict, had the work been one config alone
-    job: int | None = None  # the job that was running, if the worker lived to tell
-    stalled: bool = False
-    with_node: bool = False
-    counts: bool = True  # towards ATTEMPTS. Not if another client's work may have been the cause.
+class WorkerFailure:
+    """A WorkerFailure is the diagnosis of why a worker ended."""
+
+    outcome: Outcome  # the config's outcome, if the worker held only one
+    job: int | None = None  # the job that was running, if the worker could still report it
+    stalled: bool = False  # it missed the deadline for starting, importing or loading
+    node_lost: bool = False  # it went down with its whole node
+    uses_attempt: bool = True  # False if another client's work may have been the cause
     edge: str = ""  # where the launch had guard pages, if it had any
 
     @property
-    def from_outside(self) -> bool:
+    def is_external(self) -> bool:
+        """Return whether the cause lies outside the config, as a kill or a lost node does."""
         return self.outcome.status is Status.ERROR
 
     def given_up(self) -> Outcome:
-        return Outcome(Status.ERROR, f"lost its worker {ATTEMPTS} times; the last time: {self.outcome.detail}")
+        """Return the outcome of work for which this failure has used the last attempt."""
+        return Outcome(Status.ERROR, f"lost its worker {MAX_ATTEMPTS} times; the last time: {self.outcome.detail}")
 
 
-def explain(exited: WorkerExited, report: Fatal | None, overdue: float | None, compiling: bool) -> Death:
-    """`report` is the worker's own; `overdue` is the config's deadline, if the worker was stopped for missing it."""
+def diagnose_exit(
+    exited: WorkerExited, report: Fatal | None, missed_timeout: float | None, compiling: bool
+) -> WorkerFailure:
+    """Return the diagnosis of a worker that its node has reaped.
+
+    `report` is the worker's own account. `missed_timeout` is the config's timeout, if the worker was stopped for
+    exceeding it.
+    """
     if report is not None:
-        status, cause = report.outcome.status, report.outcome.detail
-    elif overdue is not None and exited.returncode != -signal.SIGSTOP:
+        detail = _with_output(report.outcome.detail, exited)
+        outcome = Outcome(report.outcome.status, detail, exceptions=report.outcome.exceptions)
+        return WorkerFailure(outcome, report.job, edge=exited.edge)
+    if missed_timeout is not None and exited.returncode != -signal.SIGSTOP:
         status = Status.COMPILE_TIMEOUT if compiling else Status.TIMEOUT
-        cause = f"{'compilation timeout' if compiling else 'timeout'}: not finished after {overdue:g} s"
+        kind = "compilation timeout" if compiling else "timeout"
+        cause = f"{kind}: not finished after {missed_timeout:g} s"
     else:
-        crashed = Status.COMPILE_CRASH if compiling else Status.CRASHED
-        status = crashed if is_crash(exited.returncode) else Status.ERROR
+        status = Status.ERROR
+        if is_crash(exited.returncode):
+            status = Status.COMPILE_CRASH if compiling else Status.CRASHED
         cause = f"the worker {describe_exit(exited.returncode)}"
-    exceptions = () if report is None else report.outcome.exceptions
-    outcome = Outcome(status, f"{cause}\n{exited.output}".strip(), exceptions=exceptions)
-    return Death(outcome, report.job if report else None, edge=exited.edge)
+    return WorkerFailure(Outcome(status, _with_output(cause, exited)), edge=exited.edge)
 
 
-def with_its_node(reason: str, report: Fatal | None, alone: bool) -> Death:
-    """Only what the worker had lived to tell counts. A missed deadline does not: its host may have stood still."""
+def diagnose_lost_node(reason: str, report: Fatal | None, single_client: bool) -> WorkerFailure:
+    """Return the diagnosis of a worker whose node is lost.
+
+    Only the worker's own report can blame a config. A missed deadline cannot, since the host may have been paused.
+    """
     if report is not None:
-        return Death(report.outcome, report.job)
-    return Death(Outcome(Status.ERROR, reason), with_node=True, counts=alone)
+        return WorkerFailure(report.outcome, report.job)
+    return WorkerFailure(Outcome(Status.ERROR, reason), node_lost=True, uses_attempt=single_client)
 
 
-def stalled(exited: WorkerExited, seconds: float) -> Death:
+def diagnose_stall(exited: WorkerExited, seconds: float) -> WorkerFailure:
+    """Return the diagnosis of a worker that missed a deadline while it ran no config."""
     cause = f"starting, importing or making the arguments was not finished after {seconds:g} s"
-    return Death(Outcome(Status.ERROR, f"{cause}\n{exited.output}".strip()), stalled=True)
+    return WorkerFailure(Outcome(Status.ERROR, _with_output(cause, exited)), stalled=True)
+
+
+def _with_output(cause: str, exited: WorkerExited) -> str:
+    return f"{cause}\n{exited.output}".strip()

@@ -5,193 +5,247 @@ Clients share none, so that one's imports cannot change another's binaries. Trit
 
 import math
 from collections import Counter, deque
-from collections.abc import Container
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping
 
-from tunepool.coordinator.blame import ATTEMPTS, Death
+from tunepool.coordinator.blame import MAX_ATTEMPTS, WorkerFailure
 from tunepool.coordinator.effects import Effect
-from tunepool.coordinator.opinions import Failures, Lanes, Standing
-from tunepool.coordinator.roster import Crew, Node, Roster, Worker, binding
-from tunepool.coordinator.search import Search
-from tunepool.coordinator.shares import SLICE_SECONDS
+from tunepool.coordinator.fairness import claim_rank, slice_end
+from tunepool.coordinator.retries import NodeHealth, RetryQueue
+from tunepool.coordinator.search import ActiveSearch
+from tunepool.coordinator.workers import CompileWork, Node, Worker, WorkerRegistry, worker_key
 from tunepool.protocol.messages import Build
 from tunepool.protocol.types import Blob, Compile, Outcome, Status
 
 
-@dataclass(eq=False)
-class CompileTask:
-    order: Build
-    timeout: float
-    binding: str
-    depth: int  # how many kernels its job had launched before it needed this one
-    wanted_by: list[Search] = field(default_factory=list)
-    result: Blob | Outcome | None = None
-    workers_lost: int = 0
-    failures: Failures = field(default_factory=dict)
-    seconds: float = 0  # that its last try took
-    sweep: str = ""  # while that has a search open, the result is kept
+class CompileDispatcher:
+    """A CompileDispatcher gives compiles to compile workers, and their results to the searches that want them."""
 
-
-class Compiles:
-    def __init__(self, roster: Roster, effects: list[Effect]) -> None:
-        self._roster, self._effects = roster, effects
-        self._tasks: dict[tuple[object, ...], CompileTask] = {}
-        self._queues: dict[str, Lanes[CompileTask]] = {}  # by binding; the one served longest ago comes first
-        self._clients: dict[str, str] = {}  # of the bindings
-        self._standings: dict[Search, Standing] = {}
-        self._deliveries: deque[tuple[Search, CompileTask]] = deque()
+    def __init__(self, registry: WorkerRegistry, effects: list[Effect]) -> None:
+        self._registry = registry
+        self._effects = effects
+        self._compiles: dict[tuple[str, str, float, str], CompileWork] = {}  # queued, running or finished
+        self._queues: dict[str, RetryQueue[CompileWork]] = {}  # by worker key; the one served longest ago comes first
+        self._clients: dict[str, str] = {}  # by worker key
+        self._health: dict[ActiveSearch, NodeHealth] = {}
+        self._deliveries: deque[tuple[ActiveSearch, CompileWork]] = deque()
 
     @property
     def queued(self) -> int:
+        """Return how many compiles are waiting for a worker."""
         return sum(map(len, self._queues.values()))
 
-    def want(self, search: Search, wanted: Compile, depth: int) -> None:
+    def request(self, search: ActiveSearch, wanted: Compile, depth: int) -> None:
+        """Ask for a compile on behalf of a search, which gets the result in a later `deliver`.
+
+        `depth` is how many kernels the job had launched before it needed this one.
+        """
         request = search.request
         # Triton's workers are kept apart from those of `build`, which may import anything.
-        use = binding(request.environment, wanted.builder.value)
+        key = worker_key(request.environment, wanted.builder.value)
         # Triton's hash, which is in the id, misses some of the constants that the code reads.
-        key = wanted.id, wanted.code.name, request.compile_timeout, use
-        if key not in self._tasks:
-            self._tasks[key] = CompileTask(Build(request.environment, wanted), request.compile_timeout, use, depth)
-            self._enqueue(self._tasks[key])
-        if search not in self._standings:
-            self._standings[search] = Standing(search.client, self._effects)
-        task = self._tasks[key]
-        task.sweep = request.sweep or task.sweep
-        if search not in task.wanted_by:
-            task.wanted_by.append(search)
-            if task.result is not None:
-                self._deliveries.append((search, task))
+        identity = (wanted.id, wanted.code.name, request.compile_timeout, key)
+        work = self._compiles.get(identity)
+        if work is None:
+            work = CompileWork(Build(request.environment, wanted), request.compile_timeout, key, depth)
+            self._compiles[identity] = work
+            self._enqueue(work)
+        if search not in self._health:
+            self._health[search] = NodeHealth(search.client, self._effects)
+        work.sweep = request.sweep or work.sweep
+        if search not in work.wanted_by:
+            work.wanted_by.append(search)
+            if work.result is not None:
+                self._deliveries.append((search, work))
 
-    def on_answer(self, worker: Worker, task: CompileTask, result: Blob | Outcome) -> None:
-        now, node, standing = self._roster.now, worker.crew.node, self._standings[task.wanted_by[0]]
-        task.seconds = now - worker.given_at
+    def on_reply(self, worker: Worker, work: CompileWork, result: Blob | Outcome) -> None:
+        """Take a worker's artifact or error. An error is tried again on another node, until it is conclusive."""
+        now = self._registry.now
+        node = worker.group.node
+        health = self._health[work.wanted_by[0]]
+        work.seconds = now - worker.began_at
         if worker.slice_ends is None:  # its first compile has paid for the client's imports
-            worker.slice_ends = now + max(SLICE_SECONDS, task.seconds)
+            worker.slice_ends = slice_end(now, setup_seconds=work.seconds)
         if isinstance(result, Blob) or result.status is Status.TOO_LARGE:
-            standing.note_success(node, task.failures)
-            self._finish(task, result)
+            health.note_success(node, work.failures)
+            self._finish(work, result)
             return
-        task.failures[node] = result
-        if standing.is_settled(task.failures):
-            self._fail(task)
+        work.failures[node] = result
+        if health.is_conclusive(work.failures):
+            self._fail(work)
         else:
-            self._enqueue(task)
+            self._enqueue(work)
 
-    def on_death(self, worker: Worker, task: CompileTask, death: Death) -> None:
-        task.seconds = self._roster.now - worker.given_at
-        task.workers_lost += death.counts
-        if not death.from_outside:
-            self._finish(task, death.outcome)
-        elif task.workers_lost == ATTEMPTS:
-            self._finish(task, death.given_up())
-        elif task.wanted_by:
-            self._enqueue(task, first=True)
+    def on_worker_failure(self, worker: Worker, work: CompileWork, failure: WorkerFailure) -> None:
+        """Fail a compile whose worker has ended, or queue it again if the cause lies elsewhere."""
+        work.seconds = self._registry.now - worker.began_at
+        if failure.uses_attempt:
+            work.workers_lost += 1
+        if not failure.is_external:
+            self._finish(work, failure.outcome)
+        elif work.workers_lost == MAX_ATTEMPTS:
+            self._finish(work, failure.given_up())
+        elif work.wanted_by:
+            self._enqueue(work, first=True)
 
     def deliver(self) -> None:
-        nodes = {crew.node for crew in self._roster.compilers if not crew.out_of_service}
-        for lanes in self._queues.values():
-            for task in lanes.closed_to(nodes):
-                self._fail(task)
+        """Fail the compiles that no node is left to try, and pass every new result to the searches that want it."""
+        nodes = {group.node for group in self._registry.compilers if not group.out_of_service}
+        for queue in self._queues.values():
+            for work in queue.pop_exhausted(nodes):
+                self._fail(work)
         while self._deliveries:
-            search, task = self._deliveries.popleft()
-            if task.result is not None and search in task.wanted_by:
-                search.on_compiled(task.order.compile.id, task.result, task.seconds)
+            search, work = self._deliveries.popleft()
+            if work.result is not None and search in work.wanted_by:
+                search.on_compiled(work.order.compile.id, work.result, work.seconds)
 
-    def withdraw(self, search: Search, open_sweeps: Container[str]) -> None:
-        """Drop the tasks that only this search wanted, and stop those of them that are running."""
-        self._standings.pop(search, None)
-        for task in self._tasks.values():
-            if search in task.wanted_by:
-                task.wanted_by.remove(search)
-        self._tasks = {
-            key: task
-            for key, task in self._tasks.items()
-            if task.wanted_by or (task.result is not None and task.sweep in open_sweeps)
+    def remove_search(self, search: ActiveSearch, open_sweeps: Container[str]) -> None:
+        """Drop the compiles that only this search wanted, and stop those of them that are running."""
+        self._health.pop(search, None)
+        for work in self._compiles.values():
+            if search in work.wanted_by:
+                work.wanted_by.remove(search)
+        self._compiles = {
+            identity: work
+            for identity, work in self._compiles.items()
+            if work.wanted_by or (work.result is not None and work.sweep in open_sweeps)
         }
-        queued, self._queues, self._clients = self._queued_tasks(), {}, {}
-        for task in queued:
-            if task.wanted_by:
-                self._enqueue(task)
-        for worker in self._roster.workers.values():
-            if isinstance(worker.work, CompileTask) and not worker.work.wanted_by:
-                self._roster.stop(worker)
+        queued = self._queued_work()
+        self._queues = {}
+        self._clients = {}
+        for work in queued:
+            if work.wanted_by:
+                self._enqueue(work)
+        for worker in self._registry.workers.values():
+            if isinstance(worker.work, CompileWork) and not worker.work.wanted_by:
+                self._registry.stop(worker)
 
-    def stranded(self) -> set[Search]:
-        """The searches that wait for a compile when no compile worker can start."""
-        crews = self._roster.compilers
-        if crews and all(crew.out_of_service for crew in crews):
-            return {search for task in self._queued_tasks() for search in task.wanted_by}
-        return set()
+    def stuck_searches(self) -> dict[ActiveSearch, str]:
+        """Return the searches that wait for a compile when no compile worker can start, with the reason."""
+        groups = self._registry.compilers
+        if not groups or not all(group.out_of_service for group in groups):
+            return {}
+        reason = f"no compile worker can start: {groups[0].start_error}"
+        return {search: reason for work in self._queued_work() for search in work.wanted_by}
 
     def dispatch(self) -> None:
-        """A worker keeps its client for a slice of time. Then its core goes to whoever has the fewest."""
-        if not (uses := self._uses()):
+        """Give waiting compiles to workers.
+
+        A worker keeps its client for a slice of time. Then its core goes to the client that has the fewest.
+        """
+        keys = self._waiting_keys()
+        if not keys:
             return
-        crews = self._roster.compilers
-        contended = len(uses) > 1 and not any(len(crew.workers) < crew.room for crew in crews)
-        for worker in [worker for crew in crews for worker in crew.workers if worker.idle]:
-            yields = contended and worker.slice_ends is not None and worker.slice_ends <= self._roster.now
-            if worker.binding in uses and self._queues[worker.binding].open_to(worker.crew.node) and not yields:
-                self._give(worker, worker.binding)
-        self._share_out(crews, self._uses())
+        groups = self._registry.compilers
+        contended = len(keys) > 1 and all(len(group.workers) >= group.usable_capacity for group in groups)
+        idle = [worker for group in groups for worker in group.workers if worker.is_idle]
+        for worker in idle:
+            slice_is_over = worker.slice_ends is not None and worker.slice_ends <= self._registry.now
+            if contended and slice_is_over:
+                continue
+            if worker.key in keys and self._queues[worker.key].open_to(worker.group.node):
+                self._assign(worker, worker.key)
+        self._share_other_cores()
 
-    def _uses(self) -> list[str]:
-        paused = self._roster.paused
-        return [use for use, lanes in self._queues.items() if lanes.queues and self._clients[use] not in paused]
+    def _waiting_keys(self) -> list[str]:
+        """Return the worker keys that have compiles waiting, but for those of paused clients."""
+        paused = self._registry.paused_clients
+        return [key for key, queue in self._queues.items() if queue.heaps and self._clients[key] not in paused]
 
-    def _share_out(self, crews: list[Crew], uses: list[str]) -> None:
-        """The free cores, then those that are about to be, then those of idle workers."""
-        workers = [worker for crew in crews for worker in crew.workers]
-        held = Counter(worker.binding for worker in workers if not worker.idle and not worker.stopping)
-        demand = {(use, lane): len(queue) for use in uses for lane, queue in self._queues[use].queues.items()}
+    def _share_other_cores(self) -> None:
+        """Share out the cores that are free, then those that are about to be, and then those of idle workers."""
+        groups = self._registry.compilers
+        workers = [worker for group in groups for worker in group.workers]
+        keys = self._waiting_keys()
+        demand = _Demand({key: self._queues[key] for key in keys}, workers)
 
-        def claim(node: Node, among: list[str], own: str | None = None) -> str | None:
-            for use in sorted(among, key=lambda use: (held[use], held[use] and use != own)):
-                for lane in self._queues[use].open_to(node):
-                    if demand[use, lane]:
-                        demand[use, lane] -= 1
-                        return use
-            return None
+        # A worker that is still starting will take one of the compiles that it was started for.
+        for worker in workers:
+            if not worker.became_ready and not worker.is_stopping and worker.key in keys:
+                demand.reserve(worker.key, worker.group.node)
 
-        def share(node: Node, own: str | None = None) -> str | None:
-            held[use := claim(node, uses, own)] += 1
-            return use
+        # A worker that has run no client's code yet can serve any.
+        for worker in workers:
+            if worker.is_idle and worker.client is None:
+                key = demand.grant_core(worker.group.node)
+                if key is not None:
+                    self._assign(worker, key)
+
+        for group in groups:
+            while len(group.workers) < group.usable_capacity:
+                key = demand.grant_core(group.node)
+                if key is None:
+                    break
+                started = self._registry.start(group)
+                assert started is not None
+                started.key = key
+
+        # A later dispatch starts the new worker on each of these cores, once the old one has been reaped.
+        for worker in workers:
+            if worker.is_stopping:
+                demand.grant_core(worker.group.node, holder=worker.key)
 
         for worker in workers:
-            if not worker.ready and not worker.stopping and worker.binding in uses:
-                claim(worker.crew.node, [worker.binding])
-        for worker in workers:
-            if worker.idle and worker.client is None and (use := share(worker.crew.node)):
-                self._give(worker, use)
-        for crew in crews:
-            while len(crew.workers) < crew.room and (use := share(crew.node)):
-                self._roster.hire(crew)
-                crew.workers[-1].binding = use
-        for worker in sorted(workers, key=lambda worker: not worker.stopping):
-            if (worker.stopping or worker.idle) and (use := share(worker.crew.node, worker.binding)) and worker.idle:
-                self._give(worker, use) if use == worker.binding else self._roster.stop(worker)
+            if worker.is_idle:
+                key = demand.grant_core(worker.group.node, holder=worker.key)
+                if key is None:
+                    continue
+                if key == worker.key:
+                    self._assign(worker, key)
+                else:
+                    self._registry.stop(worker)
 
-    def _give(self, worker: Worker, use: str) -> None:
-        self._queues[use] = self._queues.pop(use)
-        task = self._queues[use].take(worker.crew.node)
-        worker.binding, worker.client = use, task.order.environment.client
-        worker.searches.update(search.request.search for search in task.wanted_by)
-        self._roster.give(worker, task.order, task, task.timeout)
+    def _assign(self, worker: Worker, key: str) -> None:
+        self._queues[key] = self._queues.pop(key)  # it moves to the back
+        work = self._queues[key].pop(worker.group.node)
+        worker.key = key
+        worker.client = work.order.environment.client
+        worker.searches.update(search.request.search for search in work.wanted_by)
+        self._registry.assign(worker, work.order, work, work.timeout)
 
-    def _enqueue(self, task: CompileTask, *, first: bool = False) -> None:
-        if task.binding not in self._queues:  # a newcomer is served next
-            self._queues = {task.binding: Lanes()} | self._queues
-            self._clients[task.binding] = task.order.environment.client
+    def _enqueue(self, work: CompileWork, *, first: bool = False) -> None:
+        key = work.worker_key
+        if key not in self._queues:  # a new client is served next
+            self._queues = {key: RetryQueue()} | self._queues
+            self._clients[key] = work.order.environment.client
         # Jobs that are begun are finished first, so that the devices have trials to run while the rest compile.
-        self._queues[task.binding].add(task, task.failures, math.inf if first else task.depth)
+        priority = math.inf if first else work.depth
+        self._queues[key].add(work, avoiding=work.failures, priority=priority)
 
-    def _queued_tasks(self) -> list[CompileTask]:
-        return [task for lanes in reversed(self._queues.values()) for task in lanes]
+    def _queued_work(self) -> list[CompileWork]:
+        """Return all waiting compiles, in an order that rebuilds the same queues if they are enqueued again."""
+        return [work for queue in reversed(self._queues.values()) for work in queue]
 
-    def _fail(self, task: CompileTask) -> None:
-        self._finish(task, self._standings[task.wanted_by[0]].verdict(task.failures, names_node=self._roster.shared))
+    def _fail(self, work: CompileWork) -> None:
+        health = self._health[work.wanted_by[0]]
+        self._finish(work, health.final_outcome(work.failures, names_node=self._registry.is_daemon))
 
-    def _finish(self, task: CompileTask, result: Blob | Outcome) -> None:
-        task.result = result
-        self._deliveries += ((search, task) for search in task.wanted_by)
+    def _finish(self, work: CompileWork, result: Blob | Outcome) -> None:
+        work.result = result
+        self._deliveries.extend((search, work) for search in work.wanted_by)
+
+
+class _Demand:
+    """A _Demand counts, during one dispatch, the waiting compiles that have not been promised a core yet."""
+
+    def __init__(self, queues: Mapping[str, RetryQueue[CompileWork]], workers: list[Worker]) -> None:
+        self._queues = queues
+        self._cores_held = Counter(worker.key for worker in workers if not worker.is_idle and not worker.is_stopping)
+        self._unserved = {
+            (key, avoided): len(heap) for key, queue in queues.items() for avoided, heap in queue.heaps.items()
+        }
+
+    def reserve(self, key: str, node: Node) -> bool:
+        """Set aside one of this key's compiles for a core of the node. Return False if none is left for it."""
+        for avoided in self._queues[key].open_to(node):
+            if self._unserved[key, avoided]:
+                self._unserved[key, avoided] -= 1
+                return True
+        return False
+
+    def grant_core(self, node: Node, holder: str | None = None) -> str | None:
+        """Return the key with the best claim to a core of the node, or None if no compile is left for it."""
+        for key in sorted(self._queues, key=lambda key: claim_rank(self._cores_held[key], key == holder)):
+            if self.reserve(key, node):
+                self._cores_held[key] += 1
+                return key
+        return None

@@ -1,4 +1,4 @@
-"""What the coordinator's logic asks its socket loop to do."""
+"""The effects that the scheduler returns, and that the server carries out."""
 
 from dataclasses import dataclass
 
@@ -8,30 +8,34 @@ from tunepool.store.records import Change
 
 @dataclass(frozen=True)
 class Send:
+    """Send a message to a client, node or worker."""
+
     peer: str
     message: Message
 
 
 @dataclass(frozen=True)
-class HangUp:
+class Disconnect:
+    """Forget the connection to a peer."""
+
     peer: str
 
 
 @dataclass(frozen=True)
 class Log:
-    """For a daemon's operator."""
+    """Write a line to the log that a daemon's operator reads."""
 
     text: str
 
 
 @dataclass(frozen=True, eq=False)
-class Remember:
-    """It is written down before any message of the same step is sent."""
+class Persist:
+    """Write a change down, before any message of the same step is sent."""
 
     change: Change
     search: str
-    stored: bool  # False: only for a coordinator that takes over from this one
-    synced: bool = False  # by then it must be safe from a loss of power too
+    stored: bool  # if False, it bypasses the store, and is kept only for a coordinator that takes over from this one
+    synced: bool = False  # if True, it must also be safe from a loss of power before those messages are sent
 
 
-Effect = Send | HangUp | Log | Remember
+Effect = Send | Disconnect | Log | Persist

@@ -18,24 +18,32 @@ from tunepool.protocol.transport import new_socket, receive_parts, send_parts
 logger = logging.getLogger(__name__)
 _ZAP = "inproc://zeromq.zap.01"  # where ZeroMQ asks whether a peer may connect (its RFC 27)
 _LINGER_MS = 2000
-_WARNING_SECONDS = 10  # a stranger must not fill the log
+_WARNING_SECONDS = 10  # between warnings of refused keys, so that a stranger cannot fill the log
 
 
 class Arrival(NamedTuple):
+    """An Arrival is what one peer has sent in one piece."""
+
     peer: str
-    content: Message | ProtocolError | None  # None for a chunk
-    size: int
+    content: Message | ProtocolError | None  # None for a chunk of a blob, and for whatever a refused peer sends
+    size: int  # in bytes
 
 
 @dataclass
 class _Peer:
+    """A _Peer is the state of one connection."""
+
     link: Link = field(default_factory=Link)
     refused: bool = False
 
 
 class Listener:
+    """A Listener is the one socket through which the coordinator talks to all its clients, nodes and workers.
+
+    A private pool's listener has no `heartbeat_timeout`, and no limits.
+    """
+
     def __init__(self, heartbeat_timeout: float | None = None) -> None:
-        """Without a timeout it is a private pool's, and has no limits."""
         self._limited = heartbeat_timeout is not None
         self._peers: dict[str, _Peer] = {}
         self._is_allowed: Callable[[str], bool] | None = None
@@ -60,32 +68,39 @@ class Listener:
         return list(self._peers)
 
     def bind(self, address: str) -> None:
-        """A Unix socket."""
+        """Listen on a Unix socket."""
         assert not endpoints.is_tcp(address)
-        self._socket.curve_server = False  # each binding keeps the options of its time
+        self._socket.curve_server = False  # each address keeps the options that were set when it was bound
         self._socket.bind(address)
 
     def bind_tcp(self, address: str, keys: KeyPair, is_allowed: Callable[[str], bool]) -> str:
-        """Return the address with its port, which is a free one in place of 0."""
+        """Listen on TCP for the public keys that are allowed. Return the address, with a free port in place of 0."""
         self._is_allowed = is_allowed
-        self._socket.curve_secretkey, self._socket.curve_server = keys.secret.encode(), True
-        self._socket.ipv6 = (numeric := endpoints.resolved(address)).startswith("tcp://[")
+        self._socket.curve_secretkey = keys.secret.encode()
+        self._socket.curve_server = True
+        numeric = endpoints.resolved(address)
+        self._socket.ipv6 = numeric.startswith("tcp://[")
         self._socket.bind(numeric)
         port = self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]
         return f"{address.rpartition(':')[0]}:{port}"
 
     def wait(self, timeout: float) -> None:
-        """Until something may have arrived."""
+        """Wait until something may have arrived, and answer ZeroMQ's requests to authenticate new peers."""
         self._poller.poll(int(timeout * 1000))
         while (request := receive_parts(self._zap)) is not None:
-            self._zap.send_multipart([*request[:2], *self._verdict(request), b"", b""])
+            self._zap.send_multipart([*request[:2], *self._authenticate(request), b"", b""])
 
     def receive(self) -> Arrival | None:
-        """None if nothing is waiting."""
-        if (received := receive_parts(self._socket)) is None:
+        """Return the next arrival, or None if nothing is waiting."""
+        received = receive_parts(self._socket)
+        if received is None:
             return None
-        name, parts = received[0].decode("latin-1"), received[1:]
-        peer, size = self._peers.get(name) or self._peers.setdefault(name, _Peer()), sum(map(len, parts))
+        name = received[0].decode("latin-1")
+        parts = received[1:]
+        size = sum(map(len, parts))
+        if name not in self._peers:
+            self._peers[name] = _Peer()
+        peer = self._peers[name]
         if peer.refused:
             return Arrival(name, None, 0)
         if self._limited and size > limits.MESSAGE_BYTES:
@@ -96,23 +111,25 @@ class Listener:
             return Arrival(name, error, 0)
 
     def send(self, name: str, message: Message) -> None:
-        """To a peer that is gone, it is dropped: `is_connected` finds those."""
-        if (peer := self._peers.get(name)) is not None and not peer.refused:
+        """Send a message. It is dropped if the peer is gone, which `is_connected` finds out."""
+        peer = self._peers.get(name)
+        if peer is not None and not peer.refused:
             for parts in peer.link.write(message):
                 self._send(name, parts)
 
     def is_connected(self, name: str) -> bool:
-        """ZeroMQ says no only after all that the peer sent has been read."""
+        """Return whether the peer is still there. ZeroMQ says no only after all that it sent has been read."""
         return self._send(name, (b"",))
 
     def refuse(self, name: str, reason: str) -> None:
-        """A ROUTER cannot close a connection, so whatever else comes of it is dropped."""
-        self.hang_up(name)
+        """Tell a peer why it is refused, and drop all else that it sends, since a ROUTER cannot close a connection."""
+        self.disconnect(name)
         self._peers[name] = _Peer(refused=True)
         for parts in Link().write(Refusal(reason)):
             self._send(name, parts)
 
-    def hang_up(self, name: str) -> None:
+    def disconnect(self, name: str) -> None:
+        """Forget a peer, so that nothing more is sent to it."""
         self._peers.pop(name, None)
 
     def close(self) -> None:
@@ -122,6 +139,7 @@ class Listener:
         context.term()
 
     def _send(self, name: str, parts: Frames) -> bool:
+        """Send frames, and return whether the peer was still connected."""
         try:
             send_parts(self._socket, (name.encode("latin-1"), *parts))
         except zmq.ZMQError as error:
@@ -130,7 +148,8 @@ class Listener:
             return False
         return True
 
-    def _verdict(self, request: list[bytes]) -> tuple[bytes, bytes]:
+    def _authenticate(self, request: list[bytes]) -> tuple[bytes, bytes]:
+        """Return the status code and text with which a ZAP request is answered."""
         _version, _sequence, _domain, host, _identity, mechanism, *credentials = request
         key = z85.encode(credentials[0]).decode() if mechanism == b"CURVE" else ""
         if self._is_allowed is not None and self._is_allowed(key):

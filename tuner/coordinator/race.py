@@ -1,4 +1,7 @@
-"""Racing: a few samples of everything, then more of only those that can still win."""
+"""The race, which takes a few samples of every config, and then more of only those that can still win.
+
+Its rounds are the screening, the heats, the semifinal and the final. Each has a sampling plan below.
+"""
 
 import functools
 import itertools
@@ -7,31 +10,49 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tunepool.protocol.types import SamplingPlan
+from tunepool.protocol.types import SamplingPlan, TimingMode
 
 SCREENING = SamplingPlan(samples=3, at_least=1, seconds=0.1, checks=1)
-SINGLE = SamplingPlan(samples=1, at_least=1, seconds=0, checks=1)  # where there is no race
 HEAT = SamplingPlan(samples=10, at_least=3, seconds=0.1)
 SEMIFINAL = SamplingPlan(samples=30, at_least=3, seconds=0.15)
 FINAL = SamplingPlan(samples=90, at_least=3, seconds=0.3, checks=4)
-FULL = SamplingPlan(samples=90, at_least=20, seconds=2, checks=80)  # for every job of a thorough search
-STORE = "store"  # stands for the device of a recalled reading
+FULL = SamplingPlan(samples=90, at_least=20, seconds=2, checks=80)  # for every job under TimingMode.FULL
+SINGLE = SamplingPlan(samples=1, at_least=1, seconds=0, checks=1)  # for every job under TimingMode.USER_TIMER
+FIRST_ROUND = {TimingMode.RACE: SCREENING, TimingMode.FULL: FULL, TimingMode.USER_TIMER: SINGLE}
+
 FINALISTS = 8
 SEMIFINALISTS = 32
+STORE = "store"  # stands for the device of a reading that comes from the store
+
+# After so many samples, a job stays in the race if it is within this fraction of the leader.
 _MARGINS = {SCREENING.samples: 0.25, HEAT.samples: 0.06, SEMIFINAL.samples: 0.02}
 _LONGEST_US = 1e15
-_FAR_BEHIND = 10  # such a baseline would use up the finalists' time, and the gain over it is plain
-_HEAT_SECONDS = 0.25  # longer heats and semifinals are split, for other devices to share
+# A baseline that is this many times slower would use up the finalists' time, and the gain over it is plain.
+_FAR_BEHIND = 10
+# Heats and semifinals that would take longer are split, for other devices to share.
+_BATCH_SECONDS = 0.25
 
 
-def are_times(samples: tuple[float, ...], race: bool) -> bool:
-    """Whether jobs can be compared by them. Without a race they are a user's own, and may be infinite."""
-    return bool(samples) and all(0 <= each < _LONGEST_US if race else not math.isnan(each) for each in samples)
+def are_valid_samples(samples: tuple[float, ...], timing: TimingMode) -> bool:
+    """Return whether jobs can be compared by these samples. Those of a user's own timer may be infinite."""
+    if not samples:
+        return False
+    if timing is TimingMode.USER_TIMER:
+        return not any(map(math.isnan, samples))
+    return all(0 <= sample < _LONGEST_US for sample in samples)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A Batch is a set of jobs that are launched together, interleaved, on one device."""
+
+    jobs: tuple[int, ...]  # their indices in the search
+    sampling: SamplingPlan
 
 
 @dataclass(frozen=True)
 class Reading:
-    """A job's latest samples, and where they were taken."""
+    """A Reading is a job's latest samples, with the device that took them."""
 
     samples: tuple[float, ...]
     device: str
@@ -42,18 +63,18 @@ class Reading:
 
     @property
     def at_best(self) -> float:
-        """The lower quartile. Disturbances only ever add time."""
+        """Return the lower quartile, as the best that the job may do. Disturbances only ever add time."""
         return sorted(self.samples)[len(self.samples) // 4]
 
     @property
     def margin(self) -> float:
-        """How far behind a job may seem, on this many samples, and still be the fastest."""
+        """Return the factor by which a job may seem behind, on this many samples, and still be the fastest."""
         return _margin(len(self.samples))
 
 
 @functools.cache
 def _margin(samples: int) -> float:
-    """Between two rounds' counts, which slow jobs fall short of, it follows a power law."""
+    """Interpolate _MARGINS by a power law, since slow jobs get fewer samples than their round asks for."""
     samples = max(samples, SCREENING.samples)
     for (fewer, wider), (more, narrower) in itertools.pairwise(_MARGINS.items()):
         if samples < more:
@@ -61,18 +82,10 @@ def _margin(samples: int) -> float:
     return 1 + _MARGINS[SEMIFINAL.samples]
 
 
-@dataclass(frozen=True)
-class Batch:
-    """Jobs that are timed together, interleaved, on one device."""
-
-    jobs: tuple[int, ...]
-    sampling: SamplingPlan
-
-
 def contenders(readings: Mapping[int, Reading]) -> list[int]:
-    """The jobs that can still win, likeliest first.
+    """Return the jobs that can still win, likeliest first.
 
-    A job is only ever measured against the leader of its own device, so a slow device costs none its place.
+    A job is only ever measured against the leader of its own device, so a slow device costs no job its place.
     """
     leaders: dict[str, Reading] = {}
     for reading in sorted(readings.values(), key=lambda reading: reading.median):
@@ -86,46 +99,67 @@ def contenders(readings: Mapping[int, Reading]) -> list[int]:
 
 
 class Race:
-    def __init__(self, thorough: bool = False) -> None:
-        """After a thorough screening there is only the final, which brings the leaders onto one device."""
-        self._field: list[int] | None = None
-        self._last_effort, self._final = (SEMIFINAL, FULL) if thorough else (SCREENING, FINAL)
+    """A Race chooses the rounds that follow the first, and in the end the winner.
+
+    Under TimingMode.FULL there is only the final, which brings the leaders onto one device.
+    """
+
+    def __init__(self, timing: TimingMode = TimingMode.RACE) -> None:
+        self._is_full = timing is TimingMode.FULL
+        self._final = FULL if self._is_full else FINAL
+        self._last_round = SEMIFINAL if self._is_full else SCREENING
+        self._last_groups: list[list[int]] = []  # the jobs of each of its batches, unless it was the first round
         self._devices: set[str] = set()
-        self._together = False  # the last round was one batch
 
     def next_round(self, readings: Mapping[int, Reading], baseline: int | None = None) -> list[Batch] | int:
-        """Given every job's reading after the last round: the next round, or the winner.
+        """Return the batches of the next round, or the winner, given every job's reading after the last round.
 
-        The baseline takes part in the last round, so that it and the winner are timed side by side.
+        The baseline takes part in the final, so that it and the winner are timed side by side.
         """
         fastest = min(reading.median for reading in readings.values())
-        guests = [job for job in readings if job == baseline and readings[job].median <= _FAR_BEHIND * fastest]
+        if baseline is not None and readings[baseline].median > _FAR_BEHIND * fastest:
+            baseline = None
         self._devices.update(reading.device for reading in readings.values())
-        if self._field is not None:
-            readings = {job: readings[job] for job in self._field}
-        field = contenders(readings)
-        if self._final is FULL:
-            beyond_doubt = all(guest in field for guest in guests)
-        else:
-            beyond_doubt = self._together and len(readings) <= FINALISTS and all(guest in readings for guest in guests)
-        if self._last_effort is self._final or (self._last_effort is SEMIFINAL and len(field) == 1 and beyond_doubt):
+        if self._last_groups:
+            readings = {job: readings[job] for group in self._last_groups for job in group}
+        remaining = contenders(readings)
+        if self._is_decided(readings, remaining, baseline):
             return min(readings, key=lambda job: readings[job].median)
-        if self._last_effort is SEMIFINAL:
-            sampling, groups = self._final, [list(dict.fromkeys([*guests, *field]))[:FINALISTS]]
-        elif self._last_effort is HEAT or len(field) <= FINALISTS:
-            # The leader of each part goes on to the final, which must have room for others.
+
+        if self._last_round is SEMIFINAL:
+            sampling = self._final
+            if baseline is not None:
+                remaining = [baseline, *(job for job in remaining if job != baseline)]
+            groups = [remaining[:FINALISTS]]
+        elif self._last_round is HEAT or len(remaining) <= FINALISTS:
+            sampling = SEMIFINAL
+            # The leader of each group goes on to the final, which must have room for others.
             most = min(len(self._devices - {STORE}), FINALISTS // 2)
-            sampling, groups = SEMIFINAL, _dealt(field[:SEMIFINALISTS], readings, SEMIFINAL, most)
+            groups = _split(remaining[:SEMIFINALISTS], readings, sampling, most=most)
         else:
-            sampling, groups = HEAT, _dealt(field, readings, HEAT, len(field) // 4, len(field) // 64)
-        self._together = len(groups) == 1
-        self._last_effort, self._field = sampling, [job for group in groups for job in group]
+            sampling = HEAT
+            groups = _split(remaining, readings, sampling, most=len(remaining) // 4, least=len(remaining) // 64)
+        self._last_round = sampling
+        self._last_groups = groups
         return [Batch(tuple(group), sampling) for group in groups]
 
+    def _is_decided(self, readings: Mapping[int, Reading], remaining: list[int], baseline: int | None) -> bool:
+        """Return whether the final is over, or the round before it has left a final with nothing to show."""
+        if self._last_round is self._final:
+            return True
+        if self._last_round is not SEMIFINAL or len(remaining) != 1:
+            return False
+        if self._is_full:
+            return baseline is None or baseline in remaining
+        was_like_a_final = len(self._last_groups) == 1 and len(readings) <= FINALISTS
+        return was_like_a_final and (baseline is None or baseline in readings)
 
-def _dealt(
-    field: list[int], readings: Mapping[int, Reading], sampling: SamplingPlan, most: int, least: int = 0
+
+def _split(
+    jobs: list[int], readings: Mapping[int, Reading], sampling: SamplingPlan, most: int, least: int = 0
 ) -> list[list[int]]:
-    seconds = sum(readings[job].median for job in field) * sampling.samples / 1e6
-    count = max(1, least, min(int(seconds / _HEAT_SECONDS), most, len(field) // 2))
-    return [field[first::count] for first in range(count)]
+    """Deal the jobs in turn into groups that each take about _BATCH_SECONDS, within bounds on their number."""
+    seconds = sum(readings[job].median for job in jobs) * sampling.samples / 1e6
+    count = min(int(seconds / _BATCH_SECONDS), most, len(jobs) // 2)
+    count = max(count, least, 1)
+    return [jobs[first::count] for first in range(count)]

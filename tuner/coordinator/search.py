@@ -1,23 +1,33 @@
-"""One search: which batches should run next, and what their results and deaths mean. It knows no worker."""
+"""One search in the coordinator: which batches should run next, and what their results and failures mean.
 
+It knows no worker. The dispatchers take batches from `ActiveSearch.ready`, and report back through its `on_` methods.
+"""
+
+import enum
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 from msgspec import structs
 
-from tunepool.coordinator.artifacts import Artifacts, Needs
-from tunepool.coordinator.blame import ATTEMPTS, Death
+from tunepool.coordinator.artifacts import Artifacts, KnownKernels, RequiredArtifacts
+from tunepool.coordinator.blame import MAX_ATTEMPTS, WorkerFailure
 from tunepool.coordinator.effects import Effect, Send
-from tunepool.coordinator.jury import AUDIT, HEARING, PROBE, Hearing, Jury, Probe, with_unsteadiness
-from tunepool.coordinator.ledger import Ledger
-from tunepool.coordinator.race import FULL, SCREENING, SINGLE, STORE, Batch, Race, Reading
-from tunepool.coordinator.strays import Strays
-from tunepool.coordinator.suspects import Suspects
-from tunepool.coordinator.trails import Trails
-from tunepool.coordinator.vote import Ballots
+from tunepool.coordinator.guard_pages import GuardPageCheck
+from tunepool.coordinator.in_flight import InFlightLog
+from tunepool.coordinator.race import FIRST_ROUND, STORE, Batch, Race, Reading
+from tunepool.coordinator.result_cache import ResultCache
+from tunepool.coordinator.vote import (
+    CHECK_ONCE,
+    WINNER_CHECKS,
+    CrossCheck,
+    MajorityVote,
+    OutputGroups,
+    with_variation,
+)
 from tunepool.protocol.messages import (
     CompileWanted,
+    Message,
     Notice,
     OpenSearch,
     Run,
@@ -41,18 +51,43 @@ from tunepool.protocol.types import (
 )
 from tunepool.store.records import MAX_CRASH_COUNT, StoredResults
 
-_PEERS = 2  # of a probed job
+_PROBE = SamplingPlan(samples=0, at_least=1, seconds=0, probes=True)
+_PROBE_PEERS = 2  # how many other jobs run beside a probed one
+
+
+class SearchPhase(enum.Enum):
+    """An admitted search is in one of these phases."""
+
+    ADDING = enum.auto()  # the client may add jobs, and each has its first round as it comes
+    ISOLATING = enum.auto()  # the client may add jobs, but they are deferred while a suspect runs alone
+    SCREENING = enum.auto()  # all jobs are added, and some have not had their first round
+    RACING = enum.auto()  # the vote, the later rounds and the winner's checks follow one another
+    DONE = enum.auto()  # it has its result
+    CLOSED = enum.auto()  # the scheduler has dropped it, with or without a result
+
+
+_TRANSITIONS = {
+    SearchPhase.ADDING: (SearchPhase.ISOLATING, SearchPhase.SCREENING, SearchPhase.CLOSED),
+    SearchPhase.ISOLATING: (SearchPhase.ADDING, SearchPhase.SCREENING, SearchPhase.CLOSED),
+    SearchPhase.SCREENING: (SearchPhase.RACING, SearchPhase.CLOSED),
+    SearchPhase.RACING: (SearchPhase.DONE, SearchPhase.CLOSED),
+    SearchPhase.DONE: (SearchPhase.CLOSED,),
+    SearchPhase.CLOSED: (),
+}
+_ADDING_PHASES = (SearchPhase.ADDING, SearchPhase.ISOLATING)
 
 
 @dataclass
-class _Trial(Needs):
-    outcome: Outcome | None = None
-    device: str = STORE
+class _Trial(RequiredArtifacts):
+    """A _Trial is one job with all that the search has learned about it."""
+
+    outcome: Outcome | None = None  # None until its first round has ended
+    device: str = STORE  # the one that took its latest samples
+    old_samples: tuple[float, ...] = ()  # stored under an earlier release's rules, so that it is only checked again
     workers_lost: int = 0
-    audited: bool = False
+    had_winner_checks: bool = False
     probed: bool = False
-    straggles: bool = False
-    kept_samples: tuple[float, ...] = ()  # stored under an earlier release's rules, so that it is only checked
+    reported_straggling: bool = False
 
     @property
     def failed(self) -> bool:
@@ -60,422 +95,587 @@ class _Trial(Needs):
 
 
 @dataclass(frozen=True)
-class _Retrial(Batch):
-    """One suspect of a batch that died, alone. Its samples are not comparable, so they do not count."""
+class _SoloRetry(Batch):
+    """A _SoloRetry runs one job of a batch whose worker has died. Its samples are not comparable, and do not count."""
 
 
-class Search:
+@dataclass(frozen=True)
+class _Probe(Batch):
+    """A _Probe runs the callable that is about to win on altered inputs, to see that it keeps no earlier result.
+
+    The other jobs show what should become of those inputs. A sound config may crash or hang on inputs that it was never
+    meant for, so no job is blamed for that.
+    """
+
+
+class ActiveSearch:
+    """An ActiveSearch takes one admitted search from its first job to its result.
+
+    Each job has its first round as soon as it is added and compiled. Once the client has added all and no batch is
+    open, `_advance` decides on one round after another, until it can name the winner.
+    """
+
     def __init__(
         self,
         client: str,
         request: OpenSearch,
         stored: StoredResults,
         effects: list[Effect],
-        want_compile: Callable[["Search", Compile, int], None],
-        trails: Trails,
+        request_compile: Callable[["ActiveSearch", Compile, int], None],
+        known_kernels: KnownKernels,
     ) -> None:
-        self.client = client
+        self.client = client  # the peer that its messages go to
+        self.owner = request.environment.client  # the program behind that peer, which may have other searches
         self.request = request
-        self.ready: deque[Batch] = deque()
-        self.unfinished = 0  # batches that are blocked, ready or running
+        self.phase = SearchPhase.ADDING
         self.result: SearchDone | None = None
-        self.closed = False
         self.reference_us: float | None = None
-        # How often a node or a coordinator has gone down with its work, and perhaps with another client's.
-        self.outages = max(
-            (each.crash_count for each in stored.in_flight.values() if each.crash_count < MAX_CRASH_COUNT), default=0
-        )
+        # This counts how often a node or a coordinator has gone down with its work, and perhaps with another client's.
+        crash_counts = (entry.crash_count for entry in stored.in_flight.values())
+        self.outages = max((count for count in crash_counts if count < MAX_CRASH_COUNT), default=0)
+
+        # A batch is open while it is blocked, ready or with a worker. No job is in two open batches.
+        self.open_batches: set[Batch] = set()
+        self.ready: deque[Batch] = deque()
+        self._blocked: defaultdict[str, list[Batch]] = defaultdict(list)  # by the compile that each waits for
+        # These batches are not open yet.
+        self._isolated_queue: deque[Batch] = deque()  # suspects, each of which waits until no batch is open
+        self._deferred: list[Batch] = []  # those that were added while the search was ISOLATING
+
+        trials: list[_Trial] = []
+        self._trials = trials
         self._effects = effects
-        self._want_compile, self._artifacts = want_compile, Artifacts(trails)
-        self._is_new = not stored.records
-        self._ledger = Ledger(request, stored, effects)
-        self._suspects = Suspects(request, stored, effects)
-        self._solitary: deque[Batch] = deque()  # each waits until nothing else of this search runs
-        self._held: list[Batch] | None = None  # while one of them runs before all are added: what is added meanwhile
-        self._trials: list[_Trial] = []
-        self._all_added = self._drop_pending = False
+        self._request_compile = request_compile
+        self._artifacts = Artifacts(known_kernels)
+        self._cache = ResultCache(request, stored, effects)
+        self._in_flight = InFlightLog(request, stored, effects)
+        # The lambda does not go through `self`, since a cycle would keep a closed search's inputs until a collection.
+        self._vote = MajorityVote(request.checking, lambda index: trials[index].job)
+        self._guard_pages = GuardPageCheck(request.timing)
+        self._race = Race(request.timing)
+        self._racers: set[int] = set()  # the jobs for which the race began
+
+        self._nothing_stored = not stored.records
+        self._drop_pending = False
         self._anything_ran = False
-        self._blocked: defaultdict[str, list[Batch]] = defaultdict(list)
-        self._race = Race(self.request.timing is TimingMode.FULL)
-        self._racing: set[int] = set()  # the field for which the race began
-        trials = self._trials  # not through `self`: a cycle would keep a closed search's inputs until a collection
-        self._jury = Jury(request.checking, lambda index: trials[index].job)
-        self._strays = Strays(checks_all=request.timing is TimingMode.FULL)
-        self._batch_deaths: list[Death] = []  # those of this round
-        self._failed_this_round = False
+        self._probe_attempts_left = MAX_ATTEMPTS
+
+        # A round is unexplained if a batch of several jobs has lost its worker, and no job has then failed alone.
+        self._batch_failures: list[WorkerFailure] = []  # those of this round
+        self._job_failed_this_round = False
         self._unexplained_rounds = 0
-        self._probe_attempts_left = ATTEMPTS
 
     @property
     def statuses(self) -> list[Status]:
-        """Of the jobs that have one by now."""
+        """Return the statuses of the jobs that have one by now."""
         return [trial.outcome.status for trial in self._trials if trial.outcome is not None]
 
     @property
     def wants_a_device(self) -> bool:
-        """A search of which nothing is stored has its inputs loaded while its first job is being made."""
-        return self.unfinished > 0 or (self._is_new and not self._trials and not self._all_added)
+        """Return whether it has a batch, or is sure to get one and can load its inputs while that is being made."""
+        return bool(self.open_batches) or (self._nothing_stored and not self._trials and not self._all_added)
 
     @property
     def waits_for_a_compile(self) -> bool:
-        """Apart from its batches', that can only be the winner's."""
-        return bool(self._blocked) or (self._all_added and not (self.unfinished or self._solitary or self.result))
+        """Return whether a batch is blocked, or only the winner's artifacts keep the search from its result."""
+        if self._blocked:
+            return True
+        return self.phase is SearchPhase.RACING and not self.open_batches and not self._isolated_queue
 
     @property
-    def wants_the_floor(self) -> bool:
-        """Its next job is up for its last strike, which it must earn apart from the client's other searches too."""
-        if self.unfinished or not self._solitary or not (self._all_added or self.request.steered):
+    def wants_exclusive_run(self) -> bool:
+        """Return whether its next job is on its last attempt, which must be apart from its owner's other searches."""
+        if self.open_batches or not self._suspect_is_due:
             return False
-        return self._suspects.crash_count(self._trials[self._solitary[0].jobs[0]].job) >= MAX_CRASH_COUNT - 1
+        (index,) = self._isolated_queue[0].jobs
+        return self._in_flight.is_on_last_attempt(self._trials[index].job)
 
-    def take_the_floor(self) -> None:
-        self._submit_solitary()
-        self._advance()
+    @property
+    def _all_added(self) -> bool:
+        return self.phase not in _ADDING_PHASES
+
+    @property
+    def _suspect_is_due(self) -> bool:
+        """Return whether a suspect should run as soon as no batch is open.
+
+        Suspects wait until all jobs are added. A client that steers, though, waits for their results before it says so.
+        """
+        return bool(self._isolated_queue) and (self._all_added or self.request.steered)
+
+    def _enter(self, phase: SearchPhase) -> None:
+        assert phase in _TRANSITIONS[self.phase], f"a search cannot go from {self.phase} to {phase}"
+        self.phase = phase
+
+    # What the client asks
 
     def add(self, job: Job) -> None:
+        """Add a job, and either report its stored outcome or queue its first round."""
         index = len(self._trials)
-        trial = _Trial(job, {task.id: task for task in job.compiles}, outcome=self._ledger.recall(job))
+        trial = _Trial(job, {task.id: task for task in job.compiles}, outcome=self._cache.lookup(job))
         self._trials.append(trial)
-        if trial.outcome is None:
-            trial.kept_samples = self._ledger.samples_under_old_rules(job)
-            batch = Batch((index,), self._first_effort(trial))
-            if self._suspects.crash_count(job):
-                self._solitary.append(batch)
-                self._advance()
-            elif self._held is not None:
-                self._held.append(batch)
-            else:
-                self._submit(batch)
+        if trial.outcome is not None:
+            self._report(index, trial.outcome, stored=True)
+            return
+        trial.old_samples = self._cache.samples_under_old_rules(job)
+        batch = Batch((index,), CHECK_ONCE if trial.old_samples else FIRST_ROUND[self.request.timing])
+        if self._in_flight.crash_count(job):
+            self._isolated_queue.append(batch)
+            self._advance()
+        elif self.phase is SearchPhase.ISOLATING:
+            self._deferred.append(batch)
         else:
-            self._tell(index, trial.outcome, stored=True)
-
-    def _first_effort(self, trial: _Trial) -> SamplingPlan:
-        if trial.kept_samples:
-            return HEARING
-        if self.request.timing is TimingMode.USER_TIMER:
-            return SINGLE
-        return FULL if self.request.timing is TimingMode.FULL else SCREENING
+            self._submit(batch)
 
     def finish(self, drop_pending: bool = False) -> None:
-        self._all_added, self._drop_pending = True, drop_pending and Status.OK in self.statuses
+        """Note that all jobs are added. With `drop_pending`, drop those that have not run, if any other has passed."""
+        self._enter(SearchPhase.SCREENING)
+        self._drop_pending = drop_pending and Status.OK in self.statuses
         if self._drop_pending:
-            waiting = [*self.ready, *(batch for batches in self._blocked.values() for batch in batches)]
+            waiting = list(self.ready)
+            for batches in self._blocked.values():
+                waiting += batches
             self.ready.clear()
             self._blocked.clear()
             for batch in waiting:
-                self._replace(batch)
+                self._resubmit(batch)
         self._advance()
 
+    # What the scheduler and its dispatchers ask
+
     def close(self) -> None:
-        self.closed = True
-        self._suspects.cancel()
+        """End the search, and withdraw the suspicion from whatever it still has in flight."""
+        self._enter(SearchPhase.CLOSED)
+        self._in_flight.cancel()
 
-    def note_in_flight(self, batches: Iterable[Batch], compile_ids: Iterable[str], alone: bool) -> None:
-        """Say all that workers hold for this search, and whether they hold nothing else."""
-        held = [*batches, *(batch for compile_id in compile_ids for batch in self._blocked.get(compile_id, ()))]
-        self._suspects.in_flight((self._trials[index].job for batch in held for index in batch.jobs), alone)
+    def run_exclusively(self) -> None:
+        """Start the batch for which `wants_exclusive_run` is true."""
+        self._submit_isolated()
+        self._advance()
 
-    def order(self, batch: Batch) -> Run:
-        trials = {index: self._trials[index] for index in batch.jobs}
-        tasks = (Task(index, trial.job.entry, self._artifacts.to_run(trial)) for index, trial in trials.items())
+    def log_in_flight(self, batches: Iterable[Batch], compile_ids: Iterable[str], alone: bool) -> None:
+        """Log all the batches and compiles that workers hold for this search. It is `alone` if they hold no other."""
+        indices = [index for batch in batches for index in batch.jobs]
+        for compile_id in compile_ids:
+            indices += self._jobs_blocked_by(compile_id)
+        self._in_flight.update((self._trials[index].job for index in indices), alone)
+
+    def run_order(self, batch: Batch) -> Run:
+        """Return the order that has a worker run the batch."""
+        tasks = []
+        for index in batch.jobs:
+            trial = self._trials[index]
+            tasks.append(Task(index, trial.job.entry, self._artifacts.to_run(trial)))
         return Run(self.request.search, tuple(tasks), batch.sampling)
 
-    def follow_trails(self) -> None:
-        """The next batch waits for the kernels that another case has found its config to need."""
-        while self.ready and self._on_the_trail(self.ready[0]):
-            self._end(self.ready.popleft())
+    def wait_for_known_kernels(self) -> None:
+        """Block the next batch on the kernels that another case of the sweep has since found its config to need."""
+        while self.ready and self._missing_known_kernels(self.ready[0]):
+            self._resubmit(self.ready.popleft())
+            self._advance()
 
     def describe(self, batch: Batch) -> tuple[ActivityKind, str]:
-        first, *others = (self._trials[index] for index in batch.jobs)
-        doing = ActivityKind.TRIAL if first.outcome is None else ActivityKind.RACE
-        return doing, f"{len(batch.jobs)} configs" if others else first.job.label
+        """Return the kind and the subject under which a batch appears in the timeline."""
+        first = self._trials[batch.jobs[0]]
+        kind = ActivityKind.TRIAL if first.outcome is None else ActivityKind.RACE
+        subject = f"{len(batch.jobs)} configs" if len(batch.jobs) > 1 else first.job.label
+        return kind, subject
 
-    def waiting_for(self, compile_id: str) -> str:
-        """The label of a job that is, if any."""
-        jobs = (self._trials[index] for batch in self._blocked.get(compile_id, ()) for index in batch.jobs)
-        return next((trial.job.label for trial in jobs if compile_id in trial.compiles), "")
+    def label_waiting_for(self, compile_id: str) -> str:
+        """Return the label of a job that waits for this compile, or an empty string if none does."""
+        for index in self._jobs_blocked_by(compile_id):
+            trial = self._trials[index]
+            if compile_id in trial.compiles:
+                return trial.job.label
+        return ""
+
+    # What becomes of compiles and batches
 
     def on_still_compiling(self, compile_id: str, seconds: float) -> None:
-        jobs = (index for batch in self._blocked.get(compile_id, ()) for index in batch.jobs)
-        if self.request.steered and self._artifacts.is_straggling(seconds):
-            for index in (index for index in jobs if not self._trials[index].straggles):
-                self._trials[index].straggles = True
-                self._effects.append(Send(self.client, Straggling(self.request.search, index)))
+        """Tell a client that steers, once for each job, if a compile is taking far longer than the others."""
+        if not self.request.steered or not self._artifacts.is_straggling(seconds):
+            return
+        for index in self._jobs_blocked_by(compile_id):
+            trial = self._trials[index]
+            if not trial.reported_straggling:
+                trial.reported_straggling = True
+                self._send(Straggling(self.request.search, index))
 
     def on_compiled(self, compile_id: str, result: Blob | Outcome, seconds: float) -> None:
+        """Take a compile's artifact or failure, and unblock the batches that waited for it."""
         self._artifacts.add(compile_id, result, seconds)
         for batch in self._blocked.pop(compile_id, []):
-            self._replace(batch)
+            self._resubmit(batch)
         self._advance()
 
     def on_compile_wanted(self, batch: Batch, wanted: CompileWanted) -> None:
+        """Run a batch again once the kernel that one of its jobs has stopped at is compiled."""
         if self._artifacts.note_wanted(self._trials[wanted.job], wanted):
-            self._end(batch)
+            self._end_batch(batch, then=[batch])
         else:
             self.on_failed(batch, wanted.job, Outcome(Status.ERROR, "it needs another kernel compiled on every call"))
 
     def on_timed(self, batch: Batch, device: str, timed: Timed) -> None:
+        """Take the samples and checks of a batch that has run to its end."""
         for index, launched in zip(batch.jobs, timed.launched, strict=False):
             self._artifacts.note_launched(self._trials[index], launched)
-        self._effects += [Send(self.client, Notice(text, once=True)) for text in timed.warnings]
+        for text in timed.warnings:
+            self._send(Notice(text, once=True))
         found = dict(zip(batch.jobs, timed.output_checks, strict=True))
-        if isinstance(batch, Hearing):
-            for index, output_checks in self._jury.heard(batch, self._ballots(), found).items():
-                self._revise(index, output_checks)
-        elif isinstance(batch, Probe):
+        successors = []
+        if isinstance(batch, CrossCheck):
+            for index, checks in self._vote.apply_cross_check(batch, self._output_groups(), found).items():
+                self._revise_checks(index, checks)
+        elif isinstance(batch, _Probe):
             self._trials[batch.jobs[0]].probed = True
         elif batch.sampling.guard_pages is not None:
-            self._end(*self._strays.on_passed(batch, timed.untested_edges))
-            return
-        elif not isinstance(batch, _Retrial):
+            successors = self._guard_pages.on_passed(batch, timed.untested_edges)
+        elif not isinstance(batch, _SoloRetry):
             for index, samples in zip(batch.jobs, timed.samples, strict=True):
-                trial = self._trials[index]
-                trial.audited |= batch.sampling.checks >= AUDIT.checks
-                # This worker's names for the groups may not be those that the vote was taken in.
-                output_checks = (
-                    found[index]
-                    if trial.outcome is None
-                    else with_unsteadiness(trial.outcome.output_checks, found[index])
-                )
-                if samples:
-                    trial.device = device
-                    self._settle(index, Outcome(Status.OK, samples=samples, output_checks=output_checks))
-                elif trial.outcome is None:
-                    self._settle(index, Outcome(Status.OK, samples=trial.kept_samples, output_checks=output_checks))
-                else:
-                    self._revise(index, output_checks)
-        self._end()
+                if batch.sampling.checks >= WINNER_CHECKS.checks:
+                    self._trials[index].had_winner_checks = True
+                self._on_job_passed(index, device, samples, found[index])
+        self._end_batch(batch, then=successors)
+
+    def _on_job_passed(self, index: int, device: str, samples: tuple[float, ...], checks: OutputChecks) -> None:
+        trial = self._trials[index]
+        if trial.outcome is not None:
+            # This worker's names for the groups may not be those that the vote was taken in, so the old ones stay.
+            checks = with_variation(trial.outcome.output_checks, checks)
+        if samples:
+            trial.device = device
+            self._set_outcome(index, Outcome(Status.OK, samples=samples, output_checks=checks))
+        elif trial.outcome is None:
+            self._set_outcome(index, Outcome(Status.OK, samples=trial.old_samples, output_checks=checks))
+        else:
+            self._revise_checks(index, checks)
 
     def on_failed(self, batch: Batch, index: int, outcome: Outcome) -> None:
-        self._settle(index, outcome)
-        self._end(batch)
+        """Fail one job of a batch, and run the others again."""
+        self._set_outcome(index, outcome)
+        self._end_batch(batch, then=[batch])
 
-    def on_death(self, batch: Batch, death: Death) -> None:
-        if isinstance(batch, Probe):
-            self._lose_a_probe(death)
-            return
-        if batch.sampling.guard_pages is not None and (death.edge or death.from_outside):
-            self._end(*self._strays.on_death(batch, death))
-            return
-        if len(batch.jobs) > 1:
-            self._batch_deaths.append(death)
-            self._end(*(_Retrial((index,), batch.sampling) for index in batch.jobs))
-            return
-        (index,) = batch.jobs
-        if death.from_outside:
-            self._trials[index].workers_lost += death.counts
-            if self._trials[index].workers_lost == ATTEMPTS:
-                self._settle(index, death.given_up())
+    def on_worker_failure(self, batch: Batch, failure: WorkerFailure) -> None:
+        """Act on the end of the worker that held a batch. A job is blamed only if it ran alone."""
+        if isinstance(batch, _Probe):
+            self._on_probe_lost(failure)
+            successors = []
+        elif batch.sampling.guard_pages is not None and (failure.edge or failure.is_external):
+            successors = self._guard_pages.on_worker_failure(batch, failure)
+        elif len(batch.jobs) > 1:
+            self._batch_failures.append(failure)
+            successors = [_SoloRetry((index,), batch.sampling) for index in batch.jobs]
         else:
-            self._settle(index, death.outcome)
-        self._end(batch)
+            self._on_lone_job_lost(batch.jobs[0], failure)
+            successors = [batch]  # it is dropped if the job has failed
+        self._end_batch(batch, then=successors)
 
-    def _lose_a_probe(self, death: Death) -> None:
-        self._probe_attempts_left = self._probe_attempts_left - 1 if death.from_outside else 0
+    def _on_lone_job_lost(self, index: int, failure: WorkerFailure) -> None:
+        if not failure.is_external:
+            self._set_outcome(index, failure.outcome)
+            return
+        trial = self._trials[index]
+        if failure.uses_attempt:
+            trial.workers_lost += 1
+        if trial.workers_lost == MAX_ATTEMPTS:
+            self._set_outcome(index, failure.given_up())
+
+    def _on_probe_lost(self, failure: WorkerFailure) -> None:
+        """Give up probing, with a warning, unless the cause was external and there are attempts left."""
+        if failure.is_external:
+            self._probe_attempts_left -= 1
+        else:
+            self._probe_attempts_left = 0
         if not self._probe_attempts_left:
-            cause = death.outcome.detail.partition("\n")[0]
+            cause = failure.outcome.detail.partition("\n")[0]
             text = f"a launch on scaled inputs failed, so a result that is kept from an earlier call may pass: {cause}"
-            self._effects.append(Send(self.client, Notice(text)))
-        self._end()
+            self._send(Notice(text))
 
-    def _end(self, *successors: Batch) -> None:
-        """A batch has left its worker."""
-        self._replace(*successors)
-        self._advance()
-
-    def _replace(self, *successors: Batch) -> None:
-        self.unfinished -= 1
-        for batch in successors:
-            self._submit(batch)
+    # Opening and ending batches
 
     def _submit(self, batch: Batch) -> None:
-        """Queue the batch, less its failed jobs, for as soon as their artifacts are here."""
-        trials = (self._trials[index] for index in batch.jobs)
-        if self._drop_pending and any(trial.outcome is None and not trial.job.is_baseline for trial in trials):
+        """Open the batch, less its failed jobs. It is ready as soon as their artifacts are here."""
+        if self._drop_pending and any(self._can_be_dropped(index) for index in batch.jobs):
             return
-        missing = [task for index in batch.jobs for task in self._missing(index)]
-        for task in self._on_the_trail(batch):
-            self._want_compile(self, task, 0)  # the case that has met it has given it its place
+        missing = [task for index in batch.jobs for task in self._request_artifacts(index)]
+        for task in self._missing_known_kernels(batch):
+            self._request_compile(self, task, 0)  # the case that has met this kernel has given it its priority
             missing.append(task)
-        if len(jobs := tuple(index for index in batch.jobs if not self._trials[index].failed)) < len(batch.jobs):
+        jobs = tuple(index for index in batch.jobs if not self._trials[index].failed)
+        if not jobs:
+            return
+        if len(jobs) < len(batch.jobs):
             batch = replace(batch, jobs=jobs)
-        if batch.jobs:
-            self.unfinished += 1
-            (self._blocked[missing[0].id] if missing else self.ready).append(batch)
+        self.open_batches.add(batch)
+        if missing:
+            self._blocked[missing[0].id].append(batch)
+        else:
+            self.ready.append(batch)
 
-    def _missing(self, index: int) -> list[Compile]:
-        """Ask for the artifacts that a job lacks, or fail it if one cannot be had."""
+    def _resubmit(self, batch: Batch) -> None:
+        """Submit an open batch afresh, after it has been taken out of its queue."""
+        self.open_batches.remove(batch)
+        self._submit(batch)
+
+    def _end_batch(self, batch: Batch, then: Iterable[Batch]) -> None:
+        """Close a batch that has left its worker, and submit those that take its place."""
+        self.open_batches.remove(batch)
+        for successor in then:
+            self._submit(successor)
+        self._advance()
+
+    def _submit_isolated(self) -> None:
+        """Submit the next suspect. No other batch is open, and none opens until it has ended."""
+        self._submit(self._isolated_queue.popleft())
+        if self.open_batches and self.phase is SearchPhase.ADDING:
+            self._enter(SearchPhase.ISOLATING)
+
+    def _end_isolation(self) -> None:
+        """Submit the jobs that were added while a suspect ran alone."""
+        if self.phase is SearchPhase.ISOLATING:
+            self._enter(SearchPhase.ADDING)
+        for batch in self._deferred:
+            self._submit(batch)
+        self._deferred.clear()
+
+    def _can_be_dropped(self, index: int) -> bool:
         trial = self._trials[index]
-        if not trial.failed and (failure := self._artifacts.failure(trial)) is not None:
-            self._settle(index, failure, launched=False)
-        missing = [] if trial.failed else self._artifacts.missing(trial)
+        return trial.outcome is None and not trial.job.is_baseline
+
+    def _request_artifacts(self, index: int) -> list[Compile]:
+        """Ask for the artifacts that a job lacks, and return their compiles. Fail the job if one cannot be had."""
+        trial = self._trials[index]
+        if trial.failed:
+            return []
+        failure = self._artifacts.failure(trial)
+        if failure is not None:
+            self._set_outcome(index, failure, launched=False)
+            return []
+        missing = self._artifacts.missing(trial)
         for task in missing:
-            self._want_compile(self, task, len(trial.launched))
+            self._request_compile(self, task, len(trial.launched))
         return missing
 
-    def _on_the_trail(self, batch: Batch) -> list[Compile]:
-        """What untried jobs are likely to need, and this search does not have."""
+    def _missing_known_kernels(self, batch: Batch) -> list[Compile]:
+        """Return the compiles that the batch's untried jobs are likely to need, and that this search does not have."""
         untried = (self._trials[index] for index in batch.jobs if self._trials[index].outcome is None)
-        return [task for trial in untried for task in self._artifacts.missing_on_the_trail(trial)]
+        return [task for trial in untried for task in self._artifacts.missing_known_kernels(trial)]
 
-    def _settle(self, index: int, outcome: Outcome, launched: bool = True) -> None:
+    def _jobs_blocked_by(self, compile_id: str) -> Iterator[int]:
+        return (index for batch in self._blocked.get(compile_id, ()) for index in batch.jobs)
+
+    # Outcomes
+
+    def _set_outcome(self, index: int, outcome: Outcome, launched: bool = True) -> None:
+        """Give a job a new outcome, store it, and tell the client."""
         trial = self._trials[index]
         trial.outcome = outcome
         self._anything_ran = True
-        self._failed_this_round |= trial.failed
-        self._ledger.note(trial.job, outcome, launched)
-        self._tell(index, outcome)
+        if trial.failed:
+            self._job_failed_this_round = True
+        self._cache.save(trial.job, outcome, launched)
+        self._report(index, outcome)
 
-    def _revise(self, index: int, output_checks: OutputChecks) -> None:
-        """They are stored, and are nothing to the client."""
+    def _revise_checks(self, index: int, checks: OutputChecks) -> None:
+        """Change only the checks of a job's outcome. They are stored, but the client has no use for them."""
         trial = self._trials[index]
         assert trial.outcome is not None
-        if output_checks != trial.outcome.output_checks:
-            trial.outcome = structs.replace(trial.outcome, output_checks=output_checks)
-            self._ledger.note(trial.job, trial.outcome, launched=True)
+        if checks != trial.outcome.output_checks:
+            trial.outcome = structs.replace(trial.outcome, output_checks=checks)
+            self._cache.save(trial.job, trial.outcome, launched=True)
         self._anything_ran = True
 
-    def _ballots(self) -> Ballots:
+    def _output_groups(self) -> OutputGroups:
+        """Return the checks of the jobs that have passed so far, with the fastest first."""
         timed = {index: trial.outcome for index, trial in enumerate(self._trials) if trial.outcome and not trial.failed}
-        return {
-            index: timed[index].output_checks for index in sorted(timed, key=lambda index: timed[index].time_us or 0)
-        }
+        fastest_first = sorted(timed, key=lambda index: timed[index].time_us or 0)
+        return {index: timed[index].output_checks for index in fastest_first}
 
-    def _tell(self, index: int, outcome: Outcome, stored: bool = False) -> None:
+    def _report(self, index: int, outcome: Outcome, stored: bool = False) -> None:
         seconds = self._artifacts.compile_seconds(self._trials[index])
-        self._effects.append(Send(self.client, TrialDone(self.request.search, index, outcome, seconds, stored)))
+        self._send(TrialDone(self.request.search, index, outcome, seconds, stored))
+
+    def _send(self, message: Message) -> None:
+        self._effects.append(Send(self.client, message))
+
+    # From one round to the next
 
     def _advance(self) -> None:
-        """Once nothing is left to wait for, start the race's next round or name the winner."""
-        if not self.unfinished and self._held is not None:
-            held, self._held = self._held, None
-            for batch in held:
-                self._submit(batch)
-        # A client that steers waits for a suspect's result before it says that all are added.
-        while not self.unfinished and self.result is None and not self.wants_the_floor:
-            if self._solitary and (self._all_added or self.request.steered):
-                self._submit_solitary()
+        """Once no batch is open, start the next suspect or the next round, or name the winner."""
+        if not self.open_batches:
+            self._end_isolation()
+        while not self.open_batches and self.result is None and not self.wants_exclusive_run:
+            if self._suspect_is_due:
+                self._submit_isolated()
                 continue
             if not self._all_added:
                 return
+            if self.phase is SearchPhase.SCREENING:
+                self._enter(SearchPhase.RACING)
+
             self._review_round()
-            ballots = self._ballots()
-            outvoted = self._jury.outvoted(ballots)
-            field = {index: self._trials[index] for index in sorted(ballots) if index not in outvoted}
-            step = self._next_step(field, ballots)
+            results = self._output_groups()
+            outvoted = self._vote.outvoted(results)
+            candidates = {index: self._trials[index] for index in sorted(results) if index not in outvoted}
+            if not candidates:
+                self._conclude(candidates, results, winner=None)
+                return
+            step = self._next_step(candidates, results)
             if isinstance(step, list):
                 for batch in step:
-                    self._start_round(batch)
+                    self._submit_for_round(batch)
                 continue
-            if step is not None and self._needs_artifacts(step):
-                if self._missing(step):
-                    return
-                if self._trials[step].failed:
+
+            winner = step
+            if self._must_send_artifacts(winner):
+                if self._request_artifacts(winner):
+                    return  # `on_compiled` comes back here
+                if self._trials[winner].failed:
                     continue
-            self._conclude(field, ballots, step)
-
-    def _submit_solitary(self) -> None:
-        self._submit(self._solitary.popleft())
-        self._held = [] if self.unfinished and not self._all_added else None
-
-    def _needs_artifacts(self, winner: int) -> bool:
-        trial = self._trials[winner]
-        # A folder that was published under the old rules says that they have verified it.
-        is_published = trial.device == STORE and trial.job.id in self.request.published and not trial.kept_samples
-        return self.request.wants_artifacts and not is_published
+            self._conclude(candidates, results, winner)
 
     def _review_round(self) -> None:
-        deaths, self._batch_deaths = self._batch_deaths, []
-        if deaths and not self._failed_this_round:
+        """Begin the race again if a batch of several jobs has lost its worker in the round that has just ended."""
+        failures = self._batch_failures
+        self._batch_failures = []
+        if failures and not self._job_failed_this_round:
             self._unexplained_rounds += 1
-            for death in deaths:
-                if death.job is not None and not death.from_outside:
-                    # Too doubtful to remember, and too doubtful to launch in the caller.
-                    detail = f"faulted among other configs, but not alone: {death.outcome.detail}"
-                    self._settle(death.job, Outcome(Status.ERROR, detail))
-        if deaths:
-            self._race = Race(self.request.timing is TimingMode.FULL)
-        self._failed_this_round = False
+            for failure in failures:
+                if failure.job is not None and not failure.is_external:
+                    # It is too doubtful to be stored as the config's fault, and too doubtful to launch in the caller.
+                    detail = f"faulted among other configs, but not alone: {failure.outcome.detail}"
+                    self._set_outcome(failure.job, Outcome(Status.ERROR, detail))
+        if failures:
+            self._race = Race(self.request.timing)
+        self._job_failed_this_round = False
 
-    def _next_step(self, field: dict[int, _Trial], ballots: Ballots) -> list[Batch] | int | None:
-        if not field:
-            return None
-        if all(trial.device == STORE for trial in field.values()):
-            winner = self._ledger.recall_winner(trial.job for trial in field.values())
-            for index, trial in field.items():
-                if trial.job.id == winner:
-                    return index
-        if self._unexplained_rounds < ATTEMPTS and (hearing := self._jury.hearing(ballots)):
-            return [hearing]
-        field = {index: field[index] for index in sorted(self._strays.in_the_race(self._jury.eligible(ballots)))}
-        if field.keys() != self._racing:
-            # Those that a bad job had beaten get their chance back.
-            self._race, self._racing = Race(self.request.timing is TimingMode.FULL), set(field)
-        readings = {i: Reading(trial.outcome.samples, trial.device) for i, trial in field.items() if trial.outcome}
-        step: list[Batch] | int | None
-        if (earlier_winner := self._winner_under_old_rules(field)) is not None:
-            step = earlier_winner
-        elif self.request.timing is not TimingMode.USER_TIMER:
-            step = self._race.next_round(readings, next((i for i in field if field[i].job.is_baseline), None))
-        else:
-            step = min(readings, key=lambda index: readings[index].median)
-        if not isinstance(step, int):
+    def _next_step(self, candidates: dict[int, _Trial], results: OutputGroups) -> list[Batch] | int:
+        """Return the batches of the next round, or the winner.
+
+        The steps come in this order: cross-checks for the vote, the race, guard pages, and the leader's own checks.
+        """
+        stored_winner = self._stored_winner(candidates)
+        if stored_winner is not None:
+            return stored_winner
+
+        if self._unexplained_rounds < MAX_ATTEMPTS:
+            cross_check = self._vote.next_cross_check(results)
+            if cross_check is not None:
+                return [cross_check]
+
+        in_the_race = self._guard_pages.in_the_race(self._vote.eligible(results))
+        racers = {index: candidates[index] for index in sorted(in_the_race)}
+        readings = {
+            index: Reading(trial.outcome.samples, trial.device) for index, trial in racers.items() if trial.outcome
+        }
+        step = self._next_race_step(racers, readings)
+        if isinstance(step, list):
             return step
-        others = sorted(readings.keys() - {step}, key=lambda index: (readings[index].median, index))
-        if (guarded := self._strays.next_round([step, *others])) is not None:
+
+        leader = step
+        others = sorted(readings.keys() - {leader}, key=lambda index: (readings[index].median, index))
+        guarded = self._guard_pages.next_round([leader, *others])
+        if guarded is not None:
             return guarded
-        if self._jury.wants_audit(ballots, step):
-            if not field[step].audited:
-                return [Batch((step,), AUDIT)]
-            if field[step].job.is_callable and not field[step].probed and self._probe_attempts_left:
-                return [Probe((step, *self._peers(step, field, readings)), PROBE)]
-        return step
 
-    def _peers(self, winner: int, field: dict[int, _Trial], readings: dict[int, Reading]) -> list[int]:
-        """Return the jobs that are likeliest to compute anew: the slowest, and first those that need no new build."""
-        others = [index for index in readings if index != winner]
-        others.sort(key=lambda index: (field[index].device == STORE, -readings[index].median))
-        return others[:_PEERS]
+        if self._vote.wants_winner_checks(results, leader):
+            trial = self._trials[leader]
+            if not trial.had_winner_checks:
+                return [Batch((leader,), WINNER_CHECKS)]
+            if trial.job.is_callable and not trial.probed and self._probe_attempts_left:
+                return [_Probe((leader, *_probe_peers(leader, readings)), _PROBE)]
+        return leader
 
-    def _winner_under_old_rules(self, field: dict[int, _Trial]) -> int | None:
-        """Return the winner of the stored race, if the new checks have left the same configs in it."""
-        if not all(trial.kept_samples and trial.device == STORE for trial in field.values()):
+    def _next_race_step(self, racers: dict[int, _Trial], readings: dict[int, Reading]) -> list[Batch] | int:
+        """Return the batches of the race's next round, or the fastest job."""
+        if racers.keys() != self._racers:
+            # The jobs that a rejected one had beaten get their chance back.
+            self._race = Race(self.request.timing)
+            self._racers = set(racers)
+        earlier_winner = self._winner_under_old_rules(racers)
+        if earlier_winner is not None:
+            return earlier_winner
+        if self.request.timing is TimingMode.USER_TIMER:
+            return min(readings, key=lambda index: readings[index].median)
+        baseline = next((index for index, trial in racers.items() if trial.job.is_baseline), None)
+        return self._race.next_round(readings, baseline)
+
+    def _stored_winner(self, candidates: dict[int, _Trial]) -> int | None:
+        """Return the winner of an earlier search of the same candidates, if none of them has been timed since."""
+        if not all(trial.device == STORE for trial in candidates.values()):
             return None
-        winner = self._ledger.winner_under_old_rules(trial.job for trial in field.values())
-        return next((index for index, trial in field.items() if trial.job.id == winner), None)
+        return _index_of(self._cache.lookup_winner(trial.job for trial in candidates.values()), candidates)
 
-    def _start_round(self, batch: Batch) -> None:
-        if isinstance(batch, Probe):
+    def _winner_under_old_rules(self, racers: dict[int, _Trial]) -> int | None:
+        """Return the winner of an earlier release's race, if the new checks have left the same configs in it."""
+        if not all(trial.old_samples and trial.device == STORE for trial in racers.values()):
+            return None
+        return _index_of(self._cache.winner_under_old_rules(trial.job for trial in racers.values()), racers)
+
+    def _submit_for_round(self, batch: Batch) -> None:
+        """Submit a batch of a later round, and split off the jobs that must not run together."""
+        if isinstance(batch, _Probe):
             self._submit(batch)
             return
-        if not isinstance(batch, Hearing):  # a last strike is earned alone
-            alone = [i for i in batch.jobs if self._suspects.crash_count(self._trials[i].job) >= MAX_CRASH_COUNT - 1]
-            self._solitary += (Batch((index,), batch.sampling) for index in alone)
+        if not isinstance(batch, CrossCheck):  # a job is given up only for what it has done alone
+            alone = [index for index in batch.jobs if self._in_flight.is_on_last_attempt(self._trials[index].job)]
+            self._isolated_queue.extend(Batch((index,), batch.sampling) for index in alone)
             batch = replace(batch, jobs=tuple(index for index in batch.jobs if index not in alone))
-        if self._unexplained_rounds < ATTEMPTS:
+        if self._unexplained_rounds < MAX_ATTEMPTS:
             self._submit(batch)
-        else:  # these jobs die whenever they are together, so they are timed apart
+        else:  # these jobs lose their worker whenever they are together, so they are timed apart
             for index in batch.jobs:
                 self._submit(Batch((index,), batch.sampling))
 
-    def _conclude(self, field: dict[int, _Trial], ballots: Ballots, winner: int | None) -> None:
-        # Strays keep their votes until now, since their outputs may well be right.
-        strays = self._strays.rejected(self._jury.eligible(ballots))
-        field = {index: trial for index, trial in field.items() if index not in strays}
-        for index, outcome in strays.items():
-            self._settle(index, outcome)
-        for index, reason in self._jury.outvoted(ballots).items():
-            self._settle(index, Outcome(Status.WRONG_RESULT, reason))
-        self._effects += [Send(self.client, notice) for notice in self._jury.warnings(ballots)]
+    def _must_send_artifacts(self, winner: int) -> bool:
+        """Return whether the client wants the winner's artifacts, and does not have them in a published folder."""
+        trial = self._trials[winner]
+        # A folder that was published under the old rules says that they have verified it, so it is written anew.
+        is_published = trial.device == STORE and trial.job.id in self.request.published and not trial.old_samples
+        return self.request.wants_artifacts and not is_published
+
+    def _conclude(self, candidates: dict[int, _Trial], results: OutputGroups, winner: int | None) -> None:
+        """Reject the jobs that the guard pages or the vote have gone against, store the winner, and set `result`."""
+        # Jobs that fault at guard pages keep their votes until now, since their outputs may well be right.
+        faulted = self._guard_pages.rejected(self._vote.eligible(results))
+        for index, outcome in faulted.items():
+            self._set_outcome(index, outcome)
+        for index, reason in self._vote.outvoted(results).items():
+            self._set_outcome(index, Outcome(Status.WRONG_RESULT, reason))
+        for notice in self._vote.warnings(results):
+            self._send(notice)
+
         jobs = [trial.job for trial in self._trials]
-        self._suspects.acquit(jobs)
+        self._in_flight.clear(jobs)
+        artifacts = None
         if winner is None:
-            self._ledger.close_without_winner(jobs)
-            artifacts, unverified_reason = None, "there is none"
+            self._cache.erase_launch_failures(jobs)
+            unverified_reason = "there is none"
         else:
-            self._ledger.close((trial.job for trial in field.values()), field[winner].job)
-            artifacts = self._artifacts.used_by(field[winner]) if self._needs_artifacts(winner) else None
-            unverified_reason = self._jury.unverified_reason(ballots, winner)
-            self._effects += [Send(self.client, notice) for notice in self._strays.warnings(winner)]
-        hit = not self._anything_ran and (artifacts is None or self.request.pool is PoolKind.DAEMON)
-        self.result = SearchDone(self.request.search, winner, hit, artifacts, unverified_reason, self.reference_us)
+            sound = [trial.job for index, trial in candidates.items() if index not in faulted]
+            self._cache.save_winner(sound, self._trials[winner].job)
+            if self._must_send_artifacts(winner):
+                artifacts = self._artifacts.used_by(self._trials[winner])
+            unverified_reason = self._vote.unverified_reason(results, winner)
+            for notice in self._guard_pages.warnings(winner):
+                self._send(notice)
+
+        self._enter(SearchPhase.DONE)
+        self.result = SearchDone(
+            search=self.request.search,
+            winner=winner,
+            cache_hit=not self._anything_ran and (artifacts is None or self.request.pool is PoolKind.DAEMON),
+            artifacts=artifacts,
+            unverified_reason=unverified_reason,
+            reference_us=self.reference_us,
+        )
+
+
+def _index_of(job_id: str | None, trials: dict[int, _Trial]) -> int | None:
+    return next((index for index, trial in trials.items() if trial.job.id == job_id), None)
+
+
+def _probe_peers(leader: int, readings: dict[int, Reading]) -> list[int]:
+    """Return the jobs that are likeliest to compute anew: the slowest, and first those that need no new build."""
+    others = [index for index in readings if index != leader]
+    others.sort(key=lambda index: (readings[index].device == STORE, -readings[index].median))
+    return others[:_PROBE_PEERS]

@@ -1,4 +1,4 @@
-"""The socket loop around the coordinator's logic."""
+"""The coordinator's loop, which reads the sockets, feeds the scheduler, and carries out its effects."""
 
 import gc
 import logging
@@ -7,12 +7,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tunepool.coordinator import census
+from tunepool.coordinator.admission import AdmissionQueue, PendingSearch
 from tunepool.coordinator.config import DaemonConfig
-from tunepool.coordinator.effects import Effect, HangUp, Log, Remember, Send
+from tunepool.coordinator.effects import Disconnect, Effect, Log, Persist, Send
 from tunepool.coordinator.listener import Arrival, Listener
-from tunepool.coordinator.lobby import FromClient, Lobby, Ticket
-from tunepool.coordinator.machine import Coordinator
+from tunepool.coordinator.scheduler import Scheduler, SearchMessage
+from tunepool.coordinator.status import pool_status
 from tunepool.protocol import messages as m
 from tunepool.protocol.codec import ProtocolError
 from tunepool.protocol.status import About, PoolStatus
@@ -25,99 +25,134 @@ from tunepool.store.records import StoredResults
 from tunepool.store.writer import AsyncWriter
 
 logger = logging.getLogger(__name__)
-_READ_AT_ONCE = 512  # so that a flood of jobs keeps no device waiting
-_ROUND_SECONDS = 0.5
-_YOUNG_OBJECTS = 50_000  # between collections: the logic makes many objects, and no cycles
-_QUEUED = (m.OpenSearch, m.AddJobs, m.RegionContents)
+_MESSAGES_PER_STEP = 512  # so that a flood of jobs keeps no device waiting
+_PERIODIC_SECONDS = 0.5
+_GC_THRESHOLD = 50_000  # new objects between collections, since the scheduler makes many objects and no cycles
+_KEPT_IN_MEMORY = (m.OpenSearch, m.AddJobs, m.RegionContents)  # these count towards a daemon's limit on queued bytes
 _WAITING = "waiting for another client's search of the same key"
 _DRAINING = "the coordinator is shutting down; waiting for the next one"
 
 
 class Server:
+    """A Server connects a Scheduler and an AdmissionQueue to the sockets, the store and the clock.
+
+    A private pool's server has no `config`. `addresses` are only shown in the status.
+    """
+
     def __init__(
-        self, listener: Listener, store: AsyncWriter, terms: DaemonConfig | None = None, addresses: Sequence[str] = ()
+        self, listener: Listener, store: AsyncWriter, config: DaemonConfig | None = None, addresses: Sequence[str] = ()
     ) -> None:
-        self._listener, self._store, self._terms, self._addresses = listener, store, terms, tuple(addresses)
-        self._coordinator = Coordinator(terms)
-        self._lobby = Lobby(terms)
-        self._started_at = self._woke_at = time.monotonic()
-        self._drained_by: float | None = None
+        self._listener = listener
+        self._store = store
+        self._config = config
+        self._addresses = tuple(addresses)
+        self._scheduler = Scheduler(config)
+        self._admission = AdmissionQueue(config)
+        self._started_at = time.monotonic()
+        self._woke_at = self._started_at
+        self._drain_deadline: float | None = None  # set once a daemon has been told to shut down
 
-    def serve(self, lifetime: Lifetime, chores: Sequence[Callable[[], None]] = ()) -> None:
-        """Serve until the lifetime is over, and do the chores twice a second."""
-        gc.set_threshold(_YOUNG_OBJECTS)
-        round_at, busy = 0.0, False
+    @property
+    def _is_draining(self) -> bool:
+        return self._drain_deadline is not None
+
+    def serve(self, lifetime: Lifetime, periodic: Sequence[Callable[[], None]] = ()) -> None:
+        """Serve until the lifetime is over, and call each `periodic` task twice a second."""
+        gc.set_threshold(_GC_THRESHOLD)
+        periodic_at = 0.0
+        busy = False
         try:
-            while not self._is_over(lifetime):
-                busy = self.turn(0 if busy else POLL_SECONDS)
-                if time.monotonic() - round_at > _ROUND_SECONDS:
-                    round_at = time.monotonic()
-                    if self._terms is not None:
-                        self._drop_the_departed()
-                    for chore in chores:
-                        chore()
-            self._perform(self._coordinator.shut_down())
+            while not self._should_stop(lifetime):
+                busy = self.run_once(0 if busy else POLL_SECONDS)
+                if time.monotonic() - periodic_at > _PERIODIC_SECONDS:
+                    periodic_at = time.monotonic()
+                    if self._config is not None:
+                        self._drop_disconnected_peers()
+                    for task in periodic:
+                        task()
+            self._perform(self._scheduler.shut_down())
         finally:
-            for complaint in self._store.flush():
-                logger.error("%s", complaint)
+            for error in self._store.flush():
+                logger.error("%s", error)
 
-    def turn(self, timeout: float) -> bool:
-        """Read, decide and act, once. Return whether there is more to do at once."""
-        deadline = self._coordinator.next_deadline
-        self._listener.wait(timeout if deadline is None else min(timeout, max(0, deadline - time.monotonic())))
-        before, self._woke_at = self._woke_at, time.monotonic()
-        if (pause := self._woke_at - before - timeout - POLL_SECONDS) > 0:
-            self._coordinator.roster.note_pause(pause, self._woke_at)
-        # Nobody is judged on a time of which anything is unread: that delay is this loop's own.
-        read_up_to: float | None = self._woke_at
-        for _ in range(_READ_AT_ONCE):
-            if (arrival := self._listener.receive()) is None:
-                break
-            self._take(arrival)
-        else:
-            read_up_to = None
-        self._perform(self._coordinator.step(time.monotonic(), read_up_to))
-        if self._coordinator.idle and not self._lobby.tickets:
+    def run_once(self, timeout: float) -> bool:
+        """Wait for at most `timeout` seconds, and then read, decide and act. Return whether more is waiting."""
+        self._wait(timeout)
+        read_all = self._read_messages()
+        # No deadline is judged while anything is unread, since that delay is this loop's own.
+        read_up_to = self._woke_at if read_all else None
+        self._perform(self._scheduler.step(time.monotonic(), read_up_to))
+        if self._scheduler.is_idle and not self._admission.searches:
             self._store.drop_handover()
-        admitted = [] if self._drained_by is not None else list(self._lobby.admissible())
-        for ticket in admitted:
-            self._admit(ticket)
-        return bool(admitted) or read_up_to is None
+        admitted = [] if self._is_draining else list(self._admission.admissible())
+        for pending in admitted:
+            self._admit(pending)
+        return bool(admitted) or not read_all
 
     def status(self) -> PoolStatus:
-        now, terms = time.monotonic(), self._terms or DaemonConfig()
-        about = About(terms.versions, self._addresses, now - self._started_at, self._drained_by is not None)
-        return census.status_of(self._coordinator, self._lobby, about, now)
+        """Return what `tunepool status` shows."""
+        now = time.monotonic()
+        config = self._config or DaemonConfig()
+        about = About(config.versions, self._addresses, now - self._started_at, self._is_draining)
+        return pool_status(self._scheduler, self._admission, about, now)
 
-    def _is_over(self, lifetime: Lifetime) -> bool:
-        if self._terms is None or not lifetime.over:
+    def _should_stop(self, lifetime: Lifetime) -> bool:
+        """Return whether to stop serving. A daemon first drains: it admits no search, and finishes those it has."""
+        if self._config is None or not lifetime.over:
             return lifetime.over
-        if self._drained_by is None:
-            logger.info("draining for up to %g s; another signal ends it now", self._terms.drain_seconds)
-            self._drained_by = time.monotonic() + self._terms.drain_seconds
-        return lifetime.urgent or self._coordinator.idle or time.monotonic() > self._drained_by
+        if self._drain_deadline is None:
+            logger.info("draining for up to %g s; another signal ends it now", self._config.drain_seconds)
+            self._drain_deadline = time.monotonic() + self._config.drain_seconds
+        return lifetime.urgent or self._scheduler.is_idle or time.monotonic() > self._drain_deadline
 
-    def _take(self, arrival: Arrival) -> None:
-        peer, content = arrival.peer, arrival.content
-        try:
-            if isinstance(content, ProtocolError):
-                raise content
-            if not self._coordinator.employs(peer):
-                self._lobby.charge(peer, arrival.size if content is None or isinstance(content, _QUEUED) else 0)
-                self._from_client(peer, content)
-            elif content is not None:
-                self._coordinator.handle(peer, content, time.monotonic())
-        except ProtocolError as error:
-            self._refuse(peer, str(error))
+    def _wait(self, timeout: float) -> None:
+        """Wait for a message, the next deadline or the timeout, and notice if this process has stood still."""
+        seconds = timeout
+        deadline = self._scheduler.next_deadline
+        if deadline is not None:
+            seconds = min(timeout, max(0, deadline - time.monotonic()))
+        self._listener.wait(seconds)
+        now = time.monotonic()
+        pause = now - self._woke_at - timeout - POLL_SECONDS
+        self._woke_at = now
+        if pause > 0:
+            self._scheduler.registry.note_pause(pause, now)
 
-    def _from_client(self, peer: str, message: m.Message | None) -> None:
+    # Messages
+
+    def _read_messages(self) -> bool:
+        """Handle the messages that have arrived, up to a limit. Return whether none is left."""
+        for _ in range(_MESSAGES_PER_STEP):
+            arrival = self._listener.receive()
+            if arrival is None:
+                return True
+            try:
+                self._route(arrival)
+            except ProtocolError as error:
+                self._refuse(arrival.peer, str(error))
+        return False
+
+    def _route(self, arrival: Arrival) -> None:
+        peer, content, size = arrival
+        if isinstance(content, ProtocolError):
+            raise content
+        if self._scheduler.is_worker_or_node(peer):
+            if content is not None:
+                self._scheduler.handle(peer, content, time.monotonic())
+            return
+        is_kept = content is None or isinstance(content, _KEPT_IN_MEMORY)
+        self._admission.charge(peer, size if is_kept else 0)
+        if content is not None:
+            self._from_client(peer, content)
+
+    def _from_client(self, peer: str, message: m.Message) -> None:
         if isinstance(message, m.OpenSearch):
-            waits = self._lobby.enter(peer, message, time.monotonic())
-            if self._terms is not None and (waits or self._drained_by is not None):
-                self._listener.send(peer, m.Notice(_WAITING if self._drained_by is None else _DRAINING))
-        elif isinstance(message, FromClient):
-            if self._lobby.passes(peer, message):
-                self._coordinator.handle(peer, message, time.monotonic())
+            waits = self._admission.add(peer, message, time.monotonic())
+            if self._config is not None and (waits or self._is_draining):
+                self._listener.send(peer, m.Notice(_DRAINING if self._is_draining else _WAITING))
+        elif isinstance(message, SearchMessage):
+            if self._admission.accept(peer, message):
+                self._scheduler.handle(peer, message, time.monotonic())
         elif isinstance(message, m.AskStatus):
             self._listener.send(peer, m.StatusReport(self.status()))
         elif isinstance(message, m.Forget):
@@ -126,88 +161,120 @@ class Server:
             except StoreError as error:
                 raise ProtocolError(str(error)) from error
             self._listener.send(peer, m.Forgotten())
-        elif message is not None:  # a goodbye, a node that joins, or the late word of one that has been buried
-            self._lobby.leave(peer)
-            self._coordinator.handle(peer, message, time.monotonic())
+        else:  # a goodbye, a node that joins, or a late message from a worker or node that has been removed
+            self._admission.remove_client(peer)
+            self._scheduler.handle(peer, message, time.monotonic())
 
-    def _admit(self, ticket: Ticket) -> None:
-        if ticket.request.search not in self._lobby.tickets:
-            return  # its client has just been refused for another
-        request, stored = ticket.request, StoredResults()
-        ticket.admitted_on = time.time()
-        if request.stored:
-            stored = self._store.load(request.problem.id, ticket.since)
-        if (companion := self._lobby.companion(ticket)) is not None:  # what that one has in flight is no suspect
-            stored = replace(stored, in_flight=companion.suspects)
-        ticket.suspects = stored.in_flight
-        if request.resumes is not None:
-            stored |= self._store.recall_handover(request.problem.id, request.resumes)
+    def _admit(self, pending: PendingSearch) -> None:
+        """Hand a search to the scheduler, with what is stored about it and what its client has sent meanwhile."""
+        request = pending.request
+        if request.search not in self._admission.searches:
+            return  # its client has just been refused for another search
+        pending.admitted_at = time.time()
+        stored = self._load_stored(pending)
         if request.known is not None:
             try:
-                stored, news = sync.merged(request.problem, stored, request.known.data)
+                stored, updates = sync.merged(request.problem, stored, request.known.data)
             except ProtocolError as error:
-                self._refuse(ticket.client, str(error))
+                self._refuse(pending.client, str(error))
                 return
-            self._listener.send(ticket.client, m.StoreUpdates(request.search, Blob(news)))
-        self._coordinator.open(ticket.client, request, stored)
-        for message in ticket.held:
-            self._coordinator.handle(ticket.client, message, time.monotonic())
-        ticket.held.clear()
+            self._listener.send(pending.client, m.StoreUpdates(request.search, Blob(updates)))
+        self._scheduler.open(pending.client, request, stored)
+        for message in pending.backlog:
+            self._scheduler.handle(pending.client, message, time.monotonic())
+        pending.backlog.clear()
+
+    def _load_stored(self, pending: PendingSearch) -> StoredResults:
+        """Return what the store holds for a search, with what a coordinator that died has handed over."""
+        request = pending.request
+        stored = self._store.load(request.problem.id, pending.since) if request.stored else StoredResults()
+        other = self._admission.running_beside(pending)
+        if other is not None:  # what that one has in flight right now is no suspect
+            stored = replace(stored, in_flight=other.in_flight)
+        pending.in_flight = stored.in_flight
+        if request.resumes is not None:
+            stored |= self._store.recall_handover(request.problem.id, request.resumes)
+        return stored
+
+    # Peers that are lost
 
     def _refuse(self, peer: str, reason: str) -> None:
-        logger.warning("refused %a: %.1000a", peer, reason)  # both may hold a peer's own text
-        self._coordinator.roster.tally.refusals += 1
+        logger.warning("refused %a: %.1000a", peer, reason)  # both are escaped, since they may hold a peer's own text
+        self._scheduler.registry.counters.refusals += 1
         self._listener.refuse(peer, reason)
-        self._lose(peer, f"it was refused: {reason}")
+        self._on_peer_lost(peer, f"it was refused: {reason}")
 
-    def _drop_the_departed(self) -> None:
+    def _drop_disconnected_peers(self) -> None:
+        """Give up on the clients and nodes whose connections have ended. A worker's end is reported by its node."""
         for peer in self._listener.peers:
-            if not self._coordinator.is_worker(peer) and not self._listener.is_connected(peer):
-                self._listener.hang_up(peer)
-                self._lose(peer, "its connection has ended")
+            if not self._scheduler.is_worker(peer) and not self._listener.is_connected(peer):
+                self._listener.disconnect(peer)
+                self._on_peer_lost(peer, "its connection has ended")
 
-    def _lose(self, peer: str, reason: str) -> None:
-        self._lobby.leave(peer)
-        self._coordinator.lose(peer, reason)
+    def _on_peer_lost(self, peer: str, reason: str) -> None:
+        self._admission.remove_client(peer)
+        self._scheduler.on_peer_lost(peer, reason)
+
+    # Effects
 
     def _perform(self, effects: list[Effect]) -> None:
-        self._remember([effect for effect in effects if isinstance(effect, Remember)])
+        """Carry out the effects of one step, and write all its changes before sending any of its messages."""
+        lines = {effect: line_of(effect.change) for effect in effects if isinstance(effect, Persist)}
+        if lines:
+            self._write(lines)
+            self._send_store_updates(lines)
         for effect in effects:
             if isinstance(effect, Send):
                 self._send(effect.peer, effect.message)
-            elif isinstance(effect, HangUp):
-                self._listener.hang_up(effect.peer)
+            elif isinstance(effect, Disconnect):
+                self._listener.disconnect(effect.peer)
             elif isinstance(effect, Log):
                 logger.info("%s", effect.text)
 
-    def _remember(self, effects: list[Remember]) -> None:
-        lines = {each: line_of(each.change) for each in effects}
-        if stored := [each for each in effects if each.stored]:
-            self._store.save([each.change for each in stored], b"".join(lines[each] for each in stored))
-        if any(each.synced for each in stored):
+    def _write(self, lines: dict[Persist, bytes]) -> None:
+        """Write changes, given with their journal lines, to the store and to the journal for a successor."""
+        stored = [effect for effect in lines if effect.stored]
+        if stored:
+            self._store.save([effect.change for effect in stored], b"".join(lines[effect] for effect in stored))
+        if any(effect.synced for effect in stored):
             self._store.sync()
-        if lines:
-            self._store.note(b"".join(lines.values()))
-        news: defaultdict[Ticket, list[bytes]] = defaultdict(list)
-        for each, line in lines.items():
-            if (ticket := self._lobby.tickets.get(each.search)) is None or ticket.request.pool is PoolKind.PRIVATE:
+        self._store.note(b"".join(lines.values()))
+
+    def _send_store_updates(self, lines: dict[Persist, bytes]) -> None:
+        """Send each client of a daemon the changes that its own store needs."""
+        updates: defaultdict[PendingSearch, list[bytes]] = defaultdict(list)
+        for effect, line in lines.items():
+            pending = self._admission.searches.get(effect.search)
+            if pending is None or pending.request.pool is PoolKind.PRIVATE:
                 continue
-            # A search that will not read the store has only its client to remember its suspects.
-            if isinstance(each.change, sync.RESULTS) or not each.stored or ticket.request.since > 0:
-                news[ticket].append(line)
-        for ticket, its_lines in news.items():
-            self._listener.send(ticket.client, m.StoreUpdates(ticket.request.search, Blob(b"".join(its_lines))))
+            # If a search will not read the store when it resumes, only its client can remember what was in flight.
+            ignores_store = not effect.stored or pending.request.since > 0
+            if ignores_store or isinstance(effect.change, sync.RESULTS):
+                updates[pending].append(line)
+        for pending, its_lines in updates.items():
+            self._listener.send(pending.client, m.StoreUpdates(pending.request.search, Blob(b"".join(its_lines))))
 
     def _send(self, peer: str, message: m.Message) -> None:
         if isinstance(message, m.SearchDone | m.SearchFailed):
-            self._lobby.end(message.search, concluded=isinstance(message, m.SearchDone))
-            for complaint in self._store.flush():  # a result that is reported is stored
-                if self._terms is not None:
-                    logger.error("%s", complaint)
-                self._listener.send(peer, m.Notice(complaint, is_error=True))
-        elif isinstance(message, m.ContentsWanted) and (ticket := self._lobby.tickets.get(message.search)):
-            try:  # before the client has sent them all in vain
-                self._lobby.require_room(sum(region.size for region in ticket.request.regions))
-            except ProtocolError as error:
-                self._refuse(peer, str(error))
+            self._admission.remove(message.search, completed=isinstance(message, m.SearchDone))
+            self._flush_store(peer)
+        elif isinstance(message, m.ContentsWanted):
+            self._refuse_if_too_large(peer, message.search)
         self._listener.send(peer, message)
+
+    def _flush_store(self, client: str) -> None:
+        """Wait for the store, so that a result that is reported is also stored. Tell the client of any error."""
+        for error in self._store.flush():
+            if self._config is not None:
+                logger.error("%s", error)
+            self._listener.send(client, m.Notice(error, is_error=True))
+
+    def _refuse_if_too_large(self, client: str, search: str) -> None:
+        """Refuse a client whose inputs would exceed the daemon's limit, before it has sent them all in vain."""
+        pending = self._admission.searches.get(search)
+        if pending is None:
+            return
+        try:
+            self._admission.require_room(sum(region.size for region in pending.request.regions))
+        except ProtocolError as error:
+            self._refuse(client, str(error))

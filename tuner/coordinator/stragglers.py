@@ -1,12 +1,16 @@
-"""When a compile has taken so long that a strategy should not wait for it."""
+"""The rule for when a compile has taken so long that a strategy should not wait for it."""
 
 import statistics
 from collections.abc import Collection
 
-_LEAST_SECONDS, _FACTOR, _FEWEST_OTHERS = 5.0, 3, 4
+_MIN_SECONDS = 5.0
+_MIN_OTHERS = 4
+_FACTOR = 3
 
 
 def is_straggling(seconds: float, others_took: Collection[float]) -> bool:
-    if seconds < _LEAST_SECONDS or len(others_took) < _FEWEST_OTHERS:
+    """Return whether a compile has run for several times the 95th percentile of the search's finished compiles."""
+    if seconds < _MIN_SECONDS or len(others_took) < _MIN_OTHERS:
         return False
-    return seconds > _FACTOR * statistics.quantiles(others_took, n=20, method="inclusive")[-1]
+    percentile_95 = statistics.quantiles(others_took, n=20, method="inclusive")[-1]
+    return seconds > _FACTOR * percentile_95

@@ -1,0 +1,92 @@
+"""Retries on other nodes. A failure may be its host's doing, so the work is tried elsewhere before the failure counts.
+
+Without them, a node that lacks a package would fail most of a search, since it fails faster than the others work.
+"""
+
+import heapq
+import itertools
+from collections.abc import Collection, Iterator
+from typing import Generic, TypeVar
+
+from msgspec import structs
+
+from tunepool.coordinator.effects import Effect, Send
+from tunepool.coordinator.workers import Node, NodeFailures
+from tunepool.protocol.messages import Notice
+from tunepool.protocol.types import Outcome
+
+_MAX_NODES_TRIED = 8
+_Item = TypeVar("_Item")
+
+
+class RetryQueue(Generic[_Item]):
+    """A RetryQueue is a priority queue whose items may each have nodes to avoid.
+
+    Items that avoid the same nodes share a heap, in which the highest priority comes first, and then the oldest.
+    """
+
+    def __init__(self) -> None:
+        self.heaps: dict[frozenset[Node], list[tuple[float, int, _Item]]] = {}  # by the nodes to avoid; none is empty
+        self._arrivals = itertools.count()
+
+    def __len__(self) -> int:
+        return sum(map(len, self.heaps.values()))
+
+    def __iter__(self) -> Iterator[_Item]:
+        return (item for heap in self.heaps.values() for _, _, item in sorted(heap))
+
+    def add(self, item: _Item, avoiding: Collection[Node], priority: float = 0) -> None:
+        heap = self.heaps.setdefault(frozenset(avoiding), [])
+        heapq.heappush(heap, (-priority, next(self._arrivals), item))
+
+    def open_to(self, node: Node) -> list[frozenset[Node]]:
+        """Return the keys of the heaps that a node may take from, starting with those that the fewest nodes may."""
+        return sorted((avoided for avoided in self.heaps if node not in avoided), key=len, reverse=True)
+
+    def pop(self, node: Node) -> _Item:
+        """Remove and return the next item for a node. There must be one."""
+        avoided = self.open_to(node)[0]
+        _, _, item = heapq.heappop(self.heaps[avoided])
+        if not self.heaps[avoided]:
+            del self.heaps[avoided]
+        return item
+
+    def pop_exhausted(self, nodes: Collection[Node]) -> Iterator[_Item]:
+        """Remove and yield the items that have failed on every one of these nodes."""
+        exhausted = [avoided for avoided in self.heaps if avoided and avoided.issuperset(nodes)]
+        for avoided in exhausted:
+            for _, _, item in sorted(self.heaps.pop(avoided)):
+                yield item
+
+
+class NodeHealth:
+    """A NodeHealth records which nodes have succeeded at one kind of work for one search, and so can be believed."""
+
+    def __init__(self, client: str, effects: list[Effect]) -> None:
+        self._client = client
+        self._effects = effects
+        self._healthy: set[Node] = set()
+        self._reported: set[Node] = set()
+
+    def note_success(self, node: Node, earlier: NodeFailures) -> None:
+        """Mark a node as healthy, and tell the client once of each node on which the same work had failed."""
+        self._healthy.add(node)
+        for other, outcome in earlier.items():
+            if other not in self._reported:
+                self._reported.add(other)
+                text = f"what fails on the node {other.name} works on another: {outcome.detail}"
+                self._effects.append(Send(self._client, Notice(text)))
+
+    def is_conclusive(self, failures: NodeFailures) -> bool:
+        """Return whether the work has failed often enough: on two nodes of which one is healthy, or on many."""
+        if len(failures) >= _MAX_NODES_TRIED:
+            return True
+        return len(failures) > 1 and not self._healthy.isdisjoint(failures)
+
+    def final_outcome(self, failures: NodeFailures, *, names_node: bool) -> Outcome:
+        """Return the failure to report: the latest one on a healthy node, or else the latest of all."""
+        node = max(reversed(failures), key=lambda node: node in self._healthy)
+        outcome = failures[node]
+        if outcome.status.is_config_fault or not names_node:
+            return outcome
+        return structs.replace(outcome, detail=f"{outcome.detail}\n(on the node {node.name})")
