@@ -132,7 +132,7 @@ def test_the_readmes_tune_and_sweep_run(device, tmp_path):
     assert "baseline" in (tmp_path / "report.html").read_text()
 
 
-def test_the_sweep_and_the_custom_strategy_run(device, tmp_path):
+def test_the_sweep_prints_a_winner_for_each_case(device, tmp_path):
     given = """
         moe = fn
         DEFAULT = {"BM": 64, "BN": 64, "num_warps": 4, "num_stages": 3}
@@ -140,8 +140,18 @@ def test_the_sweep_and_the_custom_strategy_run(device, tmp_path):
     sweep = snippet("docs/sweeps.md", "tunepool.Space(")
     if device == "cpu":
         sweep = sweep.replace('"all"', '["cpu"]')
-    lines = run(tmp_path, device, given, sweep, snippet("docs/sweeps.md", "class Descent"))
+    lines = run(tmp_path, device, given, sweep)
     assert [line.split()[0] for line in lines] == ["1", "16", "256", "4096"]
+
+
+def test_the_custom_strategy_finds_a_winner_for_each_case(device, tmp_path):
+    given = """
+        space = {"BLOCK": [128, 256, 512], "num_warps": [4, 8]}
+        cases = {size: functools.partial(make_arguments, size) for size in (16, 512)}
+    """
+    descent = snippet("docs/sweeps.md", "class Descent")
+    use = "print([result.best.status == 'ok' for result in results.values()])"
+    assert run(tmp_path, device, given, descent, use) == ["[True, True]"]
 
 
 def test_the_kernel_with_a_reference_gives_the_right_product(device, tmp_path):
