@@ -1,4 +1,4 @@
-"""Replays a sweep through the real `StrategyRunner` on a simulated clock, over recorded or made-up times."""
+"""This module replays a sweep through the real `StrategyRunner` on a simulated clock, over a landscape of times."""
 
 import csv
 import heapq
@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from tunepool.coordinator.stragglers import is_straggling
 from tunepool.options import SearchPolicy
@@ -20,105 +21,175 @@ from tunepool.search.strategy_runner import StrategyRunner
 from tunepool.strategies.space import Listed, Space
 
 DATA = Path(__file__).parent / "data"
-TRIAL_SECONDS, LAUNCHES = 0.005, 4  # a trial holds the device for this long, and for these launches
+# A trial holds the device for this long, plus the time of this many launches.
+TRIAL_SECONDS = 0.005
+LAUNCHES = 4
 POLL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
 class Landscape:
+    """A Landscape is a space, with the outcome and the compile time of each config in each case."""
+
     space: Space
-    outcome: Callable[[int, int], float | Status]  # of a case and a position: microseconds, or how it fails
+    outcome: Callable[[int, int], float | Status]  # it maps a case and a position to microseconds, or to a failure
     compile_seconds: Callable[[int], float] = lambda position: 1.0
     cases: int = 1
-    known_best: tuple[float, ...] = ()  # for a space that is too large to go through
+    known_best: tuple[float, ...] = ()  # each case's best time, for a space that is too large to go through
 
     def best(self, case, positions=None):
+        """Return the best time of a case among these positions, or in the whole space."""
         if positions is None and self.known_best:
             return self.known_best[case]
-        outcomes = (self.outcome(case, each) for each in (self.space.positions() if positions is None else positions))
-        return min((each for each in outcomes if not isinstance(each, Status)), default=math.inf)
+        if positions is None:
+            positions = self.space.positions()
+        outcomes = (self.outcome(case, position) for position in positions)
+        return min((outcome for outcome in outcomes if not isinstance(outcome, Status)), default=math.inf)
 
 
 @dataclass
 class Replay:
-    asked: list[list[int]]  # by each case, in order
+    """A Replay is the record of one replayed sweep."""
+
+    asked: list[list[int]]  # the positions of each case, in order
     told: list[list[int]]
-    compiled: dict[int, float] = field(default_factory=dict)  # the seconds of all that were asked for, even if dropped
-    seconds: float = 0
-    busy_seconds: float = 0  # of all compilers together
-    cpu_seconds: float = 0  # real ones, in the steering and the strategy
+    compiled: dict[int, float] = field(default_factory=dict)  # the seconds of each compile that began, even if dropped
+    seconds: float = 0  # the simulated clock
+    busy_seconds: float = 0  # the sum over all compilers
+    cpu_seconds: float = 0  # the real time that the runner and the strategy took
 
     def misses(self, landscape):
-        """By what share each case's pick is slower than its best config."""
+        """Return, for each case, the share by which its pick is slower than its best config."""
         return [landscape.best(case, told) / landscape.best(case) - 1 for case, told in enumerate(self.told)]
 
 
-def replay(landscape, policy, seed=0, compilers=16, noise=0.0, leads=()):
-    """Compilers and the one device each serve in the order asked. `noise` is the deviation of a told time's log."""
-    space, cases, chance = landscape.space, range(landscape.cases), random.Random(seed)
-    run = Replay([[] for _ in cases], [[] for _ in cases])
-    options = {"leads": leads, "voters": policy.voters(space, seed), "clock": lambda: run.seconds}
-    steering = StrategyRunner(policy, policy.new_strategy(), space, seed, len(cases), **options)
-    steering.workers = compilers + 1
-    compilers_free, device_free, compiles, events, order = [0.0] * compilers, 0.0, {}, [], itertools.count()
+class _Event(NamedTuple):
+    """An _Event is the end of a config's compile or, if it has a trial, the end of that trial."""
 
-    def timed(method, *args):
+    seconds: float
+    order: int  # this breaks ties
+    case: int
+    position: int
+    trial: Trial | None
+
+
+class _Simulation:
+    """A _Simulation plays a pool of several compilers and one device, which each serve in the order asked."""
+
+    def __init__(self, landscape, policy, seed, compilers, noise, leads):
+        self.landscape = landscape
+        self.noise = noise
+        self.rng = random.Random(seed)
+        self.open_cases = list(range(landscape.cases))
+        self.record = Replay(asked=[[] for _ in self.open_cases], told=[[] for _ in self.open_cases])
+        self.runner = StrategyRunner(
+            policy,
+            policy.new_strategy(),
+            landscape.space,
+            seed,
+            landscape.cases,
+            leads=leads,
+            voters=policy.voters(landscape.space, seed),
+            clock=lambda: self.record.seconds,
+        )
+        self.runner.workers = compilers + 1
+        self.compilers_free_at = [0.0] * compilers  # a heap
+        self.device_free_at = 0.0
+        self.compiles = {}  # the start and the end, by position
+        self.events = []  # a heap
+        self.order = itertools.count()
+
+    def run(self):
+        for case in self.open_cases:
+            self.runner.open(case)
+        while self.open_cases:
+            self.step()
+        end_of_sweep = self.record.seconds
+        spans = self.compiles.values()
+        self.record.busy_seconds = sum(min(end, end_of_sweep) - min(start, end_of_sweep) for start, end in spans)
+        return self.record
+
+    def step(self):
+        for case in self.open_cases:
+            for position in self.timed(self.runner.more, case):
+                self.submit(case, position)
+        finished = [case for case in self.open_cases if self.timed(self.runner.is_over, case)]
+        if finished:
+            for case in finished:
+                self.runner.close(case)
+                self.open_cases.remove(case)
+        elif self.events[0].seconds > self.record.seconds + POLL_SECONDS:
+            self.record.seconds += POLL_SECONDS
+            self.report_stragglers()
+        else:
+            self.handle(heapq.heappop(self.events))
+
+    def timed(self, method, *args):
         began = time.process_time()
         answer = method(*args)
-        run.cpu_seconds += time.process_time() - began
+        self.record.cpu_seconds += time.process_time() - began
         return answer
 
-    def send(case, position):
-        if position not in compiles:
-            run.compiled[position] = landscape.compile_seconds(position)
-            start = max(run.seconds, compilers_free[0])
-            compiles[position] = start, start + run.compiled[position]
-            heapq.heapreplace(compilers_free, compiles[position][1])
-        run.asked[case].append(position)
-        heapq.heappush(events, (max(run.seconds, compiles[position][1]), next(order), case, position, None))
+    def schedule(self, seconds, case, position, trial=None):
+        heapq.heappush(self.events, _Event(seconds, next(self.order), case, position, trial))
 
-    def trial_of(case, position):
-        outcome, cost = landscape.outcome(case, position), run.compiled[position]
-        if isinstance(outcome, Status):
-            return Trial(space.at(position), outcome, compile_seconds=cost)
-        return Trial(space.at(position), Status.OK, outcome * chance.lognormvariate(0, noise), compile_seconds=cost)
+    def submit(self, case, position):
+        if position not in self.compiles:
+            cost = self.landscape.compile_seconds(position)
+            start = max(self.record.seconds, self.compilers_free_at[0])
+            self.record.compiled[position] = cost
+            self.compiles[position] = start, start + cost
+            heapq.heapreplace(self.compilers_free_at, start + cost)
+        self.record.asked[case].append(position)
+        _, compiled_at = self.compiles[position]
+        self.schedule(max(self.record.seconds, compiled_at), case, position)
 
-    active = list(cases)
-    for case in cases:
-        steering.open(case)
-    while active:
-        for case in active:
-            for position in timed(steering.more, case):
-                send(case, position)
-        if over := [case for case in active if timed(steering.is_over, case)]:
-            for case in over:
-                steering.close(case)
-                active.remove(case)
-        elif events[0][0] > run.seconds + POLL_SECONDS:
-            run.seconds += POLL_SECONDS
-            finished = [end - start for start, end in compiles.values() if end <= run.seconds]
-            for _, _, case, position, trial in events:
-                if trial is None and is_straggling(run.seconds - compiles[position][0], finished):
-                    steering.note_straggler(case, position)
+    def report_stragglers(self):
+        now = self.record.seconds
+        finished = [end - start for start, end in self.compiles.values() if end <= now]
+        for event in self.events:
+            start, _ = self.compiles[event.position]
+            if event.trial is None and is_straggling(now - start, finished):
+                self.runner.note_straggler(event.case, event.position)
+
+    def handle(self, event):
+        self.record.seconds = event.seconds
+        if event.case not in self.open_cases:
+            return
+        if event.trial is None:
+            trial = self.trial_of(event.case, event.position)
+            start = max(self.device_free_at, event.seconds)
+            self.device_free_at = start + TRIAL_SECONDS + LAUNCHES * (trial.time_us or 0) / 1e6
+            self.schedule(self.device_free_at, event.case, event.position, trial)
         else:
-            run.seconds, _, case, position, trial = heapq.heappop(events)
-            if case in active and trial is None:
-                trial = trial_of(case, position)
-                device_free = max(device_free, run.seconds) + TRIAL_SECONDS + LAUNCHES * (trial.time_us or 0) / 1e6
-                heapq.heappush(events, (device_free, next(order), case, position, trial))
-            elif case in active:
-                run.told[case].append(position)
-                timed(steering.tell, case, position, trial)
-                active.sort(key=lambda each: each != case)  # it is the first to hear, so the first to ask
-    run.busy_seconds = sum(min(end, run.seconds) - min(start, run.seconds) for start, end in compiles.values())
-    return run
+            self.record.told[event.case].append(event.position)
+            self.timed(self.runner.tell, event.case, event.position, event.trial)
+            # The case that hears a result is the first to ask for more.
+            self.open_cases.remove(event.case)
+            self.open_cases.insert(0, event.case)
+
+    def trial_of(self, case, position):
+        config = self.landscape.space.at(position)
+        outcome = self.landscape.outcome(case, position)
+        cost = self.record.compiled[position]
+        if isinstance(outcome, Status):
+            return Trial(config, outcome, compile_seconds=cost)
+        return Trial(config, Status.OK, outcome * self.rng.lognormvariate(0, self.noise), compile_seconds=cost)
+
+
+def replay(landscape, policy, seed=0, compilers=16, noise=0.0, leads=()):
+    """Replay one sweep. `noise` is the standard deviation of the logarithm of each time that the strategy is told."""
+    return _Simulation(landscape, policy, seed, compilers, noise, leads).run()
 
 
 def guided(landscape, seed=0, max_trials=None, time_budget=None, **options):
+    """Replay a sweep with the guided strategy."""
     return replay(landscape, SearchPolicy("guided", max_trials, time_budget), seed, **options)
 
 
 def _recorded(configs, compile_seconds, times):
+    """Return the landscape of a recording, in which a time of 0 means that the config was too large."""
+
     def outcome(case, position):
         return times[case][position] or Status.TOO_LARGE
 
@@ -126,12 +197,14 @@ def _recorded(configs, compile_seconds, times):
 
 
 def gemm(shapes=(0, 1, 2, 3), share=1.0):
-    """The H200's recording: these of its shapes, and a random share of its configs."""
+    """Return the landscape of a GEMM recorded on an H200, for these shapes and a random share of its configs."""
     with (DATA / "gemm_space_h200.csv").open() as file:
         rows = list(csv.DictReader(file))
-    rows = [rows[n] for n in sorted(random.Random(0).sample(range(len(rows)), round(share * len(rows))))]
+    kept = random.Random(0).sample(range(len(rows)), round(share * len(rows)))
+    rows = [rows[n] for n in sorted(kept)]
     names = list(rows[0])
-    parameters, columns = names[: names.index("compile_s")], [name for name in names if name.startswith("us_")]
+    parameters = names[: names.index("compile_s")]
+    columns = [name for name in names if name.startswith("us_")]
     return _recorded(
         [{name: int(row[name]) for name in parameters} for row in rows],
         [float(row["compile_s"]) for row in rows],
@@ -140,7 +213,7 @@ def gemm(shapes=(0, 1, 2, 3), share=1.0):
 
 
 def workloads():
-    """The H100's recordings, by name."""
+    """Return the landscapes that were recorded on an H100, by name."""
     return {
         name: _recorded(
             [row["config"] for row in rows],
@@ -152,18 +225,21 @@ def workloads():
 
 
 def valley(seed=0, axes=6, values=10, cases=1, roughness=0.03):
-    """A made-up space with a constraint, failures next to the best, coupled parameters and a choice among words.
+    """Return a made-up landscape with a constraint, failures beside the best, coupled axes and an axis of words.
 
     The best config drifts from case to case. Compile times rise along two axes, wherever the best may be.
     """
-    chance, names = random.Random(seed), [f"p{n}" for n in range(axes - 1)]
-    centres = [[chance.randrange(values) for _ in names]]
+    rng = random.Random(seed)
+    names = [f"p{n}" for n in range(axes - 1)]
+    centres = [[rng.randrange(values) for _ in names]]
     for _ in range(cases - 1):
-        moved = chance.randrange(len(names))
-        step = chance.choice((-1, 1))
-        centres.append([min(values - 1, max(0, x + step * (n == moved))) for n, x in enumerate(centres[-1])])
-    weights = [chance.uniform(0.3, 3) for _ in names]
-    words = {f"mode{n}": 0.05 * rank for n, rank in enumerate(chance.sample(range(values), values))}
+        moved = rng.randrange(len(names))
+        step = rng.choice((-1, 1))
+        centre = list(centres[-1])
+        centre[moved] = min(values - 1, max(0, centre[moved] + step))
+        centres.append(centre)
+    weights = [rng.uniform(0.3, 3) for _ in names]
+    words = {f"mode{n}": 0.05 * rank for n, rank in enumerate(rng.sample(range(values), values))}
     most = max(centre[0] + centre[1] for centre in centres) + 2
     space = Space(
         {name: [2**n for n in range(values)] for name in names} | {"mode": list(words)},

@@ -1,4 +1,4 @@
-"""Spaces: order, constraints, random draws and neighbours, without listing them."""
+"""These tests check a space's order, constraints, random draws and neighbours."""
 
 import collections
 import dataclasses
@@ -14,11 +14,12 @@ from tunepool import Space
 from tunepool.strategies.space import Listed, parameters_of, space_of
 
 
-def random_space(chance):
-    axes = {name: chance.sample(range(-3, 9), chance.randint(1, 5)) for name in "abc"[: chance.randint(1, 3)]}
-    axes["step"] = chance.choice([range(1, 8, 3), range(4, 0, -2)])
-    axes["kind"] = chance.sample(["x", None, [1], (2,)], chance.randint(1, 3))
-    modulus = chance.randint(2, 5)
+def random_space(rng):
+    """Return a small space, a list of all its points, and a list of those that it allows."""
+    axes = {name: rng.sample(range(-3, 9), rng.randint(1, 5)) for name in "abc"[: rng.randint(1, 3)]}
+    axes["step"] = rng.choice([range(1, 8, 3), range(4, 0, -2)])
+    axes["kind"] = rng.sample(["x", None, [1], (2,)], rng.randint(1, 3))
+    modulus = rng.randint(2, 5)
 
     def where(config):
         return sum(value for value in config.values() if isinstance(value, int)) % modulus
@@ -30,18 +31,25 @@ def random_space(chance):
 @pytest.mark.parametrize("seed", range(40))
 def test_a_space_is_its_cross_product_less_what_is_refused(seed):
     space, crossed, allowed = random_space(random.Random(seed))
-    assert (list(space), space.size) == (allowed, len(crossed))
+    assert list(space) == allowed
+    assert space.size == len(crossed)
     assert [config for config in crossed if config in space] == allowed
     assert sorted(map(repr, space.shuffled(seed))) == sorted(map(repr, allowed))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_neighbours_differ_in_one_parameter_and_are_the_same_in_a_listed_space(seed):
+    space, _, allowed = random_space(random.Random(seed))
     listed = Listed(allowed)
     for config in allowed[:: 1 + len(allowed) // 20]:
         neighbours = space.neighbours(config)
-        assert all(sum(each[name] != config[name] for name in config) == 1 for each in neighbours)
-        assert all(config in space.neighbours(each) for each in neighbours)
+        for neighbour in neighbours:
+            assert sum(neighbour[name] != config[name] for name in config) == 1
+            assert config in space.neighbours(neighbour)
         assert sorted(map(repr, listed.neighbours(config))) == sorted(map(repr, neighbours))
 
 
-def test_neighbours_are_the_nearest_numbers_that_are_allowed_and_every_other_word():
+def test_neighbours_are_the_nearest_numbers_that_are_allowed_and_all_values_that_are_not_numbers():
     space = Space({"n": [64, 8, 32, 16, 128], "mode": ["a", "b", "c"]}, where=lambda config: config["n"] != 32)
     found = space.neighbours({"n": 16, "mode": "a"})
     assert [tuple(each.values()) for each in found] == [(8, "a"), (64, "a"), (16, "b"), (16, "c")]
@@ -51,13 +59,21 @@ def test_neighbours_are_the_nearest_numbers_that_are_allowed_and_every_other_wor
 
 def test_a_vast_space_is_drawn_from_without_going_through_it():
     looked_at = []
-    space = Space(
-        {name: range(100) for name in "abcdefghijkl"}, [lambda c: not looked_at.append(c), lambda c: c["a"] % 2]
-    )
-    drawn = list(itertools.islice(space.shuffled(1), 50))
-    assert (space.size, len(looked_at) < 200) == (10**24, True)
+
+    def count_and_allow(config):
+        looked_at.append(config)
+        return True
+
+    def draw(seed):
+        return list(itertools.islice(space.shuffled(seed), 50))
+
+    space = Space({name: range(100) for name in "abcdefghijkl"}, [count_and_allow, lambda config: config["a"] % 2])
+    drawn = draw(seed=1)
+    assert space.size == 10**24
+    assert len(looked_at) < 200
     assert all(config in space and config["a"] % 2 for config in drawn)
-    assert drawn == list(itertools.islice(space.shuffled(1), 50)) != list(itertools.islice(space.shuffled(2), 50))
+    assert draw(seed=1) == drawn
+    assert draw(seed=2) != drawn
 
 
 def test_every_config_is_as_likely_in_every_place():
@@ -84,16 +100,20 @@ def test_bad_spaces_are_refused_by_name(make, error, words):
         make()
 
 
-def test_configs_of_any_kind_have_parameters_and_can_be_found():
+def test_configs_of_any_kind_have_parameters():
     tile = dataclasses.make_dataclass("Tile", ["m"])
     named = collections.namedtuple("Named", "m")
     for config in ({"m": 8}, tile(8), named(8), types.SimpleNamespace(m=8), triton.Config({"m": 8})):
         assert parameters_of(config)["m"] == 8
-    assert [parameters_of(config) for config in ((8, 9), 8, tile)] == [
-        {"0": 8, "1": 9},
-        {"config": 8},
-        {"config": tile},
-    ]
+    assert parameters_of((8, 9)) == {"0": 8, "1": 9}
+    assert parameters_of(8) == {"config": 8}
+    assert parameters_of(tile) == {"config": tile}
+
+
+def test_a_listed_config_is_found_by_equality_or_else_by_identity():
     array = numpy.zeros(2)
     space = Listed([triton.Config({"m": 8}), array, {"m": 8}])
-    assert [space.position(each) for each in ({"m": 8}, array, numpy.zeros(2), "other")] == [2, 1, None, None]
+    assert space.position({"m": 8}) == 2
+    assert space.position(array) == 1
+    assert space.position(numpy.zeros(2)) is None
+    assert space.position("other") is None

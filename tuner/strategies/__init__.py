@@ -1,1 +1,1 @@
-"""Spaces of configs, and the strategies that choose among them."""
+"""This package holds spaces of configs, and the strategies that choose among them."""

@@ -1,4 +1,4 @@
-"""`tunepool.Strategy`: the interface for choosing which configs to try."""
+"""This file defines `tunepool.Strategy`, the interface for choosing which configs to try."""
 
 import abc
 from collections.abc import Callable, Iterable
@@ -15,21 +15,25 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Scope:
-    """What a strategy knows of a search before it begins."""
+    """A Scope is what a strategy knows about a search before the search begins."""
 
     space: Space
-    cases: int  #: how many; they are numbered from 0, in the order given
-    max_trials: int | None  #: for each case
+    cases: int  #: the number of cases, which are numbered from 0, in the order given
+    max_trials: int | None  #: the limit for each case
     seed: int
-    spent: Callable[[int], float]  #: the share of a case's budget that is used, from 0 to 1; 0 without a budget
+    spent: Callable[[int], float]  #: gives the share of a case's budget that is used, from 0 to 1; 0 without a budget
     leads: tuple[Any, ...] = ()  #: the configs that have won for the same kernel's other keys, the latest first
 
 
 class Strategy(abc.ABC):
-    """Chooses the configs of a search, or of all cases of a sweep. Its methods are never called at the same time."""
+    """A Strategy chooses the configs of a search, or of all cases of a sweep, by ask and tell.
+
+    Its methods are never called at the same time.
+    """
 
     scope: Scope
-    _made_with: object  # with its class, this names it in the store: its attributes change as it learns
+    # The store knows a strategy by its class and these arguments, since its attributes change as it learns.
+    _made_with: object
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Self":
         strategy = super().__new__(cls)
@@ -37,15 +41,18 @@ class Strategy(abc.ABC):
         return strategy
 
     def start(self, scope: Scope) -> None:
-        """A new search begins."""
+        """Begin a new search."""
         self.scope = scope
 
     @abc.abstractmethod
     def ask(self, case: int, count: int) -> Iterable[Any]:
-        """Configs of the space to try next. The first `count` that the case has not had are taken.
+        """Return the configs of the space to try next. The first `count` that are new to the case are taken.
 
-        After giving none, it is asked again when there is news. The case ends once there can be no more.
+        A strategy that returns none is asked again after the next result. The case ends once no more results can come.
         """
 
     def tell(self, case: int, trial: "Trial") -> None:  # noqa: B027 - a strategy need not learn
-        """A trial has ended, or its verdict has changed. It may be one that was not asked for, such as a stored one."""
+        """Learn that a trial has ended, or that its verdict has changed.
+
+        The trial may be one that was not asked for, such as a stored one.
+        """

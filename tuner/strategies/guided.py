@@ -1,4 +1,8 @@
-"""The guided strategy: a random spread, what won nearby, a model's picks, and a local search."""
+"""The guided strategy learns from each result which configs to try next.
+
+Each case goes through four stages: a random sample, the configs that have won nearby, the model's picks, and a local
+search around its leaders. A config is known by its position in the space, and a case's leaders are its fastest configs.
+"""
 
 import functools
 import itertools
@@ -9,183 +13,244 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tunepool.strategies.base import Scope, Strategy
-from tunepool.strategies.history import Compiles, Record, nearest
+from tunepool.strategies.history import CompileCosts, History, nearest_histories
 from tunepool.strategies.space import Space
 from tunepool.strategies.surrogate import Model
-
-_MOST_LISTED = 2048  # points
-_DRAWS, _MUTATIONS = 128, 384
-_MOST_NEIGHBOURS = 64  # all values of an axis are neighbours if they are not numbers
-
-
-class Candidates:
-    """Configs go by their positions."""
-
-    def __init__(self, space: Space, seed: int) -> None:
-        self._space, self._chance = space, random.Random(f"candidates {seed}")
-        self._axes = [(n, axis) for n, axis in enumerate(space.axes.values()) if len(axis.values) > 1]
-        self._neighbours: dict[int, list[int]] = {}
-
-    def around(self, leaders: Sequence[int]) -> list[int]:
-        """All of a small space. Of a large one, variations on the leaders and a random sample."""
-        if self._space.size <= _MOST_LISTED:
-            return self._all
-        drawn = filter(self._space.allows, (self._chance.randrange(self._space.size) for _ in range(_DRAWS)))
-        parents = itertools.cycle([self._space.ranks(leader) for leader in leaders])
-        mutants = (self._mutant(parent) for parent in itertools.islice(parents, _MUTATIONS if self._axes else 0))
-        return [*drawn, *(each for each in mutants if each is not None)]
-
-    def neighbours(self, position: int) -> list[int]:
-        if position not in self._neighbours:
-            found = self._space.neighbours_at(position)
-            self._neighbours[position] = self._chance.sample(found, min(len(found), _MOST_NEIGHBOURS))
-        return self._neighbours[position]
-
-    @functools.cached_property
-    def _all(self) -> list[int]:
-        return list(self._space.positions())
-
-    def _mutant(self, parent: Sequence[int]) -> int | None:
-        ranks = list(parent)
-        for n, axis in self._chance.choices(self._axes, k=self._chance.randint(1, 4)):
-            count = len(axis.values)
-            if axis.ordered:  # steps of every order of size, the short ones most often
-                step = self._chance.choice((-1, 1)) * int((count / 2 + 1) ** self._chance.random())
-                ranks[n] = min(count - 1, max(0, ranks[n] + step))
-            else:
-                ranks[n] = self._chance.randrange(count)
-        return self._space.position_at(ranks)
-
 
 if TYPE_CHECKING:
     from tunepool.results import Trial
 
-SPREAD = 16  # successes at random, for the first fit
-_MOST_SPREAD, _SPREAD_SHARE = 4 * SPREAD, 1 / 3  # trials, and share of the budget, to spend on finding them
-_MOST_FAILURES = 500  # before a case with no success and no budget gives up
-_PENDING_SHARE = 1 / 3  # of max_trials, so that a large pool does not use it up before anything is known
-_MOST_LEADS, _BORROWED = 8, 2  # the latter of each neighbouring case's leaders
-_PARENTS = 8  # leaders whose variations the model weighs
-_LENDERS, _LENT = 8, 32  # other cases whose fastest configs it weighs, and how many of each
-_CENTRES = 3  # leaders whose neighbours the local search tries
-_PATIENCE = 5  # trials without progress, for each doubling of the space
-_LOCAL_SHARE = 0.15  # of the budget
-_MOST_LOCAL = 128  # trials without progress: it could creep along a long axis for ever
-_LEAST_NEWS, _NEWS_SHARE = 4, 0.05  # between fits; the latter of the trials so far
+# The random sample.
+INITIAL_SAMPLE = 16  # the model is first fitted on this many successes
+_MOST_INITIAL_TRIALS = 4 * INITIAL_SAMPLE  # at most this many trials are spent on finding them
+_INITIAL_SHARE = 1 / 3  # and at most this share of the budget
+_MOST_FAILURES = 500  # a case with no success and no budget gives up after this many trials
+# At most this share of max_trials is pending, so that a large pool does not use it up before anything is known.
+_PENDING_SHARE = 1 / 3
+
+# The configs that have won nearby.
+_MOST_PRIOR_WINNERS = 8  # from the kernel's other keys
+_BORROWED_LEADERS = 2  # from each neighbouring case
+
+# The candidates that the model ranks.
+_MOST_LISTED = 2048  # all configs of a space of up to this many points are candidates
+_RANDOM_CANDIDATES = 128  # in a larger space, this many random points are
+_MUTATED_CANDIDATES = 384  # and so are this many mutations
+_MUTATED_LEADERS = 8  # of this many leaders
+_NEARBY_CASES = 8  # the leaders of this many other cases are candidates too
+_LEADERS_PER_NEARBY_CASE = 32
+# The model is fitted again after this many new results, or after this share of all results if that is more.
+_REFIT_RESULTS = 4
+_REFIT_SHARE = 0.05
+_PATIENCE = 5  # the model is given up after this many trials without progress, for each doubling of the space
+
+# The local search.
+_LOCAL_LEADERS = 3  # it tries the neighbours of this many leaders
+_MOST_NEIGHBOURS = 64  # of one config; all values of an axis are neighbours if they are not numbers
+_LOCAL_SHARE = 0.15  # it gets this last share of the budget
+_MOST_LOCAL_TRIALS = 128  # without progress; it could otherwise creep along a long axis for ever
 
 
 @dataclass
 class _Case:
-    spread: Iterator[int]
-    record: Record = field(default_factory=Record)
-    drawn: set[int] = field(default_factory=set)  # from the spread
-    has_spread: bool = False
-    worth: dict[int, float] = field(default_factory=dict)  # by the last fit, the highest first
-    fitted_at: int = 0  # the record's news
+    """A _Case is the strategy's state for one case of a sweep."""
+
+    random_order: Iterator[int]  # the rest of the space, in an order that is the same for all cases
+    history: History = field(default_factory=History)
+    initial_sample: set[int] = field(default_factory=set)
+    is_sample_complete: bool = False
+    # These three are from the last fit of the model.
+    acquisition: dict[int, float] = field(default_factory=dict)  # for each candidate, the highest first
+    fitted_results: int = 0
     fitted_leader: int | None = None
 
 
 class Guided(Strategy):
+    """Guided is the strategy that `strategy="guided"` selects."""
+
     def start(self, scope: Scope) -> None:
         super().start(scope)
-        spreads = itertools.tee(map(self._position, scope.space.shuffled(scope.seed)), scope.cases)
-        self._cases = [_Case(spread) for spread in spreads]
-        self._records, self._compiles = [each.record for each in self._cases], Compiles()
-        self._model = Model(scope.space, self._records, self._compiles, scope.seed)
+        random_order = map(self._position, scope.space.shuffled(scope.seed))
+        self._cases = [_Case(order) for order in itertools.tee(random_order, scope.cases)]
+        self._histories = [state.history for state in self._cases]
+        self._compiles = CompileCosts()
+        self._model = Model(scope.space, self._histories, self._compiles, scope.seed)
         self._candidates = Candidates(scope.space, scope.seed)
-        leads = (position for position in map(scope.space.position, scope.leads) if position is not None)
-        self._leads = list(dict.fromkeys(leads))[:_MOST_LEADS]
+        winners = [position for position in map(scope.space.position, scope.leads) if position is not None]
+        self._prior_winners = list(dict.fromkeys(winners))[:_MOST_PRIOR_WINNERS]
         self._patience = _PATIENCE * math.log2(scope.space.size)
 
     def ask(self, case: int, count: int) -> list[Any]:
-        record, configs = self._records[case], list[Any]()
-        most_pending = max(SPREAD, _PENDING_SHARE * (self.scope.max_trials or math.inf))
-        while len(configs) < count and record.pending < most_pending and (position := self._next(case)) is not None:
-            record.tried.add(position)
+        history = self._histories[case]
+        most_pending = max(INITIAL_SAMPLE, _PENDING_SHARE * (self.scope.max_trials or math.inf))
+        configs: list[Any] = []
+        while len(configs) < count and history.n_pending < most_pending:
+            position = self._next_untried(case)
+            if position is None:
+                break
+            history.tried.add(position)
             self._compiles.begin(position)
             configs.append(self.scope.space.at(position))
         return configs
 
     def tell(self, case: int, trial: "Trial") -> None:
         position = self._position(trial.config)
-        self._records[case].add(position, trial)
+        self._histories[case].add(position, trial)
         self._compiles.end(position, trial.compile_seconds)
 
-    def _next(self, case: int) -> int | None:
-        tried, space = self._records[case].tried, self.scope.space
-        # Equal configs may have several positions, and are told under only one of them.
-        untried = (self._position(space.at(each)) for each in self._choices(case) if each not in tried)
-        return next((position for position in untried if position not in tried), None)
+    def _next_untried(self, case: int) -> int | None:
+        tried = self._histories[case].tried
+        for choice in self._choices(case):
+            if choice not in tried:
+                # Equal configs may have several positions, and are told under only one of them.
+                position = self._position(self.scope.space.at(choice))
+                if position not in tried:
+                    return position
+        return None
 
     def _choices(self, case: int) -> Iterator[int]:
-        """In order of preference, including those that it has tried."""
-        state, record = self._cases[case], self._records[case]
-        if not state.has_spread:
-            yield from self._opening(case)
-            state.has_spread = True
-            record.mark_progress()
-        yield from self._borrowed(case)
-        yield from self._leads
-        if not record.ranking:
-            if len(record.tried) < _MOST_FAILURES or self.scope.spent(case) > 0:
-                yield from state.spread
-            return
-        has_promise = record.since_progress < self._patience
-        is_ending = not has_promise or self._spent(case) >= 1 - _LOCAL_SHARE
-        if is_ending and record.since_progress < self._patience + _MOST_LOCAL:
-            yield from self._local(case)
-        if has_promise:
-            yield from self._ranked(case)
-            yield from self._ranked(case, anew=True)
-            yield from state.spread
-
-    def _opening(self, case: int) -> Iterator[int]:
-        """The spread, until enough of it has run well, or more would be too dear."""
+        """Yield configs for a case in order of preference, including those that it has tried."""
         state = self._cases[case]
-        while sum(position in state.record.times for position in state.drawn) < SPREAD:
-            is_dear = len(state.drawn) >= _MOST_SPREAD or self._spent(case) >= _SPREAD_SHARE
-            if (is_dear and len(state.drawn) >= SPREAD) or (position := next(state.spread, None)) is None:
+        history = state.history
+        if not state.is_sample_complete:
+            yield from self._initial_sample(case)
+            state.is_sample_complete = True
+            history.mark_progress()
+        yield from self._neighbouring_leaders(case)
+        yield from self._prior_winners
+        if not history.ranking:  # the model needs a success
+            if len(history.tried) < _MOST_FAILURES or self.scope.spent(case) > 0:
+                yield from state.random_order
+            return
+        is_improving = history.n_since_progress < self._patience
+        is_ending = not is_improving or self._spent(case) >= 1 - _LOCAL_SHARE
+        if is_ending and history.n_since_progress < self._patience + _MOST_LOCAL_TRIALS:
+            yield from self._local_search(case)
+        if is_improving:
+            yield from self._ranked_candidates(case)
+            self._refit(case)  # all of those have been tried
+            yield from state.acquisition
+            yield from state.random_order
+
+    def _initial_sample(self, case: int) -> Iterator[int]:
+        """Yield random configs, until enough of them have run well or more would cost too much."""
+        state = self._cases[case]
+        sample = state.initial_sample
+        while sum(position in state.history.times for position in sample) < INITIAL_SAMPLE:
+            is_too_costly = len(sample) >= _MOST_INITIAL_TRIALS or self._spent(case) >= _INITIAL_SHARE
+            if is_too_costly and len(sample) >= INITIAL_SAMPLE:
                 return
-            state.drawn.add(position)
+            position = next(state.random_order, None)
+            if position is None:
+                return
+            sample.add(position)
             yield position
 
-    def _borrowed(self, case: int) -> Iterator[int]:
-        """The leaders of the nearest case on each side that has any."""
-        for side in (range(case - 1, -1, -1), range(case + 1, len(self._cases))):
-            rankings = (self._records[other].ranking for other in side)
-            yield from next(filter(None, rankings), [])[:_BORROWED]
+    def _neighbouring_leaders(self, case: int) -> Iterator[int]:
+        """Yield the leaders of the nearest case on each side that has any."""
+        before = range(case - 1, -1, -1)
+        after = range(case + 1, len(self._cases))
+        for side in (before, after):
+            for other in side:
+                ranking = self._histories[other].ranking
+                if ranking:
+                    yield from ranking[:_BORROWED_LEADERS]
+                    break
 
-    def _local(self, case: int) -> Iterator[int]:
-        """The neighbours of its leaders, in the model's order."""
-        record = self._records[case]
-        for centre in record.ranking[:_CENTRES]:
-            if untried := [each for each in self._candidates.neighbours(centre) if each not in record.tried]:
-                worth = self._ranked(case)
-                yield from sorted(untried, key=lambda each: -worth.get(each, 0))
+    def _local_search(self, case: int) -> Iterator[int]:
+        """Yield the neighbours of the case's leaders, in the model's order."""
+        history = self._histories[case]
+        for leader in history.ranking[:_LOCAL_LEADERS]:
+            untried = [position for position in self._candidates.neighbours(leader) if position not in history.tried]
+            if untried:
+                acquisition = self._ranked_candidates(case)
+                yield from sorted(untried, key=lambda position: -acquisition.get(position, 0))
 
-    def _ranked(self, case: int, anew: bool = False) -> dict[int, float]:
-        """The candidates and their worth. It fits again only once there is enough news."""
-        state, record = self._cases[case], self._records[case]
-        is_stale = record.news - state.fitted_at >= max(_LEAST_NEWS, _NEWS_SHARE * len(record.failures))
-        if anew or is_stale or state.fitted_leader != record.ranking[0]:
-            parents = record.ranking[:_PARENTS]
-            pool = itertools.chain(
-                self._candidates.around(parents),
-                *map(self._candidates.neighbours, parents[:_CENTRES]),
-                *(other.ranking[:_LENT] for other in nearest(self._records, case, _LENDERS)),
-            )
-            positions = [position for position in dict.fromkeys(pool) if position not in record.tried]
-            worth = self._model.worth(case, positions, 1 - self._spent(case)).tolist() if positions else []
-            state.worth = dict(sorted(zip(positions, worth, strict=True), key=lambda item: -item[1]))
-            state.fitted_at, state.fitted_leader = record.news, record.ranking[0]
-        return state.worth
+    def _ranked_candidates(self, case: int) -> dict[int, float]:
+        """Return the acquisition of each candidate, the highest first. Refit after enough results, or a new leader."""
+        state = self._cases[case]
+        history = state.history
+        new_results = history.n_results - state.fitted_results
+        is_stale = new_results >= max(_REFIT_RESULTS, _REFIT_SHARE * len(history.failures))
+        if is_stale or state.fitted_leader != history.ranking[0]:
+            self._refit(case)
+        return state.acquisition
+
+    def _refit(self, case: int) -> None:
+        """Gather new candidates, and rank them with a newly fitted model."""
+        state = self._cases[case]
+        positions = self._untried_candidates(case)
+        values = []
+        if positions:
+            values = self._model.acquisition(case, positions, exploration=1 - self._spent(case)).tolist()
+        state.acquisition = dict(sorted(zip(positions, values, strict=True), key=lambda item: -item[1]))
+        state.fitted_results = state.history.n_results
+        state.fitted_leader = state.history.ranking[0]
+
+    def _untried_candidates(self, case: int) -> list[int]:
+        history = self._histories[case]
+        candidates = list(self._candidates.around(history.ranking[:_MUTATED_LEADERS]))
+        for leader in history.ranking[:_LOCAL_LEADERS]:
+            candidates += self._candidates.neighbours(leader)
+        for other in nearest_histories(self._histories, case, _NEARBY_CASES):
+            candidates += other.ranking[:_LEADERS_PER_NEARBY_CASE]
+        return [position for position in dict.fromkeys(candidates) if position not in history.tried]
 
     def _spent(self, case: int) -> float:
-        """The scope does not yet count what the present call has chosen."""
-        taken = len(self._records[case].tried) / (self.scope.max_trials or math.inf)
+        """Return the share of the case's budget that is used. The scope does not yet count the present `ask`."""
+        taken = len(self._histories[case].tried) / (self.scope.max_trials or math.inf)
         return min(1, max(self.scope.spent(case), taken))
 
     def _position(self, config: object) -> int:
-        if (position := self.scope.space.position(config)) is None:
+        position = self.scope.space.position(config)
+        if position is None:
             raise ValueError(f"{config!r} is not in the space")
         return position
+
+
+class Candidates:
+    """Candidates proposes the configs for the model to rank, in a space that may be too large to list."""
+
+    def __init__(self, space: Space, seed: int) -> None:
+        self._space = space
+        self._rng = random.Random(f"candidates {seed}")
+        self._varied_axes = [(index, axis) for index, axis in enumerate(space.axes.values()) if len(axis.values) > 1]
+        self._neighbours: dict[int, list[int]] = {}
+
+    def around(self, leaders: Sequence[int]) -> list[int]:
+        """Return all of a small space, or else a random sample and mutations of the leaders."""
+        if self._space.size <= _MOST_LISTED:
+            return self._all
+        drawn = [self._rng.randrange(self._space.size) for _ in range(_RANDOM_CANDIDATES)]
+        candidates = list(filter(self._space.allows, drawn))
+        if self._varied_axes:
+            parents = itertools.cycle([self._space.ranks(leader) for leader in leaders])
+            for parent in itertools.islice(parents, _MUTATED_CANDIDATES):
+                mutation = self._mutate(parent)
+                if mutation is not None:
+                    candidates.append(mutation)
+        return candidates
+
+    def neighbours(self, position: int) -> list[int]:
+        """Return a config's neighbours, or a sample of them that is the same on each call."""
+        if position not in self._neighbours:
+            found = self._space.neighbours_at(position)
+            self._neighbours[position] = self._rng.sample(found, min(len(found), _MOST_NEIGHBOURS))
+        return self._neighbours[position]
+
+    @functools.cached_property
+    def _all(self) -> list[int]:
+        return list(self._space.positions())
+
+    def _mutate(self, parent: Sequence[int]) -> int | None:
+        """Change up to four of a config's ranks at random. Return None if the result is not in the space."""
+        ranks = list(parent)
+        for index, axis in self._rng.choices(self._varied_axes, k=self._rng.randint(1, 4)):
+            count = len(axis.values)
+            if axis.ordered:
+                direction = self._rng.choice((-1, 1))
+                distance = int((count / 2 + 1) ** self._rng.random())  # of any magnitude, but most often short
+                ranks[index] = min(count - 1, max(0, ranks[index] + direction * distance))
+            else:
+                ranks[index] = self._rng.randrange(count)
+        return self._space.position_at(ranks)

@@ -1,4 +1,4 @@
-"""The strategies that learn nothing. Every case gets the same configs, so that they share their binaries."""
+"""These strategies learn nothing. Every case gets the same configs, so that the cases share their binaries."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,6 +8,8 @@ from tunepool.strategies.base import Scope, Strategy
 
 
 class Exhaustive(Strategy):
+    """Exhaustive tries every config, in the order of the space."""
+
     def start(self, scope: Scope) -> None:
         super().start(scope)
         self._unasked = itertools.tee(self._order(), scope.cases)
@@ -20,5 +22,7 @@ class Exhaustive(Strategy):
 
 
 class Random(Exhaustive):
+    """Random tries the configs in an order that the seed decides."""
+
     def _order(self) -> Iterator[Any]:
         return self.scope.space.shuffled(self.scope.seed)

@@ -1,4 +1,8 @@
-"""The model by which a guided search estimates what a config would gain, for what it would cost to try."""
+"""The guided strategy's model estimates what a config would gain, for what it would cost to try.
+
+`Features` turns configs into rows of numbers, a `Forest` learns one quantity from such rows, and `Model` combines three
+forests. A config is known by its position in the space.
+"""
 
 import functools
 import itertools
@@ -12,141 +16,168 @@ import sklearn
 from numpy.typing import ArrayLike, NDArray
 from sklearn.tree import ExtraTreeRegressor
 
-from tunepool.strategies.history import Compiles, Record, nearest
+from tunepool.strategies.history import CompileCosts, History, nearest_histories
 from tunepool.strategies.space import Axis, Space, is_number
 
-Table = NDArray[np.float32]
-Encoder = Callable[[NDArray[np.intp]], NDArray[np.float64]]  # gives a feature for each of an axis's ranks
-_MOST_FLAGS = 16  # for the values of one axis
-_MOST_PAIRED = 8  # axes
-_MOST_REMEMBERED = 50_000
+Table = NDArray[np.float32]  # a row of features for each config
+Column = NDArray[np.float64]  # a number for each config
+Encoder = Callable[[NDArray[np.intp]], Column]  # it turns the configs' ranks on one axis into one feature
+
+_MOST_FLAGS = 16  # an axis that has more values that are not numbers gets no flags
+_MOST_PAIRED_AXES = 8  # only this many axes of sizes are multiplied and divided by each other
+_MOST_CACHED_CONFIGS = 50_000
+
+_SPEED_TREES = 24
+_OTHER_TREES = 8
+_MOST_ROWS = 400  # in one fit
+_COST_REFIT_GROWTH = 1.05  # the forest of compile times is fitted again once their number has grown by this factor
+_TRIAL_COST = 1.0  # what a trial takes of the device and of the budget, in typical compiles
+# Trees that agree may still be wrong, so the deviation of a speed and the chance of success have lower bounds.
+_LEAST_DEVIATION = 0.02
+_LEAST_CHANCE = 0.02
+_NEARBY_CASES = 4  # a case also learns from the failures of this many others
+_EPSILON_US = 1e-3  # this is added to times, so that a time of 0 has a ratio
+
+
+class Model:
+    """A Model has three forests, which predict a case's speeds, its failures, and compile times."""
+
+    def __init__(self, space: Space, histories: Sequence[History], compiles: CompileCosts, seed: int) -> None:
+        self._features = Features(space)
+        self._histories = histories
+        self._compiles = compiles
+        self._rng = random.Random(f"model {seed}")
+        self._cost_forest: Forest | None = None
+        self._n_costs_fitted = 0
+
+    def acquisition(self, case: int, positions: Sequence[int], exploration: float) -> Column:
+        """Fit the case's forests, and return each config's expected gain in speed for each unit of cost.
+
+        The case must have had a success. `exploration`, from 0 to 1, says how much it counts in a config's favour that
+        the trees disagree about it.
+        """
+        table = self._features.of(positions)
+        gains = self._expected_gains(case, table, exploration)
+        chances = self._chances_of_success(case, table)
+        costs = self._costs(positions, table)
+        # The chance counts twice: no speeds are known where configs fail, so the trees are too optimistic there.
+        return gains * chances**2 / costs
+
+    def _expected_gains(self, case: int, table: Table, exploration: float) -> Column:
+        history = self._histories[case]
+        best = history.times[history.ranking[0]] + _EPSILON_US
+        # The trees learn speeds and not times, so that they tell the fast configs apart and not the slow ones.
+        speeds = {position: (best / (history.times[position] + _EPSILON_US)) ** 2 for position in history.ranking}
+        predictions = self._fit(speeds, _SPEED_TREES).predictions(table)
+        deviation = exploration * predictions.std(axis=0) + _LEAST_DEVIATION
+        return _expected_excess(predictions.mean(axis=0) - 1, deviation)
+
+    def _chances_of_success(self, case: int, table: Table) -> Column:
+        """Return each config's chance of running well. Nearby cases' verdicts fill in where this case has none."""
+        failures = self._histories[case].failures
+        for other in nearest_histories(self._histories, case, _NEARBY_CASES):
+            failures = other.failures | failures
+        if not any(failures.values()):
+            return np.ones(len(table))
+        risks: Column = self._fit(failures, _OTHER_TREES).predictions(table).mean(axis=0)
+        return np.maximum(_LEAST_CHANCE, 1 - risks)
+
+    def _costs(self, positions: Sequence[int], table: Table) -> Column:
+        """Return the cost of trying each config, in typical compiles. A compile that another case has had is free."""
+        n_known = len(self._compiles.seconds)
+        if n_known > _COST_REFIT_GROWTH * self._n_costs_fitted:
+            self._cost_forest = self._fit(self._compiles.costs(), _OTHER_TREES)
+            self._n_costs_fitted = n_known
+        compile_costs = self._cost_forest.predictions(table).mean(axis=0) if self._cost_forest else 1
+        is_compiled = [position in self._compiles for position in positions]
+        return _TRIAL_COST + np.where(is_compiled, 0, compile_costs)
+
+    def _fit(self, targets: Mapping[int, float], trees: int) -> "Forest":
+        """Fit a forest. If there are too many targets, keep the highest, which matter most, and sample the rest."""
+        positions = sorted(targets, key=lambda position: -targets[position])
+        if len(positions) > _MOST_ROWS:
+            half = _MOST_ROWS // 2
+            positions[half:] = self._rng.sample(positions[half:], half)
+        values = [targets[position] for position in positions]
+        return Forest(self._features.of(positions), values, trees, self._rng.getrandbits(32))
+
+
+def _expected_excess(mean: Column, deviation: Column) -> Column:
+    """Return the expected value of `max(0, x)`, where x has a logistic distribution."""
+    scale = deviation * math.sqrt(3) / math.pi
+    excess: Column = scale * np.logaddexp(0, mean / scale)
+    return excess
+
+
+class Forest:
+    """A Forest is a few of scikit-learn's extra trees.
+
+    `ExtraTreesRegressor` spends longer on checks and cloning than these fits take, and hides how the trees disagree.
+    """
+
+    def __init__(self, table: Table, targets: ArrayLike, trees: int, seed: int) -> None:
+        rng = np.random.RandomState(seed)
+        column = np.asarray(targets, dtype=np.float64)
+        with sklearn.config_context(skip_parameter_validation=True):
+            self._trees = [
+                ExtraTreeRegressor(random_state=rng).fit(table, column, check_input=False) for _ in range(trees)
+            ]
+
+    def predictions(self, table: Table) -> NDArray[np.float64]:
+        """Return an array with a row for each tree and a column for each config."""
+        return np.array([tree.tree_.predict(table).ravel() for tree in self._trees])
 
 
 class Features:
-    """Each parameter's rank, a flag for each value that is no number, and the products and ratios of sizes.
+    """Features turns configs into rows of numbers.
 
-    What a kernel needs of a device tends to go by such products, and a tree cannot cut along a diagonal.
+    A row has each parameter's rank, a flag for each value that is not a number, and the products and ratios of sizes.
+    What a kernel needs of a device tends to follow such products, and a tree cannot cut along a diagonal.
     """
 
     def __init__(self, space: Space) -> None:
-        self._ranks = functools.lru_cache(_MOST_REMEMBERED)(space.ranks)
-        self._width = len(space.axes)
-        varied = {n: axis for n, axis in enumerate(space.axes.values()) if len(axis.values) > 1}
-        self._columns = [(n, column) for n, axis in varied.items() for column in _columns(axis)]
-        sizes = [(n, axis.values) for n, axis in varied.items() if _is_size(axis)]
-        longest = sorted(sizes, key=lambda size: -len(size[1]))[:_MOST_PAIRED]
-        self._logs = [(n, _logs(values)) for n, values in longest]
+        self._ranks = functools.lru_cache(_MOST_CACHED_CONFIGS)(space.ranks)
+        self._n_axes = len(space.axes)
+        varied = {index: axis for index, axis in enumerate(space.axes.values()) if len(axis.values) > 1}
+        # Each encoder is kept with the index of its axis.
+        self._encoders = [(index, encoder) for index, axis in varied.items() for encoder in _encoders_of(axis)]
+        sizes = [index for index, axis in varied.items() if _is_size(axis)]
+        sizes.sort(key=lambda index: -len(varied[index].values))
+        self._log_encoders = [(index, _log_encoder(varied[index].values)) for index in sizes[:_MOST_PAIRED_AXES]]
 
     def of(self, positions: Iterable[int]) -> Table:
+        """Return a row for each of these configs."""
         rows = [self._ranks(position) for position in positions]
-        ranks = np.array(rows, dtype=np.intp).reshape(len(rows), self._width)
-        logs = [column(ranks[:, n]) for n, column in self._logs]
-        columns = [column(ranks[:, n]) for n, column in self._columns]
+        ranks = np.array(rows, dtype=np.intp).reshape(len(rows), self._n_axes)
+        columns = [encoder(ranks[:, index]) for index, encoder in self._encoders]
+        logs = [encoder(ranks[:, index]) for index, encoder in self._log_encoders]
         for one, other in itertools.combinations(logs, 2):
             columns += [one + other, one - other]
-        columns.append(sum(logs, np.zeros(len(rows))))
+        columns.append(sum(logs, np.zeros(len(rows))))  # the product of all sizes
         return np.column_stack(columns).astype(np.float32)
 
 
 def _is_size(axis: Axis) -> bool:
+    """Return whether all of an axis's values are positive, finite numbers."""
     return axis.ordered and axis.values[0] > 0 and axis.values[-1] < math.inf
 
 
-def _logs(values: Sequence[Any]) -> Encoder:
+def _log_encoder(values: Sequence[Any]) -> Encoder:
     if isinstance(values, range):  # it may be too long to list
         return lambda ranks: np.log2(float(values.start) + float(values.step) * ranks)
     return np.array([math.log2(value) for value in values]).take
 
 
-def _columns(axis: Axis) -> list[Encoder]:
+def _encoders_of(axis: Axis) -> list[Encoder]:
+    """Return an encoder of the order of an axis's values, and one of a flag for each value that is not a number."""
     if axis.ordered or len(axis.values) == 2:
         return [lambda ranks: ranks.astype(np.float64)]
-    ranks = np.arange(len(axis.values))
-    # Numbers keep their order beside a None, which is what a missing parameter has.
-    numbers = sorted((n for n, value in enumerate(axis.values) if is_number(value)), key=axis.values.__getitem__)
-    others = [n for n, value in enumerate(axis.values) if not is_number(value)]
-    flags = [(ranks == n).astype(np.float64) for n in others] if len(others) <= _MOST_FLAGS else []
-    return [table.take for table in (np.argsort(others + numbers).astype(np.float64), *flags)]
-
-
-class Forest:
-    """`ExtraTreesRegressor` spends longer on checks and cloning than these fits take, and hides the trees' spread."""
-
-    def __init__(self, table: Table, targets: ArrayLike, trees: int, seed: int) -> None:
-        chance, column = np.random.RandomState(seed), np.asarray(targets, dtype=np.float64)
-        with sklearn.config_context(skip_parameter_validation=True):
-            self._trees = [
-                ExtraTreeRegressor(random_state=chance).fit(table, column, check_input=False) for _ in range(trees)
-            ]
-
-    def guesses(self, table: Table) -> NDArray[np.float64]:
-        """A row for each tree."""
-        return np.array([tree.tree_.predict(table).ravel() for tree in self._trees])
-
-
-Column = NDArray[np.float64]
-_SPEED_TREES, _OTHER_TREES = 24, 8
-_MOST_ROWS = 400  # in a fit
-_GROWTH = 1.05  # of the known compile times, between fits
-_TRIAL_COST = 1.0  # in typical compiles: what a trial takes of the device and of the budget
-_LEAST_DOUBT, _LEAST_CHANCE = 0.02, 0.02  # trees that agree may still be wrong
-_WITNESSES = 4  # cases whose failures count for another
-_TICK_US = 1e-3  # so that a time of 0 has a ratio
-
-
-class Model:
-    """Three forests: of a case's speeds, of its failures, and of compile times."""
-
-    def __init__(self, space: Space, records: Sequence[Record], compiles: Compiles, seed: int) -> None:
-        self._compiles = compiles
-        self._features, self._records, self._chance = Features(space), records, random.Random(f"model {seed}")
-        self._costs: Forest | None = None
-        self._costs_known = 0
-
-    def worth(self, case: int, positions: Sequence[int], daring: float) -> Column:
-        """The expected gain in speed for each unit of cost. It fits anew, and the case must have had a success.
-
-        `daring`, from 0 to 1, is how much it counts in a config's favour that the trees disagree about it.
-        """
-        table = self._features.of(positions)
-        # The chance counts twice: no speeds are known where configs fail, so the trees are hopeful there.
-        return self._gains(case, table, daring) * self._chances(case, table) ** 2 / self._cost(positions, table)
-
-    def _gains(self, case: int, table: Table, daring: float) -> Column:
-        record = self._records[case]
-        best = record.times[record.ranking[0]] + _TICK_US
-        # Speeds rather than times, so that the trees tell the fast configs apart rather than the slow ones.
-        speeds = {each: (best / (record.times[each] + _TICK_US)) ** 2 for each in record.ranking}
-        guesses = self._fit(speeds, _SPEED_TREES).guesses(table)
-        return _expected_excess(guesses.mean(axis=0) - 1, daring * guesses.std(axis=0) + _LEAST_DOUBT)
-
-    def _chances(self, case: int, table: Table) -> Column:
-        """Of running well. Other cases' verdicts fill in for its own."""
-        failures = self._records[case].failures
-        for other in nearest(self._records, case, _WITNESSES):
-            failures = other.failures | failures
-        if not any(failures.values()):
-            return np.ones(len(table))
-        risks: Column = self._fit(failures, _OTHER_TREES).guesses(table).mean(axis=0)
-        return np.maximum(_LEAST_CHANCE, 1 - risks)
-
-    def _cost(self, positions: Sequence[int], table: Table) -> Column:
-        if len(self._compiles.seconds) > _GROWTH * self._costs_known:
-            self._costs = self._fit(self._compiles.costs(), _OTHER_TREES)
-            self._costs_known = len(self._compiles.seconds)
-        compiles = self._costs.guesses(table).mean(axis=0) if self._costs else 1
-        return _TRIAL_COST + np.where([position in self._compiles for position in positions], 0, compiles)
-
-    def _fit(self, targets: Mapping[int, float], trees: int) -> Forest:
-        """If there are too many, it keeps the highest, which are the ones that matter, and a sample of the rest."""
-        rows, half = sorted(targets, key=lambda row: -targets[row]), _MOST_ROWS // 2
-        if len(rows) > _MOST_ROWS:
-            rows[half:] = self._chance.sample(rows[half:], half)
-        return Forest(self._features.of(rows), [targets[row] for row in rows], trees, self._chance.getrandbits(32))
-
-
-def _expected_excess(mean: Column, deviation: Column) -> Column:
-    """Over 0, of a logistic distribution."""
-    scale = deviation * math.sqrt(3) / math.pi
-    excess: Column = scale * np.logaddexp(0, mean / scale)
-    return excess
+    # Numbers keep their order beside a None, which is the value of a missing parameter.
+    numbers = [rank for rank, value in enumerate(axis.values) if is_number(value)]
+    numbers.sort(key=axis.values.__getitem__)
+    others = [rank for rank, value in enumerate(axis.values) if not is_number(value)]
+    features = [np.argsort(others + numbers).astype(np.float64)]
+    if len(others) <= _MOST_FLAGS:
+        all_ranks = np.arange(len(axis.values))
+        features += [(all_ranks == rank).astype(np.float64) for rank in others]
+    return [by_rank.take for by_rank in features]
