@@ -1,1 +1,4 @@
-"""What crosses a socket between clients, coordinators and workers."""
+"""This package defines what crosses a socket between clients, coordinators, nodes and workers.
+
+It imports neither torch nor Triton.
+"""

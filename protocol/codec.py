@@ -1,30 +1,65 @@
-"""Messages as msgpack frames of `[version, tag, fields]`. msgspec checks the fields against their annotations."""
+"""The codec turns messages into frames of bytes and back. It does no I/O.
+
+A frame is the msgpack of `[version, tag, fields]`, and msgspec checks the fields against their annotations. A small
+blob is written into its field. A large one is only named there, and a `Link` sends it ahead of the message in chunks.
+"""
 
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgpack
 import msgspec
 
-from tunepool.protocol import codec, limits
-from tunepool.protocol.messages import TAG_FIELD, VERSION, Chunk, ForgetBlobs, Load, Message, Release, StoreUpdates
+from tunepool.protocol import limits
+from tunepool.protocol.messages import (
+    TAG_FIELD,
+    VERSION,
+    Chunk,
+    ForgetBlobs,
+    Heartbeat,
+    Load,
+    Message,
+    Phase,
+    Progress,
+    Release,
+    StoreUpdates,
+)
 from tunepool.protocol.types import Blob
 
-INLINE_BLOB_BYTES = 2048
+INLINE_BLOB_BYTES = 2048  # a larger blob is sent in chunks
+CHUNK_BYTES = 4 << 20
+
 _MESSAGE_TYPES: dict[object, type[Message]] = {kind.__struct_config__.tag: kind for kind in Message.__subclasses__()}
-# Paths and environment variables may hold lone surrogates.
-_UNICODE_ERRORS = "surrogatepass"
+_UNICODE_ERRORS = "surrogatepass"  # paths and environment variables may hold lone surrogates
 _TOO_DEEP = f"a message is nested deeper than the limit of {limits.NESTING} levels"
-_LONGEST_COMPLAINT = 500  # msgspec quotes the value that it refuses, however long that is
+_LONGEST_ERROR_TEXT = 500  # msgspec quotes the value that it refuses, however long that is
+_SHORT_FRAME_BYTES = 64  # a longer frame is none of the frequent messages, and is not worth hashing
+
+# ZeroMQ delivers these frames together: a message, and after a Chunk its bytes, which are sent without being copied.
+Frames = Sequence[bytes | memoryview]
 
 
 class ProtocolError(Exception):
     """The bytes are not a message of this version."""
 
 
+def _frame_of(message: Message, write_blob: Callable[[Blob], bytes | str] | None = None) -> bytes:
+    fields = msgspec.to_builtins(message, builtin_types=(bytes,), enc_hook=write_blob)
+    tag = fields.pop(TAG_FIELD)
+    frame: bytes = msgpack.packb([VERSION, tag, fields], unicode_errors=_UNICODE_ERRORS)
+    return frame
+
+
+# Most messages are one of these few, so they are looked up instead of being encoded and decoded.
+_FREQUENT_FRAMES = {message: _frame_of(message) for message in (Heartbeat(), *map(Progress, Phase))}
+_FREQUENT_MESSAGES: dict[object, Message] = {frame: message for message, frame in _FREQUENT_FRAMES.items()}
+
+
 def encode(message: Message) -> tuple[bytes, list[Blob]]:
     """Return the message's frame, and the large blobs that the frame only names."""
+    if type(message) in (Progress, Heartbeat):
+        return _FREQUENT_FRAMES[message], []
     named: list[Blob] = []
 
     def write_blob(blob: Blob) -> bytes | str:
@@ -33,13 +68,13 @@ def encode(message: Message) -> tuple[bytes, list[Blob]]:
         named.append(blob)
         return blob.name
 
-    fields = msgspec.to_builtins(message, builtin_types=(bytes,), enc_hook=write_blob)
-    tag = fields.pop(TAG_FIELD)
-    return msgpack.packb([VERSION, tag, fields], unicode_errors=_UNICODE_ERRORS), named
+    return _frame_of(message, write_blob), named
 
 
 def decode(frame: bytes | memoryview, blobs: Mapping[str, Blob]) -> Message:
-    """Return the message in a frame. `blobs` holds those that have arrived, by name."""
+    """Return the message in a frame. `blobs` holds the large blobs that have arrived, by name."""
+    if len(frame) < _SHORT_FRAME_BYTES and frame in _FREQUENT_MESSAGES:
+        return _FREQUENT_MESSAGES[frame]
     try:
         envelope = msgpack.unpackb(frame, unicode_errors=_UNICODE_ERRORS)
     except (msgpack.StackError, RecursionError) as error:
@@ -49,12 +84,13 @@ def decode(frame: bytes | memoryview, blobs: Mapping[str, Blob]) -> Message:
     try:
         return _message_in(envelope, blobs)
     except ProtocolError:
-        if _is_too_deep(envelope):  # no well-formed message is, so only the others are measured
+        if _is_too_deep(envelope):  # a valid message is never too deep, so only invalid ones are measured
             raise ProtocolError(_TOO_DEEP) from None
         raise
 
 
 def _message_in(envelope: Any, blobs: Mapping[str, Blob]) -> Message:
+    """Check an unpacked frame, and convert it to a message."""
     if type(envelope) is not list or len(envelope) != 3 or type(envelope[0]) is not int:
         raise ProtocolError("not a tunepool message: expected a version, a type and its fields")
     version, tag, fields = envelope
@@ -73,58 +109,67 @@ def _message_in(envelope: Any, blobs: Mapping[str, Blob]) -> Message:
     try:
         return msgspec.convert(fields, _MESSAGE_TYPES[tag], builtin_types=(bytes,), dec_hook=read_blob)
     except (msgspec.ValidationError, UnicodeError) as error:
-        raise ProtocolError(f"malformed {tag}: {str(error)[:_LONGEST_COMPLAINT]}") from None
+        raise ProtocolError(f"malformed {tag}: {str(error)[:_LONGEST_ERROR_TEXT]}") from None
 
 
 def _is_too_deep(value: object) -> bool:
+    """Return whether the lists and dicts in a value are nested deeper than the limit."""
     level = [value]
     for _ in range(limits.NESTING):
-        containers = (each.values() if type(each) is dict else each for each in level if isinstance(each, list | dict))
-        level = [item for container in containers for item in container]
-    return any(isinstance(each, list | dict) for each in level)
-
-
-CHUNK_BYTES = 4 << 20
-
-# What ZeroMQ delivers at once: a message, and after a Chunk its bytes, which are sent without being copied.
-Frames = Sequence[bytes | memoryview]
+        below: list[object] = []
+        for item in level:
+            if isinstance(item, dict):
+                below += item.values()
+            elif isinstance(item, list):
+                below += item
+        level = below
+    return any(isinstance(item, list | dict) for item in level)
 
 
 class Link:
+    """A Link is one end of a connection. It remembers the large blobs that have crossed, so that each crosses once."""
+
     def __init__(self) -> None:
         self._sent: set[str] = set()
         self._received: dict[str, Blob] = {}
-        self._chunks: list[bytes | memoryview] = []
+        self._chunks: list[bytes | memoryview] = []  # the parts so far of the blob that is arriving
 
     def write(self, message: Message) -> Iterator[Frames]:
-        frame, blobs = codec.encode(message)
+        """Yield all that must be sent for a message, beginning with the blobs that the other end lacks."""
+        frame, blobs = encode(message)
         for blob in blobs:
             if blob.name not in self._sent:
                 self._sent.add(blob.name)
-                for start in range(0, len(blob.data), CHUNK_BYTES):
-                    end = start + CHUNK_BYTES
-                    yield codec.encode(Chunk(blob.name, end >= len(blob.data)))[0], memoryview(blob.data)[start:end]
+                yield from _chunks_of(blob)
         yield (frame,)
-        # What came with these is not needed again.
+        # The blobs that came with these messages are not needed again.
         if isinstance(message, Load | Release) or (blobs and isinstance(message, StoreUpdates)):
             yield from self.write(ForgetBlobs())
         elif isinstance(message, ForgetBlobs):
             self._sent.clear()
 
     def read(self, parts: Frames) -> Message | None:
-        """Return None for what is the link's own business."""
+        """Return the message in some frames, or None if they concern only the link itself."""
         if len(parts) == 1 and not parts[0]:
-            return None  # a probe, for whether the connection is still there
-        message = codec.decode(parts[0], self._received)
-        if len(parts) != (expected := 2 if isinstance(message, Chunk) else 1):
-            raise codec.ProtocolError(f"{type(message).__name__} has {expected} frames, not {len(parts)}")
+            return None  # an empty frame only tests whether the connection is still there
+        message = decode(parts[0], self._received)
+        expected = 2 if isinstance(message, Chunk) else 1
+        if len(parts) != expected:
+            raise ProtocolError(f"{type(message).__name__} has {expected} frames, not {len(parts)}")
         if isinstance(message, ForgetBlobs):
             self._received.clear()
-        elif isinstance(message, Chunk):
+            return None
+        if isinstance(message, Chunk):
             self._chunks.append(parts[1])
             if message.last:
                 self._received[message.name] = Blob(b"".join(self._chunks), message.name)
                 self._chunks.clear()
-        else:
-            return message
-        return None
+            return None
+        return message
+
+
+def _chunks_of(blob: Blob) -> Iterator[Frames]:
+    for start in range(0, len(blob.data), CHUNK_BYTES):
+        end = start + CHUNK_BYTES
+        header, _ = encode(Chunk(blob.name, last=end >= len(blob.data)))
+        yield header, memoryview(blob.data)[start:end]

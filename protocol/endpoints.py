@@ -1,4 +1,8 @@
-"""Where a coordinator listens, and the CURVE keys with which a peer reaches it over TCP."""
+"""An endpoint is the address at which a coordinator listens, with the keys that a peer needs to reach it.
+
+An address is `ipc:///PATH` or `tcp://HOST:PORT`. The permissions of its folder protect a Unix socket. CURVE protects
+TCP, and its keys are kept in ZeroMQ's certificate files.
+"""
 
 import os
 import re
@@ -15,93 +19,55 @@ from zmq.utils import z85
 
 from tunepool.protocol.errors import BadValue
 
-PUBLIC_SUFFIX, SECRET_SUFFIX = ".key", ".key_secret"
+PUBLIC_SUFFIX = ".key"
+SECRET_SUFFIX = ".key_secret"
+
 _KEY_BYTES = 32
-
-
-@dataclass(frozen=True)
-class KeyPair:
-    public: str
-    secret: str = field(repr=False)
-
-    @classmethod
-    def new(cls) -> "KeyPair":
-        return cls(*(key.decode() for key in zmq.curve_keypair()))
-
-
-def read_pair(path: str | os.PathLike[str]) -> KeyPair:
-    public, secret = _read(path)
-    if secret is None:
-        raise BadValue(f"{path} holds no secret key: give the file that ends in {SECRET_SUFFIX}")
-    if zmq.curve_public(secret) != public:
-        raise BadValue(f"{path} is damaged: its public key does not belong to its secret key")
-    return KeyPair(public.decode(), secret.decode())
-
-
-def read_public(path: str | os.PathLike[str]) -> str:
-    return _read(path)[0].decode()
-
-
-def public_keys_in(folder: Path, on_error: Callable[[str], None]) -> set[str]:
-    """A file that cannot be read allows nobody, and bars nobody else."""
-    keys = set()
-    for path in folder.glob(f"*{PUBLIC_SUFFIX}"):
-        try:
-            keys.add(read_public(path))
-        except ValueError as error:
-            on_error(str(error))
-    return keys
-
-
-def _read(path: str | os.PathLike[str]) -> tuple[bytes, bytes | None]:
-    path = Path(path).expanduser()
-    try:
-        path.stat()  # for the system's own words
-        public, secret = load_certificate(path)
-    except OSError as error:
-        raise BadValue(f"cannot read the key {path}: {error.strerror or error}") from error
-    except (ValueError, IndexError) as error:
-        raise BadValue(f"{path} is no key file of `tunepool keygen`") from error
-    if not all(map(_is_key, (public, public if secret is None else secret))):
-        raise BadValue(f"{path} is damaged: a key is 40 characters of Z85")
-    return public, secret
-
-
-def _is_key(text: bytes) -> bool:
-    try:
-        return len(z85.decode(text)) == _KEY_BYTES
-    except (ValueError, KeyError, struct.error):
-        return False
-
-
-_TCP = re.compile(r"tcp://(\[[0-9a-fA-F:.]+\]|[\w.*-]+):(\d{1,5})", re.ASCII)
-_LONGEST_PATH = 107  # bytes, for a Unix socket
+_TCP_ADDRESS = re.compile(r"tcp://(\[[0-9a-fA-F:.]+\]|[\w.*-]+):(\d{1,5})", re.ASCII)
+_LONGEST_SOCKET_PATH = 107  # bytes
 
 FilePath = str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
+class KeyPair:
+    """A KeyPair is the CURVE identity of one peer. Both keys are Z85 text."""
+
+    public: str
+    secret: str = field(repr=False)
+
+    @classmethod
+    def new(cls) -> "KeyPair":
+        public, secret = zmq.curve_keypair()
+        return cls(public.decode(), secret.decode())
+
+
+@dataclass(frozen=True)
 class Endpoint:
+    """An Endpoint holds all that a peer needs in order to connect to a coordinator."""
+
     address: str
-    keys: KeyPair | None = None
-    server_key: str | None = None
+    keys: KeyPair | None = None  # the peer's own keys, for TCP
+    server_key: str | None = None  # the coordinator's public key, for TCP
     private: bool = False  # the pool is a child of its one client, which watches its processes
 
 
 def default_address() -> str:
-    """The same in every shell of one user, as TMPDIR and XDG_RUNTIME_DIR are not."""
+    """Return this user's default daemon address. It ignores TMPDIR and XDG_RUNTIME_DIR, which vary between shells."""
     return f"ipc:///tmp/tunepool-daemon-{os.getuid()}/socket"
 
 
 def checked(address: object) -> str:
+    """Return the address if it is well formed, and raise an error that says how to write one if not."""
     if not isinstance(address, str):
         raise TypeError(f"an address must be a string, not {address!r}")
-    if (found := _TCP.fullmatch(address)) and int(found[2]) < 1 << 16:
+    tcp = _TCP_ADDRESS.fullmatch(address)
+    if tcp and int(tcp[2]) < 1 << 16:
         return address
     if not address.startswith("ipc:///") or address.endswith("/") or "\0" in address:
         raise BadValue(f"{address!r} is no address: write tcp://HOST:PORT, or ipc:///ABSOLUTE/PATH")
-    if len(os.fsencode(socket_path(address))) > _LONGEST_PATH:
-        raise BadValue(f"{address} is too long: the path of a Unix socket holds {_LONGEST_PATH} bytes")
+    if len(os.fsencode(socket_path(address))) > _LONGEST_SOCKET_PATH:
+        raise BadValue(f"{address} is too long: the path of a Unix socket holds {_LONGEST_SOCKET_PATH} bytes")
     return address
 
 
@@ -115,15 +81,20 @@ def host_and_port(address: str) -> tuple[str, int]:
 
 
 def resolved(address: str) -> str:
-    """With a number for its host, IPv4 if it has one. ZeroMQ listens on no name, and is silent about an unknown one."""
+    """Return a TCP address with its host name replaced by an IP address, which is IPv4 if the host has one.
+
+    ZeroMQ cannot listen on a name, and reports nothing when it connects to an unknown one.
+    """
     host, port = host_and_port(address)
     if host == "*":
         return address
     try:
-        family, *_, place = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda each: each[0])
+        candidates = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise OSError(f"cannot look up the host {host}: {getattr(error, 'strerror', error)}") from error
-    return f"tcp://[{place[0]}]:{port}" if family == socket.AF_INET6 else f"tcp://{place[0]}:{port}"
+    family, _, _, _, socket_address = min(candidates, key=lambda candidate: candidate[0])  # AF_INET < AF_INET6
+    ip = socket_address[0]
+    return f"tcp://[{ip}]:{port}" if family == socket.AF_INET6 else f"tcp://{ip}:{port}"
 
 
 def socket_path(address: str) -> Path:
@@ -131,8 +102,60 @@ def socket_path(address: str) -> Path:
 
 
 def require_private_folder(address: str) -> None:
-    """Nothing else guards a Unix socket. Each end runs code that the other sends, so both check."""
+    """Raise PermissionError unless only this user can enter the folder of a Unix socket.
+
+    Nothing else protects the socket. Each end runs code that the other sends, so both ends check.
+    """
     folder = socket_path(address).parent
     found = folder.stat()
     if {found.st_uid, folder.lstat().st_uid} != {os.getuid()} or stat.S_IMODE(found.st_mode) & 0o077:
         raise PermissionError(f"the folder of {address} must be yours and have mode 0700; other users connect by TCP")
+
+
+def read_pair(path: FilePath) -> KeyPair:
+    """Read both keys from a secret key file, and check that they belong together."""
+    public, secret = _read_key_file(path)
+    if secret is None:
+        raise BadValue(f"{path} holds no secret key: give the file that ends in {SECRET_SUFFIX}")
+    if zmq.curve_public(secret) != public:
+        raise BadValue(f"{path} is damaged: its public key does not belong to its secret key")
+    return KeyPair(public.decode(), secret.decode())
+
+
+def read_public(path: FilePath) -> str:
+    """Read the public key from a public or secret key file."""
+    public, _ = _read_key_file(path)
+    return public.decode()
+
+
+def public_keys_in(folder: Path, on_error: Callable[[str], None]) -> set[str]:
+    """Return the public keys in a folder. A file that cannot be read is reported to `on_error` and skipped."""
+    keys = set()
+    for path in folder.glob(f"*{PUBLIC_SUFFIX}"):
+        try:
+            keys.add(read_public(path))
+        except ValueError as error:
+            on_error(str(error))
+    return keys
+
+
+def _read_key_file(path: FilePath) -> tuple[bytes, bytes | None]:
+    """Return the public key in a certificate file, and the secret key if the file has one."""
+    path = Path(path).expanduser()
+    try:
+        path.stat()  # this raises the system's own error, which names the cause
+        public, secret = load_certificate(path)
+    except OSError as error:
+        raise BadValue(f"cannot read the key {path}: {error.strerror or error}") from error
+    except (ValueError, IndexError) as error:
+        raise BadValue(f"{path} is no key file of `tunepool keygen`") from error
+    if not _is_key(public) or (secret is not None and not _is_key(secret)):
+        raise BadValue(f"{path} is damaged: a key is 40 characters of Z85")
+    return public, secret
+
+
+def _is_key(text: bytes) -> bool:
+    try:
+        return len(z85.decode(text)) == _KEY_BYTES
+    except (ValueError, KeyError, struct.error):
+        return False

@@ -1,20 +1,20 @@
-"""The errors by which an autotuner decides whether to raise or to fall back."""
+"""These errors tell an autotuner whether to raise or to fall back to tuning in the caller."""
 
 
 class UsageError(Exception):
-    """A setting, an option or a call of the user's is wrong. It is raised, and never leads to the fallback."""
+    """One of the user's settings, options or calls is wrong. This error never leads to the fallback."""
 
 
 class BadValue(UsageError, ValueError):
-    pass
+    """The user has given a value that is not allowed."""
 
 
 class BadType(UsageError, TypeError):
-    pass
+    """The user has given a value of the wrong type."""
 
 
 class BadState(UsageError, RuntimeError):
-    """The call cannot be served now, or in this process."""
+    """The user's call cannot be served now, or cannot be served in this process."""
 
 
 class PoolKeepsDying(RuntimeError):

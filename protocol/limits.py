@@ -1,18 +1,21 @@
-"""What a daemon accepts. A private pool has no limits but that on nesting."""
+"""These are the limits on what a daemon accepts. Only the limit on nesting applies to a private pool too."""
 
-MESSAGE_BYTES = 64 << 20  # bulk bytes travel in chunks, and are no part of a message
-NESTING = 16
+MESSAGE_BYTES = 64 << 20  # large blobs travel in chunks, and do not count towards this
+NESTING = 16  # levels of lists and dicts in one message
 CONFIGS_PER_SEARCH = 100_000
-QUEUED_BYTES = 16 << 30  # by default; of all clients together
-WORKERS_PER_NODE = 4096  # its cores and its devices
+QUEUED_BYTES = 16 << 30  # the default limit for all clients together
+WORKERS_PER_NODE = 4096  # the node's cores plus its devices
+
+TOO_MANY_CONFIGS = f"a daemon takes at most {CONFIGS_PER_SEARCH:,} configs in one search"
 
 
 def size_of(count: int) -> str:
-    return f"{count / (1 << 30):,.1f} GiB" if count >= 1 << 30 else f"{count / (1 << 20):,.1f} MiB"
+    """Format a number of bytes in MiB or GiB."""
+    if count >= 1 << 30:
+        return f"{count / (1 << 30):,.1f} GiB"
+    return f"{count / (1 << 20):,.1f} MiB"
 
 
 def message_too_large(size: int) -> str:
+    """Return the error text for a message of `size` bytes, which is over the limit."""
     return f"a message of {size:,} bytes is over the limit of {size_of(MESSAGE_BYTES)}"
-
-
-TOO_MANY_CONFIGS = f"a daemon takes at most {CONFIGS_PER_SEARCH:,} configs in one search"

@@ -1,4 +1,9 @@
-"""Every message on the wire. A worker takes its orders in turn, and gives each one answer."""
+"""This file defines every message on the wire.
+
+Clients, nodes and workers each talk only to the coordinator. A worker takes its orders (`Build`, `Load` and `Run`) in
+turn, and gives each one answer. In all messages, `search` is the id that the client gave its search, and `job` is the
+number of a job within that search.
+"""
 
 import enum
 from dataclasses import dataclass
@@ -30,161 +35,176 @@ HEARTBEAT_SECONDS = 0.25
 
 
 class Message(Struct, frozen=True, forbid_unknown_fields=True, tag_field=TAG_FIELD):
-    """This is the base of all messages. Each has a tag, by which the wire knows it whatever its class is called."""
+    """Message is the base of all messages. The wire knows each by its tag, whatever its class is called."""
 
 
-# Between the two ends of any link.
+# Messages that any connection may carry.
 
 
 class Chunk(Message, frozen=True, tag="Chunk"):
-    """Its bytes follow in a second frame."""
+    """Either end sends a piece of a large blob, ahead of the message that names it. The bytes are in a second frame."""
 
-    name: str
+    name: str  # the blob's name
     last: bool
 
 
 class ForgetBlobs(Message, frozen=True, tag="ForgetBlobs"):
-    pass
+    """Either end tells the other to drop the blobs that it has received. They are sent again if they are needed."""
 
 
 class Refusal(Message, frozen=True, tag="Refusal"):
-    """From the coordinator, which reads nothing more of that connection."""
+    """The coordinator refuses a peer or one of its messages, and reads nothing more from that connection."""
 
     reason: str
 
 
-# From a client.
+# Messages from a client to the coordinator.
 
 
 class OpenSearch(Message, frozen=True, tag="OpenSearch"):
+    """A client begins a search, and sends all that its jobs have in common."""
+
     search: str
     problem: Problem
-    stored: bool  # False: nothing is read from the store or written to it
-    since: float  # what was stored before this time is ignored
-    resumes: float | None  # when it first began, if that was under a coordinator that has died
+    stored: bool  # if False, nothing is read from the store or written to it
+    since: float  # results that were stored before this time are ignored
+    resumes: float | None  # when the search first began, if that was under a coordinator that has died
     published: tuple[str, ...]  # the trials whose winner's folder the client has
-    devices: tuple[str, ...]  # none for all of the problem's model
+    devices: tuple[str, ...]  # the ids of those to use; empty means all devices of the problem's model
     environment: Environment
-    program: Blob
+    program: Blob  # a pickled WorkloadPayload
     regions: tuple[Region, ...]
-    timeout: float
-    compile_timeout: float
-    wants_artifacts: bool
-    checking: Checking | None
+    timeout: float  # seconds
+    compile_timeout: float  # seconds
+    wants_artifacts: bool  # SearchDone is to carry the winner's artifacts
+    checking: Checking | None  # None if outputs are not checked
     timing: TimingMode
     versions: Versions
     pool: PoolKind = PoolKind.PRIVATE
-    known: Blob | None = None  # for a daemon: what the client's own store has, as the lines of a journal
-    steered: bool = False  # the client adds jobs as results come in, and is told the Staffing
-    sweep: str = ""  # searches of one sweep keep each other's artifacts
+    known: Blob | None = None  # for a daemon, the results in the client's own store, as journal lines
+    steered: bool = False  # the client adds jobs as results come in, and is sent WorkerCount and Straggling
+    sweep: str = ""  # searches with the same sweep id share their artifacts
     wants_timeline: bool = False
 
 
 class AddJobs(Message, frozen=True, tag="AddJobs"):
-    """Jobs are numbered from 0, in the order in which they are added."""
+    """A client adds jobs to its search. They are numbered from 0, in the order in which they are added."""
 
     search: str
     jobs: tuple[Job, ...]
 
 
 class FinishSearch(Message, frozen=True, tag="FinishSearch"):
+    """A client says that it will add no more jobs, so that the search can name a winner."""
+
     search: str
     drop_pending: bool = False  # jobs that are still waiting for their first launch are dropped, and get no outcome
 
 
 class RegionContents(Message, frozen=True, tag="RegionContents"):
+    """A client answers `ContentsWanted` with the bytes of each of its search's regions."""
+
     search: str
     contents: tuple[Blob, ...]
 
 
 class Goodbye(Message, frozen=True, tag="Goodbye"):
-    """Cancels the client's unfinished searches."""
+    """A client leaves, which cancels its unfinished searches."""
 
 
 class AskStatus(Message, frozen=True, tag="AskStatus"):
-    pass
+    """A client asks for a `StatusReport`."""
 
 
 class Forget(Message, frozen=True, tag="Forget"):
-    """Clears results from the coordinator's store."""
+    """A client asks the coordinator to clear results from its store. The answer is `Forgotten`."""
 
     problems: tuple[Problem, ...]
-    trial: str | None  # only this one's verdicts
+    trial: str | None  # if given, only this trial's verdicts are cleared
 
 
-# To a client.
+# Messages from the coordinator to a client.
 
 
 class StatusReport(Message, frozen=True, tag="StatusReport"):
+    """The coordinator answers `AskStatus` with a snapshot of the pool."""
+
     status: PoolStatus
 
 
 class Forgotten(Message, frozen=True, tag="Forgotten"):
-    pass
+    """The coordinator confirms that it has carried out a `Forget`."""
 
 
 class StoreUpdates(Message, frozen=True, tag="StoreUpdates"):
-    """From a daemon, for the client's own store: the lines of a journal."""
+    """A daemon's coordinator sends a client the changes to make in the client's own store, as journal lines."""
 
     search: str
     lines: Blob
 
 
 class TrialDone(Message, frozen=True, tag="TrialDone"):
-    """Sent again whenever the race learns more about the job."""
+    """The coordinator tells a client the outcome of a job, and sends it again whenever the race learns more."""
 
     search: str
     job: int
     outcome: Outcome
     compile_seconds: float = 0
-    stored: bool = False  # it has not run in this search
+    stored: bool = False  # the outcome comes from the store, and the job has not run in this search
 
 
 class Straggling(Message, frozen=True, tag="Straggling"):
-    """A steered search's job waits for a compile that has taken far longer than its others."""
+    """The coordinator tells the client of a steered search that a job's compile is far slower than the others."""
 
     search: str
     job: int
 
 
 class WorkerCount(Message, frozen=True, tag="WorkerCount"):
-    """How many workers the search can have at once, compiling or timing. Sent again whenever that changes."""
+    """The coordinator tells the client of a steered search how many workers the search can have at once.
+
+    Both compile workers and device workers count. The message is sent again whenever the number changes.
+    """
 
     search: str
     workers: int
 
 
 class Timeline(Message, frozen=True, tag="Timeline"):
-    """More of it."""
+    """The coordinator tells a client what workers have done for its search since the last such message."""
 
     search: str
     activities: tuple[Activity, ...]
 
 
 class ContentsWanted(Message, frozen=True, tag="ContentsWanted"):
-    """The regions cannot be reached through CUDA IPC. Also a worker's answer to Load."""
+    """A worker answers `Load` that CUDA IPC cannot reach the regions, and the coordinator asks the client for them."""
 
     search: str
 
 
 class Notice(Message, frozen=True, tag="Notice"):
+    """The coordinator sends a client a warning or an error to show to the user."""
+
     text: str
     is_error: bool = False
-    output: str = ""  # the one that the user may want to have ignored
-    once: bool = False  # it is about the kernel, and is not repeated for each of its keys
+    output: str = ""  # the output that the text is about, which the user may want to ignore
+    once: bool = False  # the text is about the kernel, so it is not repeated for each of the kernel's keys
 
 
 class SearchDone(Message, frozen=True, tag="SearchDone"):
+    """The coordinator tells a client that its search has ended, and which job has won, if any."""
+
     search: str
     winner: int | None
     cache_hit: bool
     artifacts: dict[str, Blob] | None  # None if they are not wanted, or if the client's folder is up to date
-    unverified_reason: str  # why the checks do not vouch for the winner; empty if they do
-    reference_us: float | None
+    unverified_reason: str  # why the checks could not verify the winner; empty if they did
+    reference_us: float | None  # the time of the check's reference, if it was timed
 
 
 class SearchFailed(Message, frozen=True, tag="SearchFailed"):
-    """The search cannot go on, through no fault of any config."""
+    """The coordinator tells a client that its search cannot go on, through no fault of any config."""
 
     search: str
     reason: str
@@ -192,148 +212,177 @@ class SearchFailed(Message, frozen=True, tag="SearchFailed"):
     in_users_code: bool = False
 
 
-# Between a node and the coordinator.
+# Messages between a node and the coordinator.
 
 
 class NodeJoined(Message, frozen=True, tag="NodeJoined"):
+    """A node offers its devices and cores to the coordinator. The answer is `Welcome`."""
+
     devices: tuple[Device, ...]
     cores: int
     versions: Versions
-    name: str  # another one for each connection
+    name: str  # a node takes a new name for each connection
 
 
 class Welcome(Message, frozen=True, tag="Welcome"):
-    pass
+    """The coordinator accepts a node."""
 
 
 class Heartbeat(Message, frozen=True, tag="Heartbeat"):
-    pass
+    """A node tells the coordinator that it is alive, every `HEARTBEAT_SECONDS`."""
 
 
 class NodeLeaving(Message, frozen=True, tag="NodeLeaving"):
-    """It is dismissed once its workers have finished what they hold."""
+    """A node asks for no more work. The coordinator dismisses it once its workers have finished their orders."""
 
 
 class Dismissed(Message, frozen=True, tag="Dismissed"):
-    """The coordinator has forgotten the node and its workers. It may join again."""
+    """The coordinator tells a node that it has forgotten the node and its workers. The node may join again."""
 
     reason: str
 
 
 class StartWorker(Message, frozen=True, tag="StartWorker"):
-    """A name is never used twice, so it is also the worker's generation."""
+    """The coordinator tells a node to start a worker.
+
+    A worker's name is never used twice, so a late message from a stopped worker cannot be taken for its successor's.
+    """
 
     worker: str
     device: Device | None  # None for a compile worker
 
 
 class StopWorker(Message, frozen=True, tag="StopWorker"):
+    """The coordinator tells a node to kill a worker."""
+
     worker: str
 
 
 class WorkerExited(Message, frozen=True, tag="WorkerExited"):
-    """Sent once the worker and all that it started have been reaped."""
+    """A node reports that a worker has ended, once the worker and all processes that it started have been reaped."""
 
     worker: str
-    returncode: int  # minus the signal, if one ended it
+    returncode: int  # minus the signal's number, if a signal ended it
     output: str  # the end of what it printed during its last order
     runs: int = 0  # how many Run orders it had begun
-    edge: str = ""  # where its last launch had guard pages, if it ended in such a launch
+    edge: str = ""  # the edge that had guard pages, if the worker ended during such a launch
 
 
-# Orders to a worker.
+# Messages from the coordinator to a worker.
 
 
 class Build(Message, frozen=True, tag="Build"):
+    """The coordinator orders a compile worker to run one compile. The answer is `Built` or `Failed`."""
+
     environment: Environment
     compile: Compile
 
 
 class Load(Message, frozen=True, tag="Load"):
+    """The coordinator orders a device worker to load a search's code and inputs.
+
+    The answer is `Ready`, `ContentsWanted` or `Failed`.
+    """
+
     search: str
     environment: Environment
-    program: Blob
+    program: Blob  # a pickled WorkloadPayload
     regions: tuple[Region, ...]
-    contents: tuple[Blob, ...] | None
-    times_reference: bool
+    contents: tuple[Blob, ...] | None  # the bytes of each region, once they have been asked for
+    times_reference: bool  # the worker is to time the check's reference
 
 
 @dataclass(frozen=True)
 class Task:
+    """A Task is one job within a `Run`, with the artifacts that the worker needs for it, by id."""
+
     job: int
-    entry: Blob
+    entry: Blob  # a pickled Runnable
     artifacts: dict[str, Blob]
 
 
 class Run(Message, frozen=True, tag="Run"):
+    """The coordinator orders a device worker to check and time some jobs of a search that it has loaded.
+
+    The answer is `Timed`, `CompileWanted` or `Failed`.
+    """
+
     search: str
     tasks: tuple[Task, ...]
     sampling: SamplingPlan
 
 
 class Release(Message, frozen=True, tag="Release"):
-    """Frees what a search left in the worker. It has no answer."""
+    """The coordinator tells a device worker to free all that it holds for a search. There is no answer."""
 
     search: str
 
 
-# From a worker.
+# Messages from a worker to the coordinator.
 
 
 class Ready(Message, frozen=True, tag="Ready"):
-    """The worker has started, or has carried out a Load."""
+    """A worker reports that it has started, or that it has carried out a `Load`."""
 
-    memory_short: bool = False
-    reference_us: float | None = None
+    memory_short: bool = False  # its device has too little free memory for a standby worker
+    reference_us: float | None = None  # the time of the check's reference, if the Load asked for it
 
 
 class Phase(str, enum.Enum):
+    """A phase says what a worker is doing within an order, and so which deadline applies."""
+
     SETUP = "setup"  # imports and loading, which say nothing about the config
-    WAITING = "waiting"  # for a lock that another pool holds
-    RUNNING = "running"
+    WAITING = "waiting"  # the worker waits for a lock that another pool holds
+    RUNNING = "running"  # the config is being compiled or launched
 
 
 class Progress(Message, frozen=True, tag="Progress"):
-    """Restarts the clock, with the deadline that belongs to the phase."""
+    """A worker reports that it has entered a phase, which restarts its clock with that phase's deadline."""
 
     phase: Phase
 
 
 class RestartRequested(Message, frozen=True, tag="RestartRequested"):
-    """The worker asks to be replaced once it is idle. It is no answer."""
+    """A worker asks to be replaced once it is idle. This message is not the answer to an order."""
 
 
 class Built(Message, frozen=True, tag="Built"):
+    """A compile worker answers `Build` with the artifact."""
+
     artifact: Blob
 
 
 class Timed(Message, frozen=True, tag="Timed"):
+    """A device worker answers `Run` with the samples and the output checks of each task."""
+
     samples: tuple[tuple[float, ...], ...]  # microseconds, per task
     output_checks: tuple[OutputChecks, ...]
     launched: tuple[tuple[str, ...], ...] = ()  # per task, the artifacts of its Triton kernels
-    untested_edges: dict[str, str] = field(default_factory=dict)  # why each could not be given guard pages
+    untested_edges: dict[str, str] = field(default_factory=dict)  # for each edge without guard pages, the reason
     warnings: tuple[str, ...] = ()
 
 
 class CompileWanted(Message, frozen=True, tag="CompileWanted"):
+    """A device worker answers `Run` that a job has launched a kernel that must be compiled first."""
+
     job: int
     compile: Compile
-    launched: tuple[str, ...] = ()  # the artifacts of the kernels that came before it
+    launched: tuple[str, ...] = ()  # the artifacts of the kernels that the job launched before this one
 
 
 class Failed(Message, frozen=True, tag="Failed"):
-    """The order failed and the worker is healthy."""
+    """A worker answers that its order has failed. The worker itself is healthy."""
 
     outcome: Outcome
     job: int | None = None
-    ends_search: bool = False  # the fault is the check's own
+    ends_search: bool = False  # the check itself has failed, so no job can be judged
 
 
 class Fatal(Message, frozen=True, tag="Fatal"):
-    """The worker cannot go on, and waits to be stopped.
+    """A worker reports, in place of any answer, that it cannot go on. It then waits to be stopped.
 
-    Were it to exit, the node's report could overtake this one.
+    If it exited instead, the node's `WorkerExited` could overtake this message.
     """
 
-    outcome: Outcome  # of status `error` if the cause lies outside the config
+    outcome: Outcome  # its status is `error` if the cause lies outside the config
     job: int | None = None

@@ -1,4 +1,4 @@
-"""What a coordinator says of itself."""
+"""These are the parts of the report that a coordinator sends a client in `StatusReport`."""
 
 from dataclasses import dataclass
 
@@ -7,15 +7,19 @@ from tunepool.protocol.types import Device, Versions
 
 @dataclass(frozen=True)
 class NodeStatus:
+    """A NodeStatus describes one node that has joined the coordinator."""
+
     name: str
     state: str  # "up" or "leaving"
     cores: int
-    restarts: int  # of its compile workers
-    silent_seconds: float
+    restarts: int  # how often its compile workers were restarted
+    silent_seconds: float  # since the coordinator last heard from it
 
 
 @dataclass(frozen=True)
 class DeviceStatus:
+    """A DeviceStatus describes one device of a node."""
+
     name: str
     node: str
     device: Device
@@ -26,6 +30,8 @@ class DeviceStatus:
 
 @dataclass(frozen=True)
 class WorkerStatus:
+    """A WorkerStatus describes one compile worker or device worker."""
+
     name: str
     node: str
     device: str | None  # None for a compile worker
@@ -35,6 +41,8 @@ class WorkerStatus:
 
 @dataclass(frozen=True)
 class SearchStatus:
+    """A SearchStatus describes one search that is waiting or running."""
+
     id: str
     name: str
     key: str
@@ -49,6 +57,8 @@ class SearchStatus:
 
 @dataclass(frozen=True)
 class Queue:
+    """A Queue measures the work that the coordinator holds for its clients."""
+
     compiles: int
     batches: int
     bytes: int
@@ -56,18 +66,20 @@ class Queue:
 
 @dataclass(frozen=True)
 class Totals:
-    """Since the coordinator started."""
+    """Totals count the events since the coordinator started."""
 
-    searches: dict[str, int]  # by their ends: "done", "failed" or "cancelled"
+    searches: dict[str, int]  # by how they ended: "done", "failed" or "cancelled"
     trials: dict[str, int]  # by status, counted when their search ends
     restarts: int  # workers that crashed, hung or were killed
-    recycled: int
+    recycled: int  # workers that were replaced at their own request
     nodes_lost: int
     refusals: int
 
 
 @dataclass(frozen=True)
 class About:
+    """An About describes the coordinator's own process."""
+
     versions: Versions
     addresses: tuple[str, ...]
     uptime_seconds: float
@@ -76,6 +88,8 @@ class About:
 
 @dataclass(frozen=True)
 class PoolStatus:
+    """A PoolStatus is a snapshot of a whole pool, which `tunepool status` prints."""
+
     coordinator: About
     nodes: tuple[NodeStatus, ...]
     devices: tuple[DeviceStatus, ...]

@@ -1,7 +1,7 @@
-"""The permanent names of tunepool's own classes and functions in stored ids and stored pickles.
+"""A tag is the permanent name of one of tunepool's own classes or functions in stored ids and stored pickles.
 
 A tag never changes, although it looks like a module path. To move or rename one of these, change only its location
-below. The attributes of a tagged class are stored by name too, so they cannot be renamed.
+below. The attributes and methods of a tagged class are stored by name too, so they cannot be renamed.
 
 Stored pickles call `find` by its module path, so this file is the one that cannot move.
 """
@@ -10,7 +10,7 @@ import pkgutil
 from typing import Any
 
 LOCATIONS = {
-    # What a fingerprint meets in the values that tunepool itself builds.
+    # A fingerprint meets these in the values that tunepool itself builds.
     "protocol.payload.entries:Program": "tunepool.runtime.payload.entries.Program",
     "protocol.payload.entries:Timer": "tunepool.runtime.payload.entries.UserTimer",
     "protocol.payload.modes:TorchModes": "tunepool.runtime.torch_modes.TorchModes",
@@ -25,7 +25,11 @@ LOCATIONS = {
     "adapters.tilelang_factory:Factory": "tunepool.adapters.tilelang_factory.Factory",
     "adapters.tilelang_factory:_DecoratedLater": "tunepool.adapters.tilelang_factory._DecoratedLater",
     "adapters.tilelang_kernel:_launch": "tunepool.adapters.tilelang_kernel._launch",
-    # Public names, which a user's code may read and a `build` may return.
+    "search.parameters:Axis": "tunepool.strategies.space.Axis",
+    "search.parameters:RangeAxis": "tunepool.strategies.space.RangeAxis",
+    "search.space:Listed": "tunepool.strategies.space.Listed",
+    "search.space:LongRange": "tunepool.strategies.space.LongRange",
+    # These are public, so a user's code may read them and a `build` may return them.
     "api.autotune:autotune": "tunepool.api.autotune.autotune",
     "api.install:install": "tunepool.api.install.install",
     "api.install:uninstall": "tunepool.api.install.uninstall",
@@ -58,26 +62,35 @@ LOCATIONS = {
     "adapters.tilelang:Tuned": "tunepool.adapters.tilelang.Tuned",
     "adapters.tilelang:load": "tunepool.adapters.tilelang.load",
     "adapters.tilelang:tune": "tunepool.adapters.tilelang.tune",
-    # What a pickle of the user's code calls in order to rebuild it.
+    # A pickle of the user's code calls these in order to rebuild that code.
     "protocol.payload.code:_blank_module": "tunepool.runtime.payload.code._blank_module",
     "protocol.payload.code:_cached_property": "tunepool.runtime.payload.code._cached_property",
     "protocol.payload.code:_ignore_state": "tunepool.runtime.payload.code._ignore_state",
     "protocol.payload.code:_load_code": "tunepool.runtime.payload.code._load_code",
     "protocol.payload.code:_lru_cached": "tunepool.runtime.payload.code._lru_cached",
-    "protocol.payload.operators:Definition": "tunepool.runtime.payload.code.Definition",
-    "protocol.payload.operators:_declare": "tunepool.runtime.payload.code._declare",
-    "protocol.payload.operators:_define": "tunepool.runtime.payload.code._define",
+    "protocol.payload.operators:Definition": "tunepool.runtime.payload.code.OperatorDefinition",
+    "protocol.payload.operators:_declare": "tunepool.runtime.payload.code._declare_operator",
+    "protocol.payload.operators:_define": "tunepool.runtime.payload.code._define_operator",
     "protocol.payload.operators:_from_torch_ops": "tunepool.runtime.payload.code._from_torch_ops",
     "protocol.payload.operators:_imported": "tunepool.runtime.payload.code._imported_operator",
     "protocol.triton.kernels:Parts": "tunepool.runtime.triton.kernels.KernelSnapshot",
-    "protocol.triton.kernels:_blank": "tunepool.runtime.triton.kernels._blank",
+    "protocol.triton.kernels:_blank": "tunepool.runtime.triton.kernels._blank_kernel",
     "protocol.triton.kernels:_imported": "tunepool.runtime.triton.kernels._imported",
-    "protocol.triton.kernels:_put_together": "tunepool.runtime.triton.kernels._put_together",
+    "protocol.triton.kernels:_put_together": "tunepool.runtime.triton.kernels._restore_kernel",
 }
 TAGS = {location: tag for tag, location in LOCATIONS.items()}
 
 
+def tag_of(definition: Any) -> str | None:
+    """Return the tag of a class or function, if it has one. A method's tag is made from that of its class."""
+    outer_name, dot, inner_name = definition.__qualname__.partition(".")
+    tag = TAGS.get(f"{definition.__module__}.{outer_name}")
+    return None if tag is None else tag + dot + inner_name
+
+
 def find(tag: str) -> Any:
-    """Return the class or function that has this tag."""
-    module, _, name = LOCATIONS[tag].rpartition(".")
-    return pkgutil.resolve_name(f"{module}:{name}")
+    """Return the class, function or method that has this tag."""
+    path, _, qualified_name = tag.partition(":")
+    outer_name, dot, inner_name = qualified_name.partition(".")
+    module, _, name = LOCATIONS[f"{path}:{outer_name}"].rpartition(".")
+    return pkgutil.resolve_name(f"{module}:{name}{dot}{inner_name}")

@@ -1,4 +1,4 @@
-"""The connection of a client, a node or a worker to its coordinator."""
+"""The transport connects a client, a node or a worker to its coordinator, over ZeroMQ."""
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -9,10 +9,18 @@ from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.messages import Message, Refusal
 
 _HANDSHAKE_SECONDS = 10
-_PING_SECONDS, _SILENCE_SECONDS = 2, 30
+_PING_SECONDS = 2
+_SILENCE_SECONDS = 30  # a connection counts as lost when its pings have gone unanswered for this long
 _NEVER_MS = 10**9
-_AT_ONCE, _MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)  # arithmetic on enums is slow
-_HANDSHAKE_FAILED = zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+# These flags are plain ints, since arithmetic on enums is slow.
+_NO_WAIT = int(zmq.NOBLOCK)
+_NO_WAIT_MORE_FOLLOWS = int(zmq.NOBLOCK | zmq.SNDMORE)
+_HANDSHAKE_FAILURES = (
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_DISCONNECTED
+)
 
 
 class Disconnected(ConnectionError):
@@ -20,31 +28,32 @@ class Disconnected(ConnectionError):
 
 
 class HandshakeFailed(Disconnected):
-    """A wrong server key, which cannot be told from a coordinator that is just going down."""
+    """The server key is wrong or the coordinator is just going down. The two cannot be told apart."""
 
 
 class Refused(ConnectionError):
-    """The coordinator will not have this peer, and trying again will not help."""
+    """The coordinator does not accept this peer, and trying again will not help."""
 
 
 def new_socket(kind: int) -> "zmq.Socket[bytes]":
-    # A context of its own, so that a forked child never shares one.
+    """Return a socket with a ZeroMQ context of its own, so that a forked child never shares a context."""
     socket: zmq.Socket[bytes] = zmq.Context().socket(kind)
-    socket.hwm = 0  # at a high-water mark ROUTER drops messages without a word
+    socket.hwm = 0  # at a high-water mark ROUTER silently drops messages
     return socket
 
 
 def send_parts(socket: "zmq.Socket[bytes]", parts: Frames) -> None:
+    """Send the frames of one message without waiting. A last frame that is a memoryview is not copied."""
     *leading, last = parts
     for part in leading:
-        socket.send(part, _MORE)
-    socket.send(last, _AT_ONCE, copy=not isinstance(last, memoryview))
+        socket.send(part, _NO_WAIT_MORE_FOLLOWS)
+    socket.send(last, _NO_WAIT, copy=not isinstance(last, memoryview))
 
 
 def receive_parts(socket: "zmq.Socket[bytes]") -> list[bytes] | None:
-    """None if nothing is waiting."""
+    """Return the frames of the next message, or None if no message is waiting."""
     try:
-        frames = [socket.recv(_AT_ONCE, copy=False)]
+        frames = [socket.recv(_NO_WAIT, copy=False)]
     except zmq.Again:
         return None
     while frames[-1].more:
@@ -53,15 +62,16 @@ def receive_parts(socket: "zmq.Socket[bytes]") -> list[bytes] | None:
 
 
 class Connection:
-    """`name` must never be reused.
+    """A Connection sends messages to a coordinator and receives its messages.
 
-    A connection to a daemon is never made again once it breaks: what was on its way is lost, so both ends start over.
+    `name` identifies this end to the coordinator, and must never be reused. A connection to a daemon is never made
+    again once it breaks: the messages that were on their way are lost, so both ends start over.
     """
 
     def __init__(self, endpoint: Endpoint, name: str) -> None:
         self._endpoint = endpoint
         self._link = Link()
-        self._monitor: zmq.Socket[bytes] | None = None
+        self._monitor: zmq.Socket[bytes] | None = None  # it reports when a connection to a daemon ends
         self.broken = False
         self._socket = new_socket(zmq.DEALER)
         self._socket.routing_id = name.encode()
@@ -71,7 +81,7 @@ class Connection:
                 self._socket.reconnect_ivl = 10  # the coordinator may still be starting
                 self._socket.connect(endpoint.address)
             else:
-                self._dial()
+                self._connect_to_daemon()
         except BaseException:
             self.close()
             raise
@@ -80,7 +90,7 @@ class Connection:
 
     @property
     def sources(self) -> list["zmq.Socket[bytes]"]:
-        """When one of them is readable, `receive` has something to do."""
+        """Return the sockets to poll. When one of them is readable, `receive` has something to do."""
         return [self._socket] if self._monitor is None else [self._socket, self._monitor]
 
     def send(self, message: Message) -> None:
@@ -93,11 +103,14 @@ class Connection:
                 raise self._lost() from None
 
     def has_input(self, within_seconds: float = 0) -> bool:
+        """Return whether `receive` has something to do, waiting for at most `within_seconds`."""
         return bool(self._poller.poll(int(within_seconds * 1000)))
 
     def receive(self, timeout: float | None = None) -> Message | None:
+        """Return the next message, or None after `timeout` seconds. Raise Disconnected or Refused if none can come."""
         while ready := self._poller.poll(None if timeout is None else int(timeout * 1000)):
-            if (parts := receive_parts(self._socket)) is None:
+            parts = receive_parts(self._socket)
+            if parts is None:
                 if any(source is self._monitor for source, _ in ready):
                     raise self._lost()
                 continue
@@ -109,10 +122,12 @@ class Connection:
                 raise self._refused(message.reason)
             if message is not None:
                 return message
-            timeout = timeout and 0  # probes must not keep the caller waiting
+            if timeout is not None:
+                timeout = 0  # the coordinator's empty test frames must not keep the caller waiting
         return None
 
     def close(self, linger_seconds: float = 0) -> None:
+        """Close the connection, waiting for at most `linger_seconds` for unsent messages to leave."""
         if self._monitor is not None:
             self._socket.disable_monitor()
             self._monitor.close(linger=0)
@@ -127,41 +142,48 @@ class Connection:
         self.broken = True
         return Refused(f"refused by the coordinator at {self._endpoint.address}: {reason}")
 
-    def _dial(self) -> None:
-        endpoint, socket, unreachable = (
-            self._endpoint,
-            self._socket,
-            f"no coordinator answers at {self._endpoint.address}",
-        )
+    def _connect_to_daemon(self) -> None:
+        """Connect once, and wait for the handshake."""
+        address = self._address_to_connect_to()
+        socket = self._socket
+        keys = self._endpoint.keys
+        if keys is not None and self._endpoint.server_key is not None:
+            socket.curve_publickey = keys.public.encode()
+            socket.curve_secretkey = keys.secret.encode()
+            socket.curve_serverkey = self._endpoint.server_key.encode()
+        socket.ipv6 = address.startswith("tcp://[")
+        socket.reconnect_ivl = _NEVER_MS  # with -1, messages that have arrived would be dropped with the connection
+        # ZeroMQ's own thread pings and answers, however busy Python is.
+        socket.heartbeat_ivl = _PING_SECONDS * 1000
+        socket.heartbeat_timeout = _SILENCE_SECONDS * 1000
+        events = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_CONNECT_RETRIED | _HANDSHAKE_FAILURES
+        self._monitor = socket.get_monitor_socket(events)
+        socket.connect(address)
+        self._await_handshake(self._monitor)
+
+    def _address_to_connect_to(self) -> str:
+        """Return the daemon's address, after resolving its host name or checking its socket's folder."""
+        address = self._endpoint.address
         try:
-            if endpoints.is_tcp(address := endpoint.address):
-                address = endpoints.resolved(address)
-            else:
-                endpoints.require_private_folder(address)
+            if endpoints.is_tcp(address):
+                return endpoints.resolved(address)
+            endpoints.require_private_folder(address)
         except PermissionError as error:
             raise Refused(str(error)) from error
         except OSError as error:
-            raise Disconnected(f"{unreachable}: {error.strerror or error}") from error
-        if endpoint.keys is not None and endpoint.server_key is not None:
-            socket.curve_publickey, socket.curve_secretkey = (
-                endpoint.keys.public.encode(),
-                endpoint.keys.secret.encode(),
-            )
-            socket.curve_serverkey = endpoint.server_key.encode()
-        socket.ipv6 = address.startswith("tcp://[")
-        socket.reconnect_ivl = _NEVER_MS  # with -1, what has arrived would be dropped with the connection
-        # ZeroMQ's own thread pings and answers, however busy Python is.
-        socket.heartbeat_ivl, socket.heartbeat_timeout = _PING_SECONDS * 1000, _SILENCE_SECONDS * 1000
-        endings = zmq.EVENT_HANDSHAKE_FAILED_AUTH | _HANDSHAKE_FAILED | zmq.EVENT_DISCONNECTED
-        self._monitor = socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_CONNECT_RETRIED | endings)
-        socket.connect(address)
-        if not self._monitor.poll(_HANDSHAKE_SECONDS * 1000):
-            raise Disconnected(f"{unreachable} within {_HANDSHAKE_SECONDS} s")
-        event = recv_monitor_message(self._monitor)["event"]
-        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH and endpoint.keys is not None:
-            raise self._refused(f"the public key {endpoint.keys.public} is not in its --allow folder")
-        if event & endings:
-            cause = "the server key is not its public key, or " if endpoint.keys else ""
-            raise HandshakeFailed(f"the handshake with {endpoint.address} failed: {cause}it is no running coordinator")
+            raise Disconnected(f"no coordinator answers at {address}: {error.strerror or error}") from error
+        return address
+
+    def _await_handshake(self, monitor: "zmq.Socket[bytes]") -> None:
+        address = self._endpoint.address
+        keys = self._endpoint.keys
+        if not monitor.poll(_HANDSHAKE_SECONDS * 1000):
+            raise Disconnected(f"no coordinator answers at {address} within {_HANDSHAKE_SECONDS} s")
+        event = recv_monitor_message(monitor)["event"]
+        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH and keys is not None:
+            raise self._refused(f"the public key {keys.public} is not in its --allow folder")
+        if event & _HANDSHAKE_FAILURES:
+            cause = "the server key is not its public key, or " if keys else ""
+            raise HandshakeFailed(f"the handshake with {address} failed: {cause}it is no running coordinator")
         if event != zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            raise Disconnected(f"{unreachable}: is `tunepool serve` running there?")
+            raise Disconnected(f"no coordinator answers at {address}: is `tunepool serve` running there?")

@@ -1,4 +1,4 @@
-"""The values that messages carry."""
+"""These are the values that messages carry."""
 
 import enum
 import hashlib
@@ -9,11 +9,21 @@ from dataclasses import dataclass
 from msgspec import Struct, field
 from msgspec.structs import force_setattr
 
-Runs = tuple[int, ...]  # a set of cells, ascending: each run's first index, and the one after its last
+# Special values of `OutputCheck.group`.
+UNCHANGED = ""  # doing nothing would have produced this output too
+UNREADABLE = "unreadable"  # the output was not compared
+ABSENT = "absent"  # the reference leaves this output, such as a gradient, and the job does not
+GROUP_SEPARATOR = "/"  # groups whose names are the same up to this character were made by one worker
+
+CUT_SHORT = "..."  # this ends a job's label that does not show all of its config
+ALLOCATORS_ALIGNMENT = 512  # torch aligns GPU allocations to this many bytes, and a config may rely on that
+
+# A set of an output's cells, as ascending pairs of flat indices: the first of each run, and the one after its last.
+Runs = tuple[int, ...]
 
 
 class Blob:
-    """Bulk bytes, named by their hash so that a link carries them once."""
+    """A Blob holds bulk bytes, such as a pickle or a binary. Its name is its hash, so a connection carries it once."""
 
     def __init__(self, data: bytes, name: str | None = None) -> None:
         self.data = data
@@ -35,179 +45,56 @@ class Blob:
         return f"Blob({len(self.data)} bytes)"
 
 
-class Status(str, enum.Enum):
-    """How a trial ended. Each member equals its string."""
-
-    OK = "ok"
-    COMPILE_ERROR = "compile_error"
-    COMPILE_CRASH = "compile_crash"
-    COMPILE_TIMEOUT = "compile_timeout"
-    TOO_LARGE = "too_large"
-    CRASHED = "crashed"
-    OUT_OF_BOUNDS = "out_of_bounds"
-    WRONG_RESULT = "wrong_result"
-    TIMEOUT = "timeout"
-    ERROR = "error"
-    OUT_OF_MEMORY = "out_of_memory"
-
-    @property
-    def is_config_fault(self) -> bool:
-        """Whether it is a failure that says something about the config."""
-        return self not in (Status.OK, Status.ERROR, Status.OUT_OF_MEMORY)
-
-    def __str__(self) -> str:
-        return self.value
-
-    def __repr__(self) -> str:
-        return repr(self.value)
-
-
-UNCHANGED = ""  # the group of an output that doing nothing would have produced too
-UNREADABLE = "unreadable"  # the group of an output that was not compared
-ABSENT = "absent"  # the group of a gradient or the like that the reference leaves, and the job does not
-GROUP_SEPARATOR = "/"  # groups whose names are the same up to it are of one worker
-
-
-class OutputCheck(Struct, frozen=True):
-    """What checking showed about one output of one job. An output without a finding is unchanged."""
-
-    group: str = UNCHANGED  # a worker gives the same name to all that agree; other workers have other names
-    informative: bool = field(
-        default=False, name="telling"
-    )  # it is more than what was there before, and more than zeros and NaNs
-    deterministic: bool = field(default=True, name="steady")  # the job's launches agree with each other
-    difference: str = ""  # from the largest group, or if its launches vary, from the first one
-    varies: Runs = ()  # the few cells in which its launches differ; the rest is what `group` and `deterministic` are about
-    is_nan: bool = False  # all of it is NaN, though the inputs are finite
-    fills: bool = False  # it is telling, and its memory was new or held only zeros and NaNs
-    is_tentative: bool = False  # it may be partial sums, so its group depends on which jobs the worker has seen
-
-
-OutputChecks = dict[str, OutputCheck]  # by output
-
-
 @dataclass(frozen=True)
-class Checking:
-    """How a search's outputs are checked."""
+class Versions:
+    """Versions name a process's Python and Triton. Clients and nodes send theirs to the coordinator.
 
-    id: str  # stored findings hold only for the same
-    by_reference: bool
-    zeros: str = ""  # names the inputs that are all zeros: stored findings that tell nothing hold only for the same
+    They must be the same on every host, since code travels as Python's bytecode and kernels as Triton's own objects.
+    """
 
+    python: str
+    triton: str
 
-class Outcome(Struct, frozen=True):
-    status: Status
-    detail: str = ""
-    samples: tuple[float, ...] = ()  # microseconds
-    output_checks: OutputChecks = field(default_factory=dict, name="findings")
-    # If it failed by raising: the class names of the exception and of those that led to it, outermost first.
-    exceptions: tuple[str, ...] = ()
-
-    def __post_init__(self) -> None:
-        if "\0" in self.detail:  # many tools take a NUL byte for the end of the text, or the text for binary
-            force_setattr(self, "detail", self.detail.replace("\0", ""))
-
-    @property
-    def time_us(self) -> float | None:
-        return statistics.median(self.samples) if self.samples else None
+    def mismatch(self, theirs: "Versions", role: str) -> str:
+        """Return why a coordinator with these versions refuses a peer that has `theirs`, or "" if it does not."""
+        versions = [("Python", theirs.python, self.python), ("Triton", theirs.triton, self.triton)]
+        return "; ".join(
+            f"this {role} has {name} {peers}, and the coordinator has {name} {own}"
+            for name, peers, own in versions
+            if peers != own
+        )
 
 
 @dataclass(frozen=True)
 class Target:
-    """All that a compiler needs to know of a GPU."""
+    """A Target holds all that a compiler needs to know about a GPU."""
 
     arch: int  # 90 for sm_90
-    shared_memory: int  # bytes a block may use
+    shared_memory: int  # the bytes that one block may use
 
 
 @dataclass(frozen=True)
 class Device:
+    """A Device is a GPU, a MIG instance or a cpu device. A node lists its devices when it joins."""
+
     id: str  # a GPU's or MIG instance's UUID, or "cpu:<n>"
     model: str
     target: Target | None = None  # None for a cpu device
 
     @property
     def timing_method(self) -> str:
+        """Return the name of the default way to take a sample on this device."""
         return "wall-clock" if self.target is None else "held-flushed-events"
 
 
-@dataclass(frozen=True)
-class Environment:
-    """What a worker takes over from the client before it runs that client's code."""
-
-    client: str
-    settings: dict[str, str]  # the compiler's environment variables
-    variables: dict[str, str]  # all others; for a daemon, those that the client has chosen
-    path: tuple[str, ...]
-    folder: str
-    modules: Blob | None = None  # for a daemon: the text of the client's own that its code imports
-
-
-@dataclass(frozen=True)
-class IpcHandle:
-    """Where to find a piece of GPU memory through CUDA IPC."""
-
-    device: str
-    handle: bytes
-    offset: int
-
-
-class MemoryKind(str, enum.Enum):
-    HOST = "host"
-    PINNED = "pinned"
-    GPU = "gpu"
-
-
-@dataclass(frozen=True)
-class Region:
-    """A run of the caller's memory that one or more arguments view."""
-
-    kind: MemoryKind
-    address: int
-    size: int
-    ipc: IpcHandle | None = None
-
-
-class Builder(str, enum.Enum):
-    TRITON = "triton"
-    PYTHON = "python"
-
-
-@dataclass(frozen=True)
-class Compile:
-    """A task for a compile worker. Its result is an artifact, known by the same id."""
-
-    id: str
-    builder: Builder
-    code: Blob  # the kernel or the `build` function
-    request: Blob  # the specialization, or the config and the target
-
-
-CUT_SHORT = "..."  # ends a label that does not tell all of its config
-
-
-@dataclass(frozen=True)
-class Job:
-    """One config, ready to be compiled and run."""
-
-    id: str  # its identity within the search's problem
-    label: str
-    launch: str  # the shapes, strides, scalars and grid for which a failure at launch holds
-    entry: Blob
-    compiles: tuple[Compile, ...] = ()
-    is_baseline: bool = False
-    votes: bool = True  # False: it is judged by the majority, and is no part of it
-    is_callable: bool = False  # it runs any Python, and not just one kernel, so it can keep an earlier result
-
-
 class Problem(Struct, frozen=True):
-    """What a set of stored trials is about."""
+    """A Problem identifies one workload on one device model. A client names it, and the store files trials under it."""
 
     id: str
     name: str
     key: str
     model: str
-    origin: str = ""  # the front end that asked, and after slashes whatever it finds its own results by
+    origin: str = ""  # the front end's name, and then after slashes whatever it looks its own results up by
     triton: str = ""  # the version that it was tuned with; empty for a result from before store format 5
 
 
@@ -226,7 +113,196 @@ class PoolKind(str, enum.Enum):
     DAEMON = "daemon"  # it chooses among its devices of one model, and has a store of its own
 
 
+@dataclass(frozen=True)
+class Checking:
+    """A client sends a Checking with a search, to say how its outputs are checked."""
+
+    id: str  # stored output checks are reused only under the same id
+    by_reference: bool  # if False, the majority decides
+    # This names the inputs that are all zeros. Uninformative stored checks are reused only if it is the same.
+    zeros: str = ""
+
+
+@dataclass(frozen=True)
+class Environment:
+    """A client sends an Environment, which a worker adopts before it runs that client's code."""
+
+    client: str
+    settings: dict[str, str]  # the compiler's environment variables
+    variables: dict[str, str]  # all other variables; for a daemon, only those that the client has chosen
+    path: tuple[str, ...]  # the client's `sys.path`
+    folder: str  # the client's working folder
+    modules: Blob | None = None  # for a daemon, the source of the user's own modules that the code imports
+
+
+@dataclass(frozen=True)
+class IpcHandle:
+    """An IpcHandle tells a worker how to map a piece of the client's GPU memory through CUDA IPC."""
+
+    device: str
+    handle: bytes
+    offset: int
+
+
+class MemoryKind(str, enum.Enum):
+    """A memory kind says where a region is: in ordinary host memory, in pinned host memory, or on a GPU."""
+
+    HOST = "host"
+    PINNED = "pinned"
+    GPU = "gpu"
+
+
+@dataclass(frozen=True)
+class Region:
+    """A Region is a range of the client's memory that one or more arguments view. Each device worker copies it."""
+
+    kind: MemoryKind
+    address: int
+    size: int
+    ipc: IpcHandle | None = None
+
+
+class Builder(str, enum.Enum):
+    """A builder says what runs a compile: Triton's compiler, or the user's `build` function."""
+
+    TRITON = "triton"
+    PYTHON = "python"
+
+
+@dataclass(frozen=True)
+class Compile:
+    """A Compile is a task for a compile worker. Its result is an artifact, which has the same id.
+
+    A client sends the compiles that it knows of with each job. A device worker asks for others with `CompileWanted`.
+    """
+
+    id: str
+    builder: Builder
+    code: Blob  # the kernel or the `build` function
+    request: Blob  # the specialization, or the config and the target
+
+
+@dataclass(frozen=True)
+class Job:
+    """A Job is one config as a client sends it, ready to be compiled and run."""
+
+    id: str  # its identity within the search's problem
+    label: str
+    launch: str  # the shapes, strides, scalars and grid for which a failure at launch holds
+    entry: Blob  # a pickled Runnable
+    compiles: tuple[Compile, ...] = ()
+    is_baseline: bool = False
+    votes: bool = True  # if False, the majority judges the job, but the job does not count towards the majority
+    is_callable: bool = False  # it runs any Python and not just one kernel, so it could return a cached result
+
+
+@dataclass(frozen=True)
+class GuardPages:
+    """The coordinator sends GuardPages to have a job launched with unmapped pages beside its arguments.
+
+    The job is launched once for each edge, which is one side of an argument's storages. Edges are tried in the order of
+    their names, so a job that faults at one edge has passed those before it.
+    """
+
+    skipped: tuple[str, ...] = ()  # the edges that are not tried
+    alignment: int = 16  # a moved storage keeps its address modulo this; Triton specializes on 16
+    control: str = ""  # if given, only this edge is tried, and its guard pages are mapped
+    whole: tuple[str, ...] = ()  # the edges at which a large storage keeps all its values, and not just its ends
+
+
+@dataclass(frozen=True)
+class SamplingPlan:
+    """The coordinator sends a SamplingPlan with each `Run`, to say how often each job is checked and then timed.
+
+    The checks and the samples each stop early, but not before `at_least`, once they have taken `seconds` for each job.
+    """
+
+    samples: int
+    at_least: int
+    seconds: float
+    checks: int = 0
+    # The first job is also launched on other input values, to see that it recomputes the outputs that the rest do.
+    probes: bool = False
+    guard_pages: GuardPages | None = None
+
+
+class Status(str, enum.Enum):
+    """A status says how a trial ended. Each member equals its string."""
+
+    OK = "ok"
+    COMPILE_ERROR = "compile_error"
+    COMPILE_CRASH = "compile_crash"
+    COMPILE_TIMEOUT = "compile_timeout"
+    TOO_LARGE = "too_large"
+    CRASHED = "crashed"
+    OUT_OF_BOUNDS = "out_of_bounds"
+    WRONG_RESULT = "wrong_result"
+    TIMEOUT = "timeout"
+    ERROR = "error"
+    OUT_OF_MEMORY = "out_of_memory"
+
+    @property
+    def is_config_fault(self) -> bool:
+        """Return whether this is a failure that says something about the config."""
+        return self not in (Status.OK, Status.ERROR, Status.OUT_OF_MEMORY)
+
+    def __str__(self) -> str:
+        return self.value
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class OutputCheck(Struct, frozen=True):
+    """An OutputCheck is what a device worker found when it checked one output of one job.
+
+    An output that has no OutputCheck is unchanged. Journal lines hold these fields under the names given by `name=`.
+    """
+
+    # A worker gives one group name to all outputs that agree. Other workers use other names.
+    group: str = UNCHANGED
+    # The output differs from what was there before, and holds more than zeros and NaNs.
+    informative: bool = field(default=False, name="telling")
+    # The job's launches agree with each other.
+    deterministic: bool = field(default=True, name="steady")
+    # How the output differs from the largest group, or from the first launch if the job's launches vary.
+    difference: str = ""
+    # The few cells in which the job's launches differ. `group` and `deterministic` describe the other cells.
+    varies: Runs = ()
+    # The whole output is NaN, although the inputs are finite.
+    is_nan: bool = False
+    # The output is informative, and its memory was new or held only zeros and NaNs.
+    fills: bool = False
+    # The output may be partial sums, so its group depends on which jobs the worker has seen.
+    is_tentative: bool = False
+
+
+OutputChecks = dict[str, OutputCheck]  # by the output's name
+
+
+class Outcome(Struct, frozen=True):
+    """An Outcome is the result of one job. Workers report failed ones, and the coordinator sends each to the client."""
+
+    status: Status
+    detail: str = ""
+    samples: tuple[float, ...] = ()  # microseconds
+    output_checks: OutputChecks = field(default_factory=dict, name="findings")
+    # If the job raised, these are the class names of the exception and of its causes, outermost first.
+    exceptions: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        if "\0" in self.detail:  # many tools take a NUL byte for the end of the text, or the text for binary
+            force_setattr(self, "detail", self.detail.replace("\0", ""))
+
+    @property
+    def time_us(self) -> float | None:
+        """Return the median sample, or None if there are no samples."""
+        return statistics.median(self.samples) if self.samples else None
+
+
 class ActivityKind(str, enum.Enum):
+    """An activity kind says what a worker was doing."""
+
     COMPILE = "compile"
     LOAD = "load"  # making the arguments, running the reference, or finding which kernel a config needs
     TRIAL = "trial"  # one config's first checks and samples
@@ -236,65 +312,23 @@ class ActivityKind(str, enum.Enum):
 
 @dataclass(frozen=True)
 class Activity:
-    """What one worker did for a search."""
+    """An Activity is one thing that a worker did for a search. The coordinator sends them in `Timeline`."""
 
     kind: ActivityKind
-    place: str  # its device, or for a compile worker its node
+    place: str  # the worker's device, or for a compile worker its node
     worker: str
     began: float  # seconds since 1970, by the coordinator's clock
     ended: float
-    subject: str  # the config, or how many there were
+    subject: str  # the config's label, or the number of configs
     failure: str = ""  # a status, if it failed
 
 
-ALLOCATORS_ALIGNMENT = 512  # torch's on a GPU, on which a config may rely
-
-
-@dataclass(frozen=True)
-class GuardPages:
-    """A job is launched against unmapped pages once for each edge, which is one side of an argument's storages.
-
-    Edges are tried in the order of their names, so a job that faults at one has got past those before it.
-    """
-
-    skipped: tuple[str, ...] = ()  # edges
-    alignment: int = 16  # a moved storage keeps its address modulo this; Triton specializes on 16
-    control: str = ""  # if given, only this edge is tried, and its guard pages are mapped
-    whole: tuple[str, ...] = ()  # the edges at which a large storage keeps all its values, and not just its ends
-
-
-@dataclass(frozen=True)
-class SamplingPlan:
-    """How often each job is checked, and then timed. Either stops at `at_least` once `seconds` a job are spent."""
-
-    samples: int
-    at_least: int
-    seconds: float
-    checks: int = 0
-    probes: bool = False  # the first job is launched on other values, to see that it computes anew where the rest do
-    guard_pages: GuardPages | None = None
-
-
-@dataclass(frozen=True)
-class Versions:
-    python: str
-    triton: str
-
-    def mismatch(self, theirs: "Versions", role: str) -> str:
-        """Why a coordinator with these versions refuses a peer with those. Empty if it does not."""
-        pairs = {"Python": (theirs.python, self.python), "Triton": (theirs.triton, self.triton)}
-        return "; ".join(
-            f"this {role} has {name} {its}, and the coordinator has {name} {own}"
-            for name, (its, own) in pairs.items()
-            if its != own
-        )
-
-
 def digest(*parts: str) -> str:
+    """Return a short hash of several strings, which is the same in every process."""
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:32]
 
 
 def quantiles_ms(samples_us: tuple[float, ...]) -> list[float]:
-    """The median and the 20th and 80th percentiles, as Triton keeps them."""
+    """Return the median and the 20th and 80th percentiles in milliseconds, as Triton's autotuner keeps them."""
     ordered = sorted(samples_us) or [math.inf]
     return [ordered[int(len(ordered) * fraction)] / 1000 for fraction in (0.5, 0.2, 0.8)]

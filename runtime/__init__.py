@@ -1,1 +1,1 @@
-"""What both a caller and a worker need in order to run a kernel."""
+"""This package holds what both a caller and a worker need in order to run a kernel."""

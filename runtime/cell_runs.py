@@ -1,26 +1,32 @@
-"""Sets of an output's cells, as runs of their flat indices. They say where a config's launches differ."""
+"""These functions combine sets of an output's cells, which say where a config's launches differ.
+
+A set is stored as `Runs` of flat indices: `(2, 5, 8, 9)` holds the cells 2, 3, 4 and 8.
+"""
 
 from collections import Counter
 from collections.abc import Iterable
 
 from tunepool.protocol.types import Runs
 
-MOST_RUNS = 1024
+MOST_RUNS = 1024  # in a set that a worker reports
 
 
 def in_at_least(count: int, sets: Iterable[Runs]) -> Runs:
     """Return the cells that are in at least `count` of the sets."""
-    changes: Counter[int] = Counter()
+    changes: Counter[int] = Counter()  # by index, how many runs begin there less how many end there
     for runs in sets:
-        for position, edge in enumerate(runs):
-            changes[edge] += -1 if position % 2 else 1
-    edges: list[int] = []
-    depth = 0
-    for edge in sorted(changes):
-        depth += changes[edge]
-        if (depth >= count) != bool(len(edges) % 2):
-            edges.append(edge)
-    return tuple(edges)
+        for start in runs[::2]:
+            changes[start] += 1
+        for end in runs[1::2]:
+            changes[end] -= 1
+    boundaries: list[int] = []
+    covering = 0
+    for index in sorted(changes):
+        covering += changes[index]
+        is_run_open = len(boundaries) % 2 == 1
+        if (covering >= count) != is_run_open:
+            boundaries.append(index)
+    return tuple(boundaries)
 
 
 def union(*sets: Runs) -> Runs:
@@ -28,13 +34,17 @@ def union(*sets: Runs) -> Runs:
 
 
 def size(runs: Runs) -> int:
+    """Return the number of cells in a set."""
     return sum(runs[1::2]) - sum(runs[::2])
 
 
 def racing(varying: Iterable[Runs], configs: int) -> Runs:
-    """Return the cells that are left out of a comparison, given those that vary in each of so many configs.
+    """Return the cells that the kernel has a data race on, which comparisons leave out.
 
-    Most configs must vary somewhere. A race does not show in each of its cells in every config, so fewer do for a cell.
+    `varying` has the cells that differ between launches, for each of `configs` configs. Most configs must vary
+    somewhere. A data race does not show in each of its cells in every config, so one cell needs only over a third.
     """
     sets = [runs for runs in varying if runs]
-    return in_at_least(max(2, configs // 3 + 1), sets) if 2 * len(sets) > configs else ()
+    if 2 * len(sets) <= configs:
+        return ()
+    return in_at_least(max(2, configs // 3 + 1), sets)

@@ -1,4 +1,4 @@
-"""`tunepool.Check`: how outputs are compared."""
+"""This file defines `tunepool.Check`, and finds the outputs that a check's fields pick."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,14 +9,15 @@ from tunepool.runtime.output_names import RETURN, is_within, path_of
 from tunepool.runtime.validation import check_function, plain_number
 
 Tolerance = float | Mapping[Any, float] | None
-_OTHERS = "*"  # among tolerances by name, it stands for the outputs that are not named
+_OTHERS = "*"  # in a dict of tolerances, this key stands for the outputs that are not named
 _TOLERANCES = "rtol", "atol"
 
 
 @dataclass(frozen=True)
 class Check:
-    """Outputs are what a config returns and the tensors that it changes. By default the majority is right.
+    """A Check says how a config's outputs are judged: against a reference, or by default against the majority.
 
+    The outputs are the value that a config returns and the tensors that it changes.
     An output is picked by its argument's name or position, or as "return", "return[0]" or "x.grad".
 
     Args:
@@ -36,36 +37,42 @@ class Check:
 
     def __post_init__(self) -> None:
         for name in ("reference", "compare"):
-            if (function := getattr(self, name)) is not None:
+            function = getattr(self, name)
+            if function is not None:
                 check_function(name, function)
         for name in _TOLERANCES:
-            if (given := getattr(self, name)) is None:
+            tolerance = getattr(self, name)
+            if tolerance is None:
                 continue
-            object.__setattr__(self, name, _plain_tolerance(name, given))
+            object.__setattr__(self, name, _plain_tolerance(name, tolerance))
             if self.compare is not None:
                 raise ValueError(f"{name} has no effect beside compare: give one or the other")
-        ignore: Any = self.ignore
-        ignore = tuple(ignore) if isinstance(ignore, list | tuple | set | frozenset | range) else (ignore,)
-        ignore = [_plain_name("ignore", each) for each in ignore]
-        object.__setattr__(self, "ignore", tuple(sorted(ignore, key=str)))
+        is_collection = isinstance(self.ignore, list | tuple | set | frozenset | range)
+        given = self.ignore if is_collection else [self.ignore]
+        ignored = [_plain_output("ignore", output) for output in given]
+        object.__setattr__(self, "ignore", tuple(sorted(ignored, key=str)))
 
 
 def _plain_tolerance(name: str, given: object) -> Tolerance:
+    """Check the field called `name`, and return it with Python's own numbers in place of numpy's."""
     if not isinstance(given, Mapping):
-        return _plain_size(name, given)
-    return {_plain_name(name, output): _plain_size(f"{name} of {output!r}", size) for output, size in given.items()}
+        return _plain_tolerance_value(name, given)
+    return {
+        _plain_output(name, output): _plain_tolerance_value(f"{name} of {output!r}", value)
+        for output, value in given.items()
+    }
 
 
-def _plain_size(name: str, given: object) -> float:
-    size = plain_number(given)
-    if isinstance(size, bool) or not isinstance(size, int | float):
-        raise TypeError(f"{name} must be a number, not {size!r}")
-    if not 0 <= size < math.inf:
-        raise ValueError(f"{name} must be finite and not negative, not {size!r}")
-    return size
+def _plain_tolerance_value(name: str, given: object) -> float:
+    value = plain_number(given)
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, not {value!r}")
+    return value
 
 
-def _plain_name(name: str, given: object) -> str | int:
+def _plain_output(name: str, given: object) -> str | int:
     output = plain_number(given)
     if isinstance(output, bool) or not isinstance(output, str | int):
         raise TypeError(f"{name} takes the names or positions of arguments, not {type(output).__name__}")
@@ -81,11 +88,12 @@ def argument_names(parameters: Sequence[str], count: int) -> tuple[str, ...]:
 
 
 def outputs_named(check: Check) -> list[tuple[str, str | int]]:
-    """Return each output that the check picks, after the field that picks it."""
+    """Return a pair of the field's name and the output, for each output that the check picks."""
     named = [("ignore", output) for output in check.ignore]
     for name in _TOLERANCES:
-        if isinstance(by_output := getattr(check, name), Mapping):
-            named += [(name, output) for output in by_output if output != _OTHERS]
+        tolerance = getattr(check, name)
+        if isinstance(tolerance, Mapping):
+            named += [(name, output) for output in tolerance if output != _OTHERS]
     return named
 
 
@@ -97,7 +105,10 @@ def can_exist(output: str | int, names: Sequence[str]) -> bool:
 
 
 def with_paths(check: Check, names: Sequence[str], skips_unknown: bool = False) -> Check:
-    """Return the check with each output picked by its path, for a launch whose arguments have these names."""
+    """Return the check with each output picked by its path, for a launch whose arguments have these names.
+
+    An output that cannot exist raises ValueError, or is dropped if `skips_unknown` is set.
+    """
     paths: dict[str | int, str] = {}
     for name, output in outputs_named(check):
         if can_exist(output, names):
@@ -108,7 +119,8 @@ def with_paths(check: Check, names: Sequence[str], skips_unknown: bool = False) 
     def by_path(tolerance: Tolerance) -> Tolerance:
         if not isinstance(tolerance, Mapping):
             return tolerance
-        return {paths.get(each, each): size for each, size in tolerance.items() if each in paths or each == _OTHERS}
+        kept = [output for output in tolerance if output in paths or output == _OTHERS]
+        return {paths.get(output, output): tolerance[output] for output in kept}
 
     ignore = [paths[output] for output in check.ignore if output in paths]
     return replace(check, rtol=by_path(check.rtol), atol=by_path(check.atol), ignore=ignore)
@@ -120,7 +132,7 @@ def ignored_names(check: Check, names: Sequence[str]) -> set[str]:
 
 
 def tolerance_of(output: str, tolerance: Tolerance) -> float | None:
-    """Return what a field of a check from `with_paths` gives for one output. The longest path counts."""
+    """Return one output's tolerance, from a field of a check that `with_paths` gave. The longest path decides."""
     if not isinstance(tolerance, Mapping):
         return tolerance
     matching = [path for path in tolerance if is_within(path_of(output), path)]

@@ -1,4 +1,8 @@
-"""Torch's global switches: those that a worker takes over from the caller, and those that must not see a search."""
+"""This file handles torch's global modes, in a worker and in the caller.
+
+A worker adopts the caller's switches, since they change what a callable does. In the caller, a search is hidden from
+torch's modes, so that the first call of a kernel looks like any later one.
+"""
 
 import re
 from collections.abc import Iterator
@@ -12,9 +16,15 @@ from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _disable_current_modes
 
+_RANDOM_OPERATORS = re.compile(
+    r"rand|normal|uniform|bernoulli|binomial|dropout|multinomial|poisson|exponential|cauchy|geometric"
+)
+
 
 @dataclass(frozen=True)
 class TorchModes:
+    """TorchModes are the settings of torch's that change what a callable does, which a worker adopts."""
+
     grad: bool
     dtype: torch.dtype
     allocate_on_gpu: bool
@@ -23,6 +33,7 @@ class TorchModes:
 
     @classmethod
     def current(cls) -> "TorchModes":
+        """Return the modes of the calling thread."""
         return cls(
             grad=torch.is_grad_enabled(),
             dtype=torch.get_default_dtype(),
@@ -34,13 +45,14 @@ class TorchModes:
         )
 
     def set_again(self) -> None:
-        """Set those switches that a program turns with a plain call, and may leave turned."""
+        """Set the switches that the user's code can change with a plain call, and may have left changed."""
         torch.set_default_dtype(self.dtype)
         torch.set_float32_matmul_precision("high" if self.tf32 else "highest")
         torch.set_grad_enabled(self.grad)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
+        """Put these modes into effect for a block."""
         with ExitStack() as stack:
             stack.enter_context(torch.set_grad_enabled(self.grad))
             self.set_again()
@@ -52,14 +64,11 @@ class TorchModes:
             yield
 
 
-_DRAWS = re.compile(r"rand|normal|uniform|bernoulli|binomial|dropout|multinomial|poisson|exponential|cauchy|geometric")
-
-
 @contextmanager
 def outside_torch_modes() -> Iterator[None]:
-    """Suspend this thread's dispatch and function modes, but for the one that sets the default device.
+    """Suspend this thread's dispatch and function modes, except the one that sets the default device.
 
-    Selective checkpointing, for one, records the operators that it sees and replays their results by position.
+    Selective checkpointing, for example, records the operators that it sees and replays their results by position.
     """
     modes = [_pop_mode() for _ in range(torch._C._len_torch_function_stack())][::-1]
     kept = [mode for mode in modes if isinstance(mode, DeviceContext)]
@@ -67,7 +76,8 @@ def outside_torch_modes() -> Iterator[None]:
         for mode in kept:
             _push_mode(mode)
         # `_disable_current_modes` imports torch's tracing stack, which takes a second.
-        with _disable_current_modes() if torch._C._len_torch_dispatch_stack() else nullcontext():
+        has_dispatch_modes = torch._C._len_torch_dispatch_stack() > 0
+        with _disable_current_modes() if has_dispatch_modes else nullcontext():
             yield
     finally:
         for _ in kept:
@@ -78,26 +88,29 @@ def outside_torch_modes() -> Iterator[None]:
 
 @contextmanager
 def without_traces() -> Iterator[None]:
-    """Run the user's hooks or heuristics for a trial, unseen by a checkpoint and by the random generators.
+    """Run the user's hooks or heuristics without affecting an activation checkpoint or the random generators.
 
     The grad mode stays the caller's, since a heuristic may choose the kernel's variant by it.
     """
-    with ExitStack() as undoing, _UndoDraws(undoing):
+    with ExitStack() as cleanup, _RestoreRandomState(cleanup):
         # A checkpoint counts the tensors that its hooks save. `torch.func` refuses hooks, so none is added otherwise.
         if torch._C._autograd._top_saved_tensors_default_hooks(True) is not None:
-            undoing.enter_context(saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
+            cleanup.enter_context(saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved))
         yield
 
 
-class _UndoDraws(TorchFunctionMode):
-    """Saves the generators only once this thread draws, since putting them back would repeat other threads' numbers."""
+class _RestoreRandomState(TorchFunctionMode):
+    """This mode saves the random generators when this thread first uses them, and has `cleanup` restore them.
 
-    def __init__(self, undoing: ExitStack) -> None:
-        self._undoing: ExitStack | None = undoing
+    Restoring them in any case would make other threads repeat their numbers.
+    """
+
+    def __init__(self, cleanup: ExitStack) -> None:
+        self._cleanup: ExitStack | None = cleanup  # None once the generators are saved
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self._undoing is not None and _DRAWS.search(getattr(function, "__name__", "")):
+        if self._cleanup is not None and _RANDOM_OPERATORS.search(getattr(function, "__name__", "")):
             gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
-            self._undoing.enter_context(torch.random.fork_rng(gpus))
-            self._undoing = None
-        return function(*args, **kwargs or {})
+            self._cleanup.enter_context(torch.random.fork_rng(gpus))
+            self._cleanup = None
+        return function(*args, **(kwargs or {}))

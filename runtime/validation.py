@@ -1,4 +1,4 @@
-"""Checking the numbers and functions that users pass as options."""
+"""These functions check the numbers and functions that users pass as options."""
 
 import functools
 import inspect
@@ -21,7 +21,7 @@ def make_numbers_plain(record: object, *fields: str) -> None:
 
 
 def check_function(name: str, function: Any) -> None:
-    """Raise TypeError unless calling it does its work."""
+    """Raise TypeError unless the option called `name` is a callable whose body runs when it is called."""
     if not callable(function):
         raise TypeError(f"{name} must be callable, not {type(function).__name__}")
     while isinstance(function, functools.partial):
@@ -32,6 +32,7 @@ def check_function(name: str, function: Any) -> None:
 
 
 def check_seconds(name: str, given: object) -> None:
+    """Raise TypeError or ValueError unless the option called `name` is a positive, finite number."""
     seconds = plain_number(given)
     if isinstance(seconds, bool) or not isinstance(seconds, int | float):
         raise TypeError(f"{name} must be a number of seconds, not {seconds!r}")

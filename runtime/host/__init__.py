@@ -1,1 +1,1 @@
-"""This host's environment variables, processes and files."""
+"""This package deals with this host's environment variables, processes and files."""

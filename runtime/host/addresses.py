@@ -1,4 +1,4 @@
-"""Finding a daemon's endpoint from arguments and environment variables."""
+"""This file finds a daemon's endpoint from arguments and environment variables."""
 
 from tunepool.protocol.endpoints import (
     Endpoint,
@@ -15,14 +15,17 @@ from tunepool.runtime.host import env
 
 
 def endpoint_for(address: str | None, key: FilePath | None = None, server_key: FilePath | None = None) -> Endpoint:
-    """To a daemon. What is not given comes from the environment."""
-    address = checked(address if address is not None else env.address() or default_address())
+    """Return the endpoint of a daemon. Any argument that is None is taken from the environment."""
+    if address is None:
+        address = env.address() or default_address()
+    address = checked(address)
     if not is_tcp(address):
         return Endpoint(address)
     host, port = host_and_port(address)
     if host == "*" or not port:
         raise BadValue(f"{address} is for listening: to connect, name the coordinator's host and port")
-    key, server_key = key or env.key(), server_key or env.server_key()
+    key = key or env.key()
+    server_key = server_key or env.server_key()
     if key is None or server_key is None:
         raise BadValue(
             f"{address} needs your secret key and the coordinator's public key, from `tunepool keygen`: give them as "

@@ -1,4 +1,4 @@
-"""Temporary folders, file locks, and writes that survive a loss of power.
+"""This file has temporary folders that do not outlast their owners for long, file locks, and durable writes.
 
 The locks are plain `flock` and not `filelock`'s: a journal is locked through the descriptor that it is written to, and
 a forked child, such as a data loader, must not keep a dead parent's lock.
@@ -14,31 +14,36 @@ from pathlib import Path
 
 from tunepool.runtime.host import env
 
-_PREFIX = "tunepool-"
-_LONGEST_PARENT = 70  # bytes, which leaves room for a socket's name
+_FOLDER_PREFIX = "tunepool-"
+_LONGEST_PARENT = 70  # bytes; the path of a Unix socket is limited, and this leaves room for the socket's name
+
+_held_locks: set["Lock"] = set()
 
 
 class PrivateFolder:
-    """Of mode 0700. It holds a lock, by which `remove_abandoned` knows that it is in use."""
+    """A PrivateFolder is a temporary folder of mode 0700. Its lock tells `remove_abandoned` that it is in use."""
 
     def __init__(self) -> None:
-        os.makedirs(_parent(), exist_ok=True)  # a cleaner may have removed the temporary folder itself
-        self._owner, self.path = os.getpid(), tempfile.mkdtemp(prefix=_PREFIX, dir=_parent())
-        self._lock = (unready := Path(self.path, "unready")).open("wb")
+        os.makedirs(_temporary_parent(), exist_ok=True)  # a cleaner may have removed the temporary folder itself
+        self._owner = os.getpid()
+        self.path = tempfile.mkdtemp(prefix=_FOLDER_PREFIX, dir=_temporary_parent())
+        # The file gets its name only once it is locked, so that the folder never looks abandoned.
+        unready = Path(self.path, "unready")
+        self._lock = unready.open("wb")
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         unready.rename(unready.with_name(_lock_name()))
 
     def close(self) -> None:
-        """A fork leaves it to its parent."""
+        """Remove the folder. A forked child only closes its copy of the lock, and leaves the folder to its parent."""
         if self._owner == os.getpid():
             shutil.rmtree(self.path, ignore_errors=True)
         self._lock.close()
 
 
 def remove_abandoned() -> None:
-    """The private folders of this user's processes that were killed."""
-    for folder in Path(_parent()).glob(f"{_PREFIX}*"):
-        with contextlib.suppress(OSError):  # in use, gone meanwhile, or no such folder
+    """Remove the private folders of this user's processes that were killed."""
+    for folder in Path(_temporary_parent()).glob(f"{_FOLDER_PREFIX}*"):
+        with contextlib.suppress(OSError):  # it is in use, has just been removed, or is not a private folder
             if folder.lstat().st_uid == os.geteuid():
                 with (folder / _lock_name()).open("r+b") as lock:
                     fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -46,7 +51,7 @@ def remove_abandoned() -> None:
 
 
 def own_folder(folder: Path) -> Path:
-    """Made again if it has been swept away."""
+    """Create a folder if it is missing, as after a cleaner's visit, and check that it belongs to this user."""
     if not os.path.lexists(folder):
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if folder.lstat().st_uid != os.geteuid():
@@ -55,8 +60,9 @@ def own_folder(folder: Path) -> Path:
 
 
 def worker_folder() -> str | None:
-    """In a worker, a folder that is removed when it ends."""
-    if (scratch := env.worker_scratch()) is None:
+    """Return a folder that is removed when this worker ends, or None outside a worker."""
+    scratch = env.worker_scratch()
+    if scratch is None:
         return None
     own_folder(scratch.parent)
     scratch.mkdir(exist_ok=True)
@@ -65,11 +71,17 @@ def worker_folder() -> str | None:
 
 @contextlib.contextmanager
 def temporary_files_end_with_the_worker() -> Iterator[None]:
-    """For a compiler, which leaves its files behind when it is killed. A user's `build` may want to keep its own."""
-    if (folder := worker_folder()) is None:
+    """Put the temporary files of a block into the worker's folder.
+
+    This is for compilers, which leave their files behind when they are killed. It does not apply to the whole worker,
+    since a user's `build` may want to keep its own.
+    """
+    folder = worker_folder()
+    if folder is None:
         yield
         return
-    before, tempfile.tempdir = tempfile.tempdir, folder
+    before = tempfile.tempdir
+    tempfile.tempdir = folder
     try:
         with env.temporary_folder_of_programs(folder):
             yield
@@ -77,32 +89,36 @@ def temporary_files_end_with_the_worker() -> Iterator[None]:
         tempfile.tempdir = before
 
 
-def _parent() -> str:
+def _temporary_parent() -> str:
+    """Return the folder in which private folders are made."""
     parent = tempfile.gettempdir()
     return parent if len(os.fsencode(parent)) <= _LONGEST_PARENT else "/tmp"
 
 
 def _lock_name() -> str:
-    """Hosts that share a folder may not see each other's locks."""
+    """Return the name of a private folder's lock on this host. Hosts that share a folder may not see others' locks."""
     return "lock-" + Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
-_held: set["Lock"] = set()
-
-
 class Lock:
+    """A Lock is an exclusive lock on a file, which `descriptor` can append to. A forked child does not inherit it."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.descriptor = -1
 
     def acquire(self, *, wait: bool, create: bool = True) -> bool:
+        """Take the lock and return True. If it is held elsewhere and `wait` is False, return False."""
+        flags = os.O_RDWR | os.O_APPEND
         if create:
+            flags |= os.O_CREAT
             self.path.parent.mkdir(parents=True, exist_ok=True)
+        operation = fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB
         while True:
-            self.descriptor = os.open(self.path, os.O_RDWR | os.O_APPEND | (os.O_CREAT if create else 0), 0o666)
-            _held.add(self)
+            self.descriptor = os.open(self.path, flags, 0o666)
+            _held_locks.add(self)
             try:
-                fcntl.flock(self.descriptor, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+                fcntl.flock(self.descriptor, operation)
                 if self._is_in_place():
                     return True
             except BaseException as error:
@@ -110,30 +126,31 @@ class Lock:
                 if isinstance(error, BlockingIOError):
                     return False
                 raise
-            self.abandon()  # the last holder has removed this file
+            self.abandon()  # the last holder has removed this file, so try again with a new one
 
     def release(self) -> None:
-        """Remove the file."""
+        """Remove the file, and unlock it."""
         try:
-            if self in _held and self._is_in_place():
+            if self in _held_locks and self._is_in_place():
                 self.path.unlink()
         finally:
             self.abandon()
 
     def abandon(self) -> None:
-        """Leave the file, as a death would."""
-        if self in _held:
-            _held.remove(self)
+        """Unlock the file and leave it in place, as the death of this process would."""
+        if self in _held_locks:
+            _held_locks.remove(self)
             os.close(self.descriptor)
 
     def _is_in_place(self) -> bool:
+        """Return whether the path still names the file that is open."""
         with contextlib.suppress(FileNotFoundError):
             return os.path.samestat(os.fstat(self.descriptor), self.path.stat())
         return False
 
 
 def _abandon_all() -> None:
-    for lock in list(_held):
+    for lock in list(_held_locks):
         lock.abandon()
 
 
@@ -141,6 +158,7 @@ os.register_at_fork(after_in_child=_abandon_all)
 
 
 def write_synced(path: Path, data: bytes) -> None:
+    """Create a file, and wait until its contents would survive a loss of power."""
     with path.open("xb") as file:
         file.write(data)
         file.flush()
@@ -148,7 +166,7 @@ def write_synced(path: Path, data: bytes) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """Make the names in it last."""
+    """Wait until the names in a folder would survive a loss of power."""
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""Starting a pool's programs, watching them, and telling how they ended."""
+"""This file helps to start a pool's programs, to watch them, and to tell how they ended."""
 
 import ctypes
 import json
@@ -17,10 +17,15 @@ from tunepool.runtime.host import env
 
 POLL_SECONDS = 0.1
 LOG_FORMAT = "%(asctime)s tunepool: %(message)s"
-# A worker that exits with this status hit a fault of tunepool's own, which is no verdict on a config.
+# A worker that exits with this status has hit a bug of tunepool's own, which says nothing about a config.
 INTERNAL_ERROR = 70
 FAULT_SIGNALS = (signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE, signal.SIGABRT, signal.SIGTRAP)
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+# A process counts as frozen after this long. Pausing or resuming all of a job's processes takes less.
+FROZEN_SECONDS = 8
+LONGEST_GAP = 1.0  # seconds; see ConditionTimer
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
 _Startup = TypeVar("_Startup", bound=Startup)
 
 
@@ -30,12 +35,12 @@ def command_of(startup: Startup) -> list[str]:
 
 
 def environment_of(startup: Startup) -> dict[str, str]:
-    """Return the variables with which to start that program. They hold what it is told."""
+    """Return the variables with which to start one of a pool's programs. They include its startup settings."""
     return env.for_program(json.dumps(msgspec.to_builtins(startup)), import_path())
 
 
 def take_startup(kind: type[_Startup]) -> _Startup:
-    """Return what this program was told as it started, and hide it from the program's children."""
+    """Return this program's startup settings, and hide them from the program's children."""
     return msgspec.convert(json.loads(env.take_startup()), kind)
 
 
@@ -45,39 +50,43 @@ def import_path() -> tuple[str, ...]:
 
 
 class Lifetime:
-    """Tells a program's loop when to end: on SIGTERM or SIGINT, or once the process that owns it is gone.
+    """A Lifetime tells a program's loop when to end: on SIGTERM or SIGINT, or once its owner process is gone.
 
-    It watches the parent's pid. PR_SET_PDEATHSIG would fire when the starting *thread* ends, and a
-    pipe would be kept open by the owner's forks.
+    It watches the parent's pid. PR_SET_PDEATHSIG would fire when the starting *thread* ends, and a pipe would be kept
+    open by the owner's forks.
     """
 
     def __init__(self, owner: int | None) -> None:
         self._owner = owner
         self._signals = 0
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, self._terminate)
+            signal.signal(number, self._count_signal)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # an ignored SIGCHLD is inherited, and loses exit statuses
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
 
     @property
     def orphaned(self) -> bool:
+        """Return whether the program had an owner, which is gone."""
         return self._owner not in (None, os.getppid())
 
     @property
     def over(self) -> bool:
+        """Return whether the program should end."""
         return self._signals > 0 or self.orphaned
 
     @property
     def urgent(self) -> bool:
-        """Whether to end without finishing the work in hand."""
+        """Return whether the program should end without finishing its current work."""
         return self._signals > 1 or self.orphaned
 
-    def _terminate(self, number: int, frame: FrameType | None) -> None:
+    def _count_signal(self, number: int, frame: FrameType | None) -> None:
         self._signals += 1
 
 
 def _prctl(option: int, value: int) -> None:
-    if ctypes.CDLL(None, use_errno=True).prctl(option, *(ctypes.c_ulong(n) for n in (value, 0, 0, 0))):
+    libc = ctypes.CDLL(None, use_errno=True)
+    unused = ctypes.c_ulong(0)
+    if libc.prctl(option, ctypes.c_ulong(value), unused, unused, unused):
         raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
 
 
@@ -87,28 +96,33 @@ def adopt_orphans() -> None:
 
 
 def die_with_parent(parent: int) -> None:
-    """Only safe where the parent forks from its main thread."""
+    """Have the kernel kill this process when its parent ends. The parent must have forked from its main thread."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 def is_crash(returncode: int) -> bool:
-    """Whether a process ended by its own code's doing, rather than from outside."""
+    """Return whether a process was ended by the code that it ran, and not from outside or by a bug of tunepool's."""
     if returncode >= 0:
         return returncode != INTERNAL_ERROR
     return -returncode in FAULT_SIGNALS
 
 
 def describe_exit(returncode: int) -> str:
+    """Return how a process ended, such as "died of SIGSEGV (Segmentation fault)"."""
     if returncode >= 0:
         return f"exited with status {returncode}"
-    name = next((each.name for each in signal.Signals if each == -returncode), f"signal {-returncode}")
-    return f"died of {name} ({signal.strsignal(-returncode)})"
+    number = -returncode
+    try:
+        name = signal.Signals(number).name
+    except ValueError:
+        name = f"signal {number}"
+    return f"died of {name} ({signal.strsignal(number)})"
 
 
 def watch_for_pauses() -> None:
-    """Keep SIGCONT pending for `was_paused`, before any thread starts. The signal still resumes the process."""
+    """Keep SIGCONT pending for `was_paused`. Call it before any thread starts. The signal still resumes the process."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])
 
 
@@ -117,14 +131,10 @@ def was_paused() -> bool:
     return signal.sigtimedwait([signal.SIGCONT], 0) is not None
 
 
-FROZEN_SECONDS = 8  # longer than it takes to pause or resume all of a job's processes
-LONGEST_GAP = 1.0
-
-
 class ConditionTimer:
-    """A watch measures for how long a condition has held.
+    """A ConditionTimer measures for how long a condition has held, such as a process being stopped or silent.
 
-    A gap between two looks counts for at most `LONGEST_GAP`, since the watching process may have been paused too.
+    The gap between two calls counts for at most `LONGEST_GAP`, since the whole job may have been paused.
     """
 
     def __init__(self) -> None:
@@ -132,12 +142,17 @@ class ConditionTimer:
         self._looked_at = time.monotonic()
 
     def seconds(self, holds: bool) -> float:
-        before, self._looked_at = self._looked_at, time.monotonic()
-        self._seconds = self._seconds + min(self._looked_at - before, LONGEST_GAP) if holds else 0
+        """Note whether the condition holds now, and return for how long it has held without a break."""
+        now = time.monotonic()
+        gap = min(now - self._looked_at, LONGEST_GAP)
+        self._looked_at = now
+        self._seconds = self._seconds + gap if holds else 0
         return self._seconds
 
 
 class ForkSafeLock:
+    """A ForkSafeLock is a reentrant lock between threads, which a forked child always finds unlocked."""
+
     def __init__(self) -> None:
         self._by_process: dict[int, threading.RLock] = {}
 

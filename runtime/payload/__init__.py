@@ -1,1 +1,1 @@
-"""How a user's code and tensors travel to a worker, and how they are fingerprinted."""
+"""This package sends a user's code and tensors to a worker, and fingerprints them."""

@@ -1,4 +1,8 @@
-"""Pickling that sends the user's own code by value, so that no worker imports or re-runs it."""
+"""This file pickles the user's own code by value, so that no worker imports it or runs its modules again.
+
+That includes operators made with `torch.library.custom_op`. They live in torch's dispatcher, so a worker must define
+them again. Stored pickles call the functions here that rebuild values, so those have tags in `protocol/tags.py`.
+"""
 
 import dataclasses
 import functools
@@ -30,9 +34,10 @@ from tunepool.runtime.payload.user_code import (
     remember_lines,
 )
 
-_LRU_CACHE = type(functools.cache(int))
-# cloudpickle's list of by-value modules is global.
-_registry_lock = threading.RLock()
+LRU_CACHE_TYPE = type(functools.cache(int))
+
+_by_value_lock = threading.RLock()  # cloudpickle's list of by-value modules is global
+_declared_operators: dict[str, Any] = {}  # this keeps them alive in a worker, since torch holds them weakly
 
 
 class CannotSend(TypeError):
@@ -40,39 +45,48 @@ class CannotSend(TypeError):
 
 
 def module_contents(module: types.ModuleType) -> dict[str, Any]:
+    """Return the attributes of a module that travel with it."""
     return {name: value for name, value in vars(module).items() if not name.startswith("__") or name == "__file__"}
 
 
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A CodePickler pickles the user's own functions, classes, modules, kernels and operators by value.
+
+    If `with_text` is set, the source of the user's files goes along with their code.
+    """
+
     def __init__(self, *, with_text: bool = False) -> None:
         self._stream = io.BytesIO()
         self._with_text = with_text
         super().__init__(self._stream, protocol=pickle.HIGHEST_PROTOCOL)
         self._names_in_code: set[str] = set()
-        self._texts: dict[str, str] = {}  # by file: the same object each time, so that it is pickled once
-        self._names_kept: frozenset[str] | None = None  # of the user's modules; None keeps all
-        self._latest: object = None  # the object that is being reduced, and so the culprit of a failure
+        self._texts: dict[str, str] = {}  # by file; reusing the same object has it pickled only once
+        self._names_kept: frozenset[str] | None = None  # the attributes of the user's modules to keep; None keeps all
+        self._being_reduced: object = None  # if pickling fails, this is the object to blame
 
     def pack(self, value: object, what: str) -> Blob:
-        """Pickle `value`; `what` names it in the error if that fails."""
+        """Pickle `value`, or raise CannotSend with an error in which `what` names it."""
         try:
             try:
                 return self._attempt(value)
-            except Exception:
-                # A module may hold a lock or a file that has nothing to do with this code. Keep only what
-                # the code names, and again, since that brings in more code.
-                self._names_in_code.clear()
-                while True:
-                    self._names_kept = frozenset(self._names_in_code)
-                    blob = self._attempt(value)
-                    if self._names_kept == self._names_in_code:
-                        return blob
+            except Exception:  # a module may hold a lock or a file that has nothing to do with this code
+                return self._dump_with_trimmed_modules(value)
         except Exception as error:
-            path = path_to(self._latest, value)
+            path = path_to(self._being_reduced, value)
             cause = f"it refers to {path}: {error}" if path else error
             raise CannotSend(f"{what} cannot be pickled, so it cannot be sent to a worker: {cause}") from error
 
+    def _dump_with_trimmed_modules(self, value: object) -> Blob:
+        """Keep only those attributes of the user's modules that the code names. They bring in more code, so repeat."""
+        self._names_in_code.clear()
+        while True:
+            self._names_kept = frozenset(self._names_in_code)
+            blob = self._attempt(value)
+            if self._names_kept == self._names_in_code:
+                return blob
+
     def _attempt(self, value: object) -> Blob:
+        """Pickle a value from the start, forgetting any earlier attempt."""
         self._stream.seek(0)
         self._stream.truncate()
         self.clear_memo()
@@ -80,18 +94,19 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return Blob(self._stream.getvalue())
 
     def reducer_override(self, value: Any) -> Any:
-        self._latest = value
+        self._being_reduced = value
         if isinstance(value, types.CodeType):
             return self._reduce_code(value)
         if isinstance(value, types.FunctionType) and is_local_function(value):
             note_imports(value.__code__, value.__globals__.get("__package__"))
-        if (reduced := _reduce_operator(value)) is not NotImplemented:
+        reduced = _reduce_operator(value)
+        if reduced is not NotImplemented:
             return reduced
         if isinstance(value, types.ModuleType):
             return self._reduce_module(value)
         if isinstance(value, type | types.FunctionType) and is_local(value.__module__):
             return self._reduce_by_value(value)
-        if isinstance(value, _LRU_CACHE) and is_local(value.__module__):
+        if isinstance(value, LRU_CACHE_TYPE) and is_local(value.__module__):
             return _lru_cached, (value.__wrapped__, value.cache_parameters())
         if isinstance(value, functools.cached_property):  # before Python 3.12 it holds a lock
             return _cached_property, (type(value), value.func, value.attrname)
@@ -99,10 +114,11 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return type(value), (), None, None, iter(list(value.items()))
         if value is dataclasses.MISSING:  # a copy would give each field of the user's dataclasses a default
             return getattr, (dataclasses, "MISSING")
-        if "triton.runtime.jit" in sys.modules:
-            from tunepool.runtime.triton.kernels import reduce
+        if "triton.runtime.jit" in sys.modules:  # a process without Triton has no kernels, and need not import it
+            from tunepool.runtime.triton.kernels import reduce_triton_object
 
-            if (reduced := reduce(value)) is not NotImplemented:
+            reduced = reduce_triton_object(value)
+            if reduced is not NotImplemented:
                 return reduced
         return super().reducer_override(value)
 
@@ -110,15 +126,20 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         names = names_used(code)
         self._names_in_code |= names
         arguments = marshal.dumps(code), self._text_of(code.co_filename)
-        if called := operators_named(names):
-            return _load_code, arguments, called, None, None, _ignore_state  # unpickling them defines them
+        operators = operators_named(names)
+        if operators:
+            return _load_code, arguments, operators, None, None, _ignore_state
         return _load_code, arguments
 
     def _text_of(self, file: str) -> str:
-        """That of a notebook's cell, and of code that a compiler may read: a worker has neither's file."""
+        """Return a file's source if a worker needs it, or else "".
+
+        A worker needs the source of a notebook's cell, which has no file, and of the user's code that a compiler may
+        read, whose file may be on another host.
+        """
         may_be_read = self._with_text or "jit" in self._names_in_code
-        wanted = not os.path.exists(file) or (may_be_read and not is_installed(file))
-        if wanted and file not in self._texts:
+        is_needed = not os.path.exists(file) or (may_be_read and not is_installed(file))
+        if is_needed and file not in self._texts:
             self._texts[file] = "".join(linecache.getlines(file))
         return self._texts.get(file, "")
 
@@ -133,8 +154,9 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _blank_module, (module.__name__,), contents
 
     def _reduce_by_value(self, value: type | types.FunctionType) -> Any:
+        """Have cloudpickle reduce one class or function by value, and leave its global list as it was."""
         module = sys.modules[value.__module__]
-        with _registry_lock:
+        with _by_value_lock:
             if module.__name__ != value.__module__ or module.__name__ in cloudpickle.list_registry_pickle_by_value():
                 return super().reducer_override(value)
             cloudpickle.register_pickle_by_value(module)
@@ -167,19 +189,15 @@ def _cached_property(kind: type, function: Callable[..., Any], name: str | None)
 
 
 def _ignore_state(value: object, state: object) -> None:
-    pass
+    """Do nothing. The state was pickled only so that unpickling it would define the operators in it."""
 
 
-_defined: dict[str, Any] = {}  # torch holds its operators weakly
-
-
-# Operators that are made with `torch.library.custom_op` live in torch's dispatcher, so a worker must define them again.
-# Torch is not imported for them: where it is not loaded, there are no operators.
+# Custom operators. Torch is not imported for their sake: a process that has not loaded it has none.
 
 
 @dataclass(frozen=True)
-class Definition:
-    """All that has been registered for one operator."""
+class OperatorDefinition:
+    """An OperatorDefinition holds all that has been registered for one custom operator."""
 
     schema: str
     function: Callable[..., Any]
@@ -195,63 +213,76 @@ def operators_named(names: Container[str]) -> list[Any]:
     """Return the custom operators that code with these names may call as `torch.ops.<namespace>.<name>`."""
     if "ops" not in names:
         return []
-    return [op for _, op in sorted(_registry().items()) if op._namespace in names and op._name in names]
+    return [op for _, op in sorted(_custom_operators().items()) if op._namespace in names and op._name in names]
 
 
 def operator_identity(value: Any) -> tuple[object, ...] | None:
     """Return what identifies an operator, or None for any other value."""
-    if _is(value, "torch._library.custom_ops", "CustomOpDef"):
-        return value._qualname, _definition(value)
-    if (path := _path_in_torch_ops(value)) is not None:
+    if _is_custom_operator(value):
+        return value._qualname, _definition_of(value)
+    path = _path_in_torch_ops(value)
+    if path is not None:
         return path, _operators_under(path)
     return None
 
 
 def _reduce_operator(value: Any) -> Any:
     """Reduce an operator as a pickler's `reducer_override` does, or return NotImplemented for any other value."""
-    if (path := _path_in_torch_ops(value)) is not None:
+    path = _path_in_torch_ops(value)
+    if path is not None:
         return _from_torch_ops, (path, _operators_under(path))
-    if not _is(value, "torch._library.custom_ops", "CustomOpDef"):
+    if not _is_custom_operator(value):
         return NotImplemented
     if not is_users_operator(value):
-        return _imported_operator, (_author(value).__module__, value._qualname)
-    definition, tags = _definition(value), [tag.name for tag in value._tags or ()]
+        return _imported_operator, (_decorated_function(value).__module__, value._qualname)
+    definition = _definition_of(value)
+    tags = [tag.name for tag in value._tags or ()]
+    arguments = value._qualname, value._schema, tags, set(definition.kernels)
     # The definition comes as state, so that its functions may call the operator.
-    return _declare, (value._qualname, value._schema, tags, set(definition.kernels)), definition, None, None, _define
+    return _declare_operator, arguments, definition, None, None, _define_operator
 
 
 def is_users_operator(op: Any) -> bool:
-    """Return whether it has to travel, since importing a module would not define it."""
-    author = _author(op)
-    return not inspect.isfunction(author) or is_local_function(author) or "<locals>" in author.__qualname__
+    """Return whether a custom operator has to travel, since importing a module would not define it."""
+    function = _decorated_function(op)
+    return not inspect.isfunction(function) or is_local_function(function) or "<locals>" in function.__qualname__
 
 
-def _author(op: Any) -> Any:
+def _decorated_function(op: Any) -> Any:
     """Return the function that was decorated. `triton_op` wraps it in one of its own."""
     is_triton_op = getattr(op._init_fn, "__module__", None) == "torch._library.triton"
     return inspect.getclosurevars(op._init_fn).nonlocals["fn"] if is_triton_op else op._init_fn
 
 
-def _is(value: object, module: str, name: str) -> bool:
+def _is_instance_of(value: object, module: str, name: str) -> bool:
+    """Return whether the value is an instance of a class, without importing the class's module."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
 
-def _registry() -> Any:
+def _custom_operators() -> Any:
+    """Return torch's custom operators, by qualified name."""
     return getattr(sys.modules.get("torch._library.custom_ops"), "OPDEFS", {})
 
 
+def _is_custom_operator(value: object) -> bool:
+    return _is_instance_of(value, "torch._library.custom_ops", "CustomOpDef")
+
+
 def _path_in_torch_ops(value: Any) -> tuple[str, ...] | None:
-    if _is(value, "torch._ops", "OpOverloadPacket") or _is(value, "torch._ops", "OpOverload"):
+    """Return the attribute names that lead from `torch.ops` to the value, or None if it is not found there."""
+    if _is_instance_of(value, "torch._ops", "OpOverloadPacket") or _is_instance_of(value, "torch._ops", "OpOverload"):
         return tuple(str(value).split("."))
-    return (value.name,) if _is(value, "torch._ops", "_OpNamespace") else None
+    if _is_instance_of(value, "torch._ops", "_OpNamespace"):
+        return (value.name,)
+    return None
 
 
 def _operators_under(path: tuple[str, ...]) -> list[Any]:
     """Return the custom operators of a namespace in `torch.ops`, or the one that a longer path names."""
-    return [op for name, op in sorted(_registry().items()) if name.split("::")[: len(path)] == list(path[:2])]
+    return [op for name, op in sorted(_custom_operators().items()) if name.split("::")[: len(path)] == list(path[:2])]
 
 
-def _definition(op: Any) -> Definition:
+def _definition_of(op: Any) -> OperatorDefinition:
     kernels = {
         device: inspect.getclosurevars(inspect.unwrap(wrapper)).nonlocals["fn"]
         for device, wrapper in op._backend_fns.items()
@@ -259,39 +290,55 @@ def _definition(op: Any) -> Definition:
     # Older releases of torch have an attribute for each device type.
     older = {device: getattr(op, f"_autocast_{device}_dtype", None) for device in ("cpu", "cuda")}
     autocast = {device: dtype for device, dtype in getattr(op, "_autocast_dtype", older).items() if dtype is not None}
-    functions = op._abstract_fn, op._backward_fn, op._setup_context_fn, op._vmap_fn
-    return Definition(op._schema, op._init_fn, kernels, *functions, autocast)
+    return OperatorDefinition(
+        schema=op._schema,
+        function=op._init_fn,
+        kernels=kernels,
+        fake=op._abstract_fn,
+        backward=op._backward_fn,
+        setup_context=op._setup_context_fn,
+        vmap=op._vmap_fn,
+        autocast=autocast,
+    )
 
 
 def _imported_operator(module: str, name: str) -> Any:
+    """Return a library's custom operator, after importing the module that defines it."""
     importlib.import_module(module)
-    return _registry()[name]
+    return _custom_operators()[name]
 
 
 def _from_torch_ops(path: tuple[str, ...], defined_first: list[Any]) -> Any:
+    """Return an entry of `torch.ops`. `defined_first` is passed only so that its operators are unpickled first."""
     found = importlib.import_module("torch").ops
     for name in path:
         found = getattr(found, name)
     return found
 
 
-def _declare(name: str, schema: str, tags: list[str], devices: set[str | None]) -> Any:
-    """Return the worker's operator of that name. A new one would invalidate that which other searches still hold."""
+def _declare_operator(name: str, schema: str, tags: list[str], devices: set[str | None]) -> Any:
+    """Return the worker's operator of this name, and create it only if there is none that fits.
+
+    A new operator would invalidate the one that other searches still hold.
+    """
     import torch
     from torch._library.custom_ops import CustomOpDef
 
-    op = _registry().get(name)
+    op = _custom_operators().get(name)
     if op is None or op._schema != schema or not op._backend_fns.keys() <= devices:
         namespace, short_name = name.split("::")
-        unset: Any = None
+        unset: Any = None  # `_define_operator` sets the function
         op = CustomOpDef(namespace, short_name, schema, unset, [getattr(torch.Tag, tag) for tag in tags])
-    _defined[name] = op
+    _declared_operators[name] = op
     return op
 
 
-def _define(op: Any, definition: Definition) -> None:
-    op._init_fn, op._abstract_fn = definition.function, definition.fake
-    op._backward_fn, op._setup_context_fn = definition.backward, definition.setup_context
+def _define_operator(op: Any, definition: OperatorDefinition) -> None:
+    """Register a definition's functions with an operator."""
+    op._init_fn = definition.function
+    op._abstract_fn = definition.fake
+    op._backward_fn = definition.backward
+    op._setup_context_fn = definition.setup_context
     for device, kernel in definition.kernels.items():
         op.register_kernel(device, kernel)
     if definition.vmap is not None:

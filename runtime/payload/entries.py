@@ -1,7 +1,7 @@
-"""What a device worker runs.
+"""These are the values that a client pickles to tell a device worker what to run.
 
-A search has one *program*, which is loaded once with the rest of its *brief*. Each job has an *entry*, which
-the worker binds to the program to get a function that does the work once.
+A search has one `WorkloadPayload`, which holds its `Program` and is loaded once. Each job's entry is a `Runnable`,
+which the worker binds to the program to get a function that does the work once.
 """
 
 import types
@@ -20,45 +20,53 @@ if TYPE_CHECKING:  # a cpu worker must not import Triton before it knows whether
     from tunepool.runtime.triton.compile import StagesHook
 
 _UNFINISHED = (types.CoroutineType, types.GeneratorType, types.AsyncGeneratorType)
-# Entering does the work and gives what it returned. Its outputs stand until leaving, which may clean up.
+
+# Work runs one config once. Entering its context does the work and gives the value that it returned. The outputs can be
+# read until the context is left, which may clean up.
 Work = Callable[[], AbstractContextManager[object]]
 
 
 class Runnable(Protocol):
+    """A Runnable is one config's part of the work, which a job carries as its entry."""
+
     def bind(self, shared: Any, args: Sequence[Any], artifacts: Mapping[str, Blob]) -> Work:
         """Return the work. It reads `args` anew at each launch, since the worker may put other arrays there."""
 
 
 @dataclass(frozen=True)
 class Program:
+    """A Program is the code and the inputs that all configs of a search share."""
+
     shared: Any  # the function or the kernel
-    args: tuple[Any, ...] | Callable[[], tuple[Any, ...]] = ()
+    args: tuple[Any, ...] | Callable[[], tuple[Any, ...]] = ()  # the arguments, or a function that makes them
     modes: TorchModes = field(default_factory=TorchModes.current)
 
 
 @dataclass(frozen=True)
 class UserTimer:
-    """A user's `do_bench`."""
+    """A UserTimer is the user's own `do_bench`, which takes the place of tunepool's timers."""
 
     do_bench: Callable[..., Any]
-    restores: bool  # the inputs, before each launch and within its time, as Triton does for `restore_value`
+    restores: bool  # the inputs are restored before each launch and within its time, as with Triton's `restore_value`
 
 
 @dataclass(frozen=True)
 class WorkloadPayload:
+    """A WorkloadPayload is all that a device worker loads for a search: its program, and how to check and time it."""
+
     program: Program
     views: tuple[View, ...]
     parameters: tuple[str, ...]  # the names of the positional arguments, as far as they have any
     check: Check | None
     timer: UserTimer | None = None
-    compiled: bool = False  # all of the work is one Triton binary, which tells how precise it is
-    graph: bool = False  # samples are of replays of a CUDA graph
+    compiled: bool = False  # all of the work is one Triton binary, whose float formats tell how precise it is
+    graph: bool = False  # each sample is a replay of a CUDA graph
     stages_hook: "StagesHook | None" = None
 
 
 @dataclass(frozen=True)
 class Call:
-    """`fn(config, *args)`."""
+    """A Call runs `fn(config, *args)`."""
 
     config: Any
 
@@ -66,18 +74,21 @@ class Call:
         return lambda: nullcontext(finished(shared(self.config, *args)))
 
 
-def finished(returned: object, name: str = "fn") -> object:
-    """Refuse what a wrapper around a coroutine or generator function returns, since its body has not run."""
-    if isinstance(returned, _UNFINISHED) and getattr(returned, "__name__", "") != "<genexpr>":
-        raise TypeError(f"{name} returned a {type(returned).__name__}, whose body has not run")
-    return returned
-
-
 @dataclass(frozen=True)
 class BuiltCall:
-    """`fn(build(config), *args)`, with the result of `build` in an artifact."""
+    """A BuiltCall runs `fn(build(config), *args)`, and takes the result of `build` from an artifact."""
 
-    artifact: str
+    artifact: str  # the artifact's id
 
     def bind(self, shared: Any, args: Sequence[Any], artifacts: Mapping[str, Blob]) -> Work:
         return Call(result_of_build(artifacts[self.artifact].data)).bind(shared, args, artifacts)
+
+
+def finished(returned: object, name: str = "fn") -> object:
+    """Return a function's result, but raise TypeError if it is a coroutine or generator, whose body has not run.
+
+    A plain wrapper around such a function gets past `check_function`.
+    """
+    if isinstance(returned, _UNFINISHED) and getattr(returned, "__name__", "") != "<genexpr>":
+        raise TypeError(f"{name} returned a {type(returned).__name__}, whose body has not run")
+    return returned

@@ -1,1 +1,1 @@
-"""The only code that touches Triton's internals."""
+"""This package is the seam to Triton's internals: it records, compiles, loads and launches Triton kernels."""

@@ -1,4 +1,8 @@
-"""Compiling one specialization of a kernel for a named GPU, in a process that has none, as the caller would have."""
+"""This file compiles one specialization of a Triton kernel for a given GPU, in a process that has no GPU.
+
+The binary must be the one that the caller would have got. So a worker also adopts what the caller has changed in
+Triton's compiler by other means than environment variables.
+"""
 
 import dataclasses
 import pickle
@@ -26,21 +30,23 @@ from tunepool.runtime.payload.code import CodePickler
 from tunepool.runtime.triton.early_refusal import refusing_early
 from tunepool.runtime.triton.kernels import KernelSnapshot, is_foreign_function, is_kernel, unhashed_constants
 
-_PTXAS_OPTIONS = [field.name for field in dataclasses.fields(CUDAOptions)].index("ptx_options")
+# Triton keeps the value of PTXAS_OPTIONS as this default argument of CUDAOptions.
+_PTXAS_OPTIONS_INDEX = [field.name for field in dataclasses.fields(CUDAOptions)].index("ptx_options")
 
 
 @dataclass(frozen=True)
 class StagesHook:
-    """The user's `add_stages_inspection_hook`, which may add or change the compiler's passes."""
+    """A StagesHook wraps the user's `add_stages_inspection_hook`, which may add or change the compiler's passes."""
 
     function: Callable[..., Any]
-    id: str  # made where the hook was set, so that every process names its binaries alike
+    id: str  # it is computed where the hook was set, so that every process names its binaries alike
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
+        """Make this Triton's hook for a block."""
         before = knobs.runtime.add_stages_inspection_hook
         knobs.runtime.add_stages_inspection_hook = self
         try:
@@ -49,35 +55,39 @@ class StagesHook:
             knobs.runtime.add_stages_inspection_hook = before
 
     def call_with(self, function: Callable[[Any], object], argument: object) -> object:
+        """Call `function(argument)` with this hook installed."""
         with self.installed():
             return function(argument)
 
 
 def current_stages_hook() -> StagesHook | None:
+    """Return the hook that is set in this process, if there is one."""
     hook = knobs.runtime.add_stages_inspection_hook
     if hook is None or isinstance(hook, StagesHook):
         return hook
-    from tunepool.runtime.payload.fingerprint import fingerprint
+    from tunepool.runtime.payload.fingerprint import fingerprint  # it imports torch, which a compile worker lacks
 
     return StagesHook(hook, fingerprint(hook))
 
 
 def replaced_stage() -> str | None:
     """Return the name of a method of Triton's backend that this process has replaced, if there is one."""
-    methods = ((name, getattr(value, "__func__", value)) for name, value in vars(CUDABackend).items())
-    return next((f"CUDABackend.{name}" for name, method in methods if is_foreign_function(method)), None)
+    for name, method in vars(CUDABackend).items():
+        if is_foreign_function(getattr(method, "__func__", method)):
+            return f"CUDABackend.{name}"
+    return None
 
 
 def ptxas_options() -> str | None:
-    """Return those that this process compiles with. Triton reads PTXAS_OPTIONS once, when it is imported."""
-    options: str | None = CUDAOptions.__init__.__defaults__[_PTXAS_OPTIONS]
+    """Return the options of `ptxas` in this process. Triton reads PTXAS_OPTIONS only once, when it is imported."""
+    options: str | None = CUDAOptions.__init__.__defaults__[_PTXAS_OPTIONS_INDEX]
     return options
 
 
 def adopt_ptxas_options() -> None:
     """Have Triton read PTXAS_OPTIONS again, in a worker that has imported it before its client was known."""
     defaults = list(CUDAOptions.__init__.__defaults__)
-    defaults[_PTXAS_OPTIONS] = env.ptxas_options()
+    defaults[_PTXAS_OPTIONS_INDEX] = env.ptxas_options()
     CUDAOptions.__init__.__defaults__ = tuple(defaults)
 
 
@@ -86,7 +96,7 @@ def gpu_target(target: Target) -> GPUTarget:
 
 
 class NamedGpu:
-    """Stands in for Triton's driver where only the kind of GPU is known."""
+    """A NamedGpu stands in for Triton's driver in a process that knows only the kind of GPU."""
 
     def __init__(self, target: Target) -> None:
         self._target = target
@@ -103,7 +113,7 @@ class NamedGpu:
 
 @dataclass(frozen=True)
 class Specialization:
-    """What Triton's JIT makes of one launch's arguments."""
+    """A Specialization is what Triton's JIT derives from one launch's arguments, and all that it compiles for."""
 
     target: Target
     signature: dict[str, Any]
@@ -114,6 +124,7 @@ class Specialization:
 
     @property
     def identity(self) -> tuple[object, ...]:
+        """Return the parts that count in a fingerprint."""
         return self.signature, self.constants, self.attributes, self.options.hash(), *self.hook_ids
 
     @property
@@ -121,6 +132,7 @@ class Specialization:
         return [] if self.stages_hook is None else [self.stages_hook.id]
 
     def source(self, kernel: Any) -> ASTSource:
+        """Return the input of `triton.compile` for this specialization of a kernel."""
         if kernel.is_gluon():
             from triton.experimental.gluon._runtime import GluonASTSource
 
@@ -128,25 +140,27 @@ class Specialization:
         return ASTSource(kernel, self.signature, self.constants, self.attributes)
 
     def compile_id(self, kernel: Any) -> str:
+        """Return the id of the compile and of its artifact, which every process computes alike."""
         return digest(self.source(kernel).hash(), self.options.hash(), repr(self.target), *self.hook_ids)
 
     def task(self, kernel: Any, packed_kernel: Blob) -> Compile:
+        """Return the task for a compile worker. `packed_kernel` comes from `pack_kernel`."""
         request = _CompilerPickler().pack(self, f"a constant argument or compiler hook of {kernel.__name__}")
         return Compile(self.compile_id(kernel), Builder.TRITON, packed_kernel, request)
 
 
 @dataclass(frozen=True)
 class Binary:
-    """The least that Triton needs to launch a compiled kernel."""
+    """A Binary holds the least that Triton needs in order to launch a compiled kernel."""
 
     hash: str
     name: str
     files: dict[str, bytes]
-    formats: frozenset[str]  # the short floats that it computes in, whatever its arguments' types
+    formats: frozenset[str]  # the float formats below fp32 that it computes in, whatever its arguments' types
 
 
 class _CompilerPickler(CodePickler):
-    """Leaves out what would make a compile worker import torch for nothing."""
+    """This pickler leaves out the values that would make a compile worker import torch for nothing."""
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, KernelSnapshot) and value.pre_run_hooks:
@@ -157,18 +171,19 @@ class _CompilerPickler(CodePickler):
 
 
 def pack_kernel(kernel: Any) -> Blob:
+    """Pickle a kernel for a compile worker."""
     kernel.cache_key  # noqa: B018 - computed now, so that it travels
     return _CompilerPickler().pack(kernel, f"the kernel {kernel.__name__}")
 
 
 def compiler_identity(target: Target) -> str:
-    """The compiler's version and those of its settings that change a binary."""
+    """Return a hash of the compiler's version and of the settings that change a binary."""
     settings = triton._C.libtriton.get_cache_invalidating_env_vars()
     return digest(triton.__version__, make_backend(gpu_target(target)).hash(), repr(sorted(settings.items())))
 
 
 def warm_up() -> None:
-    """Do once, before forking, what every first compile would repeat. It starts no thread."""
+    """Do once, before forking, the work that each worker's first compile would repeat. This starts no thread."""
     import triton.compiler.code_generator
     import triton.language.extra.cuda  # noqa: F401
 
@@ -176,17 +191,20 @@ def warm_up() -> None:
 
 
 def compile_binary(kernel: Any, specialization: Specialization) -> Blob:
+    """Compile a kernel, and return its pickled Binary. Raise OutOfResources if it needs too much shared memory."""
     target = specialization.target
     # `tl.target_info` asks the driver, and without one it quietly answers "not CUDA".
     driver.set_active(NamedGpu(target))
     constants = unhashed_constants(kernel, *filter(is_kernel, specialization.constants.values()))
-    # Triton 3.6 leaves the hook out of its cache's key, and later ones take the hook's word for it.
-    if unhashed := constants + specialization.hook_ids:
+    # Triton 3.6 leaves the hook out of its cache's key, and later versions trust the hook to supply its own key.
+    unhashed = constants + specialization.hook_ids
+    if unhashed:
         kernel.hash = digest(kernel.cache_key, *unhashed)
     source = specialization.source(kernel)
-    names = digest(triton_key(), compiler_identity(target)), specialization.compile_id(kernel)
+    compiler_id = digest(triton_key(), compiler_identity(target))
+    compile_id = specialization.compile_id(kernel)
     hooked = nullcontext() if specialization.stages_hook is None else specialization.stages_hook.installed()
-    with temporary_files_end_with_the_worker(), refusing_early(*names, target.shared_memory), hooked:
+    with temporary_files_end_with_the_worker(), refusing_early(compiler_id, compile_id, target.shared_memory), hooked:
         compiled = triton.compile(source, target=gpu_target(target), options=vars(specialization.options))
     if compiled.metadata.shared > target.shared_memory:
         raise OutOfResources(compiled.metadata.shared, target.shared_memory, "shared memory")
@@ -199,12 +217,13 @@ def compile_binary(kernel: Any, specialization: Specialization) -> Blob:
 
 
 def short_formats(compiled: Any) -> frozenset[str]:
-    """Those that its instructions name, other than to widen them, which is exact."""
+    """Return the float formats below fp32 that a kernel's PTX uses. Widening one is exact, so that does not count."""
     ptx = re.sub(r"cvt\.f(32|64)\.\S+", "", compiled.asm["ptx"])
     return frozenset(re.findall(r"[.:](b?f16|tf32|e4m3|e5m2)", ptx))
 
 
 def load_binary(source: Any, binary: Binary) -> CompiledKernel:
+    """Return Triton's object for a binary. Triton reads it only from files."""
     with tempfile.TemporaryDirectory(dir=worker_folder()) as folder:
         for name, data in binary.files.items():
             Path(folder, name).write_bytes(data)

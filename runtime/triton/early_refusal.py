@@ -1,4 +1,4 @@
-"""Ending a compile as soon as its kernel is known to need too much shared memory.
+"""This file ends a compile as soon as its kernel is known to need too much shared memory.
 
 Triton learns that early in its lowering, and then spends most of the compile's time on a binary that cannot be loaded.
 """
@@ -18,28 +18,40 @@ from triton.runtime.errors import OutOfResources
 
 
 class _Allocated(Exception):
-    """Shared memory has been laid out, and the rest of the lowering is not wanted."""
+    """Shared memory has been laid out, so the rest of the lowering is not needed."""
 
 
 @contextmanager
 def refusing_early(compiler: str, kernel: str, limit: int) -> Iterator[None]:
-    """Around one compile. Triton's cache has no entry for one that is cut short, so its verdict is filed there."""
-    cache, file, tritons_lowering = get_cache_manager(compiler), f"{kernel}.shared", CUDABackend.make_llir
+    """Make the one compile in the block raise OutOfResources as soon as it needs over `limit` bytes of shared memory.
+
+    Triton's cache has no entry for a compile that is cut short, so the size is filed there under the ids `compiler` and
+    `kernel`. The next such compile does not start.
+    """
+    cache = get_cache_manager(compiler)
+    file = f"{kernel}.shared"
+    tritons_lowering = CUDABackend.make_llir
 
     def lower(backend: Any, module: Any, *rest: Any) -> Any:
-        if (needed := _shared_bytes(module, lambda copy: tritons_lowering(backend, copy, *rest))) > limit:
+        needed = _shared_bytes(module, lambda copy: tritons_lowering(backend, copy, *rest))
+        if needed > limit:
             cache.put(str(needed), file, binary=False)
             raise OutOfResources(needed, limit, "shared memory")
         return tritons_lowering(backend, module, *rest)
 
-    if not (knobs.compilation.always_compile or knobs.compilation.override) and (path := cache.get_file(file)):
-        raise OutOfResources(int(Path(path).read_text()), limit, "shared memory")
+    if not (knobs.compilation.always_compile or knobs.compilation.override):
+        path = cache.get_file(file)
+        if path:
+            raise OutOfResources(int(Path(path).read_text()), limit, "shared memory")
     with patch.object(CUDABackend, "make_llir", lower):
         yield
 
 
 def _shared_bytes(module: Any, lower: Callable[[Any], object]) -> int:
-    """At least: Triton's own passes run on a copy, as far as the one that lays out shared memory."""
+    """Return the shared memory that a module needs at least, or 0 if that is not known.
+
+    Triton's own passes run on a copy of the module, as far as the pass that lays out shared memory.
+    """
     add_allocation = nvidia.passes.ttgpuir.add_allocate_shared_memory_nv
 
     def run_and_stop(passes: Any, *arguments: Any) -> NoReturn:

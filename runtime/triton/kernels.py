@@ -1,4 +1,7 @@
-"""Triton kernels by value: the source, and just those globals that the source names."""
+"""Triton kernels travel by value, as their source and just those globals that the source names.
+
+This file takes a kernel apart, rebuilds it in a worker, and lists the helpers and constants that it depends on.
+"""
 
 import ast
 import inspect
@@ -11,17 +14,19 @@ from collections import defaultdict
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton.language as tl
 from triton.runtime import Autotuner
 from triton.runtime.jit import ConstexprFunction, JITCallable, JITFunction
 
 _JIT_OPTIONS = ("version", "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
-_Path = tuple[str, ...]
+
+_Path = tuple[str, ...]  # the attributes that are taken from a name in turn: ("math", "exp") for `tl.math.exp`
 
 
 def is_interpreted(value: object) -> bool:
+    """Return whether the value is a kernel of Triton's interpreter, without importing the interpreter."""
     interpreter = sys.modules.get("triton.runtime.interpreter")
     return interpreter is not None and isinstance(value, interpreter.InterpretedFunction)
 
@@ -31,7 +36,7 @@ def is_kernel(value: object) -> bool:
 
 
 def innermost_kernel(wrapped: Any) -> Any:
-    """The `triton.jit` function under any `triton.heuristics` and similar wrappers."""
+    """Return the `triton.jit` function under any `triton.heuristics` and similar wrappers."""
     while not is_kernel(wrapped):
         if not hasattr(wrapped, "fn"):
             raise TypeError(f"expected a function under @triton.jit, got {wrapped!r}")
@@ -40,7 +45,7 @@ def innermost_kernel(wrapped: Any) -> Any:
 
 
 def is_foreign_function(value: object) -> bool:
-    """Return whether it is a function or kernel that is neither Triton's nor Python's, whatever name it has taken."""
+    """Return whether the value is a function or kernel from outside Triton and Python, whatever its name says."""
     function = value.fn if isinstance(value, JITCallable) else value
     if not isinstance(function, types.FunctionType):
         return False
@@ -54,11 +59,13 @@ def _is_of_triton_or_python(module: str) -> bool:
 
 @dataclass(frozen=True)
 class KernelSnapshot:
-    code: bytes
+    """A KernelSnapshot holds all that is needed to rebuild a `triton.jit` function in another process."""
+
+    code: bytes  # marshalled
     names: tuple[str, str, str]  # module, name, qualified name
     lines: list[str]  # as in the file, decorators included
     source: str  # as Triton compiles it
-    scope: dict[str, Any]
+    scope: dict[str, Any]  # the globals that it uses
     closure: dict[str, Any]
     defaults: tuple[Any, ...] | None
     keyword_defaults: dict[str, Any] | None
@@ -69,19 +76,21 @@ class KernelSnapshot:
 
     @property
     def identity(self) -> tuple[object, ...]:
+        """Return the parts that count in a fingerprint."""
         return self.source, self.scope, self.closure, self.defaults, self.keyword_defaults, self.options
 
 
 def take_apart(kernel: Any) -> KernelSnapshot | None:
-    """Return None for anything but a kernel of the user's or of a library."""
+    """Return a snapshot of a kernel, or None if the value is no kernel or is one of Triton's own."""
     if not (is_kernel(kernel) or isinstance(kernel, ConstexprFunction)) or _is_tritons_own(kernel):
         return None
     fn = kernel.fn
     if is_interpreted(kernel):
         lines = inspect.getsourcelines(fn)[0]
-        source = _from_def(lines)
+        source = _without_decorators(lines)
     else:
-        lines, source = kernel.raw_src, kernel.src
+        lines = kernel.raw_src
+        source = kernel.src
     cells = zip(fn.__code__.co_freevars, fn.__closure__ or (), strict=True)
     return KernelSnapshot(
         code=marshal.dumps(fn.__code__),
@@ -93,26 +102,31 @@ def take_apart(kernel: Any) -> KernelSnapshot | None:
         defaults=fn.__defaults__,
         keyword_defaults=fn.__kwdefaults__,
         annotations=fn.__annotations__,
-        options=_options(kernel),
+        options=_jit_options(kernel),
         pre_run_hooks=getattr(kernel, "pre_run_hooks", []),
         hash=_current_hash(kernel),
     )
 
 
 def autotuner_identity(value: Any) -> tuple[object, ...] | None:
-    """An autotuner, without what its searches have left in it. None for anything else."""
+    """Return the parts of an autotuner that count in a fingerprint, or None for any other value.
+
+    The results that its searches have left in it do not count.
+    """
     if not isinstance(value, Autotuner):
         return None
-    hooks = value.user_defined_pre_hook and value.pre_hook, value.user_defined_post_hook and value.post_hook
+    pre_hook = value.user_defined_pre_hook and value.pre_hook
+    post_hook = value.user_defined_post_hook and value.post_hook
     pruning = value.early_config_prune, value.perf_model, value.configs_top_k
-    return value.fn, value.configs, value.keys, value.reset_to_zero, hooks, pruning
+    return value.fn, value.configs, value.keys, value.reset_to_zero, (pre_hook, post_hook), pruning
 
 
-def reduce(value: Any) -> Any:
-    """A pickler's `reducer_override` for Triton's objects."""
-    if (parts := take_apart(value)) is not None:
-        # The parts come as state, so that kernels may refer to each other.
-        return _blank, (type(value),), parts, None, None, _put_together
+def reduce_triton_object(value: Any) -> Any:
+    """Reduce a kernel or dtype as a pickler's `reducer_override` does, or return NotImplemented for other values."""
+    snapshot = take_apart(value)
+    if snapshot is not None:
+        # The snapshot comes as state, so that kernels may refer to each other.
+        return _blank_kernel, (type(value),), snapshot, None, None, _restore_kernel
     if is_kernel(value) or isinstance(value, ConstexprFunction):
         return _imported, (value.fn.__module__, value.fn.__qualname__)
     if type(value) is tl.dtype:
@@ -127,12 +141,12 @@ def _is_tritons_own(kernel: Any) -> bool:
     return str(kernel.fn.__module__).startswith("triton.")
 
 
-def _from_def(lines: list[str]) -> str:
+def _without_decorators(lines: list[str]) -> str:
     first = next(n for n, line in enumerate(lines) if line.lstrip().startswith("def "))
     return textwrap.dedent("".join(lines[first:]))
 
 
-def _options(kernel: Any) -> dict[str, Any]:
+def _jit_options(kernel: Any) -> dict[str, Any]:
     if is_interpreted(kernel):
         return {name: value for name, value in kernel.kwargs.items() if name != "launch_metadata"}
     if isinstance(kernel, JITFunction):
@@ -141,19 +155,21 @@ def _options(kernel: Any) -> dict[str, Any]:
 
 
 def _current_hash(kernel: Any) -> str | None:
-    """Triton's hash of the kernel, if it has one that still holds.
+    """Return Triton's hash of the kernel, if it has one that still holds.
 
-    It travels because 3.6 computes a different one depending on which helper it hashed first.
+    The hash travels because Triton 3.6 computes a different one depending on which helper it hashed first.
     """
     known: str | None = getattr(kernel, "hash", None)
     if known is None or known.startswith("recursion:"):
         return None
-    used = kernel.used_global_vals.items()
-    return None if any(scope.get(name) != value for (name, _), (value, scope) in used) else known
+    for (name, _), (hashed_value, scope) in kernel.used_global_vals.items():
+        if scope.get(name) != hashed_value:
+            return None
+    return known
 
 
 class _References(ast.NodeVisitor):
-    """The names that a function reads, each with the attributes that it takes from them."""
+    """This visitor collects the names that a function reads, each with the attributes that it takes from them."""
 
     def __init__(self) -> None:
         self.paths: defaultdict[str, list[_Path]] = defaultdict(list)
@@ -165,7 +181,8 @@ class _References(ast.NodeVisitor):
         path: _Path = ()
         root: ast.expr = node
         while isinstance(root, ast.Attribute):
-            path, root = (root.attr, *path), root.value
+            path = (root.attr, *path)
+            root = root.value
         if isinstance(root, ast.Name):
             self.paths[root.id].append(path)
         else:
@@ -173,6 +190,7 @@ class _References(ast.NodeVisitor):
 
 
 def _used_globals(source: str, fn: types.FunctionType, interpreted: bool) -> dict[str, Any]:
+    """Return the globals that a kernel's source names."""
     references = _References()
     references.visit(ast.parse(source))
     local_names = {*fn.__code__.co_varnames, *fn.__code__.co_cellvars, *fn.__code__.co_freevars}
@@ -187,7 +205,7 @@ def _used_globals(source: str, fn: types.FunctionType, interpreted: bool) -> dic
 
 
 def trimmed(value: Any, paths: list[_Path]) -> Any:
-    """Cut a module down to the attributes in use: importing it in a compile worker could import torch."""
+    """Cut a module down to the attributes in use, since importing it in a compile worker could import torch."""
     if not isinstance(value, types.ModuleType) or () in paths:
         return value
     if _is_of_triton_or_python(value.__name__) and not any(_is_replaced(value, path) for path in paths):
@@ -195,12 +213,13 @@ def trimmed(value: Any, paths: list[_Path]) -> Any:
     module = types.ModuleType(value.__name__)
     for name in sorted({path[0] for path in paths}):
         if hasattr(value, name):
-            setattr(module, name, trimmed(getattr(value, name), [p[1:] for p in paths if p[0] == name]))
+            inner_paths = [path[1:] for path in paths if path[0] == name]
+            setattr(module, name, trimmed(getattr(value, name), inner_paths))
     return module
 
 
 def _is_replaced(module: types.ModuleType, path: _Path) -> bool:
-    """Return whether the program has put a function of its own there, which a worker's module would lack."""
+    """Return whether the program has put its own function at a path in a module, which a worker's module would lack."""
     value: object = module
     for name in path:
         value = getattr(value, name, None)
@@ -214,32 +233,34 @@ def _imported(module: str, name: str) -> Any:
     return value
 
 
-def _blank(kind: type) -> object:
+def _blank_kernel(kind: type) -> object:
     return object.__new__(kind)
 
 
-def _put_together(kernel: Any, parts: KernelSnapshot) -> None:
-    code = marshal.loads(parts.code)
-    module, name, qualified_name = parts.names
-    cells = tuple(types.CellType(parts.closure[free]) for free in code.co_freevars)
-    fn = types.FunctionType(code, {"__name__": module, **parts.scope}, name, parts.defaults, cells or None)
-    fn.__qualname__, fn.__kwdefaults__ = qualified_name, parts.keyword_defaults
-    fn.__annotations__ = parts.annotations
-    with _source_at(code, parts.lines):
+def _restore_kernel(kernel: Any, snapshot: KernelSnapshot) -> None:
+    """Initialize a blank kernel from a snapshot."""
+    code = marshal.loads(snapshot.code)
+    module, name, qualified_name = snapshot.names
+    cells = tuple(types.CellType(snapshot.closure[free]) for free in code.co_freevars)
+    fn = types.FunctionType(code, {"__name__": module, **snapshot.scope}, name, snapshot.defaults, cells or None)
+    fn.__qualname__ = qualified_name
+    fn.__kwdefaults__ = snapshot.keyword_defaults
+    fn.__annotations__ = snapshot.annotations
+    with _source_at(code, snapshot.lines):
         if is_interpreted(kernel):
-            kernel.__init__(fn, **parts.options)
+            kernel.__init__(fn, **snapshot.options)
             kernel.rewrite()
         else:
             base = JITFunction if isinstance(kernel, JITFunction) else ConstexprFunction
-            base.__init__(kernel, fn, **parts.options)
-            kernel._unsafe_update_src(parts.source)
-            kernel.hash = parts.hash
-    kernel.pre_run_hooks = parts.pre_run_hooks
+            base.__init__(kernel, fn, **snapshot.options)
+            kernel._unsafe_update_src(snapshot.source)
+            kernel.hash = snapshot.hash
+    kernel.pre_run_hooks = snapshot.pre_run_hooks
 
 
 @contextmanager
 def _source_at(code: types.CodeType, lines: list[str]) -> Iterator[None]:
-    """Let `inspect` find these lines, whatever the file holds by now."""
+    """Let `inspect` find these lines as the code's source within a block, whatever the file holds by now."""
     filename = code.co_filename
     before = linecache.cache.get(filename)
     linecache.cache[filename] = (0, None, ["\n"] * (code.co_firstlineno - 1) + lines, filename)
@@ -251,39 +272,58 @@ def _source_at(code: types.CodeType, lines: list[str]) -> Iterator[None]:
             linecache.cache[filename] = before
 
 
+class _Dependency(NamedTuple):
+    """A _Dependency is a constant or a helper that a kernel reaches."""
+
+    name: str
+    value: Any  # a helper's is its KernelSnapshot
+    is_hashed: bool  # Triton's own hash of the kernel covers it
+
+
 def full_source(kernel: Any) -> str:
-    """For people to read: the constants that it uses, its helpers, and the kernel."""
-    reached = list(_reached({kernel.__name__: kernel}, {}))
-    constants = dict.fromkeys(
-        f"# {name} = {value!r}\n" for name, value, _ in reached if not isinstance(value, KernelSnapshot)
-    )
-    functions = [textwrap.dedent("".join(value.lines)) for _, value, _ in reached if isinstance(value, KernelSnapshot)]
-    return "\n\n".join(filter(None, ["".join(constants), *functions]))
+    """Return a kernel's source for people to read, after the constants and the helpers that it uses."""
+    constants = []
+    functions = []
+    for name, value, _ in _dependencies({kernel.__name__: kernel}, {}):
+        if isinstance(value, KernelSnapshot):
+            functions.append(textwrap.dedent("".join(value.lines)))
+        else:
+            constants.append(f"# {name} = {value!r}\n")
+    header = "".join(dict.fromkeys(constants))
+    return "\n\n".join(filter(None, [header, *functions]))
 
 
 def unhashed_constants(*kernels: Any) -> list[str]:
-    """What they read that Triton's own hash leaves out, so that its cache would serve code from before an edit."""
-    reached = _reached({str(position): kernel for position, kernel in enumerate(kernels)}, {})
-    return [f"{name}={value!r}" for name, value, hashed in reached if not hashed]
+    """Return the kernels' constants that Triton's hash leaves out. Its cache would miss an edit to one of them."""
+    scope = {str(position): kernel for position, kernel in enumerate(kernels)}
+    return [f"{name}={value!r}" for name, value, is_hashed in _dependencies(scope, {}) if not is_hashed]
 
 
-def _reached(
-    scope: dict[str, Any], seen: dict[int, object], in_body: Container[str] = ()
-) -> Iterator[tuple[str, Any, bool]]:
-    """Each constant and each kernel's Parts, with its name and whether Triton hashes it. Helpers come first."""
+def _dependencies(
+    scope: dict[str, Any], seen: dict[int, object], names_in_body: Container[str] = ()
+) -> Iterator[_Dependency]:
+    """Yield the constants and kernels in a scope, and all that they reach. A helper comes before its caller."""
     for name, given in scope.items():
-        value = given.value if isinstance(given, tl.constexpr) else given
+        is_constexpr = isinstance(given, tl.constexpr)
+        value = given.value if is_constexpr else given
         if isinstance(value, types.ModuleType):
-            if sys.modules.get(value.__name__) is not value and id(value) not in seen:
+            is_trimmed = sys.modules.get(value.__name__) is not value
+            if is_trimmed and id(value) not in seen:
                 seen[id(value)] = value
-                used = {f"{name}.{attribute}": each for attribute, each in vars(value).items() if "__" not in attribute}
-                yield from _reached(used, seen)
+                used = {f"{name}.{attribute}": item for attribute, item in vars(value).items() if "__" not in attribute}
+                yield from _dependencies(used, seen)
         elif not callable(value):
-            yield name, value, isinstance(given, tl.constexpr) and name in in_body
-        elif id(value) not in seen and (parts := take_apart(value)) is not None:
-            seen[id(value)] = value
-            (function,) = ast.parse(parts.source).body
-            assert isinstance(function, ast.FunctionDef)
-            names = {node.id for line in function.body for node in ast.walk(line) if isinstance(node, ast.Name)}
-            yield from _reached(parts.scope | parts.closure, seen, names)
-            yield name, parts, True
+            yield _Dependency(name, value, is_hashed=is_constexpr and name in names_in_body)
+        elif id(value) not in seen:
+            snapshot = take_apart(value)
+            if snapshot is not None:
+                seen[id(value)] = value
+                yield from _dependencies(snapshot.scope | snapshot.closure, seen, _names_in_body(snapshot.source))
+                yield _Dependency(name, snapshot, is_hashed=True)
+
+
+def _names_in_body(source: str) -> set[str]:
+    """Return the names that a function uses in its body, and so not just in its defaults or annotations."""
+    (function,) = ast.parse(source).body
+    assert isinstance(function, ast.FunctionDef)
+    return {node.id for statement in function.body for node in ast.walk(statement) if isinstance(node, ast.Name)}

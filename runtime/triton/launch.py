@@ -1,4 +1,4 @@
-"""A recorded launch, as a device worker replays it."""
+"""A device worker replays a recorded Triton launch, with the hooks that the user gave the autotuner."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -14,34 +14,36 @@ Hook = Callable[..., object]
 
 
 class HookFailed(Exception):
-    """A hook raised. It may need something that only the caller's process has."""
+    """One of the user's hooks has raised. It may need something that only the caller's process has."""
 
 
 class TimerFailed(Exception):
-    """A `do_bench` raised, or a launch inside it did."""
+    """The user's `do_bench` has raised, or a launch inside it has."""
 
 
 def call_hook(hook: Hook, *args: object, **kwargs: object) -> Any:
+    """Call one of the user's hooks, and turn any error into HookFailed."""
     try:
         return hook(*args, **kwargs)
     except Exception as error:
-        raise HookFailed(_failed(hook)) from error
+        raise HookFailed(_failure_text(hook)) from error
 
 
 def call_timer(do_bench: Hook, launch: Callable[[], None], quantiles: tuple[float, ...]) -> Any:
+    """Call the user's `do_bench`, and turn any error into TimerFailed."""
     try:
         return do_bench(launch, quantiles=quantiles)
     except Exception as error:
-        raise TimerFailed(_failed(do_bench)) from error
+        raise TimerFailed(_failure_text(do_bench)) from error
 
 
-def _failed(function: Hook) -> str:
+def _failure_text(function: Hook) -> str:
     return f"{getattr(function, '__name__', type(function).__name__)} failed in the worker"
 
 
 @dataclass(frozen=True)
 class ZeroArguments:
-    """The hook that `reset_to_zero` stands for."""
+    """This hook zeroes the named arguments, as the autotuner's `reset_to_zero` does."""
 
     names: tuple[str, ...]
 
@@ -53,17 +55,21 @@ class ZeroArguments:
 
 @dataclass(frozen=True)
 class Hooks:
+    """Hooks are the functions that run before and after each launch of one config."""
+
     before: tuple[Hook, ...] = ()
     after: Hook | None = None
 
 
 @dataclass(frozen=True)
 class Launch:
+    """A Launch is the Runnable of one config of a Triton kernel: its arguments, its grid and its hooks."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     grid: tuple[int, ...]
     hooks: Hooks
-    hook_arguments: dict[str, Any]
+    hook_arguments: dict[str, Any]  # by name, as Triton passes them to hooks
 
     def bind(self, shared: Any, args: Sequence[Any], artifacts: Mapping[str, Blob]) -> "Work":
         import torch

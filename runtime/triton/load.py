@@ -1,4 +1,4 @@
-"""Turning a compile worker's binary into a kernel that Triton launches without compiling."""
+"""This file turns a compile worker's binary into a kernel that Triton launches without compiling."""
 
 import copy
 import functools
@@ -37,38 +37,48 @@ class _NotCompiled(BaseException):
 
 
 def warm_up() -> None:
-    """Import, before forking, what Triton would import at each worker's first launch."""
+    """Import, before forking, the modules that Triton would import at each worker's first launch."""
     import triton.experimental.gluon.nvidia.hopper  # noqa: F401
 
 
 class Unpacker:
-    """Gives what `load_binary` gives, without the files and the new class that Triton needs for each kernel."""
+    """An Unpacker does what `load_binary` does, without the files and the new class that Triton makes per kernel."""
 
     def __init__(self) -> None:
-        self._blanks: dict[frozenset[str], CompiledKernel] = {}  # by the names in their metadata
+        self._templates: dict[frozenset[str], CompiledKernel] = {}  # by the names in their metadata
 
     def kernel(self, source: Any, binary: Binary) -> CompiledKernel:
+        """Return Triton's object for a binary, by copying an earlier one that has the same fields of metadata."""
         files = {name.rpartition(".")[2]: data for name, data in binary.files.items()}
         metadata = json.loads(files.pop("json"))
         metadata["target"] = GPUTarget(**metadata["target"])
-        if (names := frozenset(metadata)) not in self._blanks:
-            self._blanks[names] = load_binary(None, binary)
-        compiled = copy.copy(self._blanks[names])
-        compiled.src, compiled.hash, compiled.name = source, binary.hash, binary.name
+        names = frozenset(metadata)
+        if names not in self._templates:
+            self._templates[names] = load_binary(None, binary)
+        compiled = copy.copy(self._templates[names])
+        compiled.src = source
+        compiled.hash = binary.hash
+        compiled.name = binary.name
         compiled.metadata = compiled.metadata._replace(**metadata)
         compiled.packed_metadata = make_backend(metadata["target"]).pack_metadata(compiled.metadata)
-        compiled.asm, compiled.kernel, compiled.metadata_group = type(compiled.asm)(files), files["cubin"], {}
+        compiled.asm = type(compiled.asm)(files)
+        compiled.kernel = files["cubin"]
+        compiled.metadata_group = {}
         return compiled
 
 
-def _keep_launchers() -> None:
-    """Triton 3.6 writes a launcher and loads it from disk for each kernel, though a search's kernels share one."""
-    write, build, sources, modules = nvidia.make_launcher, nvidia.compile_module_from_src, {}, {}
+def _cache_launchers() -> None:
+    """Make Triton 3.6 reuse launchers. It writes and loads one for each kernel, though a search's kernels share one."""
+    write = nvidia.make_launcher
+    build = nvidia.compile_module_from_src
+    sources: dict[str, str] = {}
+    modules: dict[tuple[str, str], Any] = {}
 
-    def write_once(constants: Any, *shape: Any) -> str:
-        if (key := repr((list(constants), shape))) not in sources:
-            sources[key] = write(constants, *shape)
-        return str(sources[key])
+    def write_once(constants: Any, *signature: Any) -> str:
+        key = repr((list(constants), signature))
+        if key not in sources:
+            sources[key] = write(constants, *signature)
+        return sources[key]
 
     def build_once(src: str, name: str, **options: Any) -> Any:
         if (src, name) not in modules:
@@ -76,14 +86,16 @@ def _keep_launchers() -> None:
                 modules[src, name] = build(src, name, **options)
         return modules[src, name]
 
-    nvidia.make_launcher, nvidia.compile_module_from_src = write_once, build_once
+    nvidia.make_launcher = write_once
+    nvidia.compile_module_from_src = build_once
 
 
 class _GridChecked:
-    """A launcher that says why a grid is refused. The driver only says "invalid argument"."""
+    """This wrapper of a launcher says why a grid is refused. The CUDA driver only says "invalid argument"."""
 
     def __init__(self, launcher: Any, on_launch: Callable[[], None]) -> None:
-        self._launcher, self._on_launch = launcher, on_launch
+        self._launcher = launcher
+        self._on_launch = on_launch
 
     def __call__(self, *arguments: Any) -> None:
         for axis, size, limit in zip("xyz", arguments, GRID_LIMITS, strict=False):
@@ -97,22 +109,30 @@ class _GridChecked:
 
 
 class Interceptor:
-    """Makes every Triton kernel in a device worker take its binary from the compile workers."""
+    """An Interceptor makes every Triton kernel in a device worker take its binary from the compile workers.
+
+    It patches Triton for the rest of the process. `setting_up` marks a block whose time is not the config's.
+    """
 
     def __init__(self, setting_up: Callable[[], AbstractContextManager[None]]) -> None:
-        self.artifacts: Mapping[str, Blob] | None = None  # None: compile in this process
-        self.formats: set[str] = set()  # collects those of the binaries that are launched
-        self.on_use: Callable[[str], None] = lambda artifact: None
+        self.artifacts: Mapping[str, Blob] | None = None  # by id; if None, kernels are compiled in this process
+        self.formats: set[str] = set()  # the float formats of the binaries that have been launched
+        self.on_use: Callable[[str], None] = lambda artifact: None  # it is told the id of each artifact that is used
         self._setting_up = setting_up
         self._unpacker = Unpacker()
-        self._packed: weakref.WeakKeyDictionary[Any, Blob] = weakref.WeakKeyDictionary()  # each config asks again
+        # Each config asks for a compile of the same kernel, which is pickled only once.
+        self._packed: weakref.WeakKeyDictionary[Any, Blob] = weakref.WeakKeyDictionary()
         # Each case of a sweep has its own copy of a kernel, and they launch the same binaries.
         self._loaded: weakref.WeakValueDictionary[tuple[str, str], CompiledKernel] = weakref.WeakValueDictionary()
-        compile_here, bench = JITFunction._do_compile, Autotuner._bench
+        self._patch_triton()
+
+    def _patch_triton(self) -> None:
+        compile_here = JITFunction._do_compile
+        bench = Autotuner._bench
 
         def do_compile(kernel: Any, *arguments: Any) -> Any:
             if self.artifacts is None:
-                with setting_up():
+                with self._setting_up():
                     compiled = compile_here(kernel, *arguments)
                 if isinstance(compiled, CompiledKernel):
                     self.formats |= short_formats(compiled)
@@ -121,37 +141,42 @@ class Interceptor:
 
         def bench_in_place(tuner: Any, *args: Any, **kwargs: Any) -> Any:
             # An inner autotuner must meet its own compile errors, in order to skip those configs.
-            before, self.artifacts = self.artifacts, None
-            with setting_up():
-                pass  # each inner config gets a deadline of its own
+            before = self.artifacts
+            self.artifacts = None
+            with self._setting_up():
+                pass  # this restarts the clock, so that each inner config gets a deadline of its own
             try:
                 return bench(tuner, *args, **kwargs)
             finally:
                 self.artifacts = before
 
-        JITFunction._do_compile, Autotuner._bench = do_compile, bench_in_place
+        JITFunction._do_compile = do_compile
+        Autotuner._bench = bench_in_place
         if hasattr(nvidia, "make_launcher"):
-            _keep_launchers()
+            _cache_launchers()
         triton.set_allocator(_allocate_scratch)
 
     @staticmethod
     def missing(error: BaseException) -> Compile | None:
-        """The compile that a launch was waiting for, if that is what this error means."""
+        """Return the compile that a launch is waiting for, or None if the error means something else."""
         return error.task if isinstance(error, _NotCompiled) else None
 
     def _load(self, artifacts: Mapping[str, Blob], kernel: Any, *arguments: Any) -> CompiledKernel:
+        """Stand in for `JITFunction._do_compile`: return the kernel from its artifact, or raise _NotCompiled."""
         key, signature, device, constants, options, attributes, warmup = arguments
         kernels, _, gpu, *_ = kernel.device_caches[device]
         target = Target(gpu.arch, triton.compiler.compiler.max_shared_mem(device))
         specialization = Specialization(target, signature, constants, attributes, options, current_stages_hook())
-        artifact = artifacts.get(name := specialization.compile_id(kernel))
+        artifact_id = specialization.compile_id(kernel)
+        artifact = artifacts.get(artifact_id)
         if artifact is None:
             if kernel not in self._packed:
                 self._packed[kernel] = pack_kernel(kernel)
             raise _NotCompiled(specialization.task(kernel, self._packed[kernel]))
-        self.on_use(name)
+        self.on_use(artifact_id)
         source = specialization.source(kernel)
-        if (compiled := self._loaded.get((name, artifact.name))) is not None:
+        compiled = self._loaded.get((artifact_id, artifact.name))
+        if compiled is not None:
             compiled.src = source  # so that it keeps only the latest search's kernel alive
         else:
             binary: Binary = pickle.loads(artifact.data)
@@ -159,8 +184,9 @@ class Interceptor:
             if not warmup:
                 with self._setting_up():  # Triton 3.6 may build a launcher with the C compiler
                     compiled._init_handles()
-                compiled._run = _GridChecked(compiled._run, functools.partial(self._on_launch, name, binary.formats))
-                self._loaded[name, artifact.name] = compiled
+                on_launch = functools.partial(self._on_launch, artifact_id, binary.formats)
+                compiled._run = _GridChecked(compiled._run, on_launch)
+                self._loaded[artifact_id, artifact.name] = compiled
         kernels[key] = compiled
         return compiled
 
@@ -170,6 +196,7 @@ class Interceptor:
 
 
 def _allocate_scratch(size: int, alignment: int, stream: int | None) -> Any:
-    import torch
+    """Allocate the global memory that some kernels ask Triton for, such as those with TMA descriptors."""
+    import torch  # only a process that launches needs it
 
     return torch.empty(size, dtype=torch.int8, device="cuda")

@@ -1,6 +1,6 @@
-"""Triton's hash of its own files, which a process needs for its first look into Triton's cache.
+"""This file computes Triton's hash of its own files in the background. Triton needs it to look into its cache.
 
-It takes longer than all the rest of replacing a worker. This file must import nothing that is slow.
+The hash takes longer than all the rest of replacing a worker. This file must import nothing that is slow.
 """
 
 import functools
@@ -17,11 +17,15 @@ _PROGRAM = "from triton.runtime.cache import triton_key; print(triton_key())"
 
 @contextmanager
 def hashed_meanwhile() -> Iterator[None]:
-    """Another process computes it during the block. A thread would spend its time waiting for the block's imports."""
-    command, tie = [sys.executable, "-c", _PROGRAM], functools.partial(die_with_parent, os.getpid())
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=tie) as child:
+    """Compute the hash in another process while the block runs, and then give it to Triton.
+
+    A thread would spend its time waiting for the block's imports.
+    """
+    command = [sys.executable, "-c", _PROGRAM]
+    die_with_us = functools.partial(die_with_parent, os.getpid())
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, preexec_fn=die_with_us) as child:
         yield
-        output = child.communicate()[0]
+        output, _ = child.communicate()
     if child.returncode:
         raise RuntimeError(f"the process that hashes Triton's files ended with status {child.returncode}")
     from triton.runtime import cache

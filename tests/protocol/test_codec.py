@@ -1,6 +1,7 @@
-"""Seeded properties of the codec and of links."""
+"""These tests check the codec and links, mostly with seeded random messages."""
 
 import msgpack
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,10 +27,11 @@ def assert_read_or_refused(parts):
 
 @seeded
 @given(st.lists(any_message, max_size=4))
-def test_any_conversation_arrives_unchanged(conversation):
-    sender, receiver = Link(), Link()
-    frames = [frame for message in conversation * 2 for frame in sender.write(message)]
-    assert [message for message in map(receiver.read, frames) if message] == conversation * 2
+def test_any_sequence_of_messages_arrives_unchanged(sent):
+    sender = Link()
+    receiver = Link()
+    frames = [frame for message in sent * 2 for frame in sender.write(message)]
+    assert [message for message in map(receiver.read, frames) if message] == sent * 2
 
 
 @seeded
@@ -43,14 +45,16 @@ def test_a_damaged_frame_is_a_message_or_a_protocol_error(message, data):
 
 @seeded
 @given(any_message, any_data, st.data())
-def test_any_value_in_place_of_any_other_is_a_message_or_a_protocol_error(message, intruder, data):
-    holder = envelope = msgpack.unpackb(codec.encode(message)[0], unicode_errors="surrogatepass")
-    while True:
+def test_any_value_in_place_of_any_other_is_a_message_or_a_protocol_error(message, replacement, data):
+    envelope = msgpack.unpackb(codec.encode(message)[0], unicode_errors="surrogatepass")
+    holder = envelope
+    while True:  # walk down to a random value
         place = data.draw(st.sampled_from(list(holder) if isinstance(holder, dict) else range(len(holder))))
-        if not (holder[place] and isinstance(holder[place], list | dict) and data.draw(st.integers(0, 3))):
+        has_items = isinstance(holder[place], list | dict) and len(holder[place]) > 0
+        if not has_items or data.draw(st.integers(0, 3)) == 0:
             break
         holder = holder[place]
-    holder[place] = intruder
+    holder[place] = replacement
     assert_read_or_refused([msgpack.packb(envelope, unicode_errors="surrogatepass")])
 
 
@@ -82,16 +86,28 @@ def test_refusals_name_their_cause(envelope, words):
         codec.decode(msgpack.packb(envelope), {})
 
 
+@pytest.mark.parametrize("message", [messages.Heartbeat(), *map(messages.Progress, messages.Phase)], ids=repr)
+def test_the_most_frequent_messages_are_ordinary_frames_that_are_looked_up(message):
+    frame, blobs = codec.encode(message)
+    assert msgpack.unpackb(frame) == [VERSION, type(message).__name__, msgspec.structs.asdict(message)]
+    assert blobs == []
+    assert codec.decode(frame, {}) == message
+    assert codec.decode(frame, {}) is codec.decode(frame, {})
+
+
 def test_a_blob_travels_in_chunks_and_once_until_it_is_released():
-    link, message = Link(), messages.Built(Blob(bytes(2 * CHUNK_BYTES + 1)))
-    assert [len(list(link.write(message))) for _ in range(2)] == [4, 1]
+    link = Link()
+    message = messages.Built(Blob(bytes(2 * CHUNK_BYTES + 1)))
+    assert len(list(link.write(message))) == 4  # three chunks and the message
+    assert len(list(link.write(message))) == 1
     list(link.write(messages.Release("search")))
     assert len(list(link.write(message))) == 4
 
 
 def test_no_message_is_dropped_on_the_way_to_a_slow_reader(tmp_path_factory):
     address = f"ipc://{tmp_path_factory.mktemp('s')}/socket"
-    connection, listener = Connection(Endpoint(address, private=True), "reader"), Listener()
+    connection = Connection(Endpoint(address, private=True), "reader")
+    listener = Listener()
     listener.bind(address)
     connection.send(messages.Ready())
     listener.wait(30)

@@ -10,12 +10,12 @@ from tunepool.runtime.payload.tensors import element_bytes, is_all_zeros, small_
 
 @pytest.mark.parametrize("seed", range(40))
 def test_any_view_is_read_as_torch_reads_it(device, seed, monkeypatch):
-    chance = random.Random(seed)
-    monkeypatch.setattr("tunepool.runtime.payload.tensors._WIDE_STRIDE", chance.choice([8, 1 << 16]))
-    shape = [chance.randint(1, 4) for _ in range(chance.randint(0, 3))]
-    strides = [chance.choice([0, 1, 3, 50]) for _ in shape]
-    memory = torch.arange(-500, 500, dtype=chance.choice([torch.int32, torch.int64]), device=device)
-    view = memory.as_strided(shape, strides, chance.randrange(400))
+    rng = random.Random(seed)
+    monkeypatch.setattr("tunepool.runtime.payload.tensors._WIDE_STRIDE", rng.choice([8, 1 << 16]))
+    shape = [rng.randint(1, 4) for _ in range(rng.randint(0, 3))]
+    strides = [rng.choice([0, 1, 3, 50]) for _ in shape]
+    memory = torch.arange(-500, 500, dtype=rng.choice([torch.int32, torch.int64]), device=device)
+    view = memory.as_strided(shape, strides, rng.randrange(400))
     assert element_bytes(view) == view.cpu().numpy().tobytes()
     assert set(small_integers(view).flatten().tolist()) == set(view.flatten().tolist())
 

@@ -14,6 +14,7 @@ from support import run_script
 from tunepool.runtime.payload.fingerprint import fingerprint
 
 PRELUDE = "import ctypes, dataclasses, enum, functools, types, numpy, torch\ndef use(*values): return values\n"
+# Each source defines `fn`. Changing N must change the fingerprint of those in EDITED, and of none in UNCHANGED.
 EDITED = {
     "named partial": "fn = functools.update_wrapper(functools.partial(use, N), use)",
     "class decorator": """
@@ -88,7 +89,7 @@ UNCHANGED = {
 
 @pytest.fixture
 def load(tmp_path, monkeypatch):
-    """Import a module's source anew, as the next run of a program would."""
+    """Return a function that imports a source anew, as a program's next run would, and fingerprints its `fn`."""
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
 
@@ -103,12 +104,15 @@ def load(tmp_path, monkeypatch):
 
 
 def versions(source):
+    """Return two versions of a source: in the second, N is 2 and not 1, and LINES moves the code down."""
     source = PRELUDE + textwrap.dedent(source)
-    return [re.sub(r"\bN\b", str(n), source.replace("LINES", "\n" * 300 * (n - 1))) for n in (1, 2)]
+    first = re.sub(r"\bN\b", "1", source.replace("LINES", ""))
+    second = re.sub(r"\bN\b", "2", source.replace("LINES", "\n" * 300))
+    return first, second
 
 
 @pytest.mark.parametrize("name", EDITED)
-def test_an_edit_counts(load, name):
+def test_an_edit_changes_the_fingerprint(load, name):
     first, second = versions(EDITED[name])
     assert load(first) == load(first) != load(second)
 
@@ -126,13 +130,15 @@ def test_what_does_not_change_the_work_does_not_count(load, name):
     ["import {0} as tiles\nfn = lambda: tiles", "from {0} import size\nfn = lambda: size", "def fn():\n import {0}"],
 )
 def test_an_upgrade_of_a_package_without_a_version_counts(load, tmp_path, monkeypatch, source, package, has_record):
-    def installed(site, release):
-        site, folder = tmp_path / site / "site-packages", package.replace(".", "/")
+    def installed(prefix, release):
+        site = tmp_path / prefix / "site-packages"
+        folder = package.replace(".", "/")
         (site / folder).mkdir(parents=True)
         (site / folder / "__init__.py").write_text("from .inner import size")
         (site / folder / "inner.py").write_text(f"def size(): return {release}")
         if has_record:
-            (info := site / f"{package.replace('.', '_')}-{release}.dist-info").mkdir()
+            info = site / f"{package.replace('.', '_')}-{release}.dist-info"
+            info.mkdir()
             (info / "METADATA").write_text(f"Name: {package}\nVersion: {release}\n")
             (info / "RECORD").write_text(f"{folder}/inner.py,sha256={release},1\n../bin/tool,sha256={site},1\n")
         with monkeypatch.context() as patch:
@@ -149,7 +155,8 @@ def test_only_a_package_that_was_built_here_counts_by_its_extensions(load, tmp_p
         (site / "tiles").mkdir(parents=True)
         (site / "tiles" / "__init__.py").write_text("__version__ = '1'")
         (site / "tiles_cuda.so").write_text(build)
-        (info := site / "named_otherwise-1.dist-info").mkdir()
+        info = site / "named_otherwise-1.dist-info"
+        info.mkdir()
         (info / "RECORD").write_text("tiles/__init__.py,,\ntiles_cuda.so,,\n")
         if not is_from_an_index:
             (info / "direct_url.json").write_text("{}")
@@ -192,7 +199,8 @@ def test_a_rebuilt_extension_counts_however_it_is_reached(tmp_path):
         print(fingerprint(fn))
     """
 
-    (package := tmp_path / "site-packages" / "tiles").mkdir(parents=True)
+    package = tmp_path / "site-packages" / "tiles"
+    package.mkdir(parents=True)
     (package / "__init__.py").write_text("__version__ = '1'\ndef wrapper():\n from . import native")
 
     def built(size):
@@ -202,6 +210,7 @@ def test_a_rebuilt_extension_counts_however_it_is_reached(tmp_path):
         shutil.copy(tmp_path / "native.so", package)
         return run_script(tmp_path, source)[0].split()
 
-    first, second = built(1), built(2)
+    first = built(1)
+    second = built(2)
     assert len({*first, *second}) == 14
     assert built(1) == first

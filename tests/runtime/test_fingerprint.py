@@ -1,3 +1,6 @@
+"""Fingerprints are the same in every process and in every release, and differ for values that differ."""
+
+import functools
 import pathlib
 
 import numpy
@@ -12,9 +15,10 @@ from support import run_script
 from tunepool.runtime.payload.entries import UserTimer
 from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.torch_modes import TorchModes
+from tunepool.runtime.triton.compile import StagesHook
 from tunepool.runtime.triton.launch import Hooks, ZeroArguments
 
-# Users' stores are keyed by such hashes. One that changes here loses their results.
+# Users' stores are keyed by such hashes, so they would lose their results if one of these changed.
 PINNED = {
     "9fac7f10f421692e98a41fce0481eb1e": (1, 1.5, "a", None, b"b", range(3)),
     "46353aabd2111f62f3aee03fa8f0cb61": {"B": 64, "A": [1, 2]},
@@ -24,9 +28,14 @@ PINNED = {
     "6a900ebb96aa5c547ce74a55e111a38e": Hooks((ZeroArguments(("out",)),)),
     "935fc629d18e2131cfa7bc6f46651439": TorchModes(True, torch.float32, False, False, {"cuda": torch.bfloat16}),
     "8c0555d6f333e31126682ba7f8e9dd40": UserTimer(triton.testing.do_bench, True),
+    "9678cc7e9071c4db44d7c77546a5af5f": functools.partial(StagesHook(max, "id").call_with, min),
     "280a447307dea16d9cef3357b685abfb": (
-        *(torch.nn.functional.softmax, torch.relu, torch.nn.Linear),
-        *(tl.float16, pathlib, numpy.sum),
+        torch.nn.functional.softmax,
+        torch.relu,
+        torch.nn.Linear,
+        tl.float16,
+        pathlib,
+        numpy.sum,
     ),
 }
 
@@ -39,9 +48,17 @@ def test_released_fingerprints_have_not_changed(expected, monkeypatch):
 
 
 def test_released_fingerprints_of_elements_have_not_changed():
-    transposed, expanded = torch.arange(6).view(2, 3).T, torch.ones(3, dtype=torch.bfloat16).expand(2, 3)
+    transposed = torch.arange(6).view(2, 3).T
+    expanded = torch.ones(3, dtype=torch.bfloat16).expand(2, 3)
     assert fingerprint(transposed, contents=True) == "f53783c2ace208194c99ebfc73480b15"
     assert fingerprint(expanded, contents=True) == "bbc1eae4c2939ca4d1b013236f3e7de5"
+
+
+def test_released_fingerprints_of_a_space_have_not_changed():
+    space = tunepool.Space({"a": [2, 1], "b": range(3)})
+    assert fingerprint(space) == "7e446c7367be661ee623177b525b09d5"
+    space.neighbours({"a": 1, "b": 0})  # from now on, the space holds its axes
+    assert fingerprint(space) == "69225f3314abc5512fe1144383cf528c"
 
 
 def test_fingerprints_are_the_same_in_every_process(tmp_path):
@@ -73,7 +90,8 @@ def test_fingerprints_are_the_same_in_every_process(tmp_path):
               Tile(1).__eq__]
     print([fingerprint(value) for value in values])
     """
-    first, second = (run_script(tmp_path, source, env={"PYTHONHASHSEED": seed})[0] for seed in "12")
+    first, _ = run_script(tmp_path, source, env={"PYTHONHASHSEED": "1"})
+    second, _ = run_script(tmp_path, source, env={"PYTHONHASHSEED": "2"})
     assert first == second
 
 
@@ -105,7 +123,7 @@ def test_order_and_elements_do_not_count(one, other):
     assert fingerprint(one) == fingerprint(other)
 
 
-def test_a_functions_attributes_count_and_an_autotuners_history_does_not():
+def test_an_autotuners_past_searches_do_not_count():
     @triton.autotune([triton.Config({}, num_warps=n) for n in (1, 2)], key=[])
     @triton.jit
     def kernel(x):
@@ -113,7 +131,13 @@ def test_a_functions_attributes_count_and_an_autotuners_history_does_not():
 
     launch = closure(kernel)
     before = fingerprint(launch)
-    kernel.bench_time, kernel.cache[()] = 1.5, kernel.configs[0]
+    kernel.bench_time = 1.5
+    kernel.cache[()] = kernel.configs[0]
     assert fingerprint(launch) == before
-    launch.table = [1]
-    assert fingerprint(launch) != before
+
+
+def test_a_functions_attributes_count():
+    function = closure(1)
+    before = fingerprint(function)
+    function.table = [1]
+    assert fingerprint(function) != before
