@@ -180,7 +180,7 @@ def ipc_handle(device: Device, address: int) -> IpcHandle:
 
 
 def copy_shared(source: IpcHandle, destination: int, pieces: Iterable[Piece]) -> None:
-    """Copy from another process's memory, which is unmapped again before any candidate can reach it."""
+    """Copy from another process's memory, which is unmapped again before any config can reach it."""
     base = _Pointer()
     handle = _IpcHandle.from_buffer_copy(source.handle)
     call("cuIpcOpenMemHandle_v2", ctypes.byref(base), handle, _IPC_LAZY_PEER_ACCESS)

@@ -1,4 +1,4 @@
-"""With `timer="graph"`, each sample is the replay of a CUDA graph."""
+"""The timer "graph" takes each sample from the replay of a CUDA graph."""
 
 import ctypes
 

@@ -169,7 +169,8 @@ def test_a_tuned_key_is_captured_and_a_cold_one_is_a_clear_error(pool):
     kernel = tuned(pool, blocks(512, 1024))
     x = torch.zeros(SIZE, device="cuda")
     kernel[grid](x, SIZE)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
         with pytest.raises(RuntimeError, match="while a CUDA graph is captured: call it once before"):
             kernel[grid](x, 10)
         kernel[grid](x, SIZE)

@@ -11,7 +11,7 @@ HOST_JOIN_US = 20.0
 
 
 class SimulatedGpu:
-    """On a SimulatedGpu, time passes on the current stream, which waits for the other only at the end of a join."""
+    """A SimulatedGpu has two streams. The current one waits for the other only at the end of a join."""
 
     def __init__(self, join_us):
         self.join_us = join_us

@@ -274,7 +274,7 @@ def _is_custom(operator: object) -> bool:
 
 
 def _is_new(value: Any) -> bool:
-    """Return whether it is a tensor with a storage from torch's allocator that no other tensor views."""
+    """Return whether the value is a tensor with a storage from torch's allocator that no other tensor views."""
     return is_plain_tensor(value) and bool(value.untyped_storage().resizable()) and _is_alone(value)
 
 

@@ -239,7 +239,7 @@ class Expected:
         return not self.difference(actual, rules)
 
     def difference(self, actual: torch.Tensor, rules: Rules, skipped: torch.Tensor | None = None) -> str:
-        """Return how `actual` differs, but for the cells with the `skipped` flat indices. It is empty if it agrees."""
+        """Return how `actual` differs outside the `skipped` flat indices, or an empty string if it agrees."""
         actual = self._aligned(actual)
         if skipped is not None and self._has_the_cells_of(actual):
             actual = copy_of(actual)

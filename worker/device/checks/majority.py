@@ -1,4 +1,4 @@
-"""Without a reference, a worker sorts the jobs' outputs into groups that agree, and the coordinator counts them."""
+"""A worker that has no reference sorts the jobs' outputs into groups that agree, and the coordinator counts them."""
 
 import itertools
 import uuid

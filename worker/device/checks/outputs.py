@@ -85,9 +85,9 @@ class _RegionOutputs:
         values = copy.written_blocks(dtype, hidden=[(view, self._before(view)) for view in self._small])
         before = functools.partial(copy.pristine_blocks, dtype)
         if not large:
-            return found | {self._surroundings: Output(values, before(), before)}
+            return found | {self._surroundings: Output(values, before(), latest_before=before)}
         address = copy.working.data_ptr() + self.compared[large[0]].offset
-        return found | {large[0]: Output(values, before(), before, address)}
+        return found | {large[0]: Output(values, before(), latest_before=before, large_view_at=address)}
 
     def is_compared_by_blocks(self, layout: Layout, offset: int) -> bool:
         """Return whether these cells are a large argument, for which the written blocks stand."""
@@ -157,7 +157,7 @@ class OutputFinder:
         return bool(others) and all(others)
 
     def others_are_finite(self, changed: Mapping[str, Output]) -> bool:
-        """Return whether the float arguments besides these, or failing those these before the launch, are finite."""
+        """Return whether the other float arguments are finite. If there are none, test what these held before."""
         others = [outputs.values(name) for outputs in self._regions for name in outputs.compared.keys() - changed]
         inputs = [each for each in others if is_float(each.dtype)]
         inputs = inputs or [each.before for each in changed.values() if each.before is not None]

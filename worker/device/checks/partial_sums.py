@@ -132,7 +132,7 @@ class PartialSums:
         return False
 
     def _agree(self, first: torch.Tensor, second: torch.Tensor, squares: torch.Tensor, rules: Rules) -> bool:
-        """Compare two sums. One that cancels is judged by its terms, whose `squares` are summed too."""
+        """Compare two sums. One that cancels gets the tolerance of its terms, whose `squares` are summed too."""
         if first.shape != second.shape:
             return False
         rules = rules.of(rules.output, rules.dtype or self._expected.values.dtype)
@@ -162,6 +162,6 @@ def follows_a_size(match: Match, first: Sequence[Sizes], second: Sequence[Sizes]
 
 
 def have_the_same_tile(first: Sequence[Sizes], second: Sequence[Sizes]) -> bool:
-    """Return whether a job of each has the same sizes as the other, but for flags of 0 and 1."""
+    """Return whether a job of each has the same sizes as the other, apart from flags of 0 and 1."""
     ours, theirs = ([{item for item in sizes.items() if item[1] > 1} for sizes in jobs] for jobs in (first, second))
     return any(sizes in theirs for sizes in ours)

@@ -1,4 +1,4 @@
-"""Given a reference, a worker compares each launch's outputs with those of the reference."""
+"""A worker that has the user's reference compares each launch's outputs with those of the reference."""
 
 import statistics
 from collections import defaultdict

@@ -74,6 +74,7 @@ class CheckRunner:
         self._checker = ReferenceChecker(produced, self._rules)
 
     def add(self, job: int, entry: Runnable, work: Work) -> None:
+        """Make a job known, so that it can be launched."""
         self._work[job] = work
         self._sizes[job] = sizes_in(entry)
         hooks = getattr(entry, "hooks", None)  # only a kernel's launch has them
@@ -121,6 +122,7 @@ class CheckRunner:
         )
 
     def _produced(self, returned: object) -> LaunchOutputs:
+        """Return the arguments that the last launch has changed, and the parts of what it has returned."""
         unreadable: dict[str, str] = {}
         changed = self._outputs.changed()
         return LaunchOutputs(changed, self._outputs.returned(returned, unreadable), unreadable=unreadable)
