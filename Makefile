@@ -7,25 +7,29 @@ JOBS ?= 3
 EXTRAS ?= dev
 MARKS ?= not slow
 LANGUAGES := cutile helion tilelang
+HELION_BENCHMARK := tests/benchmarks/test_helion.py
 
-.PHONY: demo test test-all test-languages $(LANGUAGES:%=test-%) lint install
+.PHONY: demo test test-all test-languages $(LANGUAGES:%=test-%) test-helion-benchmark lint install
 
 demo: install
 	$(VENV)/bin/tunepool demo
 
 test: install
-	$(VENV)/bin/pytest --numprocesses $(JOBS) --dist worksteal --ignore tests/languages -m '$(MARKS)'
+	$(VENV)/bin/pytest --numprocesses $(JOBS) --dist worksteal -m '$(MARKS)' \
+		--ignore tests/languages --ignore $(HELION_BENCHMARK)
 
 test-all:
 	$(MAKE) test MARKS=
 	$(MAKE) test MARKS=alone JOBS=0
 	$(MAKE) test-languages
 
-# A process for each, since they are slow to import.
+# Each language has a process of its own, since they are slow to import.
 test-languages:
-	$(MAKE) --jobs $(JOBS) --output-sync EXTRAS=dev,cutile,helion,tilelang $(LANGUAGES:%=test-%)
+	$(MAKE) --jobs $(JOBS) --output-sync EXTRAS=dev,cutile,helion,tilelang test-helion-benchmark $(LANGUAGES:%=test-%)
 $(LANGUAGES:%=test-%): test-%: install
 	$(VENV)/bin/pytest tests/languages/test_$*.py
+test-helion-benchmark: install
+	$(VENV)/bin/pytest $(HELION_BENCHMARK)
 
 lint: install
 	$(VENV)/bin/ruff check .

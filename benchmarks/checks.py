@@ -1,79 +1,103 @@
 """Tune sound and broken variants of 17 ops, and count how many the default checks judge rightly. Needs no GPU.
 
-It fails if a sound variant is refused, or if fewer than 99% of the broken ones are caught.
+It fails if a sound variant is rejected, or if fewer than 99% of the broken ones are caught.
 """
 
-import argparse
 import itertools
 import logging
 import sys
 from collections import Counter
+from collections.abc import Callable
 
 import torch
 
 import tunepool
-from checked_ops import ACTIVATIONS, OPS
+from checked_ops import ACTIVATIONS, OPS, Op, Variant
+from harness import argument_parser, print_table
 
-DTYPES = torch.float32, torch.float16, torch.bfloat16
-GOAL = 0.99
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+CHECKS = ("majority", "reference")
+LEAST_SHARE_CAUGHT = 0.99
+
+Tensors = tuple[torch.Tensor, ...]
 
 
-def exact_answer(op):
-    def reference(*inputs):
-        return op.run(op.sound[0], *(each.double() if each.is_floating_point() else each for each in inputs))
+def cast_floats(tensors: Tensors, dtype: torch.dtype) -> Tensors:
+    return tuple(tensor.to(dtype) if tensor.is_floating_point() else tensor for tensor in tensors)
+
+
+def exact_reference(op: Op) -> Callable:
+    def reference(*inputs: torch.Tensor) -> object:
+        return op.run(op.sound[0], *cast_floats(inputs, torch.float64))
 
     return reference
 
 
-def parts_of(output):
-    return [each.float() for each in (output if isinstance(output, tuple) else [output])]
+def outputs_of(op: Op, variant: Variant, inputs: Tensors) -> list[torch.Tensor]:
+    output = op.run(variant, *inputs)
+    tensors = output if isinstance(output, tuple) else (output,)
+    return [tensor.float() for tensor in tensors]
 
 
-def changes_the_output(op, variant, inputs):
+def changes_the_output(op: Op, variant: Variant, inputs: Tensors) -> bool:
     """Return whether a bug shows at all. Leaving zeros unwritten, for one, is no fault."""
-    pairs = zip(parts_of(op.run(variant, *inputs)), parts_of(op.run(op.sound[0], *inputs)), strict=True)
-    return not all(torch.equal(ours, theirs) for ours, theirs in pairs)
+    pairs = zip(outputs_of(op, variant, inputs), outputs_of(op, op.sound[0], inputs), strict=True)
+    return not all(torch.equal(broken, sound) for broken, sound in pairs)
 
 
-def judge(op, inputs, by_reference, pool):
-    """Return the sound variants that are refused, the broken ones that pass, and how many broken ones there are."""
+def judge(op: Op, inputs: Tensors, by: str, title: str) -> Counter[str]:
+    """Tune the op's variants with one kind of check. Print each that is judged wrongly, and return the counts."""
     broken = [variant for variant in op.broken if changes_the_output(op, variant, inputs)]
-    # As in a real space, where warps and stages multiply the tiles, the sound configs are the majority.
-    copies = 1 if by_reference else len(broken) // len(op.sound) + 1
-    space = [*op.sound * copies, *broken]
-    check = tunepool.Check(exact_answer(op) if by_reference else None, **op.check)
-    trials = tunepool.tune(op.run, space, inputs, check=check, pool=pool).trials
-    refused = {trial.config for trial in trials if trial.config in op.sound and trial.status != "ok"}
+    if by == "reference":
+        check = tunepool.Check(exact_reference(op), **op.check_options)
+        copies = 1
+    else:
+        check = tunepool.Check(**op.check_options)
+        # As in a real space, where warps and stages multiply the tiles, the sound configs are the majority.
+        copies = len(broken) // len(op.sound) + 1
+    trials = tunepool.tune(op.run, [*op.sound * copies, *broken], inputs, check=check).trials
+    rejected = {trial.config for trial in trials if trial.config in op.sound and trial.status != "ok"}
     missed = [trial.config for trial in trials if trial.config in broken and trial.status != "wrong_result"]
-    return refused, missed, len(broken)
+    for variant in rejected:
+        print(f"rejected by {by}: {title}: {variant}", flush=True)
+    for variant in missed:
+        print(f"missed by {by}: {title}: {variant}", flush=True)
+    return Counter(sound=len(op.sound), rejected=len(rejected), broken=len(broken), caught=len(broken) - len(missed))
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def report(totals: dict[str, Counter[str]]) -> None:
+    rows = []
+    for by, counts in totals.items():
+        caught = f"{counts['caught']:,} of {counts['broken']:,} ({counts['caught'] / counts['broken']:.1%})"
+        rows.append([by, caught, f"{counts['rejected']} of {counts['sound']}"])
+    print_table(["Judged by", "Broken variants caught", "Sound variants rejected"], rows)
+
+
+def main() -> None:
+    parser = argument_parser(__doc__)
     parser.add_argument("ops", nargs="*", metavar="OP", help=f"among {', '.join(OPS)}")
     parser.add_argument("--seed", type=int, default=100)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.ops) - OPS.keys():
+    options = parser.parse_args()
+    unknown = set(options.ops) - OPS.keys()
+    if unknown:
         parser.error(f"no such op: {', '.join(sorted(unknown))}")
+    if options.tiny:
+        cases = itertools.product(options.ops or ["swiglu"], [torch.float16], ["normal"])
+    else:
+        cases = itertools.product(options.ops or OPS, DTYPES, ACTIVATIONS)
     logging.getLogger("tunepool").setLevel(logging.ERROR)
-    torch.manual_seed(arguments.seed)
-    totals = {"majority": Counter(), "reference": Counter()}
-    with tunepool.Pool(["cpu"]) as pool:
-        for name, dtype, activations in itertools.product(arguments.ops or OPS, DTYPES, ACTIVATIONS):
+    torch.manual_seed(options.seed)
+    totals = {by: Counter() for by in CHECKS}
+    with tunepool.Pool(["cpu"]):
+        for name, dtype, activations in cases:
             op = OPS[name]
-            made = op.inputs(ACTIVATIONS[activations])
-            inputs = tuple(each.to(dtype) if each.is_floating_point() else each for each in made)
-            for way, counts in totals.items():
-                refused, missed, broken = judge(op, inputs, way == "reference", pool)
-                counts.update(sound=len(op.sound), refused=len(refused), broken=broken, caught=broken - len(missed))
-                for verdict, variants in (("refused", refused), ("missed", missed)):
-                    for variant in variants:
-                        print(f"{verdict} by {way}: {name}, {dtype}, {activations}: {variant}", flush=True)
-    for way, counts in totals.items():
-        caught = f"{counts['caught']} of {counts['broken']} broken caught ({counts['caught'] / counts['broken']:.1%})"
-        print(f"by {way}: {caught}, {counts['refused']} of {counts['sound']} sound refused")
+            inputs = cast_floats(op.make_inputs(ACTIVATIONS[activations]), dtype)
+            for by in CHECKS:
+                totals[by].update(judge(op, inputs, by, title=f"{name}, {dtype}, {activations}"))
+    report(totals)
     overall = sum(totals.values(), Counter())
-    sys.exit(0 if not overall["refused"] and overall["caught"] >= GOAL * overall["broken"] else 1)
+    passed = not overall["rejected"] and overall["caught"] >= LEAST_SHARE_CAUGHT * overall["broken"]
+    sys.exit(0 if passed else 1)
 
 
 if __name__ == "__main__":

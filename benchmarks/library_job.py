@@ -5,62 +5,69 @@ Every op runs in bf16, forward and, where the library has it, backward.
 
 import importlib.util
 import sys
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 
-SHAPE = 2, 2048, 8, 128  # fla's batch, tokens, heads and features
+from harness import DEVICE
+
+SHAPE = (2, 2048, 8, 128)  # fla's batch, tokens, heads and features
 
 
-def normal(*shape, scale=1.0):
-    return torch.randn(shape or SHAPE, dtype=torch.bfloat16, device="cuda") * scale
+def normal(*shape: int, scale: float = 1.0) -> torch.Tensor:
+    """Return random values, by default in fla's shape."""
+    return torch.randn(shape or SHAPE, dtype=torch.bfloat16, device=DEVICE) * scale
 
 
-def gate(*shape):
+def gate(*shape: int) -> torch.Tensor:
+    """Return the logarithms of random decays."""
     return F.logsigmoid(normal(*shape)) / 16
 
 
-def with_gradients(op, *inputs):
+def with_gradients(op: Callable, *inputs: torch.Tensor) -> list[torch.Tensor]:
     """Return the op's output, and the gradient of each of its float inputs."""
     floats = [each.requires_grad_() for each in inputs if each.is_floating_point()]
     output = op(*inputs)
     return [output, *torch.autograd.grad(output, floats, torch.randn_like(output))]
 
 
-def fla_op(name):
+def fla_op(name: str) -> Callable:
+    """Return the op of fla's that has this name, without the final state that it returns too."""
     import fla.ops
 
     return lambda *inputs: getattr(fla.ops, name)(*inputs)[0]
 
 
-def delta_inputs():
+def delta_inputs() -> tuple[torch.Tensor, ...]:
+    """Return the queries, the normalized keys and the values of a delta rule."""
     return normal(), F.normalize(normal(), dim=-1), normal()
 
 
-def fla_gla():
+def fla_gla() -> list[torch.Tensor]:
     return with_gradients(fla_op("chunk_gla"), normal(), normal(), normal(), gate())
 
 
-def fla_retention():
+def fla_retention() -> list[torch.Tensor]:
     return with_gradients(fla_op("chunk_retention"), normal(), normal(), normal())
 
 
-def fla_delta_rule():
+def fla_delta_rule() -> list[torch.Tensor]:
     return with_gradients(fla_op("chunk_delta_rule"), *delta_inputs(), normal(*SHAPE[:3]).sigmoid())
 
 
-def fla_gated_delta_rule():
+def fla_gated_delta_rule() -> list[torch.Tensor]:
     # fla refuses this op's backward pass on Hopper with Triton 3.6.
     return [fla_op("chunk_gated_delta_rule")(*delta_inputs(), gate(*SHAPE[:3]), normal(*SHAPE[:3]).sigmoid())]
 
 
-def fla_hgrn():
+def fla_hgrn() -> list[torch.Tensor]:
     from fla.ops.hgrn import chunk_hgrn
 
     return with_gradients(lambda *inputs: chunk_hgrn(*inputs)[0], normal().flatten(2), gate().flatten(2))
 
 
-def mamba_scan():
+def mamba_scan() -> list[torch.Tensor]:
     # The package's __init__.py imports a CUDA extension, which its Triton kernels do not need.
     sys.modules["mamba_ssm"] = importlib.util.module_from_spec(importlib.util.find_spec("mamba_ssm"))
     from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
@@ -69,60 +76,90 @@ def mamba_scan():
         return mamba_chunk_scan_combined(x, dt, A, B, C, chunk_size=256, D=D, dt_softplus=True)
 
     batch, tokens, heads, features, state = 2, 2048, 32, 64, 128
-    x, dt = normal(batch, tokens, heads, features), normal(batch, tokens, heads) - 4
-    A, D = -torch.rand(heads, device="cuda").exp(), torch.randn(heads, device="cuda")
-    return with_gradients(scan, x, dt, A, normal(batch, tokens, 1, state), normal(batch, tokens, 1, state), D)
+    x = normal(batch, tokens, heads, features)
+    dt = normal(batch, tokens, heads) - 4
+    A = -torch.rand(heads, device=DEVICE).exp()
+    D = torch.randn(heads, device=DEVICE)
+    B = normal(batch, tokens, 1, state)
+    C = normal(batch, tokens, 1, state)
+    return with_gradients(scan, x, dt, A, B, C, D)
 
 
-def liger_dyt():
+def liger_dyt() -> list[torch.Tensor]:
     from liger_kernel.ops import LigerDyTFunction
 
-    alpha = torch.full((1,), 0.5, dtype=torch.bfloat16, device="cuda")
+    alpha = torch.full((1,), 0.5, dtype=torch.bfloat16, device=DEVICE)
     return with_gradients(LigerDyTFunction.apply, normal(4096, 2048), alpha, normal(2048), normal(2048))
 
 
-def liger_mlp():
+def liger_mlp() -> list[torch.Tensor]:
     from liger_kernel.ops.mlp import LigerMLPFunction
 
-    gate_weight, up_weight = normal(2816, 2048, scale=0.02), normal(2816, 2048, scale=0.02)
+    gate_weight = normal(2816, 2048, scale=0.02)
+    up_weight = normal(2816, 2048, scale=0.02)
     down_weight = normal(2048, 2816, scale=0.02)
     return with_gradients(LigerMLPFunction.apply, normal(2, 2048, 2048), gate_weight, up_weight, down_weight)
 
 
-def liger_moe():
+def liger_moe() -> list[torch.Tensor]:
     from liger_kernel.ops.fused_moe import LigerFusedMoEFunction
 
     tokens, hidden, inner, experts = 2048, 1024, 512, 8
     scores, chosen = normal(tokens, experts).softmax(-1).topk(2)
-    gate_up, down = normal(experts, 2 * inner, hidden, scale=0.02), normal(experts, hidden, inner, scale=0.02)
+    gate_up = normal(experts, 2 * inner, hidden, scale=0.02)
+    down = normal(experts, hidden, inner, scale=0.02)
     return with_gradients(LigerFusedMoEFunction.apply, normal(tokens, hidden), gate_up, down, chosen.int(), scores)
 
 
-def flaggems_mm():
+def flaggems_mm() -> list[torch.Tensor]:
     import flag_gems
 
-    a, b = normal(2048, 1024), normal(1024, 2048)
-    with flag_gems.use_gems():  # which replaces torch's own operators, as FlagGems is meant to be used
+    a = normal(2048, 1024)
+    b = normal(1024, 2048)
+    with flag_gems.use_gems():  # This replaces torch's own operators, which is how FlagGems is meant to be used.
         return [torch.mm(a, b)]
 
 
-def flaggems_addmm():
+def flaggems_addmm() -> list[torch.Tensor]:
     import flag_gems
 
-    bias, a, b = normal(2048), normal(2048, 1024), normal(1024, 2048)
+    bias = normal(2048)
+    a = normal(2048, 1024)
+    b = normal(1024, 2048)
     with flag_gems.use_gems():
         return [torch.addmm(bias, a, b)]
 
 
-OPS = {
+def stand_in() -> list[torch.Tensor]:
+    from stand_in_library import Double
+
+    return with_gradients(Double.apply, normal(256))
+
+
+LIBRARY_OPS = {
     op.__name__: op
     for op in (
-        *(fla_gla, fla_retention, fla_delta_rule, fla_gated_delta_rule, fla_hgrn),
-        *(mamba_scan, liger_dyt, liger_mlp, liger_moe, flaggems_mm, flaggems_addmm),
+        fla_gla,
+        fla_retention,
+        fla_delta_rule,
+        fla_gated_delta_rule,
+        fla_hgrn,
+        mamba_scan,
+        liger_dyt,
+        liger_mlp,
+        liger_moe,
+        flaggems_mm,
+        flaggems_addmm,
     )
 }
 
-if __name__ == "__main__":
+
+def main() -> None:
     name, file = sys.argv[1:]
+    op = stand_in if name == stand_in.__name__ else LIBRARY_OPS[name]
     torch.manual_seed(0)
-    torch.save([each.detach().cpu() for each in OPS[name]()], file)
+    torch.save([tensor.detach().cpu() for tensor in op()], file)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,18 +1,14 @@
 """Run Helion's FiniteSearch over one matmul's configs, with its own provider and with tunepool's. Needs a GPU.
 
 Helion's side has its defaults: it compiles in forks, and times in a subprocess. Starting that is part of its time, so
-tunepool is timed both with its own start-up and without. `--tiny` only tries the plumbing, in Triton's interpreter.
+tunepool is timed both with its own start-up and without.
 """
 
 import argparse
 import itertools
-import json
 import logging
 import os
 import statistics
-import subprocess
-import sys
-import tempfile
 import time
 from importlib.metadata import version
 from pathlib import Path
@@ -23,122 +19,153 @@ import torch
 from helion.autotuner import EnumFragment, FiniteSearch
 from helion.autotuner.benchmark_provider import LocalBenchmarkProvider
 
-from bench import fresh_environment, machine, require_gpu
+from harness import (
+    DEVICE,
+    ON_GPU,
+    argument_parser,
+    describe_machine,
+    fresh_environment,
+    print_table,
+    require_gpu,
+    run_child,
+    scratch_folder,
+)
 
-FAR, FAULTS = 1 << 40, 4
+ILLEGAL_OFFSET = 1 << 40
 SIDES = {"helion": "Helion", "pooled": "tunepool, pool running", "starting": "tunepool, with start-up"}
+# The axes are the three block sizes, num_warps and num_stages.
+AXES = ((64, 128), (64, 128), (16, 32, 64), (4, 8), (1, 2, 3, 4))
+TINY_AXES = ((32,), (32,), (16, 32), (4,), (2,))
+FAULTS = 4
 
 
-# The example's kernel. Importing that would bring tunepool into Helion's side, and into its timed subprocesses.
+# This is the example's kernel. Importing that would bring tunepool into Helion's side, and into its timed subprocesses.
 @helion.kernel(static_shapes=True, autotune_progress_bar=False, autotune_log_level=logging.WARNING)
 def matmul(a, b):
-    stray = hl.register_tunable("stray", EnumFragment((0, 1 << 40)))
+    offset = hl.register_tunable("offset", EnumFragment((0, 1 << 40)))
     out = torch.empty([a.size(0), b.size(1)], dtype=a.dtype, device=a.device)
     for rows, columns in hl.tile(out.size()):
         total = hl.zeros([rows, columns], dtype=torch.float32)
         for depths in hl.tile(a.size(1)):
             total = torch.addmm(total, a[rows, depths], b[depths, columns])
-        out[rows, columns.index.to(torch.int64) + stray] = total.to(out.dtype)
+        out[rows, columns.index.to(torch.int64) + offset] = total.to(out.dtype)
     return out
 
 
-def configs_of(tiny: bool, with_faults: bool) -> list[helion.Config]:
-    axes = (
-        ((32,), (32,), (16, 32), (4, 8), (2, 3)) if tiny else ((64, 128), (64, 128), (16, 32, 64), (4, 8), range(1, 5))
-    )
+def make_configs(tiny: bool, faults: int) -> list[helion.Config]:
+    """Return the sound configs, with so many faulting ones spread evenly among them."""
     configs = [
-        helion.Config(block_sizes=blocks, num_warps=warps, num_stages=stages, stray=0)
-        for *blocks, warps, stages in itertools.product(*axes)
+        helion.Config(block_sizes=blocks, num_warps=warps, num_stages=stages, offset=0)
+        for *blocks, warps, stages in itertools.product(*(TINY_AXES if tiny else AXES))
     ]
-    for position in reversed(range(1, len(configs), len(configs) // FAULTS)) if with_faults else ():
-        configs.insert(position, helion.Config(**{**configs[position], "stray": FAR}))
+    if faults:
+        for position in reversed(range(1, len(configs), len(configs) // faults)):
+            configs.insert(position, helion.Config(**{**configs[position], "offset": ILLEGAL_OFFSET}))
     return configs
 
 
-def search(side: str, state: str, tiny: bool) -> dict:
-    """Time from the start of the search until it has named its winner."""
-    device, size = ("cpu", 32) if tiny else ("cuda", 2048)
+def provider_options(side: str) -> dict:
+    """Return the side's options for FiniteSearch. For the side whose pool is running, start that pool."""
+    if side == "helion":
+        return {}
+    import tunepool
+    from tunepool.adapters.helion import TunepoolProvider
+
+    logging.getLogger("tunepool").setLevel(logging.ERROR)
+    if side == "pooled":
+        os.environ["TRITON_LOCAL_BUILD"] = "1"  # as in any search of Helion's; a change would replace the workers
+        tunepool.tune(abs, [0], build=abs)  # waits for a compile worker and a device worker
+    return {"benchmark_provider_cls": TunepoolProvider}
+
+
+def record_results(search: FiniteSearch) -> list:
+    """Return a list to which the search will add each config's result."""
+    results = []
+    benchmark_batch = search.benchmark_batch
+
+    def benchmark_and_record(*args: object, **options: object) -> list:
+        batch = benchmark_batch(*args, **options)
+        results.extend(batch)
+        return batch
+
+    search.benchmark_batch = benchmark_and_record
+    return results
+
+
+def time_search(side: str, tiny: bool, faults: int = 0, most_configs: int | None = None) -> dict:
+    """Time one search until it has named its winner, and check that winner. This runs in a child."""
+    size = 32 if tiny else 2048
     torch.manual_seed(0)
-    args = tuple(torch.randn(size, size, dtype=torch.float16, device=device) for _ in range(2))
-    bound, configs, provider = matmul.bind(args), configs_of(tiny, state == "faults"), {}
-    configs = configs[:2] if state == "rehearsal" else configs
-    bound.settings.autotune_precompile, bound.settings.autotune_benchmark_subprocess = "fork", True
-    if tiny:  # Helion's forks and its usual timer need a GPU
+    a, b = (torch.randn(size, size, dtype=torch.float16, device=DEVICE) for _ in range(2))
+    bound = matmul.bind((a, b))
+    configs = make_configs(tiny, faults)[:most_configs]
+    bound.settings.autotune_precompile = "fork"
+    bound.settings.autotune_benchmark_subprocess = True
+    if not ON_GPU:  # Helion's forks and its usual timer need a GPU
         bound.settings.autotune_precompile = None
         LocalBenchmarkProvider._subprocess_benchmark_uses_wall_clock = lambda _: True
-    if side != "helion":
-        import tunepool
-        from tunepool.adapters.helion import TunepoolProvider
+    search = FiniteSearch(bound, (a, b), configs, **provider_options(side))
+    results = record_results(search)
 
-        provider = {"benchmark_provider_cls": TunepoolProvider}
-        logging.getLogger("tunepool").setLevel(logging.ERROR)
-    if side == "pooled":  # it is up once a compile worker and a device worker have each done something
-        os.environ["TRITON_LOCAL_BUILD"] = "1"  # as in any search of Helion's; a change would replace the workers
-        tunepool.tune(abs, [0], build=abs)
-    finite, results = FiniteSearch(bound, args, configs, **provider), []
-    benchmark_batch = finite.benchmark_batch
-    finite.benchmark_batch = lambda *batch, **how: results.extend(benchmark_batch(*batch, **how)) or results
     began = time.perf_counter()
-    winner = finite.autotune()
+    winner = search.autotune()
     seconds = time.perf_counter() - began
+
     failed = [result.config for result in results if result.status != "ok"]
-    assert sum(config["stray"] == FAR for config in failed) == FAULTS * (state == "faults"), "a fault went unnoticed"
-    expected = args[0].float() @ args[1].float()
-    error = float((bound.compile_config(winner)(*args).float() - expected).norm() / expected.norm())
+    assert sum(config["offset"] == ILLEGAL_OFFSET for config in failed) == faults, "a fault went unnoticed"
+    expected = a.float() @ b.float()
+    error = float((bound.compile_config(winner)(a, b).float() - expected).norm() / expected.norm())
     assert error < 1e-2, f"the winner's result is off by {error}"
-    pick = [winner[name] for name in ("block_sizes", "num_warps", "num_stages")]
-    return {"seconds": seconds, "configs": len(configs), "failed": len(failed), "pick": pick}
+    values = [winner[name] for name in ("block_sizes", "num_warps", "num_stages")]
+    return {"seconds": seconds, "side": side, "configs": len(configs), "failed": len(failed), "winner": values}
 
 
-def measure(scratch: Path, side: str, state: str, tiny: bool) -> float:
-    """In a process of its own. Each side has a Triton cache, which its first search fills."""
-    cache = state if state == "rehearsal" else side
+def search_seconds(scratch: Path, cache: str, **arguments: object) -> float:
     environment = fresh_environment(scratch, cache) | {"TORCHINDUCTOR_CACHE_DIR": str(scratch / "inductor")}
-    command = [sys.executable, __file__, "--search", side, state]
-    if tiny:
-        command, environment = [*command, "--tiny"], environment | {"TRITON_INTERPRET": "1", "TUNEPOOL_DEVICES": "cpu"}
-    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, check=True).stdout
-    print(side, state, "->", output.splitlines()[-1], file=sys.stderr, flush=True)
-    return json.loads(output.splitlines()[-1])["seconds"]
+    return run_child(time_search, environment, **arguments)["seconds"]
 
 
-def run(side: str, options: argparse.Namespace, scratch: Path) -> dict[str, float]:
-    seconds = {"cold": measure(scratch, side, "cold", options.tiny)}
-    seconds["warm"] = statistics.median(measure(scratch, side, "warm", options.tiny) for _ in range(options.repeats))
+def measure_side(side: str, options: argparse.Namespace, scratch: Path) -> dict[str, float]:
+    """Return the side's seconds by the table's headings. It has its own Triton cache, which its first search fills."""
+
+    def seconds(faults: int = 0) -> float:
+        return search_seconds(scratch, cache=side, side=side, tiny=options.tiny, faults=faults)
+
+    figures = {"Cold": seconds()}
+    figures["Warm"] = statistics.median(seconds() for _ in range(options.repeats))
     if not options.no_faults:  # only the faulting configs are yet to be compiled
-        seconds["per fault"] = (measure(scratch, side, "faults", options.tiny) - seconds["warm"]) / FAULTS
-    return seconds
+        faults = 1 if options.tiny else FAULTS
+        figures["Each faulting config adds"] = (seconds(faults) - figures["Warm"]) / faults
+    return figures
 
 
-def report(runs: dict[str, dict[str, float]], where: str) -> None:
-    print(f"{where}, Helion {version('helion')}")
-    print(f"{'':34}", *(f"{state:>11}" for state in next(iter(runs.values()))))
-    for side, seconds in runs.items():
-        print(f"{SIDES[side]:34}", *(f"{each:>9.2f} s" for each in seconds.values()))
-        if side != "helion" and "helion" in runs:
+def report(sides: dict[str, dict[str, float]]) -> None:
+    print(f"{describe_machine()}, Helion {version('helion')}")
+    headings = list(next(iter(sides.values())))
+    rows = []
+    for side, seconds in sides.items():
+        rows.append([SIDES[side], *(f"{seconds[heading]:.2f} s" for heading in headings)])
+        if side != "helion" and "helion" in sides:
             # What a fault adds is a difference of times, and may be lost in their noise.
-            ratios = (f"{runs['helion'][state] / each:.1f}x" if each > 0 else "-" for state, each in seconds.items())
-            print(f"{'  sooner by':34}", *(f"{each:>11}" for each in ratios))
+            ratios = [
+                f"{sides['helion'][each] / seconds[each]:.1f}x" if seconds[each] > 0 else "-" for each in headings
+            ]
+            rows.append(["  sooner by", *ratios])
+    print_table(["Search", *headings], rows)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("--only", nargs="+", choices=list(SIDES), default=list(SIDES))
     parser.add_argument("--no-faults", action="store_true")
-    parser.add_argument("--repeats", type=int, default=1, help="of each warm search; the median counts")
-    parser.add_argument("--tiny", action="store_true", help="eight configs on a cpu device")
-    parser.add_argument("--search", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--repeats", type=int, default=1, help="how many warm searches the median is taken of")
     options = parser.parse_args()
-    if options.search:
-        print(json.dumps(search(*options.search, options.tiny)))
-        return
-    if not options.tiny:
-        require_gpu()
-    with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        measure(scratch, "starting", "rehearsal", options.tiny)  # fills the bytecode and page caches, for all sides
-        runs = {side: run(side, options, scratch) for side in options.only}
-    report(runs, "Triton's interpreter" if options.tiny else machine())
+    require_gpu(options.tiny)
+    with scratch_folder() as scratch:
+        if not options.tiny:  # this run only fills the bytecode and page caches, for all sides
+            search_seconds(scratch, cache="warm-up", side="starting", tiny=False, most_configs=2)
+        sides = {side: measure_side(side, options, scratch) for side in options.only}
+    report(sides)
 
 
 if __name__ == "__main__":

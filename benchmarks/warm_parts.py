@@ -1,113 +1,116 @@
-"""Where a warm search's time goes, and what a bare loop takes for its launches. `versus_triton.py` runs this."""
+"""The part of `versus_triton.py` that splits a warm search's time, and times the same launches in a bare loop."""
 
 import functools
-import json
-import logging
 import statistics
-import sys
 import time
-from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
-from unittest.mock import patch
 
 import torch
 import triton
-from measure import precompile, settle, timed, wait_for_workers
 
 import tunepool
-from tunepool.api import kernel_search
-from tunepool.coordinator.jury import AUDIT
-from tunepool.coordinator.race import FINALISTS, SCREENING, SEMIFINAL
-from tunepool.protocol.types import Activity, ActivityKind
-from tunepool.runtime.timers import flush_buffer
-from workloads import WORKLOADS, Inputs, Workload
+from harness import DEVICE, ON_GPU
+from searches import Launch, event_pair, precompile, prepare_workload, synchronize, wait_for_standby, wait_for_workers
+from workloads import Inputs, Workload
 
-BEFORE, SCREEN, RACE, IDLE, AFTER = PHASES = (
-    "before the first trial",
-    "screening",
-    "the race and the leader's checks",
-    "waiting for orders",
-    "after the last trial",
-)
+BEFORE = "before the device's first work"
+LOADING = "loading inputs and finding each config's kernel"
+SCREENING = "screening"
+RACE = "the race and the winner's checks"
+IDLE = "the device worker is idle"
+AFTER = "after the last trial"
+PARTS = (BEFORE, LOADING, SCREENING, RACE, IDLE, AFTER)
+# These are the kinds of a timeline's activities that occupy the device worker.
+PART_OF_ACTIVITY = {"load": LOADING, "trial": SCREENING, "race": RACE}
 
-
-def phases(timeline: list[Activity], began: float, ended: float) -> dict[str, float]:
-    """The seconds between the two times, by what the one device worker was doing. They add up to the whole."""
-    trials = sorted(
-        (each for each in timeline if each.kind in (ActivityKind.TRIAL, ActivityKind.RACE)), key=lambda each: each.ended
-    )
-    seconds, reached = Counter({BEFORE: trials[0].began - began}), trials[0].began
-    for each in trials:
-        start = max(each.began, reached)  # an order may be sent ahead
-        seconds[IDLE] += start - reached
-        seconds[SCREEN if each.kind is ActivityKind.TRIAL else RACE] += each.ended - start
-        reached = each.ended
-    seconds[AFTER] = ended - reached
-    return {phase: seconds[phase] for phase in PHASES}
+# The bare loop takes as many samples and checks as a search does, if its race has one round.
+SCREENING_SAMPLES = 3
+FINALISTS = 8
+FINALIST_SAMPLES = 30
+WINNER_CHECKS = 80
 
 
-def profile(workload: Workload, inputs: Inputs) -> dict[str, float]:
-    """The coordinator's own timeline, which the decorator does not ask for by itself, of a process's first search."""
-    tuned = tunepool.autotune(workload.configs(), key=[])(triton.jit(workload.kernel.fn))
-    search, began = kernel_search.KernelSearch, []
+def warm_search_parts(name: str, tiny: bool) -> dict:
+    """Return the seconds of each part of a warm search, and of the bare loop. This runs in a child."""
+    workload, inputs = prepare_workload(name, tiny)
+    return {"search": time_search_parts(workload, inputs), "bare_loop": time_bare_loop(workload, inputs)}
 
-    def launch():
-        began.append(time.time())
-        tuned[inputs.grid](*inputs.args)
 
-    with (
-        tunepool.Pool(),
-        patch.object(kernel_search, "Plan", functools.partial(kernel_search.Plan, traced=True)),
-        patch.object(search, "_loaded", autospec=True, side_effect=search._loaded) as loaded,
-    ):
+def time_search_parts(workload: Workload, inputs: Inputs) -> dict[str, float]:
+    """Time a process's first search. It goes through `tunepool.tune`, since an autotuner returns no timeline."""
+    kernel = workload.fresh_kernel()
+    grid = inputs.grid
+    space = [config.all_kwargs() for config in workload.configs()]
+
+    def launch(config: dict, *args: object) -> None:
+        kernel[grid](*args, **config)
+
+    with tunepool.Pool():
         wait_for_workers()
-        settle()
-        seconds = timed(launch, inputs)
-    _, conclusion = loaded.call_args.args
-    return phases(conclusion.result.timeline, began[0], began[0] + seconds)
+        wait_for_standby()
+        synchronize()
+        began = time.time()  # the timeline's clock
+        result = tunepool.tune(launch, space, inputs.args, key="warm parts")
+        ended = time.time()
+    assert result.verified, "the winner was not verified"
+    return split_timeline(result, began, ended)
 
 
-def floor(workload: Workload, inputs: Inputs) -> dict[str, float]:
-    """Screening, one round of a race and the leader's checks, as a bare loop in this process.
+def split_timeline(result: tunepool.Result, began: float, ended: float) -> dict[str, float]:
+    """Split the seconds between two times by what the one device worker was doing. The parts add up to the whole."""
+    activities = [each for each in result.timeline if each.kind.value in PART_OF_ACTIVITY]
+    activities.sort(key=lambda each: each.ended)
+    seconds = dict.fromkeys(PARTS, 0.0)
+    counted_until = activities[0].began
+    seconds[BEFORE] = counted_until - began
+    for activity in activities:
+        start = max(activity.began, counted_until)  # work may be sent before the last has ended
+        seconds[IDLE] += start - counted_until
+        seconds[PART_OF_ACTIVITY[activity.kind.value]] += activity.ended - start
+        counted_until = activity.ended
+    seconds[AFTER] = ended - counted_until
+    return seconds
 
-    It has no worker, store, copy of the inputs, guard band or hold, and Triton has read its cache beforehand.
+
+def time_bare_loop(workload: Workload, inputs: Inputs) -> dict[str, float]:
+    """Time screening, one round of a race and the winner's checks, as a loop in this process.
+
+    The loop has no worker, store, copy of the inputs, guard band or hold, and Triton has read its cache beforehand.
     """
-    kernel, expected, flush = triton.jit(workload.kernel.fn), inputs.reference(), flush_buffer()
-    precompile(kernel, inputs, workload.configs())
+    kernel = workload.fresh_kernel()
+    configs = workload.configs()
+    expected = inputs.reference()
+    l2_bytes = torch.cuda.get_device_properties().L2_cache_size if ON_GPU else 0
+    flush = torch.empty(2 * l2_bytes // 4, dtype=torch.int32, device=DEVICE)
+    precompile(kernel, inputs, configs)
 
-    def check(launch: Callable[[], object]) -> None:
+    def check(launch: Launch) -> None:
         launch()
         (inputs.output - expected).abs().max().item()  # only its cost matters here
 
-    def median_ms(launch: Callable[[], object], samples: int) -> float:
-        pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(samples)]
+    def median_ms(launch: Launch, samples: int) -> float:
+        pairs = [event_pair() for _ in range(samples)]
         for start, end in pairs:
             flush.zero_()
             start.record()
             launch()
             end.record()
-        torch.cuda.synchronize()
+        synchronize()
         return statistics.median(start.elapsed_time(end) for start, end in pairs)
 
-    launches = [functools.partial(kernel[inputs.grid], *inputs.args, **c.all_kwargs()) for c in workload.configs()]
+    launches = [functools.partial(kernel[inputs.grid], *inputs.args, **config.all_kwargs()) for config in configs]
     check(lambda: median_ms(lambda: None, 1))  # loads torch's kernels
-    began, screened = time.perf_counter(), {}
+
+    began = time.perf_counter()
+    screened = {}
     for launch in launches:
         with suppress(triton.OutOfResources):
             check(launch)
-            screened[launch] = median_ms(launch, SCREENING.samples)
+            screened[launch] = median_ms(launch, SCREENING_SAMPLES)
     screened_at = time.perf_counter()
-    leader = min(sorted(screened, key=screened.get)[:FINALISTS], key=lambda each: median_ms(each, SEMIFINAL.samples))
-    for _ in range(AUDIT.checks):
-        check(leader)
-    return {SCREEN: screened_at - began, RACE: time.perf_counter() - screened_at}
 
-
-if __name__ == "__main__":
-    logging.getLogger("tunepool").setLevel(logging.WARNING)
-    torch.manual_seed(0)
-    triton.runtime.driver.active.get_current_target()  # a one-time build, as in measure.py
-    chosen = WORKLOADS[sys.argv[1]]
-    made = chosen.make_inputs()
-    print(json.dumps({"profile": profile(chosen, made), "floor": floor(chosen, made)}))
+    finalists = sorted(screened, key=screened.get)[:FINALISTS]
+    winner = min(finalists, key=lambda launch: median_ms(launch, FINALIST_SAMPLES))
+    for _ in range(WINNER_CHECKS):
+        check(winner)
+    return {SCREENING: screened_at - began, RACE: time.perf_counter() - screened_at}

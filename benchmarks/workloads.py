@@ -1,5 +1,9 @@
-"""Four fp16 kernels with their search spaces. In each, a STRAY other than 0 stores out of bounds."""
+"""The four fp16 workloads that the benchmarks tune: two GEMMs, RMSNorm and attention.
 
+Each kernel adds OFFSET to the address of its store, so a config with a large one makes an illegal access.
+"""
+
+import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,9 +12,13 @@ import torch
 import triton
 import triton.language as tl
 
+from harness import DEVICE
+
+ILLEGAL_OFFSET = 1 << 40
+
 
 @triton.jit
-def gemm(a, b, c, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, STRAY: tl.constexpr):
+def gemm(a, b, c, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, OFFSET: tl.constexpr):
     GROUP: tl.constexpr = 8
     tiles_in_group = GROUP * tl.cdiv(N, BN)
     first_row = tl.program_id(0) // tiles_in_group * GROUP
@@ -29,11 +37,11 @@ def gemm(a, b, c, M, N, K, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
         a_tile += BK
         b_tile += BK * N
     inside = (rows[:, None] < M) & (columns[None, :] < N)
-    tl.store(c + STRAY + rows[:, None] * N + columns[None, :], total.to(tl.float16), mask=inside)
+    tl.store(c + OFFSET + rows[:, None] * N + columns[None, :], total.to(tl.float16), mask=inside)
 
 
 @triton.jit
-def rms_norm(x, weight, y, M, N, ROWS: tl.constexpr, BLOCK: tl.constexpr, STRAY: tl.constexpr):
+def rms_norm(x, weight, y, M, N, ROWS: tl.constexpr, BLOCK: tl.constexpr, OFFSET: tl.constexpr):
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
     squares = tl.zeros((ROWS, BLOCK), tl.float32)
     for start in range(0, N, BLOCK):
@@ -46,11 +54,11 @@ def rms_norm(x, weight, y, M, N, ROWS: tl.constexpr, BLOCK: tl.constexpr, STRAY:
         inside = (rows < M) & (columns < N)
         values = tl.load(x + rows * N + columns, mask=inside).to(tl.float32)
         scaled = values * scale * tl.load(weight + columns, mask=columns < N).to(tl.float32)
-        tl.store(y + STRAY + rows * N + columns, scaled.to(tl.float16), mask=inside)
+        tl.store(y + OFFSET + rows * N + columns, scaled.to(tl.float16), mask=inside)
 
 
 @triton.jit
-def attention(q, k, v, out, S, scale, D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, STRAY: tl.constexpr):
+def attention(q, k, v, out, S, scale, D: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, OFFSET: tl.constexpr):
     head = tl.program_id(1) * S * D
     features = tl.arange(0, D)[None, :]
     tile = head + (tl.program_id(0) * BM + tl.arange(0, BM))[:, None] * D + features
@@ -67,95 +75,112 @@ def attention(q, k, v, out, S, scale, D: tl.constexpr, BM: tl.constexpr, BN: tl.
         weight = weight * decay + tl.sum(shares, axis=1)
         total = tl.dot(shares.to(tl.float16), tl.load(v + others), total * decay[:, None])
         highest = new_highest
-    tl.store(out + STRAY + tile, (total / weight[:, None]).to(tl.float16))
+    tl.store(out + OFFSET + tile, (total / weight[:, None]).to(tl.float16))
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """Inputs holds the arguments and the grid of a launch, and what its output should be."""
+
     args: tuple
-    grid: Callable
-    output: torch.Tensor
+    grid: Callable[[dict], tuple[int, ...]]
+    output: torch.Tensor  # one of args
     reference: Callable[[], torch.Tensor]
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A Workload is a kernel, its space of configs, and a function that makes its inputs."""
+
     kernel: triton.JITFunction
     axes: dict[str, list[int]]
     make_inputs: Callable[[], Inputs]
 
-    def configs(self, stray: int = 0) -> list[triton.Config]:
+    def configs(self, offset: int = 0) -> list[triton.Config]:
         configs = []
         for point in itertools.product(*self.axes.values()):
-            values = dict(zip(self.axes, point, strict=True), STRAY=stray)
+            values = dict(zip(self.axes, point, strict=True), OFFSET=offset)
             options = {name: values.pop(name) for name in ("num_warps", "num_stages") if name in values}
             configs.append(triton.Config(values, **options))
         return configs
 
+    def fresh_kernel(self) -> triton.JITFunction:
+        """Return a copy of the kernel that has no binary in memory yet."""
+        return triton.jit(self.kernel.fn)
+
 
 def _random(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.float16)
+    return torch.randn(shape, device=DEVICE, dtype=torch.float16)
 
 
 def _gemm_inputs(m: int, n: int, k: int) -> Inputs:
-    a, b, c = _random(m, k), _random(k, n), _random(m, n)
+    a = _random(m, k)
+    b = _random(k, n)
+    c = _random(m, n)
 
-    def grid(meta):
+    def grid(meta: dict) -> tuple[int]:
         return (triton.cdiv(m, meta["BM"]) * triton.cdiv(n, meta["BN"]),)
 
-    return Inputs((a, b, c, m, n, k), grid, c, lambda: a @ b)
+    return Inputs((a, b, c, m, n, k), grid, output=c, reference=lambda: a @ b)
 
 
 def _rms_norm_inputs(m: int, n: int) -> Inputs:
-    x, weight, y = _random(m, n), _random(n), _random(m, n)
+    x = _random(m, n)
+    weight = _random(n)
+    y = _random(m, n)
 
-    def reference():
+    def grid(meta: dict) -> tuple[int]:
+        return (triton.cdiv(m, meta["ROWS"]),)
+
+    def reference() -> torch.Tensor:
         return torch.nn.functional.rms_norm(x, (n,), weight, 1e-6)
 
-    return Inputs((x, weight, y, m, n), lambda meta: (triton.cdiv(m, meta["ROWS"]),), y, reference)
+    return Inputs((x, weight, y, m, n), grid, output=y, reference=reference)
 
 
 def _attention_inputs(heads: int, length: int, width: int) -> Inputs:
     q, k, v, out = (_random(heads, length, width) for _ in range(4))
 
-    def reference():
+    def grid(meta: dict) -> tuple[int, int]:
+        return length // meta["BM"], heads
+
+    def reference() -> torch.Tensor:
         return torch.softmax(q @ k.mT * width**-0.5, dim=-1) @ v
 
-    args = (q, k, v, out, length, width**-0.5, width)
-    return Inputs(args, lambda meta: (length // meta["BM"], heads), out, reference)
+    return Inputs((q, k, v, out, length, width**-0.5, width), grid, output=out, reference=reference)
 
 
 WORKLOADS = {
     "gemm_4096": Workload(
         gemm,
-        {
-            "BM": [64, 128, 256],
-            "BN": [64, 128, 256],
-            "BK": [32, 64, 128],
-            "num_warps": [4, 8],
-            "num_stages": [3, 4],
-        },
-        lambda: _gemm_inputs(4096, 4096, 4096),
+        {"BM": [64, 128, 256], "BN": [64, 128, 256], "BK": [32, 64, 128], "num_warps": [4, 8], "num_stages": [3, 4]},
+        functools.partial(_gemm_inputs, 4096, 4096, 4096),
     ),
     "gemm_16": Workload(
         gemm,
-        {
-            "BM": [16, 32],
-            "BN": [16, 32, 64, 128],
-            "BK": [64, 128, 256],
-            "num_warps": [2, 4],
-            "num_stages": [3, 5],
-        },
-        lambda: _gemm_inputs(16, 4096, 4096),
+        {"BM": [16, 32], "BN": [16, 32, 64, 128], "BK": [64, 128, 256], "num_warps": [2, 4], "num_stages": [3, 5]},
+        functools.partial(_gemm_inputs, 16, 4096, 4096),
     ),
     "rms_norm": Workload(
         rms_norm,
         {"ROWS": [1, 2, 4], "BLOCK": [256, 512, 1024, 2048, 4096], "num_warps": [2, 4, 8, 16]},
-        lambda: _rms_norm_inputs(256, 4096),
+        functools.partial(_rms_norm_inputs, 256, 4096),
     ),
     "attention": Workload(
         attention,
         {"BM": [64, 128], "BN": [32, 64, 128], "num_warps": [4, 8], "num_stages": [1, 2, 3, 4]},
-        lambda: _attention_inputs(32, 2048, 128),
+        functools.partial(_attention_inputs, 32, 2048, 128),
     ),
 }
+
+# Each has two configs, of which one launches twice the programs of the other, so that the interpreter's race is short.
+TINY_WORKLOADS = {
+    "gemm_4096": Workload(gemm, {"BM": [16, 32], "BN": [32], "BK": [32]}, functools.partial(_gemm_inputs, 32, 32, 32)),
+    "gemm_16": Workload(gemm, {"BM": [16], "BN": [16, 32], "BK": [32]}, functools.partial(_gemm_inputs, 16, 32, 32)),
+    "rms_norm": Workload(rms_norm, {"ROWS": [1, 2], "BLOCK": [32]}, functools.partial(_rms_norm_inputs, 2, 32)),
+    "attention": Workload(attention, {"BM": [16, 32], "BN": [32]}, functools.partial(_attention_inputs, 1, 32, 16)),
+}
+
+
+def get_workload(name: str, tiny: bool) -> Workload:
+    return TINY_WORKLOADS[name] if tiny else WORKLOADS[name]
