@@ -1,4 +1,6 @@
-"""The program that wrote `data/store_5f47eb7.zip`. It prints each search's winner, and whether it has started a pool.
+"""The program that wrote the stores `data/store_5f47eb7.zip` and `data/store_52ac450.zip`, with those commits.
+
+It prints each search's winner, and whether it has started a pool.
 
 Its functions are part of the stored ids, so they must not be edited. What else an id takes from the host is fixed here.
 """
@@ -73,6 +75,58 @@ def compiled():
     kernel = tunepool.autotune(configs, key=["size"])(paper_gpu.jit(add_one))
     kernel[(1,)](torch.zeros(16), 10)
     return kernel.best_config.num_warps
+
+
+def once(launch, quantiles):
+    launch()
+    return [1.0] * 3
+
+
+def zero_first(arguments, reset_only=False):
+    arguments["x"].zero_()
+
+
+def hooked():
+    configs = [triton.Config({"BLOCK": block, "STRAY": 0}, pre_hook=zero_first) for block in (32, 16)]
+    kernel = tunepool.autotune(configs, key=["size"], do_bench=once)(triton.jit(add_one))
+    kernel[(1,)](torch.ones(16), 10)
+    return kernel.best_config.kwargs
+
+
+def sampled():
+    x = torch.zeros(16)
+    result = tunepool.compat.autotune_launch(
+        None,
+        lambda block: (1,),
+        triton.jit(add_one),
+        lambda block: (x, 10, block, 0),
+        search_space=[16, 32, 64, 128, 256, 512],
+        max_iter=2,
+        seed=5,
+    )
+    return sorted(block for block, _ in result.tuning_record)
+
+
+class Backwards(tunepool.Strategy):
+    def ask(self, case, count):
+        return reversed(list(self.scope.space))
+
+
+def build_a_function(name):
+    if name == "huge":
+        raise tunepool.TooLarge(name)
+    return functools.lru_cache(lambda: name), tunepool.Files(name=b"")
+
+
+def nap(built):
+    time.sleep(NAPS[built[0]()])
+
+
+def pickled():
+    names = ["slow", "fast", "huge"]
+    result = tunepool.tune(nap, names, build=build_a_function, key=2, strategy=Backwards(), max_trials=3, race=False)
+    name_of, files = result.built
+    return [name_of(), type(files) is tunepool.Files]
 
 
 if __name__ == "__main__":
