@@ -57,7 +57,7 @@ def default_address() -> str:
     return f"ipc:///tmp/tunepool-daemon-{os.getuid()}/socket"
 
 
-def checked(address: object) -> str:
+def check_address(address: object) -> str:
     """Return the address if it is well formed, and raise an error that says how to write one if not."""
     if not isinstance(address, str):
         raise TypeError(f"an address must be a string, not {address!r}")
@@ -80,7 +80,7 @@ def host_and_port(address: str) -> tuple[str, int]:
     return host.strip("[]"), int(port)
 
 
-def resolved(address: str) -> str:
+def resolve_address(address: str) -> str:
     """Return a TCP address with its host name replaced by an IP address, which is IPv4 if the host has one.
 
     ZeroMQ cannot listen on a name, and reports nothing when it connects to an unknown one.

@@ -9,7 +9,7 @@ WORKERS_PER_NODE = 4096  # the node's cores plus its devices
 TOO_MANY_CONFIGS = f"a daemon takes at most {CONFIGS_PER_SEARCH:,} configs in one search"
 
 
-def size_of(count: int) -> str:
+def format_bytes(count: int) -> str:
     """Format a number of bytes in MiB or GiB."""
     if count >= 1 << 30:
         return f"{count / (1 << 30):,.1f} GiB"
@@ -18,4 +18,4 @@ def size_of(count: int) -> str:
 
 def message_too_large(size: int) -> str:
     """Return the error text for a message of `size` bytes, which is over the limit."""
-    return f"a message of {size:,} bytes is over the limit of {size_of(MESSAGE_BYTES)}"
+    return f"a message of {size:,} bytes is over the limit of {format_bytes(MESSAGE_BYTES)}"

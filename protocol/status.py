@@ -77,7 +77,7 @@ class Totals:
 
 
 @dataclass(frozen=True)
-class About:
+class CoordinatorInfo:
     """An About describes the coordinator's own process."""
 
     versions: Versions
@@ -90,7 +90,7 @@ class About:
 class PoolStatus:
     """A PoolStatus is a snapshot of a whole pool, which `tunepool status` prints."""
 
-    coordinator: About
+    coordinator: CoordinatorInfo
     nodes: tuple[NodeStatus, ...]
     devices: tuple[DeviceStatus, ...]
     workers: tuple[WorkerStatus, ...]

@@ -166,7 +166,7 @@ class Connection:
         address = self._endpoint.address
         try:
             if endpoints.is_tcp(address):
-                return endpoints.resolved(address)
+                return endpoints.resolve_address(address)
             endpoints.require_private_folder(address)
         except PermissionError as error:
             raise Refused(str(error)) from error

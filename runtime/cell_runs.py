@@ -38,7 +38,7 @@ def size(runs: Runs) -> int:
     return sum(runs[1::2]) - sum(runs[::2])
 
 
-def racing(varying: Iterable[Runs], configs: int) -> Runs:
+def racy_cells(varying: Iterable[Runs], configs: int) -> Runs:
     """Return the cells that the kernel has a data race on, which comparisons leave out.
 
     `varying` has the cells that differ between launches, for each of `configs` configs. Most configs must vary

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from tunepool.coordinator.stragglers import is_straggling
+from tunepool.coordinator.artifacts import is_straggling
 from tunepool.options import SearchPolicy
 from tunepool.protocol.types import Status
 from tunepool.results import Trial

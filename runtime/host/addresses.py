@@ -3,7 +3,7 @@
 from tunepool.protocol.endpoints import (
     Endpoint,
     FilePath,
-    checked,
+    check_address,
     default_address,
     host_and_port,
     is_tcp,
@@ -18,7 +18,7 @@ def endpoint_for(address: str | None, key: FilePath | None = None, server_key: F
     """Return the endpoint of a daemon. Any argument that is None is taken from the environment."""
     if address is None:
         address = env.address() or default_address()
-    address = checked(address)
+    address = check_address(address)
     if not is_tcp(address):
         return Endpoint(address)
     host, port = host_and_port(address)

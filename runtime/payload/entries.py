@@ -71,7 +71,7 @@ class Call:
     config: Any
 
     def bind(self, shared: Any, args: Sequence[Any], artifacts: Mapping[str, Blob]) -> Work:
-        return lambda: nullcontext(finished(shared(self.config, *args)))
+        return lambda: nullcontext(require_finished(shared(self.config, *args)))
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class BuiltCall:
         return Call(result_of_build(artifacts[self.artifact].data)).bind(shared, args, artifacts)
 
 
-def finished(returned: object, name: str = "fn") -> object:
+def require_finished(returned: object, name: str = "fn") -> object:
     """Return a function's result, but raise TypeError if it is a coroutine or generator, whose body has not run.
 
     A plain wrapper around such a function gets past `check_function`.

@@ -51,7 +51,7 @@ from tunepool.runtime.payload.user_code import (
     names_used,
     specs_along,
 )
-from tunepool.runtime.triton.kernels import autotuner_identity, take_apart
+from tunepool.runtime.triton.kernels import autotuner_identity, snapshot_of
 
 _PRIMITIVES = (type(None), bool, int, float, complex, str, bytes, type(...), range)
 _SINGLEDISPATCH = functools.singledispatch(int).__code__  # type: ignore[attr-defined]
@@ -156,7 +156,7 @@ class _Walk:
             return self._function_parts(value)
         if isinstance(value, type):
             return self._class_parts(value)
-        kernel = take_apart(value)
+        kernel = snapshot_of(value)
         if kernel is not None:
             return kernel.identity
         return autotuner_identity(value) or _object_parts(value, is_constant)

@@ -159,11 +159,11 @@ class Span:
         return (ctypes.c_char * self.size).from_address(self.address)
 
     def read(self) -> bytes:
-        with self.settled():
+        with self.synchronized():
             return cuda_driver.read(self.address, self.size) if self.kind is MemoryKind.GPU else bytes(self.on_host())
 
     def write(self, data: bytes) -> None:
-        with self.settled():
+        with self.synchronized():
             if self.kind is MemoryKind.GPU:
                 cuda_driver.write(self.address, data)
                 cuda_driver.synchronize()  # the copy may return before it is done, and other streams do not wait for it
@@ -177,7 +177,7 @@ class Span:
         return all(self.part(offset, step).read() == other.part(offset, step).read() for offset in offsets)
 
     @contextmanager
-    def settled(self) -> Iterator[None]:
+    def synchronized(self) -> Iterator[None]:
         """Make the context of the span's GPU current for a block, after the work of every stream has finished."""
         with torch.cuda.device(self.gpu) if self.kind is MemoryKind.GPU else nullcontext():
             if self.kind is not MemoryKind.HOST:
@@ -216,7 +216,7 @@ def elements_of(buffer: Any) -> tuple[Span, Layout]:
     return storage.part(buffer.storage_offset() * buffer.itemsize, layout.size), layout
 
 
-def merged(spans: Sequence[Span]) -> list[Span]:
+def merge_spans(spans: Sequence[Span]) -> list[Span]:
     """Return the spans in order, without the empty ones, and with those that overlap joined into one."""
     result: list[Span] = []
     for span in sorted(spans):
@@ -257,7 +257,7 @@ def copy_of(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     source = storage_span(storage)
     copy = torch.UntypedStorage(source.size, device=storage.device)
     if source.kind is MemoryKind.GPU and source.size:
-        with source.settled():
+        with source.synchronized():
             cuda_driver.copy(copy.data_ptr(), source.address, source.size)
             cuda_driver.synchronize()
     elif source.size:
@@ -341,7 +341,7 @@ class Exporter:
             finder.pack(value, describe(name))
             self._found += finder.found
             self.buffers += [(name, buffer) for buffer in finder.buffers.values()]
-        self._spans = merged([span for span, _ in self._found])
+        self._spans = merge_spans([span for span, _ in self._found])
 
     def pack(self, value: object, what: str) -> Blob:
         """Pickle `value`. Any tensor outside the inputs' regions takes its bytes along."""
@@ -368,7 +368,7 @@ def _region_of(span: Span) -> Region:
     region = Region(span.kind, span.address, span.size)
     if span.kind is not MemoryKind.GPU:
         return region
-    with span.settled():
+    with span.synchronized():
         try:
             return replace(region, ipc=cuda_driver.ipc_handle(cuda_driver.visible_gpus()[span.gpu], span.address))
         except cuda_driver.DriverError:

@@ -5,10 +5,11 @@ Triton's compiler by other means than environment variables.
 """
 
 import dataclasses
+import json
 import pickle
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -228,3 +229,34 @@ def load_binary(source: Any, binary: Binary) -> CompiledKernel:
         for name, data in binary.files.items():
             Path(folder, name).write_bytes(data)
         return CompiledKernel(source, {name: str(Path(folder, name)) for name in binary.files}, binary.hash)
+
+
+def compiler_variables() -> dict[str, str]:
+    """Return the variables with which a worker compiles as this process would."""
+    variables = env.compiler_settings()
+    # Triton reads these two once, on import. A program may set the knob, or change the variables, afterwards.
+    variables["TRITON_DEBUG"] = str(int(knobs.runtime.debug))
+    variables["PTXAS_OPTIONS"] = ptxas_options() or ""
+    unset = [("TRITON_DEBUG", "0"), ("PTXAS_OPTIONS", "")]
+    return {name: value for name, value in variables.items() if (name, value) not in unset}
+
+
+def binaries_to_files(artifacts: Iterable[Blob]) -> dict[str, bytes]:
+    """Return the files in which a winner's folder keeps these results of `compile_binary`."""
+    files: dict[str, bytes] = {}
+    for number, artifact in enumerate(artifacts):
+        binary: Binary = pickle.loads(artifact.data)
+        files |= {_file_prefix(number) + name: data for name, data in binary.files.items()}
+    return files
+
+
+def binary_from_files(files: Mapping[str, bytes]) -> Binary:
+    """Return the first binary in a winner's folder, which for a kernel is the only one."""
+    prefix = _file_prefix(0)
+    own = {name.removeprefix(prefix): data for name, data in files.items() if name.startswith(prefix)}
+    metadata = json.loads(next(data for name, data in own.items() if name.endswith(".json")))
+    return Binary(metadata["hash"], metadata["name"], own, frozenset())
+
+
+def _file_prefix(number: int) -> str:
+    return f"binary{number}-"

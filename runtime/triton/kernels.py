@@ -80,7 +80,7 @@ class KernelSnapshot:
         return self.source, self.scope, self.closure, self.defaults, self.keyword_defaults, self.options
 
 
-def take_apart(kernel: Any) -> KernelSnapshot | None:
+def snapshot_of(kernel: Any) -> KernelSnapshot | None:
     """Return a snapshot of a kernel, or None if the value is no kernel or is one of Triton's own."""
     if not (is_kernel(kernel) or isinstance(kernel, ConstexprFunction)) or _is_tritons_own(kernel):
         return None
@@ -123,7 +123,7 @@ def autotuner_identity(value: Any) -> tuple[object, ...] | None:
 
 def reduce_triton_object(value: Any) -> Any:
     """Reduce a kernel or dtype as a pickler's `reducer_override` does, or return NotImplemented for other values."""
-    snapshot = take_apart(value)
+    snapshot = snapshot_of(value)
     if snapshot is not None:
         # The snapshot comes as state, so that kernels may refer to each other.
         return _blank_kernel, (type(value),), snapshot, None, None, _restore_kernel
@@ -315,7 +315,7 @@ def _dependencies(
         elif not callable(value):
             yield _Dependency(name, value, is_hashed=is_constexpr and name in names_in_body)
         elif id(value) not in seen:
-            snapshot = take_apart(value)
+            snapshot = snapshot_of(value)
             if snapshot is not None:
                 seen[id(value)] = value
                 yield from _dependencies(snapshot.scope | snapshot.closure, seen, _names_in_body(snapshot.source))

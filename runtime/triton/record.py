@@ -1,27 +1,23 @@
-"""Reducing a launch to data, without compiling or launching anything."""
+"""The caller's side of a Triton launch: recording it without compiling, and then supplying its binary."""
 
 import copy
 import functools
 import inspect
-import json
 import operator
-import pickle
 import types
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from triton import knobs
 from triton.compiler import CompiledKernel, make_backend
 from triton.runtime import driver
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from tunepool.protocol.types import Blob, Target
-from tunepool.runtime.host import env
+from tunepool.protocol.types import Target
 from tunepool.runtime.payload.arguments import StandIns, like
 from tunepool.runtime.torch_modes import without_traces
 from tunepool.runtime.triton.compile import (
@@ -31,7 +27,6 @@ from tunepool.runtime.triton.compile import (
     current_stages_hook,
     gpu_target,
     load_binary,
-    ptxas_options,
 )
 from tunepool.runtime.triton.kernels import innermost_kernel, is_interpreted
 from tunepool.runtime.triton.launch import Hook, Hooks, Launch
@@ -39,36 +34,38 @@ from tunepool.runtime.triton.launch import Hook, Hooks, Launch
 
 @dataclass(frozen=True)
 class RecordedCall:
+    """A recorded call is what one launch of a kernel would have compiled and run."""
+
     launch: Launch
     specialization: Specialization | None  # None under Triton's interpreter
     key: str  # under which the JIT looks for the binary
 
 
 class NeverLaunched(RuntimeError):
-    pass
+    """A wrapper around the kernel has returned without launching it."""
 
 
 class Recorder:
-    """Records launches of one kernel for one kind of GPU. It changes no object that others can see."""
+    """A recorder records launches of one kernel for one kind of GPU. It changes no object that others can see."""
 
     def __init__(self, wrapped: Any, target: Target | None) -> None:
         self._kernel = innermost_kernel(wrapped)
-        self._wrappers = self._rewrapped(wrapped)
-        self._jit = None if target is None else _DryJit(self._kernel, target)
+        self._wrappers = self._copy_wrappers(wrapped)
+        self._jit = None if target is None else _DryRunJit(self._kernel, target)
         self._stand_ins = StandIns()
 
-    def _rewrapped(self, wrapped: Any) -> Any:
+    def _copy_wrappers(self, wrapped: Any) -> Any:
         if wrapped is self._kernel:
-            return _Trap(wrapped)
+            return _KernelStub(wrapped)
         wrapper = copy.copy(wrapped)
-        wrapper.fn = self._rewrapped(wrapped.fn)
+        wrapper.fn = self._copy_wrappers(wrapped.fn)
         return wrapper
 
     def record(self, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: Hooks) -> RecordedCall:
-        """`kwargs` holds the config's values, `grid` and `warmup`."""
+        """Run the wrappers and the JIT up to the compile. `kwargs` holds the config's values, `grid` and `warmup`."""
         try:
             with without_traces():
-                args, kwargs = self._shaped_by_hooks(args, kwargs, hooks)
+                args, kwargs = self._with_block_shapes(args, kwargs, hooks)
                 self._wrappers.run(*args, **kwargs)
         except _Launched as launched:
             jit_args, jit_kwargs = launched.call
@@ -77,8 +74,10 @@ class Recorder:
         grid = jit_kwargs.pop("grid")
         del jit_kwargs["warmup"]
         if self._jit is None:
-            specialization, key = None, ""
-            grid = grid(_bound(self._kernel, jit_args, jit_kwargs)) if callable(grid) else grid
+            specialization = None
+            key = ""
+            if callable(grid):
+                grid = grid(_bind_arguments(self._kernel, jit_args, jit_kwargs))
         else:
             specialization, key, grid = self._jit.run(jit_args, jit_kwargs, grid)
         grid = tuple(map(operator.index, grid))
@@ -88,7 +87,7 @@ class Recorder:
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self._kernel.arg_names, args, strict=False)) | kwargs
 
-    def _shaped_by_hooks(
+    def _with_block_shapes(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: Hooks
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """Let the hooks set the block shapes of descriptors, on copies. Nothing else of theirs affects a compile."""
@@ -118,12 +117,14 @@ class Recorder:
 
 
 class _Launched(BaseException):
+    """This carries the kernel's arguments out of its wrappers, past any `except Exception` of theirs."""
+
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.call = args, kwargs
 
 
-class _Trap:
-    """Takes the kernel's place at the end of the wrappers."""
+class _KernelStub:
+    """A kernel stub takes the kernel's place under its wrappers, and raises in place of launching."""
 
     def __init__(self, kernel: Any) -> None:
         self._kernel = kernel
@@ -138,41 +139,43 @@ class _Trap:
         return getattr(self._kernel, name)
 
 
-def _bound(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _bind_arguments(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     parameters = {name: value for name, value in kwargs.items() if name in kernel.arg_names}
     bound = inspect.signature(kernel.fn).bind(*args, **parameters)
     bound.apply_defaults()
     return bound.arguments
 
 
-class _DryJit:
-    """Runs Triton's own `JITFunction.run` on a shadow of the kernel, so that its choices are Triton's."""
+class _DryRunJit:
+    """This runs Triton's own `JITFunction.run` on a copy of the kernel, so that its choices are Triton's."""
 
     def __init__(self, kernel: Any, target: Target) -> None:
         assert not is_interpreted(kernel)
         kernel.cache_key  # noqa: B018 - fills in the globals that `run` checks for changes
         backend = make_backend(gpu_target(target))
         binder = create_function_from_signature(kernel.signature, kernel.params, backend)
-        self._target, self._stages_hook = target, current_stages_hook()
-        self._shadow = copy.copy(kernel)
-        self._shadow.pre_run_hooks = []
-        self._shadow.device_caches = defaultdict(lambda: ({}, {}, gpu_target(target), backend, binder))
-        self._shadow._do_compile = self._note_compile
+        self._target = target
+        self._stages_hook = current_stages_hook()
+        self._copy = copy.copy(kernel)
+        self._copy.pre_run_hooks = []
+        self._copy.device_caches = defaultdict(lambda: ({}, {}, gpu_target(target), backend, binder))
+        self._copy._do_compile = self._instead_of_compiling
         real = JITFunction.run
         scope = real.__globals__ | {"driver": types.SimpleNamespace(active=NamedGpu(target))}
         self._run = types.FunctionType(real.__code__, scope, None, real.__defaults__, real.__closure__)
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> tuple[Specialization, str, Any]:
+        """Return the specialization, the key of its binary in the JIT's cache, and the grid."""
         grids = []
 
         def note_grid(arguments: dict[str, Any]) -> Any:
             grids.append(grid(arguments) if callable(grid) else grid)
             return grids[0]
 
-        self._run(self._shadow, *args, grid=note_grid, warmup=False, **kwargs)
+        self._run(self._copy, *args, grid=note_grid, warmup=False, **kwargs)
         return self._specialization, self._key, grids[0]
 
-    def _note_compile(
+    def _instead_of_compiling(
         self,
         key: str,
         signature: Any,
@@ -213,7 +216,7 @@ def _with_real_tensors(stand_in: Any, original: Any) -> Any:
     return original
 
 
-def install(kernel: Any, key: str, specialization: Specialization, binary: Binary) -> None:
+def install_binary(kernel: Any, key: str, specialization: Specialization, binary: Binary) -> None:
     """Put the winner's binary where the caller's own launch will find it."""
     source = specialization.source(kernel)
     # Triton's cache, where it is the compile worker's too, also has the IR that fills `.asm`.
@@ -224,34 +227,3 @@ def install(kernel: Any, key: str, specialization: Specialization, binary: Binar
     else:
         compiled = load_binary(source, binary)
     kernel.device_caches[driver.active.get_current_device()][0].setdefault(key, compiled)
-
-
-def compiler_variables() -> dict[str, str]:
-    """Return the variables with which a worker compiles as this process would."""
-    variables = env.compiler_settings()
-    # Triton reads these two once, on import. A program may set the knob, or change the variables, afterwards.
-    variables["TRITON_DEBUG"] = str(int(knobs.runtime.debug))
-    variables["PTXAS_OPTIONS"] = ptxas_options() or ""
-    unset = [("TRITON_DEBUG", "0"), ("PTXAS_OPTIONS", "")]
-    return {name: value for name, value in variables.items() if (name, value) not in unset}
-
-
-def binaries_to_files(artifacts: Iterable[Blob]) -> dict[str, bytes]:
-    """Return the files in which a winner's folder keeps these results of `compile_binary`."""
-    files: dict[str, bytes] = {}
-    for number, artifact in enumerate(artifacts):
-        binary: Binary = pickle.loads(artifact.data)
-        files |= {_file_prefix(number) + name: data for name, data in binary.files.items()}
-    return files
-
-
-def binary_from_files(files: Mapping[str, bytes]) -> Binary:
-    """Return the first binary in a winner's folder, which for a kernel is the only one."""
-    prefix = _file_prefix(0)
-    own = {name.removeprefix(prefix): data for name, data in files.items() if name.startswith(prefix)}
-    metadata = json.loads(next(data for name, data in own.items() if name.endswith(".json")))
-    return Binary(metadata["hash"], metadata["name"], own, frozenset())
-
-
-def _file_prefix(number: int) -> str:
-    return f"binary{number}-"

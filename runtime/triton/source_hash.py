@@ -16,7 +16,7 @@ _PROGRAM = "from triton.runtime.cache import triton_key; print(triton_key())"
 
 
 @contextmanager
-def hashed_meanwhile() -> Iterator[None]:
+def hashing_in_background() -> Iterator[None]:
     """Compute the hash in another process while the block runs, and then give it to Triton.
 
     A thread would spend its time waiting for the block's imports.

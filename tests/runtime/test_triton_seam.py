@@ -22,10 +22,17 @@ from paper_gpu import H100, PaperDriver
 from support import Journal, statuses
 from tunepool.options import Options, Timing
 from tunepool.runtime.triton import load
-from tunepool.runtime.triton.compile import NamedGpu, compile_binary, gpu_target, pack_kernel, short_formats
+from tunepool.runtime.triton.compile import (
+    NamedGpu,
+    binary_from_files,
+    compile_binary,
+    gpu_target,
+    pack_kernel,
+    short_formats,
+)
 from tunepool.runtime.triton.launch import Hooks
-from tunepool.runtime.triton.record import Recorder, binary_from_files, install
-from tunepool.runtime.triton.source_hash import hashed_meanwhile
+from tunepool.runtime.triton.record import Recorder, install_binary
+from tunepool.runtime.triton.source_hash import hashing_in_background
 from tunepool.search.search import Search
 from tunepool.strategies.space import Listed
 from tunepool.workloads.callable import CallableWorkload, PreparedCallable
@@ -163,7 +170,7 @@ def test_a_kernel_that_just_fits_is_not_refused_and_has_tritons_own_binary(named
 def test_the_hash_from_another_process_is_tritons_own(monkeypatch):
     own = triton.runtime.cache.triton_key()
     monkeypatch.setattr(triton.runtime.cache, "triton_key", None)
-    with hashed_meanwhile():
+    with hashing_in_background():
         pass
     assert triton.runtime.cache.triton_key() == own
 
@@ -196,7 +203,7 @@ def test_the_binary_is_the_one_triton_would_build_and_its_launch_finds_it(cpu_po
     stock = triton.jit(checked.fn).warmup(x, TAG=7, num_warps=2, grid=(1,))
 
     monkeypatch.setattr(triton.compiler, "compile", lambda *_, **__: pytest.fail("compiled in the caller"))
-    install(kernel, recording.key, recording.specialization, binary)
+    install_binary(kernel, recording.key, recording.specialization, binary)
     ours = kernel.warmup(x, TAG=7, num_warps=2, grid=(1,))
     assert (ours.hash, ours.asm["cubin"], ours.asm.keys()) == (
         stock.hash,
@@ -207,7 +214,7 @@ def test_the_binary_is_the_one_triton_would_build_and_its_launch_finds_it(cpu_po
 
     cubin = Path(ours.metadata_group["checked.cubin"])
     cubin.write_bytes(b"damaged")
-    install(again := triton.jit(checked.fn), recording.key, recording.specialization, binary)
+    install_binary(again := triton.jit(checked.fn), recording.key, recording.specialization, binary)
     cubin.write_bytes(stock.asm["cubin"])
     assert again.warmup(x, TAG=7, num_warps=2, grid=(1,)).asm["cubin"] == stock.asm["cubin"]
 

@@ -155,7 +155,7 @@ def test_a_fault_in_one_caller_costs_the_winner_its_place_there_alone(team, tmp_
             return tunepool.tune(treacherous, [1, 20], key=0).best.config
 
     assert winner("unlucky") == 1
-    with (home := Store(tmp_path / "unlucky", pytest.fail)).up_to_date("read") as database:
+    with (home := Store(tmp_path / "unlucky", pytest.fail)).opened("read") as database:
         (problem,) = database.problems()
     (trial,) = home.load(problem.id).winners.values()
     home.apply([SaveRecord(problem, Record(trial, LaunchScope.IN_CALLER, "1", Outcome(Status.CRASHED)))])

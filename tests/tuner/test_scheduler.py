@@ -89,8 +89,8 @@ def test_a_failure_at_launch_is_stored_for_that_launch_alone(tmp_path):
     pool.search("client", [job_of("good", 1000), crasher])
     pool.run()
     stored = stored_after(pool.changes, tmp_path)
-    assert stored.about(crasher.id, crasher.launch).outcome.status == "crashed"
-    assert stored.about(crasher.id, "other shapes") is None
+    assert stored.record_for(crasher.id, crasher.launch).outcome.status == "crashed"
+    assert stored.record_for(crasher.id, "other shapes") is None
 
 
 def test_configs_that_only_crash_together_are_timed_apart_and_not_blamed():

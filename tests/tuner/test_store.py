@@ -177,7 +177,7 @@ def test_readers_that_start_together_all_see_what_a_dead_process_left(tmp_path):
         return trials_in(tmp_path)
 
     for trial in map(str, range(5)):
-        journal.CrashEntry(tmp_path).leave(journal.line_of(timing(trial)))
+        journal.CrashEntry(tmp_path).write(journal.line_of(timing(trial)))
         with ThreadPoolExecutor(8) as threads:
             assert all(trial in seen for seen in threads.map(reader, range(8)))
 
@@ -215,7 +215,7 @@ def test_a_damaged_database_is_set_aside_whole(tmp_path):
 def test_a_newer_database_is_refused_by_name_and_left_alone_with_its_journals(tmp_path):
     with closing(sqlite3.connect(tmp_path / "trials.sqlite")) as connection:
         connection.execute("PRAGMA user_version = 99")
-    journal.CrashEntry(tmp_path).leave(b'["SomethingNew", {}]\n')
+    journal.CrashEntry(tmp_path).write(b'["SomethingNew", {}]\n')
     store = Store(tmp_path, pytest.fail)
     before = contents(tmp_path)
     for use in (lambda: store.load("problem"), lambda: store.apply([timing("first")])):

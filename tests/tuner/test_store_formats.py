@@ -48,7 +48,7 @@ EXCEPTIONS_AFTER_UPGRADE = {
 
 
 def only_problem(folder):
-    with Store(folder, pytest.fail).up_to_date("read") as database:
+    with Store(folder, pytest.fail).opened("read") as database:
         (problem,) = database.problems()
     return problem
 
@@ -134,7 +134,7 @@ def test_exceptions_survive_the_database(tmp_path):
 
 
 def test_exceptions_survive_a_journal(tmp_path):
-    journal.CrashEntry(tmp_path).leave(journal.line_of(RAISED))
+    journal.CrashEntry(tmp_path).write(journal.line_of(RAISED))
     assert exceptions_in(tmp_path) == RAISED_EXCEPTIONS
 
 
@@ -152,7 +152,7 @@ def test_exceptions_survive_the_sync_with_a_daemon(tmp_path, holder):
     client = sync.StoreSync(ProblemStore(tmp_path / "client", RAISED.problem), since=0)
     in_daemon = Store(tmp_path / "daemon", pytest.fail).load(RAISED.problem.id)
     both, new_lines = sync.merged(RAISED.problem, in_daemon, client.known.data)
-    client.learn(Blob(new_lines))
+    client.add(Blob(new_lines))
     client.save()
     assert list(both.records.values()) == [RAISED.record]
     assert exceptions_in(tmp_path / "client") == RAISED_EXCEPTIONS

@@ -109,7 +109,7 @@ def serve(
     logging.basicConfig(format=LOG_FORMAT, level=logging.INFO)
     if math.isnan(heartbeat_timeout) or math.isnan(drain_timeout):
         raise ValueError("a timeout must be a number of seconds")
-    addresses = tuple(map(endpoints.checked, listen or [endpoints.default_address()]))
+    addresses = tuple(map(endpoints.check_address, listen or [endpoints.default_address()]))
     if devices is None:
         devices = env.devices()
     setup = daemon.DaemonSetup(

@@ -244,7 +244,7 @@ def _store() -> Store:
 
 def _find_problems(chosen: list[str] | None, with_empty: bool = False) -> list[Problem]:
     """Return the problems that the user has chosen, or by default all. `with_empty` adds those without trials."""
-    with _store().up_to_date("read") as database:
+    with _store().opened("read") as database:
         problems = database.problems(with_empty=with_empty)
     if not chosen:
         return problems
@@ -266,7 +266,7 @@ def _matching(name: str, problems: list[Problem]) -> list[Problem]:
 def _load(chosen: list[str] | None) -> Iterator[tuple[Problem, StoredResults, float]]:
     """Yield each chosen problem, with all that is stored about it and the time of its last use."""
     last_used = overview.last_used(_store(), _find_problems(chosen))
-    with _store().up_to_date("read") as database:
+    with _store().opened("read") as database:
         for problem, used_at in last_used.items():
             yield problem, database.load(problem.id), used_at
 

@@ -93,7 +93,7 @@ def _run_with_relaunches(command: list[str], environment: Mapping[str, str], che
     """Launch the command until it ends for another reason than a config's fault, and return its last return code."""
     store = Store(checkpoint, warn)
     first_launched_at = time.time()
-    with store.up_to_date("write", create=True):
+    with store.opened("write", create=True):
         pass  # A store that cannot be used is refused before the command has done any work.
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, the exit status would be lost.
     original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED_SIGNALS)

@@ -64,7 +64,7 @@ def _print_summary(pool: PoolStatus) -> None:
     lines = [
         f"{' and '.join(coordinator.addresses)}: {state}, started {_duration(coordinator.uptime_seconds)} ago, "
         f"Python {coordinator.versions.python}, Triton {coordinator.versions.triton}",
-        f"queue: {pool.queue.compiles} compiles, {pool.queue.batches} batches, {limits.size_of(pool.queue.bytes)}",
+        f"queue: {pool.queue.compiles} compiles, {pool.queue.batches} batches, {limits.format_bytes(pool.queue.bytes)}",
         f"searches: {_counts({'open': len(pool.searches)} | totals.searches)}; trials: {_counts(totals.trials)}",
         f"workers: {totals.restarts} restarts, {totals.recycled} recycled; nodes lost: {totals.nodes_lost}",
     ]

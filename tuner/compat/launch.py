@@ -26,7 +26,7 @@ from tunepool.search.search import Search
 from tunepool.search.selections import MOST_READ
 from tunepool.store.clearing import forget_problems
 from tunepool.store.store import Store
-from tunepool.strategies.space import Listed, SpaceLike, configs_of, unlisted
+from tunepool.strategies.space import Listed, SpaceLike, configs_of, iterable_of
 from tunepool.workloads.kernel import KernelWorkload, timings_ms
 from tunepool.workloads.launch_spec import LaunchSpec, signature_of
 from tunepool.workloads.triton import TritonWorkload
@@ -65,7 +65,7 @@ class _LazyConfigs:
 
     @functools.cached_property
     def _opened(self) -> tuple[Any, Sequence[Any] | Iterator[Any]]:
-        given = unlisted(self._space)
+        given = iterable_of(self._space)
         rest = iter(given)
         (first,) = configs_of(itertools.islice(rest, 1))
         return first, given if isinstance(given, Sequence) else itertools.chain([first], rest)
@@ -156,7 +156,7 @@ def clear_autotune_cache(kernel: Any = None, key: Hashable | None = None) -> Non
             if choice.origin.startswith(prefix):
                 choices.pop(place, None)
     store = Store(current_home(), lambda text: logger.error("%s", text))
-    with store.up_to_date("read") as database:
+    with store.opened("read") as database:
         problems = [problem for problem in database.problems() if problem.origin.startswith(prefix)]
     with also_in_daemon(problems):
         forget_problems(store, (problem.id for problem in problems))

@@ -95,10 +95,10 @@ class AdmissionQueue:
         """Raise a ProtocolError if so many more bytes would exceed the daemon's limit."""
         if self._config is None or self.queued_bytes + size <= self._config.queued_bytes:
             return
-        held = limits.size_of(self.queued_bytes)
-        limit = limits.size_of(self._config.queued_bytes)
+        held = limits.format_bytes(self.queued_bytes)
+        limit = limits.format_bytes(self._config.queued_bytes)
         raise ProtocolError(
-            f"{limits.size_of(size)} more, on top of the {held} that it holds for its clients, is over its "
+            f"{limits.format_bytes(size)} more, on top of the {held} that it holds for its clients, is over its "
             f"limit of {limit} (--max-queued-mib). An `args` function makes inputs in the worker, and sends none"
         )
 

@@ -1,13 +1,17 @@
 """One search's artifacts: which of them each job needs, and which have been compiled."""
 
-from collections.abc import Iterable, Mapping
+import statistics
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from tunepool.coordinator.stragglers import is_straggling
 from tunepool.protocol.messages import CompileWanted
 from tunepool.protocol.types import Blob, Compile, Job, Outcome
 
 _MAX_KERNELS_PER_JOB = 256
+
+_STRAGGLER_MIN_SECONDS = 5.0
+_STRAGGLER_MIN_OTHERS = 4
+_STRAGGLER_FACTOR = 3
 
 
 @dataclass
@@ -110,3 +114,11 @@ class Artifacts:
             if isinstance(result, Blob):
                 binaries[compile_id] = result
         return binaries
+
+
+def is_straggling(seconds: float, others_took: Collection[float]) -> bool:
+    """Return whether a compile has run for several times the 95th percentile of the search's finished compiles."""
+    if seconds < _STRAGGLER_MIN_SECONDS or len(others_took) < _STRAGGLER_MIN_OTHERS:
+        return False
+    percentile_95 = statistics.quantiles(others_took, n=20, method="inclusive")[-1]
+    return seconds > _STRAGGLER_FACTOR * percentile_95

@@ -40,7 +40,7 @@ def with_failures_settled(
     for index, job in jobs:
         record = None
         if isinstance(job, Job):
-            record = stored.about(job.id, job.launch) or at_any_launch.get(job.id)
+            record = stored.record_for(job.id, job.launch) or at_any_launch.get(job.id)
         if record is not None and record.outcome.status is not Status.OK:
             yield index, record.outcome
         else:

@@ -78,7 +78,7 @@ class Listener:
         self._is_allowed = is_allowed
         self._socket.curve_secretkey = keys.secret.encode()
         self._socket.curve_server = True
-        numeric = endpoints.resolved(address)
+        numeric = endpoints.resolve_address(address)
         self._socket.ipv6 = numeric.startswith("tcp://[")
         self._socket.bind(numeric)
         port = self._socket.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2]

@@ -58,7 +58,7 @@ class ResultCache:
         fault = self._fault_on_another_launch(job)
         if fault is not None:
             return fault
-        record = self._stored.about(job.id, job.launch)
+        record = self._stored.record_for(job.id, job.launch)
         if record is None:
             return None
         outcome = record.outcome
@@ -83,7 +83,7 @@ class ResultCache:
 
     def samples_under_old_rules(self, job: Job) -> tuple[float, ...]:
         """Return the job's stored timing, if it has passed this same check under the rules of an earlier release."""
-        record = self._stored.about(job.id, job.launch)
+        record = self._stored.record_for(job.id, job.launch)
         old = self._request.checking
         if record is None or old is None or record.check not in (old.id, digest(old.id, old.zeros)):
             return ()

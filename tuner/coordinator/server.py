@@ -15,7 +15,7 @@ from tunepool.coordinator.scheduler import Scheduler, SearchMessage
 from tunepool.coordinator.status import pool_status
 from tunepool.protocol import messages as m
 from tunepool.protocol.codec import ProtocolError
-from tunepool.protocol.status import About, PoolStatus
+from tunepool.protocol.status import CoordinatorInfo, PoolStatus
 from tunepool.protocol.types import Blob, PoolKind
 from tunepool.runtime.host.processes import POLL_SECONDS, Lifetime
 from tunepool.store import sync
@@ -93,7 +93,7 @@ class Server:
         """Return what `tunepool status` shows."""
         now = time.monotonic()
         config = self._config or DaemonConfig()
-        about = About(config.versions, self._addresses, now - self._started_at, self._is_draining)
+        about = CoordinatorInfo(config.versions, self._addresses, now - self._started_at, self._is_draining)
         return pool_status(self._scheduler, self._admission, about, now)
 
     def _should_stop(self, lifetime: Lifetime) -> bool:
@@ -193,7 +193,7 @@ class Server:
             stored = replace(stored, in_flight=other.in_flight)
         pending.in_flight = stored.in_flight
         if request.resumes is not None:
-            stored |= self._store.recall_handover(request.problem.id, request.resumes)
+            stored |= self._store.load_handover(request.problem.id, request.resumes)
         return stored
 
     # Peers that are lost
@@ -238,7 +238,7 @@ class Server:
             self._store.save([effect.change for effect in stored], b"".join(lines[effect] for effect in stored))
         if any(effect.synced for effect in stored):
             self._store.sync()
-        self._store.note(b"".join(lines.values()))
+        self._store.append_handover(b"".join(lines.values()))
 
     def _send_store_updates(self, lines: dict[Persist, bytes]) -> None:
         """Send each client of a daemon the changes that its own store needs."""

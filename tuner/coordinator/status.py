@@ -5,7 +5,7 @@ from tunepool.coordinator.scheduler import Scheduler
 from tunepool.coordinator.search import ActiveSearch, SearchPhase
 from tunepool.coordinator.workers import Counters, Node, Worker, WorkerGroup, WorkerState
 from tunepool.protocol.status import (
-    About,
+    CoordinatorInfo,
     DeviceStatus,
     NodeStatus,
     PoolStatus,
@@ -17,7 +17,7 @@ from tunepool.protocol.status import (
 from tunepool.protocol.types import Status
 
 
-def pool_status(scheduler: Scheduler, admission: AdmissionQueue, about: About, now: float) -> PoolStatus:
+def pool_status(scheduler: Scheduler, admission: AdmissionQueue, about: CoordinatorInfo, now: float) -> PoolStatus:
     """Return the state of every node, device, worker and search."""
     registry = scheduler.registry
     nodes = registry.nodes.values()

@@ -128,7 +128,7 @@ def tally(output: str, results: OutputGroups, voters: set[int]) -> Tally:
             by_name[check.group].append(job)
     groups = sorted(by_name.values(), key=lambda group: len(voters.intersection(group)), reverse=True)
     votes = [len(voters.intersection(group)) for group in groups]
-    racy_cells = cell_runs.racing((checks[job].varies for job in voters), len(voters))
+    racy_cells = cell_runs.racy_cells((checks[job].varies for job in voters), len(voters))
     return Tally(output, checks, groups, votes, empty, unused, racy_cells)
 
 

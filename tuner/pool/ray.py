@@ -84,7 +84,7 @@ def ray_request(address: object, devices: str | Iterable[object] | None) -> RayR
         raise TypeError(f"a Ray address must be a string, not {address!r}")
     if address != "auto":
         try:
-            endpoints.checked(f"tcp://{address}")
+            endpoints.check_address(f"tcp://{address}")
         except ValueError:
             raise ValueError(
                 f"{address!r} is no Ray address for tunepool: on a host of the cluster, write 'auto' or the head's "

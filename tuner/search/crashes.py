@@ -133,7 +133,7 @@ class CrashRecorder:
             if report is not None:
                 journal.append_to(report, lines[number])
             if self.store.in_use:
-                entry.leave(lines[number])
+                entry.write(lines[number])
                 os.write(_STDERR, encoded_notice)
 
         return write_verdict

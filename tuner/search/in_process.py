@@ -103,7 +103,7 @@ class _CrashLog:
         stored = self._store.load(self._since)
         failures = {}
         for position, trial_id in self._ids.items():
-            record = stored.about(trial_id.trial, trial_id.launch)
+            record = stored.record_for(trial_id.trial, trial_id.launch)
             if stored.gave_up_on(trial_id.trial):
                 failures[position] = GIVEN_UP
             elif record is not None and record.outcome.status.is_config_fault:
@@ -111,7 +111,7 @@ class _CrashLog:
         return failures
 
     def timing_of_an_earlier_attempt(self, position: int) -> list[float] | None:
-        record = self._earlier_attempts.about(self._unchecked_id(position), self._ids[position].launch)
+        record = self._earlier_attempts.record_for(self._unchecked_id(position), self._ids[position].launch)
         return None if record is None else _milliseconds(record.outcome)
 
     def watching(self, position: int) -> Any:

@@ -39,7 +39,7 @@ from tunepool.runtime.host.processes import POLL_SECONDS, import_path
 from tunepool.runtime.output_names import path_of
 from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.payload.user_code import pack_noted
-from tunepool.runtime.triton.record import compiler_variables
+from tunepool.runtime.triton.compile import compiler_variables
 from tunepool.search.sweep import Selection
 from tunepool.store.records import MAX_CRASH_COUNT, StoredResults
 from tunepool.store.store import ProblemStore
@@ -332,7 +332,7 @@ class Session:
             position, _ = self.sent[message.job]
             self._selection.on_straggler(position)
         elif isinstance(message, m.StoreUpdates) and self._sync is not None:
-            self._sync.learn(message.lines)
+            self._sync.add(message.lines)
         elif isinstance(message, m.Timeline):
             self.timeline += message.activities
         elif isinstance(message, m.Notice):

@@ -46,7 +46,7 @@ def _database_file_of(store: Store, problems: Sequence[Problem]) -> bytes:
     """Return the contents of a new SQLite file that holds only these problems."""
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, FILE_NAME)
-        with store.up_to_date("export") as source, closing(Database(path)) as copy:
+        with store.opened("export") as source, closing(Database(path)) as copy:
             copy.copy_from(source, (problem.id for problem in problems))
         return path.read_bytes()
 
@@ -74,7 +74,7 @@ def read_into(store: Store, path: Path) -> list[Problem]:
     with ExitStack() as stack:
         source, problems = _open_database(path, files.pop(FILE_NAME, b""), stack)
         folders = _winners_folders(path, files, {problem.id for problem in problems})
-        database = stack.enter_context(store.up_to_date("write", create=True))
+        database = stack.enter_context(store.opened("write", create=True))
         # The problems are not locked, since there may be thousands. A search that prunes one meanwhile can do no worse
         # than fail the import.
         commits = [

@@ -11,10 +11,10 @@ from tunepool.store.winners import Winners
 def forget_problems(store: Store, problems: Iterable[str]) -> None:
     """Delete the problems' results and give their space back. This waits for any search of them that is under way."""
     for problem in problems:
-        with locked(store.folder, problem), store.up_to_date("write") as database:
+        with locked(store.folder, problem), store.opened("write") as database:
             database.forget(problem)
             Winners(store.folder, problem).prune()
-    with store.up_to_date("shrink") as database:
+    with store.opened("shrink") as database:
         database.shrink()
 
 

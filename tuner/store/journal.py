@@ -156,7 +156,7 @@ class CrashEntry:
         self._path = os.fsencode(path)
         self._draft = os.fsencode(path.with_suffix(".draft"))
 
-    def leave(self, line: bytes) -> None:
+    def write(self, line: bytes) -> None:
         """Write the journal, which appears whole or not at all."""
         os.makedirs(self._folder, exist_ok=True)
         try:

@@ -16,7 +16,7 @@ _IN_FLIGHT = Outcome(Status.ERROR, "in flight now, or when a pool or host went d
 
 def last_used(store: Store, problems: Iterable[Problem]) -> dict[Problem, float]:
     """Return when each problem was last searched or read by a program, in seconds since 1970."""
-    with store.up_to_date("read") as database:
+    with store.opened("read") as database:
         return {
             problem: max(database.saved_at(problem.id), Winners(store.folder, problem.id).used_at())
             for problem in problems

@@ -73,7 +73,7 @@ class StoredResults:
     selections: dict[str, ConfigSelection] = field(default_factory=dict)  # by `chosen_by`
     concluded_at: float = 0  # when a winner was last saved, in seconds since 1970
 
-    def about(self, trial: str, launch: str) -> Record | None:
+    def record_for(self, trial: str, launch: str) -> Record | None:
         """Return the record that holds for this launch of a trial.
 
         A fault in a caller takes precedence over a failure of this launch, and that over a timing.

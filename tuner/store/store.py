@@ -42,7 +42,7 @@ class Store:
 
     def load(self, problem: str, since: float = 0) -> StoredResults:
         """Return what was saved about a problem at the time `since` or later."""
-        with self.up_to_date("read") as database:
+        with self.opened("read") as database:
             return database.load(problem, since)
 
     def apply(self, changes: Sequence[Change]) -> None:
@@ -51,7 +51,7 @@ class Store:
             database.apply(changes)
 
     @contextmanager
-    def up_to_date(self, verb: str, *, create: bool = False) -> Iterator[Database]:
+    def opened(self, verb: str, *, create: bool = False) -> Iterator[Database]:
         """Open the database, and first move the journals of dead processes into it.
 
         A missing file reads as an empty database, unless `create` is set. An error says "cannot <verb> the store".

@@ -36,7 +36,7 @@ class StoreSync:
         """Return all lines so far, which the client sends whenever it opens or reopens the search."""
         return Blob(b"".join(self._lines))
 
-    def learn(self, lines: Blob) -> None:
+    def add(self, lines: Blob) -> None:
         """Keep lines that the daemon has sent. They are safe in the daemon's store until `save` is called."""
         self._lines.append(lines.data)
 

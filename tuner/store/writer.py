@@ -79,17 +79,17 @@ class AsyncWriter:
                 forget_trial(self._store, problem, self._store.load(problem.id), trial)
             return
         for problem in problems:
-            with self._store.up_to_date("write") as database:
+            with self._store.opened("write") as database:
                 database.forget(problem.id)
-        with self._store.up_to_date("shrink") as database:
+        with self._store.opened("shrink") as database:
             database.shrink()
 
-    def note(self, lines: bytes) -> None:
+    def append_handover(self, lines: bytes) -> None:
         """Append lines to the handover journal, if there is one."""
         if self._handover_journal is not None:
             self._handover_journal.append(lines)
 
-    def recall_handover(self, problem: str, since: float) -> StoredResults:
+    def load_handover(self, problem: str, since: float) -> StoredResults:
         """Return what earlier coordinators of this pool left in their handover journals about a problem."""
         if self._handover_folder is None:
             return StoredResults()

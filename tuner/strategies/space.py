@@ -290,7 +290,7 @@ class LongRange(Space):
 
 def space_of(space: SpaceLike, first: int | None = None) -> Space:
     """Return a Space for anything that a user may give as one. At most `first` configs are taken from an iterator."""
-    given = unlisted(space)
+    given = iterable_of(space)
     if isinstance(given, Space):
         return given
     if isinstance(given, range) and len(_items(given, _SPACE)) > MOST_LISTED:
@@ -306,10 +306,10 @@ def space_of(space: SpaceLike, first: int | None = None) -> Space:
 
 def configs_of(space: SpaceLike) -> list[Any]:
     """Return a list of all configs of anything that a user may give as a space."""
-    return list(_items(unlisted(space), _SPACE))
+    return list(_items(iterable_of(space), _SPACE))
 
 
-def unlisted(space: SpaceLike) -> Iterable[Any]:
+def iterable_of(space: SpaceLike) -> Iterable[Any]:
     """Return the configs of anything that a user may give as a space, without iterating: they may have no end."""
     given = space() if callable(space) and not isinstance(space, Iterable) else space
     if isinstance(given, Mapping):

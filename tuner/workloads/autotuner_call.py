@@ -19,7 +19,7 @@ from tunepool.runtime.payload.arguments import find_pointer_distance, find_raw_p
 from tunepool.runtime.payload.entries import UserTimer
 from tunepool.runtime.timers import low_memory_do_bench
 from tunepool.runtime.torch_modes import without_traces
-from tunepool.runtime.triton.kernels import is_kernel, take_apart
+from tunepool.runtime.triton.kernels import is_kernel, snapshot_of
 from tunepool.runtime.triton.launch import Hook, HookFailed, Hooks
 from tunepool.runtime.triton.record import Recorder
 from tunepool.workloads.base import CannotIsolate, Configs, Fallback, InProcessTimer
@@ -182,7 +182,7 @@ def _has_raised(outcome: Outcome) -> bool:
 
 def _names_of_bounds(kernel: Any) -> set[str]:
     """Return the names that the kernel compares with, as its masks do with sizes."""
-    snapshot = take_apart(kernel)
+    snapshot = snapshot_of(kernel)
     names: set[str] = set()
     for node in ast.walk(ast.parse(snapshot.source if snapshot else "")):
         if isinstance(node, ast.Compare) and isinstance(node.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE):

@@ -18,11 +18,12 @@ from tunepool.runtime.payload.tensors import Exporter
 from tunepool.runtime.torch_modes import TorchModes
 from tunepool.runtime.triton.compile import (
     StagesHook,
+    binaries_to_files,
     compiler_identity,
+    compiler_variables,
     current_stages_hook,
     ptxas_options,
 )
-from tunepool.runtime.triton.record import binaries_to_files, compiler_variables
 from tunepool.runtime.validation import check_function
 from tunepool.store.store import problem_on
 from tunepool.store.winners import FolderContents

@@ -15,13 +15,15 @@ from tunepool.runtime.payload.entries import Runnable
 from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.triton.compile import (
     StagesHook,
+    binaries_to_files,
+    binary_from_files,
     compiler_identity,
     current_stages_hook,
     pack_kernel,
     replaced_stage,
 )
 from tunepool.runtime.triton.kernels import full_source, innermost_kernel, is_interpreted
-from tunepool.runtime.triton.record import Recorder, binaries_to_files, binary_from_files, install
+from tunepool.runtime.triton.record import Recorder, install_binary
 from tunepool.store.winners import FolderContents
 from tunepool.workloads.base import CannotIsolate
 from tunepool.workloads.kernel import ConfigLaunch, KernelWorkload, RecordedKernel
@@ -146,4 +148,4 @@ class _RecordedTritonKernel(RecordedKernel):
 
     def load(self, files: FolderContents) -> None:
         if self._specialization is not None:
-            install(self._shared.kernel, self._jit_key, self._specialization, binary_from_files(files))
+            install_binary(self._shared.kernel, self._jit_key, self._specialization, binary_from_files(files))

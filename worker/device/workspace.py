@@ -19,7 +19,7 @@ from tunepool.runtime.payload.tensors import (
     is_plain_array,
     is_plain_tensor,
     locate,
-    merged,
+    merge_spans,
     storage_span,
     views_over,
 )
@@ -80,7 +80,7 @@ class Workspace:
         tensors = [
             (storage_span(each.untyped_storage()), each) for _, each in buffers if isinstance(each, torch.Tensor)
         ]
-        regions = merged([span for span, _ in arrays + tensors])
+        regions = merge_spans([span for span, _ in arrays + tensors])
         self._borrowed += [array for _, array in arrays]
         self.tensors += [tensor for _, tensor in tensors]
         first = len(self.copies)

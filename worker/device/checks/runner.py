@@ -11,7 +11,7 @@ from msgspec import structs
 from tunepool.protocol.types import UNCHANGED, UNREADABLE, OutputCheck, OutputChecks
 from tunepool.runtime.backends.base import Backend
 from tunepool.runtime.check import Check
-from tunepool.runtime.payload.entries import Runnable, Work, finished
+from tunepool.runtime.payload.entries import Runnable, Work, require_finished
 from tunepool.worker.device.checks import probes
 from tunepool.worker.device.checks.attached import AttachedOutputs
 from tunepool.worker.device.checks.base import LaunchOutputs, OutputChecker, Relaunch
@@ -63,7 +63,7 @@ class CheckRunner:
 
     def use_reference(self, reference: Callable[[], object]) -> None:
         """Launch the reference, and from now on check every job against its outputs."""
-        self._work[None] = lambda: nullcontext(finished(reference(), "it"))
+        self._work[None] = lambda: nullcontext(require_finished(reference(), "it"))
         try:
             produced = self.launch(None)
             damage = self._workspace.damage()

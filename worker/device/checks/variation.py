@@ -35,7 +35,7 @@ class Variation:
     def difference(self, job: int, expected: Expected, actual: torch.Tensor, rules: Rules) -> str:
         """Return how an output differs, outside the cells that vary in this job or in most of them."""
         by_job = self._cells[rules.output]
-        runs = cell_runs.union(by_job.get(job, ()), cell_runs.racing(by_job.values(), len(self._jobs)))
+        runs = cell_runs.union(by_job.get(job, ()), cell_runs.racy_cells(by_job.values(), len(self._jobs)))
         return expected.difference(actual, rules, _indices(runs) if runs else None)
 
     def own_difference(self, job: int, expected: Expected, actual: torch.Tensor, rules: Rules) -> str:
