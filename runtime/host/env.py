@@ -41,6 +41,7 @@ _KEPT_FROM_WORKERS = "TRITON_STORE_BINARY_ONLY"  # workers read a kernel's PTX, 
 
 # Compilers spend much of their time on page faults and small allocations, so they get huge pages and larger caches in
 # malloc. That spares four page faults in five. C libraries other than glibc ignore the variable.
+# A user's own tunables override these. Device workers are left alone, since it would change what they time.
 _TUNABLES = "GLIBC_TUNABLES"
 _COMPILERS_MALLOC = "glibc.malloc.hugetlb=1:glibc.malloc.top_pad=0x1000000:glibc.malloc.tcache_count=1000"
 

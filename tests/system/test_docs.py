@@ -188,3 +188,21 @@ def test_the_command_for_other_vendors_installs_all_but_torch_and_triton():
     required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
     names = sorted({re.match(r"[\w-]+", each)[0] for each in required} - {"torch", "triton"})
     assert f"pip install --no-deps .\npip install {' '.join(names)}\n" in (ROOT / "docs" / "moving.md").read_text()
+
+
+def test_the_map_of_a_search_names_only_files_and_code_that_exist():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    the_map = page[page.index("## One search, file by file") : page.index("## Inputs and outputs")]
+    quoted = set(re.findall(r"`([\w./]+)`", the_map))
+    files = {name for name in quoted if name.endswith(".py")}
+    paths = [ROOT / name if name.startswith(("runtime/", "worker/")) else ROOT / "tuner" / name for name in files]
+    assert [path for path in paths if not path.is_file()] == []
+
+    sources = "".join(
+        path.read_text()
+        for folder in ("tuner", "runtime", "worker", "protocol")
+        for path in (ROOT / folder).rglob("*.py")
+    )
+    defined = set(re.findall(r"(?:def|class) (\w+)", sources))
+    names = {part for name in quoted - files if "/" not in name for part in name.split(".")}
+    assert sorted(names - defined) == []

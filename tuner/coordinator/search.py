@@ -577,6 +577,7 @@ class ActiveSearch:
         if guarded is not None:
             return guarded
 
+        # Only the leader gets the long series of checks, since no other config can win without leading first.
         if self._vote.wants_winner_checks(results, leader):
             trial = self._trials[leader]
             if not trial.had_winner_checks:

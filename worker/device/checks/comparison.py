@@ -92,7 +92,8 @@ def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
 def _widest_gap(actual: torch.Tensor, expected: torch.Tensor, rtol: float = 0) -> float:
     """Return at least the widest gap between two cells, beyond `rtol` of the expected one.
 
-    It is infinite unless all cells are finite, and of one dtype.
+    It is infinite unless all cells are finite, and of one dtype. A gap within the least of the cells' tolerances
+    settles a comparison in five kernels.
     """
     if actual.dtype != expected.dtype or actual.dtype not in ORDINARY_FLOATS:
         return math.inf
