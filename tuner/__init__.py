@@ -1,4 +1,4 @@
-"""A fast GPU kernel autotuner that survives configs that crash."""
+"""tunepool is a fast GPU kernel autotuner that survives configs that crash."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,4 @@
-"""`python -m tunepool`."""
+"""`python -m tunepool` runs the `tunepool` command."""
 
 from tunepool.cli.app import app
 

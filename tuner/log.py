@@ -1,4 +1,4 @@
-"""What the user sees of a search: a bar or log lines while it runs, a summary at its end, and advice to paste."""
+"""This module shows a search to the user: its progress, a summary at its end, and advice to paste."""
 
 import json
 import logging

@@ -1,4 +1,4 @@
-"""The options that every front end takes."""
+"""These are the options that every front end takes."""
 
 import copy
 import importlib.util

@@ -1,4 +1,4 @@
-"""What a search returns, and the errors with which it can end."""
+"""These are the values that a search returns, and the errors with which it can end."""
 
 import functools
 import math

@@ -1,3 +1,3 @@
-"""The version of tunepool, in a file of its own so that any layer can import it."""
+"""The version is in a file of its own, so that any layer can import it."""
 
 __version__ = "0.1.0"

@@ -1,4 +1,4 @@
-"""The interface that each kind of device implements."""
+"""Each kind of device implements this interface."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence

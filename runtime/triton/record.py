@@ -1,4 +1,4 @@
-"""The caller's side of a Triton launch: recording it without compiling, and then supplying its binary."""
+"""This module records a Triton launch in the caller without compiling it, and later supplies its binary."""
 
 import copy
 import functools

@@ -1,4 +1,4 @@
-"""`tunepool.autotune`: Triton's autotuner, with its search done by a pool."""
+"""`tunepool.autotune` makes a Triton autotuner whose search is done by a pool."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence

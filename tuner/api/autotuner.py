@@ -1,4 +1,4 @@
-"""The replacements for `run` and `_bench` of Triton's `Autotuner`, which the decorator and `install` share.
+"""These functions replace `run` and `_bench` of Triton's `Autotuner`, both for the decorator and for `install`.
 
 The search is imported when one is first needed, since this file may be loaded while torch is still being imported.
 """

@@ -1,4 +1,4 @@
-"""Buckets, which let several values of a key's argument share one search."""
+"""Buckets let several values of a key's argument share one search."""
 
 import bisect
 import math

@@ -1,4 +1,4 @@
-"""`tunepool.install` and `uninstall`.
+"""`tunepool.install` and `uninstall` turn tunepool on and off for all of Triton's own autotuners.
 
 Triton is imported only inside them, since under `tunepool run` importing it calls `install`.
 """

@@ -1,4 +1,4 @@
-"""The options of each Triton autotuner: its decorator's or those of `install`, and over them a settings file's.
+"""A Triton autotuner's options are its decorator's or those of `install`, with a settings file's laid over them.
 
 `install` loads this file. The options' own modules are heavier, and are imported only if there are any options.
 """

@@ -1,4 +1,4 @@
-"""`tunepool.tune` and `sweep`: the search for any callable."""
+"""`tunepool.tune` and `sweep` search the configs of any callable."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar

@@ -1,4 +1,4 @@
-"""cuTile's calling conventions for tuning."""
+"""These front ends have the calling conventions of cuTile's tuners."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`exhaustive_search`, as in `cuda.tile.tune`."""
+"""`exhaustive_search` is a drop-in for the function of that name in `cuda.tile.tune`."""
 
 import builtins
 import importlib

@@ -1,4 +1,4 @@
-"""`autotune_launch`: the calling convention that cuTile's users know, for its kernels and for Triton's."""
+"""`autotune_launch` has the calling convention that cuTile's users know, and takes its kernels and Triton's."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""The coordinator program of a private pool."""
+"""This program is the coordinator of a private pool."""
 
 import os
 import sys

@@ -1,4 +1,4 @@
-"""The queue in which a search waits for earlier searches of the same problem, unless those are far larger.
+"""A search waits in the admission queue for earlier searches of the same problem, unless those are far larger.
 
 So the same request from several clients is run once, and the others find its trials in the store. This does no I/O.
 """

@@ -1,4 +1,4 @@
-"""One search's artifacts: which of them each job needs, and which have been compiled."""
+"""This module tracks one search's artifacts: which of them each job needs, and which have been compiled."""
 
 import statistics
 from collections.abc import Collection, Iterable, Mapping

@@ -1,4 +1,4 @@
-"""The rules that decide whether a worker's exit is the fault of the work that it held."""
+"""These rules decide whether a worker's exit is the fault of the work that it held."""
 
 import signal
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The answering of a search from the store alone, in the client, with the coordinator's own logic and no pool."""
+"""A client answers a search from the store alone by running the coordinator's own logic, without a pool."""
 
 from collections.abc import Iterable, Iterator
 

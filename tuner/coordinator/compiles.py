@@ -1,4 +1,4 @@
-"""The queue of compiles. Each is done once, however many of a client's jobs and searches want it.
+"""This module queues compiles. Each is done once, however many of a client's jobs and searches want it.
 
 Clients share none, so that one's imports cannot change another's binaries. Triton's own cache spares the work.
 """

@@ -1,4 +1,4 @@
-"""The settings of a daemon's coordinator."""
+"""These are the settings of a daemon's coordinator."""
 
 import resource
 from dataclasses import dataclass, field

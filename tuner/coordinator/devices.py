@@ -1,4 +1,4 @@
-"""The handing of batches to devices. Each device takes the next batch when it is free, so none waits for another."""
+"""This module hands batches to devices. Each device takes the next batch when it is free, so none waits for another."""
 
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""The effects that the scheduler returns, and that the server carries out."""
+"""The scheduler returns these effects, and the server carries them out."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""The rules by which clients share devices and cores.
+"""Clients share devices and cores by these rules.
 
 A worker serves one client, so a change of client costs a new worker and its setup. A client therefore keeps a device or
 a core for a slice of time, after which it goes to the client that holds the fewest. `slice_end` and `claim_rank` are

@@ -1,4 +1,4 @@
-"""The choice of which jobs are launched against guard pages, and of which are rejected for faulting there.
+"""This module chooses which jobs are launched against guard pages, and which are rejected for faulting there.
 
 An *edge* is one side of an argument's storages, or of the tensors that a callable allocates. A job that faults at an
 edge is rejected only if another job passes there. Otherwise the fault is the kernel's own, and that edge is skipped.

@@ -1,4 +1,4 @@
-"""The write-ahead log of running configs, by which one that takes down the pool or the host is known afterwards.
+"""Running configs are logged ahead, so that one which takes down the pool or the host is known afterwards.
 
 A job's stored crash count is raised by one for as long as it is in flight, and is put back when it returns. So the
 higher count lasts only if the coordinator dies meanwhile. A job with a count is a *suspect*, and is run alone. At

@@ -1,4 +1,4 @@
-"""The coordinator's end of every connection."""
+"""The listener is the coordinator's end of every connection."""
 
 import logging
 import time

@@ -1,4 +1,4 @@
-"""The race, which takes a few samples of every config, and then more of only those that can still win.
+"""The race takes a few samples of every config, and then more of only those that can still win.
 
 Its rounds are the screening, the heats, the semifinal and the final. Each has a sampling plan below.
 """

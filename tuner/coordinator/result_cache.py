@@ -1,4 +1,4 @@
-"""The rules for which of a search's outcomes are stored, and which stored ones can be used again."""
+"""These rules say which of a search's outcomes are stored, and which stored ones can be used again."""
 
 from collections import defaultdict
 from collections.abc import Iterable

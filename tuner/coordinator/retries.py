@@ -1,4 +1,4 @@
-"""Retries on other nodes. A failure may be its host's doing, so the work is tried elsewhere before the failure counts.
+"""A failure may be its host's doing, so the work is retried on other nodes before the failure counts.
 
 Without them, a node that lacks a package would fail most of a search, since it fails faster than the others work.
 """

@@ -1,4 +1,4 @@
-"""The coordinator's logic: messages and the time go in, and effects come out.
+"""The scheduler is the coordinator's logic: messages and the time go in, and effects come out.
 
 It does no I/O, so tests can drive it through any order of events.
 """

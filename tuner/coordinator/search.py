@@ -1,4 +1,4 @@
-"""One search in the coordinator: which batches should run next, and what their results and failures mean.
+"""This module decides which of one search's batches run next, and what their results and failures mean.
 
 It knows no worker. The dispatchers take batches from `ActiveSearch.ready`, and report back through its `on_` methods.
 """

@@ -1,4 +1,4 @@
-"""The coordinator's loop, which reads the sockets, feeds the scheduler, and carries out its effects."""
+"""The server is the coordinator's loop. It reads the sockets, feeds the scheduler, and carries out its effects."""
 
 import gc
 import logging

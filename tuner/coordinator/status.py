@@ -1,4 +1,4 @@
-"""A snapshot of the coordinator's state, as `tunepool status` shows it."""
+"""This module takes a snapshot of the coordinator's state, as `tunepool status` shows it."""
 
 from tunepool.coordinator.admission import AdmissionQueue, PendingSearch
 from tunepool.coordinator.scheduler import Scheduler

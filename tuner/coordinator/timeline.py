@@ -1,4 +1,4 @@
-"""The record of what each worker has done for the searches of a sweep, which the sweep's report shows."""
+"""A timeline records what each worker has done for the searches of a sweep. The sweep's report shows it."""
 
 import time
 from collections import defaultdict

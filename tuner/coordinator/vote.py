@@ -1,4 +1,4 @@
-"""The vote on outputs, which finds the configs that compute something else than most do.
+"""The vote on outputs finds the configs that compute something else than most do.
 
 Workers sort each output into *groups* of jobs that agree, and this module counts them. Outputs never leave a worker, so
 each worker has names of its own for the groups, and jobs of different workers are compared by a `CrossCheck` on one.

@@ -1,4 +1,4 @@
-"""The nodes and workers that exist, the work and deadlines that they have, and when workers start and stop.
+"""This module tracks the nodes and workers with their work and deadlines, and decides when workers start and stop.
 
 The node handles the processes. The policy is here, so that it can be tested without any.
 """

@@ -1,1 +1,1 @@
-"""Pools as their clients see them: local, remote or on Ray."""
+"""This package lets a client reach a pool, which may be local, remote or on Ray."""

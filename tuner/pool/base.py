@@ -1,4 +1,4 @@
-"""What a search needs from a pool, wherever its processes run."""
+"""These interfaces are all that a search needs from a pool, wherever its processes run."""
 
 import abc
 from dataclasses import dataclass

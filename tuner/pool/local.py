@@ -1,4 +1,4 @@
-"""A local pool: this host's devices, and the child processes that serve them over a Unix socket."""
+"""A local pool serves this host's devices with child processes, over a Unix socket."""
 
 import atexit
 import contextlib

@@ -1,4 +1,4 @@
-"""Pools, and which one a search uses."""
+"""This module has the public `Pool` and `connect`, and decides which pool a search uses."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""A pool of this process's own whose nodes Ray places. Its daemon is a child, so Ray is never imported here."""
+"""Ray can place the nodes of a pool. That pool's daemon is a child process, so Ray is never imported here."""
 
 import time
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""A remote pool: a daemon that others share, as one of its clients sees it."""
+"""This is a client's side of a daemon that others share."""
 
 import time
 import uuid

@@ -1,4 +1,4 @@
-"""Running the cases of a sweep side by side, each with a search and a thread of its own."""
+"""The cases of a sweep run side by side, each with a search and a thread of its own."""
 
 import queue
 import threading

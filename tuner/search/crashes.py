@@ -1,4 +1,4 @@
-"""Recording a config that faults in the caller's own process, so that the next run avoids it."""
+"""A config that faults in the caller's own process is recorded here, so that the next run avoids it."""
 
 import ctypes
 import os

@@ -1,4 +1,4 @@
-"""Which errors make a search fall back to the caller's own process, and how it says so.
+"""This module decides which errors make a search fall back to the caller's own process, and warns of that.
 
 `install` loads this file, so it must not import torch.
 """

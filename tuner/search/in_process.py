@@ -1,4 +1,4 @@
-"""Timing configs in the caller's own process, on its own tensors, where a launch cannot be isolated.
+"""If a launch cannot be isolated, its configs are timed in the caller's own process, on its own tensors.
 
 Ranks may depend on each other here, through a hook or a peer's addresses. So none waits for the store's lock, and none
 uses another's timings while that one runs.

@@ -1,4 +1,4 @@
-"""`Search`, which takes a workload to its result. Every front end goes through it."""
+"""A `Search` takes a workload to its result. Every front end goes through it."""
 
 import functools
 import json
@@ -32,7 +32,9 @@ from tunepool.store.winners import RESULT, FolderContents, Winner
 from tunepool.strategies.space import Space
 from tunepool.workloads.base import Fallback, PreparedWorkload, RecordedLaunch, Workload
 
-_SOURCE, _LAUNCH = "source.py", "launch.json"  # in a winner's folder
+# These are files in a winner's folder.
+_SOURCE = "source.py"
+_LAUNCH = "launch.json"
 _DEEPEST_DESCRIBED = 5
 _MOST_ITEMS_DESCRIBED = 256
 

@@ -1,4 +1,4 @@
-"""The selections whose configs are not simply listed beforehand: a stored random sample, and a strategy's choices."""
+"""These selections do not simply list their configs: one draws a random sample, and the other asks a strategy."""
 
 import enum
 import itertools

@@ -1,4 +1,4 @@
-"""The client's side of the protocol: one search's request and jobs, and what the coordinator says about them."""
+"""A session is the client's side of the protocol. It sends one search's jobs, and collects the replies."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""Which configs are tried: the `Sweep` that all cases share, and each case's `Selection`."""
+"""The `Sweep` that all cases share, and each case's `Selection`, say which configs are tried."""
 
 import functools
 import itertools

@@ -1,1 +1,1 @@
-"""The things that can be tuned. Every front end makes one of these, and every kernel language is a subclass."""
+"""A workload is what is tuned. Every front end makes one, and every kernel language is a subclass."""

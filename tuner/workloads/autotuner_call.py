@@ -1,4 +1,4 @@
-"""The calling convention of Triton's `Autotuner`: the caller's arguments, plus each config's values and hooks."""
+"""Under Triton's `Autotuner`, each config is launched with the caller's arguments plus its own values and hooks."""
 
 import ast
 import functools

@@ -1,4 +1,4 @@
-"""The interface between a front end and a search: `Workload`, and what a search makes of one.
+"""`Workload` is the interface between a front end and a search.
 
 A workload is a value. For one device and one set of configs it gives a `PreparedWorkload`, which turns each config into
 a `RecordedLaunch`. This file must not import torch, since the fallback needs it while torch may still be loading.

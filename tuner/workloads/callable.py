@@ -1,4 +1,4 @@
-"""A Python callable as a workload: `fn(config, *args)`, or with a build step `fn(build(config), *args)`."""
+"""Any Python callable can be a workload: `fn(config, *args)`, or with a build step `fn(build(config), *args)`."""
 
 import functools
 import inspect

@@ -1,4 +1,4 @@
-"""One launch of a kernel as a workload, in any language whose launches can be recorded.
+"""One launch of a kernel can be a workload, in any language whose launches can be recorded.
 
 Two things vary by themselves. A subclass of `KernelWorkload` knows the language. Its `Launches` know the front end's
 calling convention, which says what arguments each config gets.

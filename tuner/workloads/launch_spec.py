@@ -1,4 +1,4 @@
-"""The calling convention of cuTile's tuners: the user's functions give each config's grid, arguments and hints."""
+"""Under cuTile's calling conventions, the user's functions give each config's grid, arguments and hints."""
 
 import functools
 from collections import defaultdict

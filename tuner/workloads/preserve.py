@@ -1,4 +1,4 @@
-"""Keeping the caller's tensors as they were, around trials that run in the caller's own process."""
+"""This module keeps the caller's tensors as they were, around trials that run in the caller's own process."""
 
 from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager

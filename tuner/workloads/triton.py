@@ -1,4 +1,4 @@
-"""Triton as a kernel language."""
+"""This module makes Triton one of the kernel languages."""
 
 import functools
 import inspect
