@@ -1,4 +1,4 @@
-"""Options that are laid over a kernel's own: those of `install`, or of one table in a settings file."""
+"""Overrides, which are options that replace a kernel's own. They come from `install`, or from a settings file."""
 
 import dataclasses
 import difflib
@@ -13,91 +13,108 @@ from tunepool.options import Options, SearchPolicy
 from tunepool.protocol.errors import BadValue
 from tunepool.runtime.check import DEFAULT_CHECK, Check, can_exist, outputs_named, with_paths
 
-_CHECK_FIELDS = tuple(each.name for each in dataclasses.fields(Check))
-_POLICY_FIELDS = tuple(each.name for each in dataclasses.fields(SearchPolicy))
-_TIMING_FIELDS = "timeout", "compile_timeout", "timer", "race", "force"
-_OPTION_FIELDS = *_TIMING_FIELDS, "pool", "baseline"
-_FIELDS_OF_INSTALL = "buckets", "check", *_POLICY_FIELDS, *_OPTION_FIELDS
-_FIELDS_OF_A_TABLE = *_CHECK_FIELDS, "check", "buckets", *_POLICY_FIELDS, *_TIMING_FIELDS, "skip"
-_FUNCTION_FIELDS = "reference", "compare"
-_SWITCHES = "check", "skip", "race", "force"
+_CHECK_FIELDS = tuple(field.name for field in dataclasses.fields(Check))
+_POLICY_FIELDS = tuple(field.name for field in dataclasses.fields(SearchPolicy))
+_TIMING_FIELDS = ("timeout", "compile_timeout", "timer", "race", "force")
+_OPTION_FIELDS = (*_TIMING_FIELDS, "pool", "baseline")
+_INSTALL_FIELDS = ("buckets", "check", *_POLICY_FIELDS, *_OPTION_FIELDS)
+_TABLE_FIELDS = (*_CHECK_FIELDS, "check", "buckets", *_POLICY_FIELDS, *_TIMING_FIELDS, "skip")
+_FUNCTION_FIELDS = ("reference", "compare")
+_TOLERANCE_FIELDS = ("rtol", "atol")
+_BOOLEAN_FIELDS = ("check", "skip", "race", "force")
 _FUNCTION_NAME = re.compile(r"[\w.]+:[\w.]+")
 
 
 class Overrides:
-    """Some options, each of which is valid by itself. They may name arguments that only some kernels have."""
+    """Overrides are the options of one call of `install`, or of one table in a settings file.
+
+    Each option is valid by itself. They apply to many kernels, so they may name arguments that only some kernels have.
+    """
 
     def __init__(self, fields: Mapping[str, Any], origin: str) -> None:
-        self.origin = origin  # how a message names them
+        self.origin = origin  # how a message refers to them
         self._fields = fields
-        # The arguments and outputs that no kernel has had yet, each after the field that names it.
-        self.unused_names = {*outputs_named(self._check()), *(("buckets", name) for name in fields.get("buckets", ()))}
+        # These are the outputs and arguments that no kernel has had yet, as pairs of a field and the name in it.
+        self.unused_names = set(outputs_named(self._check_of_outputs()))
+        self.unused_names |= {("buckets", name) for name in fields.get("buckets", ())}
 
     @classmethod
     def of_install(cls, options: Mapping[str, Any]) -> "Overrides":
-        for name in options.keys() - _FIELDS_OF_INSTALL:
-            raise TypeError(f"install() has no option {name!r}{_suggestion(name, _FIELDS_OF_INSTALL)}")
-        Options.from_keywords(**_among(options, ("check", *_POLICY_FIELDS, *_OPTION_FIELDS)))
+        """Validate the keyword arguments of `install`, and return them with the same fields as a table has."""
+        for name in options:
+            if name not in _INSTALL_FIELDS:
+                raise TypeError(f"install() has no option {name!r}{_suggestion(name, _INSTALL_FIELDS)}")
+        Options.from_keywords(**_select(options, ("check", *_POLICY_FIELDS, *_OPTION_FIELDS)))  # it raises if need be
         buckets = options.get("buckets") or {}
         fields = {**options, "buckets": bucketings(buckets, buckets)}
         if "check" in options:
-            fields["check"] = options["check"] is not None
-        if options.get("check") is not None:
-            fields |= {name: value for name, value in vars(options["check"]).items() if value is not None}
+            check = options["check"]
+            fields["check"] = check is not None
+            if check is not None:
+                fields |= {name: value for name, value in vars(check).items() if value is not None}
         return cls(fields, "install()")
 
     @classmethod
     def of_table(cls, table: Mapping[str, Any], origin: str) -> "Overrides":
+        """Validate a table of a settings file, and return its options."""
         try:
             for name, value in table.items():
-                _validate(name, value)
-            for name in _among(table, _CHECK_FIELDS) if table.get("check") is False else ():
-                raise ValueError(f"{name} has no effect beside check = false")
-            for name in _among(table, ("rtol", "atol")) if "compare" in table else ():
-                raise ValueError(f"{name} has no effect beside compare: give one or the other")
+                _validate_field(name, value)
+            _validate_combination(table)
             return cls(table, origin)
         except (TypeError, ValueError, ImportError) as error:
             raise BadValue(f"{origin}: {error}") from None
 
     def skips(self, otherwise: bool) -> bool:
+        """Return whether the kernel is left to Triton, or `otherwise` if these overrides do not say."""
         return bool(self._fields.get("skip", otherwise))
 
     def buckets_for(self, key: Sequence[str]) -> dict[str, Bucketing]:
-        given = _among(self._fields.get("buckets", {}), key)
+        """Return the buckets of the arguments that are in this kernel's key."""
+        given = _select(self._fields.get("buckets", {}), key)
         self.unused_names -= {("buckets", name) for name in given}
-        return bucketings({name: self._imported("buckets", each) for name, each in given.items()}, key)
+        return bucketings({name: self._resolve("buckets", value) for name, value in given.items()}, key)
 
     def policy_fields(self) -> dict[str, Any]:
-        """Return them one by one, since a strategy and its budget may come from two tables."""
-        return _among(self._fields, _POLICY_FIELDS)
+        """Return the fields of `SearchPolicy` that are set. A strategy and its budget may come from two tables."""
+        return _select(self._fields, _POLICY_FIELDS)
 
     def laid_over(self, options: Options, arg_names: Sequence[str]) -> Options:
-        """Return a kernel's options with all of these but the policy."""
-        return replace(
-            options, check=self._check_over(options.check, arg_names), **_among(self._fields, _OPTION_FIELDS)
-        )
+        """Return a kernel's options with these overrides applied, except those of `policy_fields`."""
+        check = self._override_check(options.check, arg_names)
+        return replace(options, check=check, **_select(self._fields, _OPTION_FIELDS))
 
-    def _check(self) -> Check:
-        """Return the fields that name outputs."""
-        return Check(**_among(self._fields, ("rtol", "atol", "ignore")))
+    def _check_of_outputs(self) -> Check:
+        """Return a check with only the fields that can name outputs."""
+        return Check(**_select(self._fields, (*_TOLERANCE_FIELDS, "ignore")))
 
-    def _check_over(self, earlier: Check | None, arg_names: Sequence[str]) -> Check | None:
+    def _override_check(self, check: Check | None, arg_names: Sequence[str]) -> Check | None:
+        """Return a kernel's check with these overrides applied. The outputs that the kernel lacks are left out."""
         if self._fields.get("check") is False:
             return None
-        if not _among(self._fields, ("check", *_CHECK_FIELDS)):
-            return earlier
-        self.unused_names -= {pair for pair in outputs_named(self._check()) if can_exist(pair[1], arg_names)}
-        own, earlier = with_paths(self._check(), arg_names, skips_unknown=True), earlier or DEFAULT_CHECK
-        changes = {name: self._imported(name, each) for name, each in _among(self._fields, _FUNCTION_FIELDS).items()}
-        tolerances = {name: given for name in ("rtol", "atol") if (given := getattr(own, name)) not in (None, {})}
+        if not _select(self._fields, ("check", *_CHECK_FIELDS)):
+            return check
+        check = check or DEFAULT_CHECK
+        given = self._check_of_outputs()
+        self.unused_names -= {(field, name) for field, name in outputs_named(given) if can_exist(name, arg_names)}
+        given = with_paths(given, arg_names, skips_unknown=True)
+
+        functions = _select(self._fields, _FUNCTION_FIELDS)
+        changes = {name: self._resolve(name, value) for name, value in functions.items()}
+        tolerances = {name: getattr(given, name) for name in _TOLERANCE_FIELDS}
+        tolerances = {name: value for name, value in tolerances.items() if value not in (None, {})}
+        # A check has either `compare` or tolerances, so overriding one removes the other.
         if "compare" in changes:
             changes |= {"rtol": None, "atol": None}
         elif tolerances:
             changes |= {"compare": None, **tolerances}
-        return replace(earlier, ignore=list({*earlier.ignore, *own.ignore}), **changes)
+        return replace(check, ignore=list({*check.ignore, *given.ignore}), **changes)
 
-    def _imported(self, field: str, value: Any) -> Any:
-        """Return the function that a text names. It is imported only now, since its module may import the kernel's."""
+    def _resolve(self, field: str, value: Any) -> Any:
+        """Return the function that a string names, or any other value as it is.
+
+        The function is imported only when a kernel needs it, since its module may import the kernel's.
+        """
         if not isinstance(value, str):
             return value
         try:
@@ -109,22 +126,26 @@ class Overrides:
         return function
 
 
-def _among(fields: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+def _select(fields: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Return the fields that have one of these names."""
     return {name: value for name, value in fields.items() if name in names}
 
 
 def _suggestion(unknown: str, known: Sequence[str]) -> str:
+    """Return the end of a message about an unknown name: the closest known name, or else all of them."""
     close = difflib.get_close_matches(unknown.lower(), known, n=1)
-    return f". Did you mean {close[0]}?" if close else f". There are: {', '.join(known)}"
+    if close:
+        return f". Did you mean {close[0]}?"
+    return f". There are: {', '.join(known)}"
 
 
-def _validate(name: str, value: Any) -> None:
+def _validate_field(name: str, value: Any) -> None:
     """Raise if one field of a table is unknown or wrong."""
-    if name not in _FIELDS_OF_A_TABLE:
+    if name not in _TABLE_FIELDS:
         # TOML reads [kernels.a.b] as the field b of the table a.
         advice = ". A name with dots needs quotes" if isinstance(value, dict) else ""
-        raise ValueError(f"unknown field {name!r}{advice}{_suggestion(name, _FIELDS_OF_A_TABLE)}")
-    if name in _SWITCHES:
+        raise ValueError(f"unknown field {name!r}{advice}{_suggestion(name, _TABLE_FIELDS)}")
+    if name in _BOOLEAN_FIELDS:
         if not isinstance(value, bool):
             raise TypeError(f"{name} must be true or false, not {value!r}")
     elif name in _FUNCTION_FIELDS:
@@ -132,7 +153,7 @@ def _validate(name: str, value: Any) -> None:
     elif name in _CHECK_FIELDS:
         Check(**{name: value})
     elif name in _POLICY_FIELDS:
-        with_a_budget: dict[str, Any] = {"max_trials": 1, name: value}
+        with_a_budget: dict[str, Any] = {"max_trials": 1, name: value}  # the real budget may be in another table
         SearchPolicy(**with_a_budget)
     elif name in _TIMING_FIELDS:
         Options(**{name: value})
@@ -140,14 +161,26 @@ def _validate(name: str, value: Any) -> None:
         _validate_buckets(value)
 
 
+def _validate_combination(table: Mapping[str, Any]) -> None:
+    """Raise if one field of a table would take away the effect of another."""
+    if table.get("check") is False:
+        for name in table:
+            if name in _CHECK_FIELDS:
+                raise ValueError(f"{name} has no effect beside check = false")
+    if "compare" in table:
+        for name in table:
+            if name in _TOLERANCE_FIELDS:
+                raise ValueError(f"{name} has no effect beside compare: give one or the other")
+
+
 def _validate_buckets(buckets: object) -> None:
     if not isinstance(buckets, dict):
         raise TypeError(f"buckets must be a table by argument name, such as {{ M = [16, 128] }}, not {buckets!r}")
-    for name, given in buckets.items():
-        if isinstance(given, str):
-            _validate_function_name(f"the buckets of {name!r}", given)
+    for name, value in buckets.items():
+        if isinstance(value, str):
+            _validate_function_name(f"the buckets of {name!r}", value)
         else:
-            bucketings({name: given}, [name])
+            bucketings({name: value}, [name])
 
 
 def _validate_function_name(field: str, value: object) -> None:

@@ -1,6 +1,7 @@
-"""When a strategy is asked, for how many configs, and when a case has had enough. It does no I/O.
+"""`StrategyRunner`, which decides when to ask a strategy, for how many configs, and when a case is over.
 
-Just enough configs are in flight to keep the pool busy, so that each is chosen knowing as much as can be known.
+It does no I/O. It keeps just enough configs in flight for the pool to be busy, so that the strategy knows as many
+results as possible when it chooses the next.
 """
 
 import itertools
@@ -19,25 +20,34 @@ if TYPE_CHECKING:
     from tunepool.results import Trial
 
 CASES_AT_ONCE = 64  # each takes a thread and a connection
-_SLACK = 1.25  # configs in flight for each worker: one is ready whenever a worker comes free
-_MOST_REPEATS = 1000  # in a row, beyond one of each config that the case has had
-_MOST_ECHOES = 3  # answers in a row that are alike, and have nothing new
-_MOST_LATE_FAILURES = 100  # a case without a success goes on after its time, up to this many configs
+_CONFIGS_PER_WORKER = 1.25  # this many are in flight, so that one is ready whenever a worker comes free
+# A strategy has nothing new once it names this many repeats in a row, beyond one of each config that the case has had.
+_MOST_REPEATS = 1000
+_MOST_IDENTICAL_ANSWERS = 3  # or once it gives the same answer this often in a row, with only repeats in it
+_MOST_LATE_FAILURES = 100  # a case without a success goes on after its deadline, up to this many configs
 
 
 @dataclass
-class _Case:
-    undrawn: Iterator[int]  # of the voters
-    deadline: float = math.inf  # set by the first trial that has to run
-    taken: set[int] = field(default_factory=set)
-    pending: set[int] = field(default_factory=set)
-    introduced: set[int] = field(default_factory=set)  # of those pending: no other case had them, so they compile
+class _CaseState:
+    """A case's state has the configs that one case of a sweep has been given, by position, and how far they are."""
+
+    unused_voters: Iterator[int]
+    deadline: float = math.inf  # the first trial that does not come from the store sets it
+    chosen: set[int] = field(default_factory=set)
+    pending: set[int] = field(default_factory=set)  # the chosen configs that have no trial yet
+    uncompiled: set[int] = field(default_factory=set)  # the pending configs that no other case has had before
     has_success: bool = False
-    dry_at: int | None = None  # the news after which the strategy last had nothing for it
-    open: bool = False
+    # If the strategy last had no config for this case, this is the runner's `_update_count` at that time.
+    exhausted_at: int | None = None
+    is_open: bool = False
 
 
 class StrategyRunner:
+    """A strategy runner stands between one strategy and the cases of a sweep, and keeps both within the budget.
+
+    A case is an index, and a config is its position in the space. The baseline's position may lie beyond the space.
+    """
+
     def __init__(
         self,
         policy: SearchPolicy,
@@ -50,127 +60,162 @@ class StrategyRunner:
         voters: Sequence[int] = (),
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        """Configs go by their positions in the space. The baseline's may be beyond it.
-
-        Every case gets the `voters` before the strategy is asked.
-        """
-        self.workers = 1
-        self._policy, self._strategy, self._space, self._baseline = policy, strategy, space, baseline
+        """Start the strategy. `leads` are the winners of other keys. Each case tries the `voters` before any other."""
+        self.workers = 1  # the caller keeps this up to date
+        self._policy = policy
+        self._strategy = strategy
+        self._space = space
+        self._baseline = baseline
         self._clock = clock
-        self._seconds = (policy.time_budget or math.inf) / math.ceil(cases / CASES_AT_ONCE)
-        self._cases = [_Case(iter(voters)) for _ in range(cases)]
-        self._introduced: set[int] = set()
-        self._stragglers: set[tuple[int, int]] = set()
-        self._news = 0
+        self._max_trials = policy.max_trials or math.inf
+        waves = math.ceil(cases / CASES_AT_ONCE)
+        self._seconds_per_case = (policy.time_budget or math.inf) / waves
+        self._cases = [_CaseState(iter(voters)) for _ in range(cases)]
+        self._seen: set[int] = set()  # the configs that any case has had, which need no further compile
+        self._stragglers: set[tuple[int, int]] = set()  # pairs of a case and a position
+        # This counts the trials and the closed cases. After each, the strategy may have a config where it had none.
+        self._update_count = 0
         strategy.start(Scope(space, cases, policy.max_trials, seed, self.spent, tuple(leads)))
 
     def open(self, case: int, positions: Iterable[int] = ()) -> None:
-        """With what it takes part with in any event: the baseline, and the choices of an interrupted search."""
-        self._cases[case].open = True
+        """Start a case with the configs that it tries in any event: the baseline, and those of an interrupted run."""
+        state = self._cases[case]
+        state.is_open = True
         for position in positions:
-            self._take(self._cases[case], position)
+            self._choose(state, position)
 
     def close(self, case: int) -> None:
-        self._cases[case].open = False
-        self._news += 1
+        """Stop a case, so that the others neither wait for it nor share the pool with it."""
+        self._cases[case].is_open = False
+        self._update_count += 1
 
     def spent(self, case: int) -> float:
-        state, most = self._cases[case], self._policy.max_trials
-        left = 1 if state.deadline == math.inf else (state.deadline - self._clock()) / self._seconds
-        return min(1, max(0, 1 - left, self._used(state) / most if most else 0))
+        """Return the share of a case's budget that is used, from 0 to 1. Of time and trials, the larger counts."""
+        state = self._cases[case]
+        time_left = 1.0
+        if state.deadline != math.inf:
+            time_left = (state.deadline - self._clock()) / self._seconds_per_case
+        trials_spent = self._trials_used(state) / self._max_trials
+        return min(1, max(0, 1 - time_left, trials_spent))
 
     def more(self, case: int) -> list[int]:
-        """What the case should try now."""
-        state, chosen = self._cases[case], list[int]()
-        while state.dry_at != self._news and (room := self._room(state)) > 0:
-            voters = (position for position in state.undrawn if position not in state.taken)
-            new = list(itertools.islice(voters, room)) or self._asked(case, room)
+        """Return the configs that the case should start now."""
+        state = self._cases[case]
+        chosen: list[int] = []
+        while state.exhausted_at != self._update_count:
+            room = self._room(state)
+            if room <= 0:
+                break
+            voters = (position for position in state.unused_voters if position not in state.chosen)
+            new = list(itertools.islice(voters, room)) or self._ask(case, room)
             for position in new:
-                self._take(state, position)
+                self._choose(state, position)
             chosen += new
-            state.dry_at = None if new else self._news
+            state.exhausted_at = None if new else self._update_count
         return chosen
 
     def tell(self, case: int, position: int, trial: "Trial", stored: bool = False) -> None:
-        """A case's time runs from its first trial, so that starting the pool and waiting for a turn are not in it."""
+        """Pass a finished trial on to the strategy. `stored` says that it has come from the store."""
         state = self._cases[case]
         state.pending.discard(position)
-        state.introduced.discard(position)
-        state.has_success |= trial.time_us is not None
+        state.uncompiled.discard(position)
+        if trial.time_us is not None:
+            state.has_success = True
         if not stored:
-            state.deadline = min(state.deadline, self._clock() + self._seconds)
-        self._introduced.add(position)
-        self._news += 1
+            # A case's time runs from its first trial, so that starting the pool and waiting for it do not count.
+            state.deadline = min(state.deadline, self._clock() + self._seconds_per_case)
+        self._seen.add(position)
+        self._update_count += 1
         if position < self._space.size:
             self._strategy.tell(case, trial)
 
     def note_straggler(self, case: int, position: int) -> None:
-        """A strategy that learns is not after every config, and does not wait for this one at its end."""
+        """Note that a config is taking long. A strategy that learns needs no particular one, and ends without it."""
         if self._policy.learns:
             self._stragglers.add((case, position))
 
     def is_over(self, case: int) -> bool:
-        """Whatever is still pending then is not worth waiting for."""
+        """Return whether the case should end now. Whatever is still pending then is not worth waiting for."""
         state = self._cases[case]
         if state.pending and (self._baseline in state.pending or not state.has_success):
             return False
-        if not self._may_take(state):
-            return self._clock() >= state.deadline or not self._awaits(case)
+        if not self._has_budget_left(state):
+            return self._clock() >= state.deadline or not self._awaits_a_trial(case)
         # What another case finds, or has compiled, may be of use to this one.
-        return all(
-            (each.dry_at == self._news or not self._may_take(each)) and not self._awaits(other)
-            for other, each in enumerate(self._cases)
-            if each.open
-        )
+        return all(self._is_idle(other) for other, each in enumerate(self._cases) if each.is_open)
 
-    def _awaits(self, case: int) -> bool:
+    def _is_idle(self, case: int) -> bool:
+        """Return whether a case has nothing to start and nothing to wait for."""
+        state = self._cases[case]
+        may_get_more = state.exhausted_at != self._update_count and self._has_budget_left(state)
+        return not may_get_more and not self._awaits_a_trial(case)
+
+    def _awaits_a_trial(self, case: int) -> bool:
         return any((case, position) not in self._stragglers for position in self._cases[case].pending)
 
-    def _asked(self, case: int, room: int) -> list[int]:
-        """The strategy may name configs that the case has had, by chance or because it knows no others."""
-        taken, new = self._cases[case].taken, dict[int, None]()
-        patience, echoes, last = _MOST_REPEATS + len(taken), 0, None
-        while not new and patience > 0 and echoes < _MOST_ECHOES:
+    def _ask(self, case: int, count: int) -> list[int]:
+        """Ask the strategy for up to `count` configs that the case has not had.
+
+        The strategy may name repeats, by chance or because it knows no others. So it is asked again, within limits.
+        """
+        chosen = self._cases[case].chosen
+        new: dict[int, None] = {}  # an ordered set
+        repeats_left = _MOST_REPEATS + len(chosen)
+        identical_answers = 0
+        last_repeats = None
+        while not new and repeats_left > 0 and identical_answers < _MOST_IDENTICAL_ANSWERS:
             repeats = []
-            for position in map(self._located, self._strategy.ask(case, room)):
-                if position in taken or position in new:
+            for config in self._strategy.ask(case, count):
+                position = self._position_of(config)
+                if position in chosen or position in new:
                     repeats.append(position)
                 else:
                     new[position] = None
-                if len(new) == room or len(repeats) == patience:
+                if len(new) == count or len(repeats) == repeats_left:
                     break
             if not repeats:
                 break
-            patience, echoes, last = patience - len(repeats), echoes + 1 if repeats == last else 1, repeats
+            repeats_left -= len(repeats)
+            identical_answers = identical_answers + 1 if repeats == last_repeats else 1
+            last_repeats = repeats
         return list(new)
 
-    def _used(self, state: _Case) -> int:
-        return len(state.taken) - (self._baseline in state.taken)
+    def _trials_used(self, state: _CaseState) -> int:
+        """Return how many of a case's configs count towards its budget. The baseline does not."""
+        return len(state.chosen) - (self._baseline in state.chosen)
 
-    def _may_take(self, state: _Case) -> bool:
-        used = self._used(state)
-        in_time = self._clock() < state.deadline or (not state.has_success and used < _MOST_LATE_FAILURES)
-        return in_time and used < (self._policy.max_trials or math.inf)
+    def _has_budget_left(self, state: _CaseState) -> bool:
+        used = self._trials_used(state)
+        is_in_time = self._clock() < state.deadline
+        may_go_on_late = not state.has_success and used < _MOST_LATE_FAILURES
+        return (is_in_time or may_go_on_late) and used < self._max_trials
 
-    def _room(self, state: _Case) -> int:
-        if not self._may_take(state):
+    def _room(self, state: _CaseState) -> int:
+        """Return how many more configs a case may have in flight now."""
+        if not self._has_budget_left(state):
             return 0
-        window = math.ceil(self.workers * _SLACK)
-        others = [each for each in self._cases if each.open and each is not state]
-        rivals = sum(each.dry_at is None and self._may_take(each) for each in others)
-        free = window - len(state.introduced) - sum(len(each.introduced) for each in others)
-        room = min(free, math.ceil(window / (rivals + 1)) - len(state.introduced), 2 * window - len(state.pending))
-        left = (self._policy.max_trials or math.inf) - self._used(state)
-        return int(min(max(room, not state.pending), left))
+        # The open cases share a window of configs that need a compile.
+        window = math.ceil(self.workers * _CONFIGS_PER_WORKER)
+        others = [each for each in self._cases if each.is_open and each is not state]
+        competitors = sum(each.exhausted_at is None and self._has_budget_left(each) for each in others)
+        fair_share = math.ceil(window / (competitors + 1))
+        used_by_others = sum(len(each.uncompiled) for each in others)
+        room = min(window - used_by_others, fair_share) - len(state.uncompiled)
+        # The configs that another case has compiled are outside the window, so they need a limit of their own.
+        room = min(room, 2 * window - len(state.pending))
+        least = 0 if state.pending else 1  # no case stands still
+        trials_left = self._max_trials - self._trials_used(state)
+        return int(min(max(room, least), trials_left))
 
-    def _take(self, state: _Case, position: int) -> None:
-        state.taken.add(position)
+    def _choose(self, state: _CaseState, position: int) -> None:
+        state.chosen.add(position)
         state.pending.add(position)
-        if position not in self._introduced:
-            self._introduced.add(position)
-            state.introduced.add(position)
+        if position not in self._seen:
+            self._seen.add(position)
+            state.uncompiled.add(position)
 
-    def _located(self, config: object) -> int:
-        if (position := self._space.position(config)) is None:
+    def _position_of(self, config: object) -> int:
+        position = self._space.position(config)
+        if position is None:
             raise BadValue(f"{type(self._strategy).__name__}.ask gave {config!r}, which is not in the space")
         return position
