@@ -1,4 +1,4 @@
-"""The TileLang adapter: all the way on a cpu device, as far as it goes for an H100, and for real with a GPU."""
+"""Tests of the TileLang adapter: whole searches on a cpu device or a GPU, and compiles for an H100 without one."""
 
 import copy
 import json
@@ -31,7 +31,7 @@ from tunepool.adapters.tilelang_factory import Factory  # noqa: E402
 EXAMPLE = Path(__file__).parents[2] / "examples" / "tilelang_gemm.py"
 needs_nvcc = pytest.mark.skipif(not tilelang.env.CUDA_HOME, reason="needs nvcc")
 
-# As a notebook runs a cell: from no file, and under a new name each time.
+# The kernels below are run as a notebook runs its cells: from no file, and under a new name each time.
 NOTEBOOK = """
 import linecache, uuid
 
@@ -50,7 +50,7 @@ def scaled(value):
     return value * FACTOR
 
 @tilelang.jit(out_idx=-1)
-def double(n, block, skipped=0, stray=0, dtype=T.float32):
+def double(n, block, skipped=0, offset=0, dtype=T.float32):
     assert n % block == 0, "the block must divide n"
 
     @T.prim_func
@@ -58,8 +58,8 @@ def double(n, block, skipped=0, stray=0, dtype=T.float32):
         with T.Kernel(n // block - skipped) as b:
             for i in T.serial(block):
                 y[b * block + i] = scaled(x[b * block + i])
-            if stray:
-                y[T.int64(stray) + b] = 0
+            if offset:
+                y[T.int64(offset) + b] = 0
 
     return kernel
 """
@@ -95,7 +95,7 @@ def filler(value):
 
     return fill
 """
-UNSEEN = """
+READS_AN_ARRAY = """
 import numpy, os
 
 TABLE = numpy.array([2.0])  # a fingerprint has its layout, and not its contents
@@ -111,9 +111,12 @@ def constant(block, of_process=False):
 
     return kernel
 """
-SOUND, UNFINISHED, UNEVEN = {"block": 8}, {"block": 8, "skipped": 1}, {"block": 7}
-FAULTY = {"block": 8, "stray": FAR, "__pass_configs__": {"tl.disable_safe_memory_legalize": True}}
-SPACE = [UNFINISHED, SOUND, UNEVEN, FAULTY]
+CORRECT = {"block": 8}
+UNFINISHED = {"block": 8, "skipped": 1}
+UNEVEN = {"block": 7}
+FAULTY = {"block": 8, "offset": FAR, "__pass_configs__": {"tl.disable_safe_memory_legalize": True}}
+SPACE = [UNFINISHED, CORRECT, UNEVEN, FAULTY]
+# This is text, so that a new process can run the very same search.
 SEARCH = f"""
 import torch, tunepool
 from tunepool.adapters.tilelang import tune
@@ -122,14 +125,17 @@ def search(cell, space={SPACE}, **options):
     check = tunepool.Check(lambda x: x * 2)
     return tune(run_cell(cell)["double"], space, (torch.arange(64.0),), fixed={{"n": 64}}, check=check, **options)
 """
-exec(NOTEBOOK + SEARCH, shared := {"__name__": "__main__"})
-run_cell, search = shared["run_cell"], shared["search"]
+_notebook = {"__name__": "__main__"}
+exec(NOTEBOOK + SEARCH, _notebook)
+run_cell = _notebook["run_cell"]
+search = _notebook["search"]
 
 
 @pytest.fixture(scope="module", autouse=True)
 def private_tilelang_cache(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tilelang")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("TILELANG_CACHE_DIR", str(folder := tmp_path_factory.mktemp("tilelang")))
+        patch.setenv("TILELANG_CACHE_DIR", str(folder))
         yield folder
 
 
@@ -141,8 +147,9 @@ def tuned(cpu_pool, private_tilelang_cache):
 
 
 def folder_of(name):
-    winners = Path(os.environ["TUNEPOOL_HOME"], "winners").glob("*/*/result.json")
-    (found,) = (path.parent for path in winners if json.loads(path.read_text())["name"] == name)
+    """Return the folder of the only stored winner with this name."""
+    results = Path(os.environ["TUNEPOOL_HOME"], "winners").glob("*/*/result.json")
+    (found,) = (path.parent for path in results if json.loads(path.read_text())["name"] == name)
     return found
 
 
@@ -153,18 +160,26 @@ def shell_script(path, text):
 
 
 def build_of(factory, fixed=None, compile_flags=None):
-    return Build(Factory(factory, fixed or {}, ()), None, None, compile_flags, None)
+    factory = Factory(factory, fixed or {}, args=())
+    return Build(factory, out_idx=None, pass_configs=None, compile_flags=compile_flags, key=None)
 
 
-def test_bad_configs_are_named_and_the_winner_is_right(tuned):
-    kernel, result = tuned
+def test_each_bad_config_has_its_status_and_cause(tuned):
+    result = tuned.result
     assert statuses(result) == ["wrong_result", "ok", "compile_error", "crashed"]
     assert "nan" in result.trials[0].detail  # what it left unwritten was poisoned
     assert "the block must divide n" in result.trials[2].detail
     assert "SIGSEGV" in result.trials[3].detail
-    assert (result.name, result.best.config, result.verified) == ("double", SOUND, "reference")
+
+
+def test_the_winner_is_a_verified_kernel_that_can_be_called(tuned):
+    kernel, result = tuned
+    assert result.name == "double"
+    assert result.best.config == CORRECT
+    assert result.verified == "reference"
+    assert isinstance(kernel, tilelang.JITKernel)
     x = torch.rand(64)
-    assert isinstance(kernel, tilelang.JITKernel) and torch.equal(kernel(x), x * 2)
+    assert torch.equal(kernel(x), x * 2)
 
 
 def test_the_winners_folder_has_its_sources_library_and_parameters(tuned):
@@ -173,7 +188,7 @@ def test_the_winners_folder_has_its_sources_library_and_parameters(tuned):
     assert (folder / "build-host.cc").read_text() == tuned.kernel.get_host_source()
     assert (folder / "build-library.so").read_bytes().startswith(b"\x7fELF")
     assert [(str(each.dtype), each.shape) for each in load(folder).params] == [("float32", [64])] * 2
-    assert json.loads((folder / "launch.json").read_text())["config"] == SOUND
+    assert json.loads((folder / "launch.json").read_text())["config"] == CORRECT
 
 
 def test_a_new_process_has_the_winner_without_a_pool_or_a_compiler(tuned, tmp_path):
@@ -183,12 +198,14 @@ import psutil
 kernel, result = search({LAZY!r})
 print(result.cache_hit, psutil.Process().children(), kernel(torch.ones(64)).sum().item())
 """
+    only_tells_its_version = shell_script(tmp_path / "c++", f'[ "$1" = --version ] && exec {compiler} --version')
     environment = {
-        "CXX": shell_script(tmp_path / "c++", f'[ "$1" = --version ] && exec {compiler} --version'),
+        "CXX": only_tells_its_version,
         "TILELANG_CACHE_DIR": str(tmp_path / "empty"),
         "TUNEPOOL_DEVICES": "cpu",
     }
-    assert run_script(tmp_path, NOTEBOOK + SEARCH + source, env=environment)[0] == "True [] 128.0\n"
+    output, _ = run_script(tmp_path, NOTEBOOK + SEARCH + source, env=environment)
+    assert output == "True [] 128.0\n"
 
 
 def test_a_truncated_folder_is_refused_and_then_replaced(tuned, cpu_pool):
@@ -200,59 +217,75 @@ def test_a_truncated_folder_is_refused_and_then_replaced(tuned, cpu_pool):
     assert load(folder_of("double"))(torch.ones(64)).sum() == 128
 
 
-def test_the_eager_style_is_tuned_beside_a_kernel_of_the_same_symbols(tuned, cpu_pool):
-    x, check = torch.rand(64), tunepool.Check(lambda x: [x + 1, x - 1])
+def test_the_eager_style_is_tuned_while_a_kernel_with_the_same_symbols_is_loaded(tuned, cpu_pool):
+    x = torch.rand(64)
+    check = tunepool.Check(lambda x: [x + 1, x - 1])
     kernel, result = tune(run_cell(EAGER)["both"], {"block": [8]}, (x,), check=check, pool=cpu_pool)
     assert result.verified == "reference"
     torch.testing.assert_close([*kernel(x), tuned.kernel(x)], [x + 1, x - 1, x * 2])
 
 
 def test_a_stored_kernel_is_not_returned_once_the_factory_makes_another(cpu_pool, caplog):
-    def search(factory, **options):
-        kernel, result = tune(factory, iter([SOUND]), pool=cpu_pool, **options)
-        return result.cache_hit, kernel, kernel().item()
+    def tune_once(factory):
+        return tune(factory, iter([CORRECT]), pool=cpu_pool)  # a second search must not need the iterator again
 
-    cell = run_cell(UNSEEN)
-    assert search(cell["constant"])[::2] == (False, 2)
+    cell = run_cell(READS_AN_ARRAY)
+    first = tune_once(cell["constant"])
+    assert not first.result.cache_hit
+    assert first.kernel().item() == 2
+
     cell["TABLE"][0] = 3
-    hit, kernel, value = search(cell["constant"])
-    assert (hit, value) == (False, 3)
-    assert search(copy.deepcopy(cell["constant"])) == (True, kernel, 3)  # and its library is not loaded again
+    second = tune_once(cell["constant"])
+    assert not second.result.cache_hit
+    assert second.kernel().item() == 3
+
+    third = tune_once(copy.deepcopy(cell["constant"]))
+    assert third.result.cache_hit
+    assert third.kernel is second.kernel  # its library is not loaded again
+    assert third.kernel().item() == 3
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
-    search(cell["constant"], fixed={"of_process": True})
-    assert "makes another kernel in this process" in caplog.text and "The worker's is returned" in caplog.text
+
+def test_a_factory_that_differs_in_every_process_gives_the_workers_kernel_with_a_warning(cpu_pool, caplog):
+    factory = run_cell(READS_AN_ARRAY)["constant"]
+    kernel, _ = tune(factory, iter([CORRECT]), fixed={"of_process": True}, pool=cpu_pool)
+    assert kernel().item() != os.getpid()
+    assert "makes another kernel in this process" in caplog.text
+    assert "The worker's is returned" in caplog.text
 
 
-def test_a_build_is_kept_unless_it_is_damaged(cpu_pool, tmp_path, private_tilelang_cache, monkeypatch):
-    """The factory is a plain closure, whose annotations are strings."""
+def test_a_build_is_cached_unless_it_is_damaged(cpu_pool, tmp_path, private_tilelang_cache, monkeypatch):
+    # The factory is a plain closure, whose annotations are strings. The wrapper logs each stage that g++ runs.
     journal = Journal(tmp_path)
     wrapper = shell_script(tmp_path / "stage", f'echo "$1" >> {journal.path}; exec "$@"')
 
     def compiles_after_a_search():
-        vars(main := types.ModuleType("__main__")).update(run_cell(QUOTED))
-        monkeypatch.setitem(sys.modules, "__main__", main)  # where TileLang looks up the annotations' names
-        factory, y = main.filler(3), torch.zeros(64)
-        kernel, _ = tune(factory, [SOUND], (y,), compile_flags=["-wrapper", wrapper], force=True, pool=cpu_pool)
+        main = types.ModuleType("__main__")
+        vars(main).update(run_cell(QUOTED))
+        monkeypatch.setitem(sys.modules, "__main__", main)  # TileLang looks up the annotations' names there
+        factory = main.filler(3)
+        y = torch.zeros(64)
+        kernel, _ = tune(factory, [CORRECT], (y,), compile_flags=["-wrapper", wrapper], force=True, pool=cpu_pool)
         assert not y.any()
         kernel(y)
         assert y.sum() == 192
         return sum(stage.endswith("cc1plus") for stage in journal.read())
 
     older = set(private_tilelang_cache.rglob("*.files"))
-    assert [compiles_after_a_search(), compiles_after_a_search()] == [1, 1]
+    assert compiles_after_a_search() == 1
+    assert compiles_after_a_search() == 1
     (entry,) = set(private_tilelang_cache.rglob("*.files")) - older
     entry.write_bytes(entry.read_bytes()[:-1])
     assert compiles_after_a_search() == 2
 
 
-@pytest.mark.parametrize("victims", ["$PPID $$", "$$"], ids=["g++", "its stage"])
-def test_a_killed_compiler_is_reported_as_killed_and_leaves_no_files(tmp_path, monkeypatch, victims):
-    flags = ["-wrapper", shell_script(tmp_path / "stage", f"kill -9 {victims}")]
+@pytest.mark.parametrize("pids", ["$PPID $$", "$$"], ids=["g++", "its stage"])
+def test_a_killed_compiler_is_reported_as_killed_and_leaves_no_files(tmp_path, monkeypatch, pids):
+    flags = ["-wrapper", shell_script(tmp_path / "stage", f"kill -9 {pids}")]
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     with pytest.raises(subprocess.CalledProcessError) as raised:
-        call_build(build_of(run_cell(LAZY)["double"], {"n": 64}, compile_flags=flags), (SOUND, None))
-    assert raised.value.returncode == -signal.SIGKILL  # which is no verdict
+        call_build(build_of(run_cell(LAZY)["double"], {"n": 64}, compile_flags=flags), (CORRECT, None))
+    assert raised.value.returncode == -signal.SIGKILL  # a kill from outside is not blamed on the config
     assert os.listdir(tmp_path) == ["stage"]
 
 
@@ -271,10 +304,12 @@ def test_a_killed_compiler_is_reported_as_killed_and_leaves_no_files(tmp_path, m
     ids=lambda value: "" if "\n" in value else value,
 )
 def test_an_edit_changes_the_identity_and_a_comment_does_not(cell, name, before, after):
-    original, commented, edited = (
-        fingerprint(build_of(run_cell(text)[name])) for text in (cell, f"# moved\n{cell}", cell.replace(before, after))
-    )
-    assert original == commented != edited
+    def identity(text):
+        return fingerprint(build_of(run_cell(text)[name]))
+
+    original = identity(cell)
+    assert identity(f"# moved\n{cell}") == original
+    assert identity(cell.replace(before, after)) != original
 
 
 @pytest.mark.parametrize(("name", "value"), [("NVCC_APPEND_FLAGS", "-G"), ("TILELANG_LAYOUT_COST_MODEL", "io-aware")])
@@ -288,13 +323,13 @@ def test_a_setting_that_changes_binaries_changes_the_identity(monkeypatch, name,
 def test_a_missing_nvcc_is_the_hosts_fault(monkeypatch):
     monkeypatch.setattr(tilelang.env, "CUDA_HOME", "")
     with pytest.raises(OSError, match="TileLang finds no nvcc"):
-        call_build(build_of(run_cell(LAZY)["double"], {"n": 64}), (SOUND, paper_gpu.H100))
+        call_build(build_of(run_cell(LAZY)["double"], {"n": 64}), (CORRECT, paper_gpu.H100))
 
 
 @needs_nvcc
 def test_a_folder_that_nvcc_cannot_write_to_is_the_hosts_fault(tmp_path):
     (tmp_path / "file").touch()
-    config = SOUND | {"__pass_configs__": {"cuda.kernels_output_dir": str(tmp_path / "file" / "folder")}}
+    config = CORRECT | {"__pass_configs__": {"cuda.kernels_output_dir": str(tmp_path / "file" / "folder")}}
     with pytest.raises(OSError, match="Not a directory"):
         call_build(build_of(run_cell(LAZY)["double"], {"n": 64}), (config, paper_gpu.H100))
 
@@ -303,37 +338,49 @@ def test_a_folder_that_nvcc_cannot_write_to_is_the_hosts_fault(tmp_path):
 def test_too_many_threads_are_too_large():
     factory = run_cell(LAZY.replace("- skipped)", "- skipped, threads=2048)"))["double"]
     with pytest.raises(tunepool.TooLarge, match="2048 threads"):
-        call_build(build_of(factory, {"n": 64}), (SOUND, paper_gpu.H100))
+        call_build(build_of(factory, {"n": 64}), (CORRECT, paper_gpu.H100))
 
 
 @pytest.mark.parametrize(
-    ("cell", "config", "words"),
+    ("cell", "config", "message"),
     [
         (LAZY, 8, "a config must be a dict"),
-        (LAZY, SOUND | {"n": 8}, "n is both in fixed= and in the config"),
-        (LAZY.replace("out_idx=-1", "target='cuda'"), SOUND, "the target is 'cuda', but the pool's devices need 'c'"),
-        (LAZY.replace("out_idx=-1", "execution_backend='nvrtc'"), SOUND, "execution_backend must be 'cython'"),
-        ("def double(n, block): pass", SOUND, "returned NoneType, not a T.prim_func"),
-        ("def double(n, block): tilelang.carver.arch.driver.get_device_name()", SOUND, "asks about the GPU"),
+        (LAZY, CORRECT | {"n": 8}, "n is both in fixed= and in the config"),
+        (LAZY.replace("out_idx=-1", "target='cuda'"), CORRECT, "the target is 'cuda', but the pool's devices need 'c'"),
+        (LAZY.replace("out_idx=-1", "execution_backend='nvrtc'"), CORRECT, "execution_backend must be 'cython'"),
+        ("def double(n, block): pass", CORRECT, "returned NoneType, not a T.prim_func"),
+        ("def double(n, block): tilelang.carver.arch.driver.get_device_name()", CORRECT, "asks about the GPU"),
     ],
     ids=lambda value: "" if "\n" in str(value) else None,
 )
-def test_what_cannot_be_built_says_why(cpu_pool, cell, config, words):
-    with pytest.raises(tunepool.NoValidConfig, match=words):
+def test_a_config_that_cannot_be_built_fails_with_its_cause(cpu_pool, cell, config, message):
+    with pytest.raises(tunepool.NoValidConfig, match=message):
         search(cell, [config], pool=cpu_pool)
 
 
-def test_bad_input_is_refused_at_once(tuned, cpu_pool):
+def test_bad_arguments_are_refused_at_once(tuned):
     with pytest.raises(TypeError, match="factory must be a function that makes a kernel, not JITKernel"):
-        tune(tuned.kernel, [SOUND])
+        tune(tuned.kernel, [CORRECT])
     with pytest.raises(TypeError, match="fixed must be a dict"):
-        tune(print, [SOUND], fixed=(64,))
+        tune(print, [CORRECT], fixed=(64,))
+
+
+@pytest.mark.parametrize("name", ["build", "quiet", "keeps_sample", "timeuot"])
+def test_an_option_that_is_not_public_is_refused(name):
+    with pytest.raises(TypeError, match=rf"tune\(\) got an unexpected keyword argument '{name}'"):
+        tune(print, [CORRECT], **{name: True})
+
+
+def test_a_registered_callback_is_refused():
     tvm_ffi.register_global_func("tilelang_callback_cuda_postproc", print)
     try:
         with pytest.raises(ValueError, match="would not reach the compile workers"):
             search(LAZY)
     finally:
         tvm_ffi.remove_global_func("tilelang_callback_cuda_postproc")
+
+
+def test_load_refuses_a_winner_that_is_no_tilelang_kernel(cpu_pool):
     tunepool.tune(abs, [0], key="no kernel", pool=cpu_pool)
     with pytest.raises(ValueError, match="is no TileLang kernel"):
         load(folder_of("abs"))
@@ -341,8 +388,10 @@ def test_bad_input_is_refused_at_once(tuned, cpu_pool):
 
 @needs_nvcc
 def test_the_example_compiles_for_an_h100_and_its_library_loads(cpu_pool, monkeypatch):
-    example, sizes = runpy.run_path(str(EXAMPLE)), {"m": 256, "n": 256, "k": 512}
-    a, b = torch.zeros(256, 512).half(), torch.zeros(512, 256).half()
+    example = runpy.run_path(str(EXAMPLE))
+    sizes = {"m": 256, "n": 256, "k": 512}
+    a = torch.zeros(256, 512).half()
+    b = torch.zeros(512, 256).half()
     paper_gpu.name_the_gpu(monkeypatch)
     with pytest.raises(tunepool.NoValidConfig) as raised:
         tune(example["gemm"], [example["FAULTY"], example["SPACE"][-1]], (a, b), fixed=sizes, pool=cpu_pool)
@@ -350,16 +399,19 @@ def test_the_example_compiles_for_an_h100_and_its_library_loads(cpu_pool, monkey
     assert "device type" in raised.value.trials[0].detail  # the library's own host code has seen the cpu tensors
     assert "262144 bytes of shared memory" in raised.value.trials[1].detail
 
+    # No cpu can launch the kernel, so a search with another `fn` stores it.
     build = build_of(example["gemm"], sizes)
     tunepool.tune(len, [example["FAULTY"]], build=build, key="unlaunched", pool=cpu_pool)
     kernel = load(folder_of("len"))
-    assert (kernel.target.attrs["arch"], kernel.out_idx) == ("sm_90a", [2])
-    assert "wgmma" in kernel.get_kernel_source() and str(FAR) in kernel.get_kernel_source()
+    assert kernel.target.attrs["arch"] == "sm_90a"
+    assert kernel.out_idx == [2]
+    assert "wgmma" in kernel.get_kernel_source()
+    assert str(FAR) in kernel.get_kernel_source()
 
 
 @pytest.mark.gpu
 @needs_nvcc
-def test_the_example_survives_its_planted_config_and_is_stored():
+def test_the_example_survives_its_faulting_config_and_is_stored():
     for stored in (False, True):
         process = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True, timeout=PATIENCE)
         assert process.returncode == 0, process.stderr
@@ -371,8 +423,10 @@ def test_the_example_survives_its_planted_config_and_is_stored():
 @needs_nvcc
 @pytest.mark.parametrize("timer", ["events", "graph"])
 def test_on_a_gpu_unwritten_outputs_are_caught_by_either_timer(gpu_pool, timer):
-    x, check = torch.rand(64, device="cuda"), tunepool.Check(lambda x: x * 2)
-    options = {"fixed": {"n": 64}, "check": check, "timer": timer, "pool": gpu_pool}
-    kernel, result = tune(run_cell(LAZY)["double"], [SOUND, UNFINISHED], (x,), **options)
+    x = torch.rand(64, device="cuda")
+    check = tunepool.Check(lambda x: x * 2)
+    factory = run_cell(LAZY)["double"]
+    space = [CORRECT, UNFINISHED]
+    kernel, result = tune(factory, space, (x,), fixed={"n": 64}, check=check, timer=timer, pool=gpu_pool)
     assert statuses(result) == ["ok", "wrong_result"]
     assert torch.equal(kernel(x), x * 2)

@@ -1,4 +1,4 @@
-"""cuTile as a kernel language. Its front ends are in `tunepool.compat`."""
+"""The cuTile adapter, which makes a cuTile kernel's launch a workload. Its front ends are in `tunepool.compat`."""
 
 import functools
 import linecache
@@ -13,10 +13,11 @@ import cuda.tile as ct
 import torch
 from cuda.tile._cext import default_tile_context
 
-if tuple(map(int, re.findall(r"\d+", ct.__version__)[:2])) < (1, 7):  # before its internals are imported
+# The version is checked before `cutile_binary` imports internals that an older cuTile lacks.
+if tuple(map(int, re.findall(r"\d+", ct.__version__)[:2])) < (1, 7):
     raise ImportError(f"tunepool needs cuda-tile 1.7 or later, and this is {ct.__version__}")
 
-from tunepool.adapters import cutile_binary as binary
+from tunepool.adapters import cutile_binary
 from tunepool.adapters.cutile_binary import CompileRequest, KernelSpec
 from tunepool.protocol.types import Blob, Builder, Compile, Target, digest
 from tunepool.runtime.build import build_files_in, build_from_files, build_to_files, pack_for_build
@@ -33,8 +34,8 @@ from tunepool.workloads.kernel import ConfigLaunch, KernelWorkload, RecordedKern
 class CuTileWorkload(KernelWorkload):
     """A cuTile workload is one launch of a `cuda.tile.kernel`, or of another such kernel for each config."""
 
-    widest_kernel: Any  # the kernel, or of several the one that takes the most arguments
-    kernels: Mapping[int, Any] = field(default_factory=dict)  # by the ids of the configs that have their own
+    widest_kernel: Any  # if there are several kernels, the one that takes the most arguments
+    kernels: Mapping[int, Any] = field(default_factory=dict)  # by `id(config)`, if each config has its own
 
     reports_formats = False
     compile_errors = (ct.TileError,)
@@ -71,11 +72,11 @@ class CuTileWorkload(KernelWorkload):
     def recorder(self, target: Target | None) -> Callable[[ConfigLaunch], RecordedKernel]:
         assert target is not None
         code_id_of = functools.cache(_code_id)
-        search = uuid.uuid4().hex  # no other search may share these compiles: see `CompileRequest.is_source_of`
+        search_id = uuid.uuid4().hex  # no other search may share these compiles: see `CompileRequest.is_source_of`
 
         def record(launch: ConfigLaunch) -> RecordedKernel:
             kernel = self._kernel_of(launch.config)
-            return _RecordedCuTileKernel(kernel, code_id_of(kernel._pyfunc), launch, target, search)
+            return _RecordedCuTileKernel(kernel, code_id_of(kernel._pyfunc), launch, target, search_id)
 
         return record
 
@@ -83,36 +84,37 @@ class CuTileWorkload(KernelWorkload):
         return tuple(map_leaves(_as_tensor, args))
 
     def with_hints(self, config: object, hints: dict[str, Any]) -> Any:
-        return _cached_kernel(KernelSpec.of(self._kernel_of(config), hints))
+        return _cached_kernel(KernelSpec.from_kernel(self._kernel_of(config), hints))
 
     def launch(self, kernel: Any, grid: Any, args: tuple[Any, ...]) -> None:
-        binary.launch(kernel, grid, args)
+        cutile_binary.launch(kernel, grid, args)
 
     def _kernel_of(self, config: object) -> Any:
         return self.kernels.get(id(config), self.kernel)
 
 
 class _RecordedCuTileKernel(RecordedKernel):
-    """A recorded cuTile kernel has the signature that cuTile's own dispatcher chose."""
+    """A recorded cuTile kernel is one config's launch, with the signature that cuTile's own dispatcher has chosen."""
 
-    def __init__(self, kernel: Any, code_id: str, launch: ConfigLaunch, target: Target, search: str) -> None:
+    def __init__(self, kernel: Any, code_id: str, launch: ConfigLaunch, target: Target, search_id: str) -> None:
         hints = {name: value for name, value in launch.kwargs.items() if name not in ("grid", "warmup")}
-        self._spec = KernelSpec.of(kernel, hints)
+        self._spec = KernelSpec.from_kernel(kernel, hints)
         self._grid = tuple(map(operator.index, launch.kwargs["grid"]))
         self._args = launch.args
         self._arg_names = _arg_names(kernel)
         self._request = CompileRequest.for_launch(self._spec, launch.args)
         self._target = target
-        self.identity = code_id, self._spec.hints, self._request.symbol
-        self.extent = launch.args, self._grid
-        self._artifact = digest(fingerprint(self.identity), search)
+        self.identity = (code_id, self._spec.hints, self._request.symbol)
+        self.extent = (launch.args, self._grid)
+        self._artifact = digest(fingerprint(self.identity), search_id)
 
     def runnable(self) -> Runnable:
-        return binary.Launch(self._spec, self._artifact, self._grid, self._args)
+        return cutile_binary.Launch(self._spec, self._artifact, self._grid, self._args)
 
     def compiles(self) -> tuple[Compile, ...]:
         request = pack_for_build((self._request, self._target), f"the kernel {self._spec.function.__name__}")
-        return (Compile(self._artifact, Builder.PYTHON, pack_for_build(binary.build, "build"), request),)
+        build = pack_for_build(cutile_binary.build, "build")
+        return (Compile(self._artifact, Builder.PYTHON, build, request),)
 
     def description(self) -> tuple[str, Mapping[str, object]]:
         arguments = dict(zip(self._arg_names, self._args, strict=False))
@@ -128,21 +130,25 @@ class _RecordedCuTileKernel(RecordedKernel):
         return "the kernel compiles to other code in this process than it did in a compile worker"
 
     def load(self, files: FolderContents) -> Any:
-        return self._spec.over(build_from_files(build_files_in(files)), may_compile=True)
+        return self._spec.precompiled_kernel(build_from_files(build_files_in(files)), may_compile=True)
 
 
 def kernels_of(kernel: Any, configs: Sequence[Any]) -> tuple[Any, dict[int, Any]]:
-    """Return `widest_kernel` and `kernels` for a `CuTileWorkload`. `kernel` may be a function that gives a config's."""
+    """Return the fields `widest_kernel` and `kernels` of a `CuTileWorkload`.
+
+    `kernel` is a cuTile kernel, or a function that returns one for a config.
+    """
     if isinstance(kernel, ct.kernel):
         return kernel, {}
-    is_tritons = hasattr(kernel, "warmup")
-    if is_tritons or not callable(kernel):
+    is_a_triton_kernel = hasattr(kernel, "warmup")
+    if is_a_triton_kernel or not callable(kernel):
         raise TypeError(f"kernel must be under @cuda.tile.kernel, or give such a one for a config, not {kernel!r}")
     kernels = {id(config): kernel(config) for config in configs}
     for each in kernels.values():
         if not isinstance(each, ct.kernel):
             raise TypeError(f"kernel(config) must give a function under @cuda.tile.kernel, not {each!r}")
-    return max(kernels.values(), key=lambda each: len(_arg_names(each))), kernels
+    widest_kernel = max(kernels.values(), key=lambda each: len(_arg_names(each)))
+    return widest_kernel, kernels
 
 
 def compiler_timeout() -> float | None:
@@ -157,17 +163,21 @@ def _arg_names(kernel: Any) -> Sequence[str]:
 @functools.lru_cache(maxsize=1024)
 def _cached_kernel(spec: KernelSpec) -> Any:
     """Return the same kernel for the same spec, since each new kernel would compile again."""
-    return spec.kernel()
+    return spec.new_kernel()
 
 
 def _code_id(function: Any) -> str:
-    """Return a function's fingerprint, with its annotations and, if it is installed, the text of its file."""
+    """Return the hash of a function, of its annotations and, if it is installed, of the text of its file.
+
+    A fingerprint alone leaves out annotations, and knows an installed function only by its name and version.
+    """
     text = "" if is_local(function.__module__) else "".join(linecache.getlines(function.__code__.co_filename))
     # cuTile's own version is left out, since `compiler_id` has it.
-    return fingerprint((function, binary.annotations(function), text), known=["cuda.tile"])
+    return fingerprint((function, cutile_binary.resolved_annotations(function), text), known=["cuda.tile"])
 
 
 def _as_tensor(value: Any) -> Any:
+    """Return torch's view of another library's array, and any other value as it is."""
     if isinstance(value, torch.Tensor | type):
         return value
     if hasattr(value, "__dlpack__"):

@@ -1,4 +1,7 @@
-"""The seam to cuTile's internals: a launch's signature, its compile for a named GPU, and a kernel over the cubin."""
+"""The seam to cuTile's internals, which finds a launch's signature, compiles it for a GPU, and launches the cubin.
+
+Compile workers import this file, and they do without torch. So torch is imported only where a kernel is launched.
+"""
 
 import dataclasses
 import functools
@@ -24,91 +27,110 @@ from tunepool.runtime.build import Files, TooLarge, build_target, result_of_buil
 from tunepool.runtime.host import env
 from tunepool.runtime.host.files import worker_folder
 
-if TYPE_CHECKING:  # a compile worker does without torch
+if TYPE_CHECKING:
     from tunepool.runtime.payload.entries import Work
 
-_GRID_LIMITS = 2**24 - 1, *GRID_LIMITS[1:]  # the first is cuTile's own
-_CUBIN, _SYMBOL, _ARCH, _BYTECODE = "kernel.cubin", "symbol.txt", "arch.txt", "bytecode.txt"
+_GRID_LIMITS = (2**24 - 1, *GRID_LIMITS[1:])  # cuTile has a lower limit than CUDA along x
+
+# These are the files of one compile. A winner's folder keeps them.
+_CUBIN = "kernel.cubin"
+_SYMBOL = "symbol.txt"
+_ARCH = "arch.txt"
+_BYTECODE = "bytecode.txt"
 
 
 @dataclass(frozen=True)
 class KernelSpec:
-    """A kernel, in a form that can be pickled and fingerprinted."""
+    """A kernel spec is a cuTile kernel's function and compiler hints. Unlike the kernel, it can be pickled."""
 
     function: Any
-    hints: tuple[tuple[str, Any], ...]  # a `ByTarget` as pairs
+    hints: tuple[tuple[str, Any], ...]  # they are part of stored ids, with each `ByTarget` as a tuple of pairs
 
     @classmethod
-    def of(cls, kernel: Any, hints: Mapping[str, Any]) -> "KernelSpec":
+    def from_kernel(cls, kernel: Any, hints: Mapping[str, Any]) -> "KernelSpec":
+        """Return the spec of a kernel, with these hints in place of its own."""
         options = vars(dataclasses.replace(kernel._compiler_options, **hints))
-        return cls(kernel._pyfunc, tuple((name, _plain(value)) for name, value in options.items()))
+        return cls(kernel._pyfunc, tuple((name, _encode_hint(value)) for name, value in options.items()))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrived, (self.function, self.hints, annotations(self.function))
+        return _unpickle_spec, (self.function, self.hints, resolved_annotations(self.function))
 
-    def kernel(self, kind: Any = ct.kernel) -> Any:
-        hints = {name: ct.ByTarget(**dict(each)) if type(each) is tuple else each for name, each in self.hints}
-        return kind(self.function, **hints)
+    def new_kernel(self, kernel_class: Any = ct.kernel) -> Any:
+        """Return a new kernel, which has compiled nothing yet."""
+        hints = {name: _decode_hint(value) for name, value in self.hints}
+        return kernel_class(self.function, **hints)
 
-    def over(self, files: Files, *, may_compile: bool) -> Any:
-        kernel = self.kernel(_Preloaded)
-        kernel.files, kernel.may_compile = files, may_compile
+    def precompiled_kernel(self, files: Files, *, may_compile: bool) -> Any:
+        """Return a kernel that launches the cubin in these files. With `may_compile`, other signatures work too."""
+        kernel = self.new_kernel(_PrecompiledKernel)
+        kernel.files = files
+        kernel.may_compile = may_compile
         return kernel
 
 
 @dataclass(frozen=True)
 class CompileRequest:
-    """All that a compile depends on, but for the GPU."""
+    """A compile request has everything that a compile depends on, except the GPU."""
 
     spec: KernelSpec
     parameters: tuple[Any, ...]
-    convention: str
-    version: str
+    calling_convention: str
+    cutile_version: str
 
     @classmethod
     def for_launch(cls, spec: KernelSpec, args: tuple[Any, ...]) -> "CompileRequest":
-        """cuTile's own dispatcher decides on the signature, and is stopped before it compiles."""
+        """Let cuTile's own dispatcher choose the signature for these arguments, and stop it before it compiles."""
         try:
-            launch(spec.kernel(_Trap), (1,), args)
-        except _Wanted as wanted:
-            return cls(spec, wanted.signature.parameters, wanted.signature.calling_convention.code, ct.__version__)
+            launch(spec.new_kernel(_SignatureProbe), (1,), args)
+        except _SignatureChosen as chosen:
+            signature = chosen.signature
+            return cls(spec, signature.parameters, signature.calling_convention.code, ct.__version__)
         raise AssertionError("a new kernel was launched without a compile")
 
     @property
     def signature(self) -> Any:
-        return KernelSignature(self.parameters, CallingConvention.from_code(self.convention))
+        return KernelSignature(self.parameters, CallingConvention.from_code(self.calling_convention))
 
     @property
     def symbol(self) -> str:
-        return _symbol(self.spec.function, self.signature)
+        return _mangled_symbol(self.spec.function, self.signature)
 
-    def bytecode(self, arch: int, version: int) -> bytes:
-        """Its version, and a digest that leaves out files and lines. That takes cuTile's front end, and no compiler."""
-        get_function_hir.cache_clear()  # it keeps a function's globals as they first were
-        kernel = self.spec.kernel()
+    def bytecode_id(self, arch: int, bytecode_version: int) -> bytes:
+        """Return the bytecode's version, and a digest of the bytecode without its file names and line numbers.
+
+        This runs cuTile's front end, but not its compiler.
+        """
+        get_function_hir.cache_clear()  # the cache keeps a function's globals as they first were
+        kernel = self.spec.new_kernel()
         traced = _compile._IrKeeper(
             ann_func=kernel._annotated_function,
             func_hir=get_function_hir(kernel._pyfunc, mode=HirMode.ENTRY_POINT),
             signatures=[self.signature.with_mangled_symbol(kernel._pyfunc.__name__)],
-            bytecode_version=BytecodeVersion(version),
-            sm_arch=_compile.format_sm_arch(*divmod(arch, 10)),
+            bytecode_version=BytecodeVersion(bytecode_version),
+            sm_arch=_compile.format_sm_arch(*_compute_capability(arch)),
             log_cutile_ir=False,
             keep_all=False,
         )
-        code = _compile._get_bytecode(traced, kernel._compiler_options, anonymize_debug_info=True).bytecode
-        return f"{version} {digest(code.hex())}".encode()
+        bytecode = _compile._get_bytecode(traced, kernel._compiler_options, anonymize_debug_info=True).bytecode
+        return f"{bytecode_version} {digest(bytecode.hex())}".encode()
 
     def is_source_of(self, files: Files) -> bool:
-        """cuTile evaluates any Python as it compiles, and a fingerprint cannot follow all of it."""
+        """Return whether this process makes the bytecode from which these files were compiled.
+
+        The stored id cannot show that: cuTile evaluates any Python as it compiles, and no fingerprint follows it all.
+        """
+        stored = files[_BYTECODE]
+        arch = int(files[_ARCH])
+        bytecode_version = int(stored.split()[0])
         try:
-            return self.bytecode(int(files[_ARCH]), int(files[_BYTECODE].split()[0])) == files[_BYTECODE]
-        except ct.TileError:  # it did compile then, and the next search will report this
+            return self.bytecode_id(arch, bytecode_version) == stored
+        except ct.TileError:  # the kernel did compile once, so it has changed, and the next search reports this error
             return False
 
 
 @dataclass(frozen=True)
 class Launch:
-    """A job's entry."""
+    """A launch is the `Runnable` of one config: it launches that config's cubin in a device worker."""
 
     spec: KernelSpec
     artifact: str
@@ -116,11 +138,12 @@ class Launch:
     args: tuple[Any, ...]
 
     def bind(self, shared: Any, args: Sequence[Any], artifacts: Mapping[str, Blob]) -> "Work":
-        _own_folder()
+        _use_the_workers_folder()
         for axis, size, limit in zip("xyz", self.grid, _GRID_LIMITS, strict=False):
             if size > limit:
                 raise TooLarge(f"the grid has {size} blocks along its {axis} axis, and the limit is {limit}")
-        kernel = self.spec.over(result_of_build(artifacts[self.artifact].data), may_compile=False)
+        files = result_of_build(artifacts[self.artifact].data)
+        kernel = self.spec.precompiled_kernel(files, may_compile=False)
 
         def work() -> nullcontext[None]:
             launch(kernel, self.grid, self.args)
@@ -129,85 +152,118 @@ class Launch:
         return work
 
 
-def annotations(function: Any) -> dict[str, Any]:
-    """Those in quotes may name globals that do not travel with the function."""
+def resolved_annotations(function: Any) -> dict[str, Any]:
+    """Return a function's annotations as values. One in quotes may name a global that does not travel with it."""
     return typing.get_type_hints(function, include_extras=True)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], args: tuple[Any, ...]) -> None:
+    """Launch a kernel on torch's current stream."""
     import torch
 
     ct.launch(torch.cuda.current_stream().cuda_stream, grid, kernel, args)
 
 
 def build(request: CompileRequest) -> Files:
-    target, folder = build_target(), _own_folder()
+    """Compile a kernel in a compile worker, for the GPU of the search."""
+    target = build_target()
     assert target is not None
-    if request.version != ct.__version__:
-        raise ImportError(f"the caller has cuda-tile {request.version}, and this compile worker {ct.__version__}")
-    # The pool keeps the deadline, and ends the compiler with its children.
+    folder = _use_the_workers_folder()
+    if request.cutile_version != ct.__version__:
+        raise ImportError(
+            f"the caller has cuda-tile {request.cutile_version}, and this compile worker {ct.__version__}"
+        )
+    # cuTile needs no timeout, since the pool keeps the deadline and ends the compiler with its children.
     config = dataclasses.replace(default_tile_context.config, temp_dir=str(folder), compiler_timeout_sec=None)
     folder.mkdir(parents=True, exist_ok=True)
     try:
         version = _compile._get_max_supported_bytecode_version(str(folder), allow_dev=_compile.dev_features_enabled())
-        bytecode, compile_here = request.bytecode(target.arch, int(version)), request.spec.kernel()._compile
-        cubin, symbol, _, libraries = compile_here(
-            request.signature, TileContext(config=config), divmod(target.arch, 10)
-        )
+        bytecode_id = request.bytecode_id(target.arch, int(version))
+        kernel = request.spec.new_kernel()
+        capability = _compute_capability(target.arch)
+        cubin, symbol, _, libraries = kernel._compile(request.signature, TileContext(config=config), capability)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
     if libraries:
         raise NotImplementedError(f"a kernel that needs {libraries[0].__name__} cannot run in a process of its own")
     return Files(
-        {_CUBIN: bytes(cubin), _SYMBOL: symbol.encode(), _ARCH: str(target.arch).encode(), _BYTECODE: bytecode}
+        {
+            _CUBIN: bytes(cubin),
+            _SYMBOL: symbol.encode(),
+            _ARCH: str(target.arch).encode(),
+            _BYTECODE: bytecode_id,
+        }
     )
 
 
 @functools.cache
-def _own_folder() -> Path:
-    """cuTile makes one on import and leaves it to `atexit`, which no worker lives to see."""
-    scratch = worker_folder()
-    assert scratch is not None
+def _use_the_workers_folder() -> Path:
+    """Have cuTile keep its temporary files in the worker's own folder, and return a place there for our compiles.
+
+    cuTile makes a folder when it is imported, and leaves its removal to `atexit`, which never runs in a worker.
+    """
+    folder = worker_folder()
+    assert folder is not None
     if "CUDA_TILE_TEMP_DIR" not in env.compiler_settings():
         shutil.rmtree(default_tile_context.config.temp_dir, ignore_errors=True)
-        default_tile_context.config.temp_dir = scratch  # a later job may use cuTile by itself
-    return Path(scratch, "cutile")
+        default_tile_context.config.temp_dir = folder  # a later job may use cuTile by itself
+    return Path(folder, "cutile")
 
 
-def _arrived(function: Any, hints: tuple[tuple[str, Any], ...], resolved: dict[str, Any]) -> KernelSpec:
-    function.__annotations__ = resolved
+def _unpickle_spec(function: Any, hints: tuple[tuple[str, Any], ...], annotations: dict[str, Any]) -> KernelSpec:
+    function.__annotations__ = annotations
     return KernelSpec(function, hints)
 
 
-def _plain(hint: Any) -> Any:
+def _encode_hint(hint: Any) -> Any:
+    """Return a `ByTarget` as a tuple of pairs, and any other hint as it is."""
     if not isinstance(hint, ct.ByTarget):
         return hint
-    return *sorted(hint._by_target.items()), *([] if hint._default is UNSPECIFIED else [("default", hint._default)])
+    pairs = sorted(hint._by_target.items())
+    if hint._default is not UNSPECIFIED:
+        pairs.append(("default", hint._default))
+    return tuple(pairs)
 
 
-def _symbol(function: Any, signature: Any) -> str:
+def _decode_hint(value: Any) -> Any:
+    return ct.ByTarget(**dict(value)) if type(value) is tuple else value
+
+
+def _compute_capability(arch: int) -> tuple[int, int]:
+    """Return the major and minor version of an architecture: (9, 0) for 90."""
+    return divmod(arch, 10)
+
+
+def _mangled_symbol(function: Any, signature: Any) -> str:
     return str(signature.with_mangled_symbol(function.__name__).symbol)
 
 
-class _Wanted(Exception):
+class _SignatureChosen(Exception):
+    """This exception carries the signature out of cuTile's dispatcher."""
+
     def __init__(self, signature: Any) -> None:
         self.signature = signature
 
 
-class _Trap(ct.kernel):  # type: ignore[misc]
+class _SignatureProbe(ct.kernel):  # type: ignore[misc]
+    """A signature probe is a kernel that raises `_SignatureChosen` where another would compile."""
+
     def _compile(self, signature: Any, context: Any, compute_capability: Any = None) -> Any:
-        raise _Wanted(signature)
+        raise _SignatureChosen(signature)
 
 
-class _Preloaded(ct.kernel):  # type: ignore[misc]
+class _PrecompiledKernel(ct.kernel):  # type: ignore[misc]
+    """A precompiled kernel gives cuTile's dispatcher a compile worker's cubin, if that fits the launch."""
+
     files: Files
-    may_compile: bool
+    may_compile: bool  # for a launch that the cubin does not fit
 
     def _compile(self, signature: Any, context: Any, compute_capability: Any = None) -> Any:
-        wanted = _symbol(self._pyfunc, signature), tuple(compute_capability or get_compute_capability())
-        held = self.files[_SYMBOL].decode(), divmod(int(self.files[_ARCH]), 10)
-        if wanted == held:
-            return self.files[_CUBIN], held[0], None, ()
+        symbol = self.files[_SYMBOL].decode()
+        compiled_as = (symbol, _compute_capability(int(self.files[_ARCH])))
+        needed = (_mangled_symbol(self._pyfunc, signature), tuple(compute_capability or get_compute_capability()))
+        if needed == compiled_as:
+            return self.files[_CUBIN], symbol, None, ()
         if not self.may_compile:
-            raise RuntimeError(f"the launch needs {wanted}, but was compiled as {held}")
+            raise RuntimeError(f"the launch needs {needed}, but was compiled as {compiled_as}")
         return super()._compile(signature, context, compute_capability)

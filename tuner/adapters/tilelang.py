@@ -1,4 +1,4 @@
-"""Tuning a TileLang kernel factory over its parameters."""
+"""The TileLang adapter, which tunes a kernel factory over its parameters."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -26,6 +26,23 @@ except ImportError as error:
 
 __all__ = ["Tuned", "load", "tune"]
 
+# `tune` passes these options of `tunepool.tune` on. `Options` has further fields, which are not public.
+_OPTIONS = (
+    "check",
+    "baseline",
+    "strategy",
+    "max_trials",
+    "time_budget",
+    "seed",
+    "timer",
+    "race",
+    "timeout",
+    "compile_timeout",
+    "gpu",
+    "force",
+    "pool",
+)
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class TileLangWorkload(CallableWorkload):
@@ -41,7 +58,7 @@ class TileLangWorkload(CallableWorkload):
 
 
 class Tuned(NamedTuple):
-    """This is the winning kernel, with the result of its search."""
+    """A `Tuned` is the winning kernel, with the result of its search."""
 
     kernel: Any  #: the winner, a `tilelang.JITKernel`
     result: Result
@@ -62,24 +79,27 @@ def tune(
     """Find the config for which the kernel of `factory(**fixed, **config)` is fastest on `args`, and store it.
 
     Args:
-        factory: returns a `T.prim_func`, or is under `@tilelang.jit`, in either style.
+        factory: a function that returns a `T.prim_func`, or one under `@tilelang.jit`, lazy or eager.
         space: as for `tunepool.tune`. Each config is a dict of the factory's arguments.
         args: what the kernel is called with.
         fixed: the factory's other arguments.
         out_idx, pass_configs, compile_flags: as for `tilelang.compile`, on top of those of the decorator.
         key: names what the code does not show, such as the version of a header that the kernel includes.
-        options: the other options of `tunepool.tune`, but for `build`.
+        options: the other options of `tunepool.tune`, except `build`.
 
     Raises:
         NoValidConfig: every config failed.
     """
-    source = Factory(factory, {} if fixed is None else fixed, args)
-    build = Build(source, out_idx, pass_configs, compile_flags, key)
-    full_key = source.fixed if key is None else (key, source.fixed)
+    for name in options:
+        if name not in _OPTIONS:
+            raise TypeError(f"tune() got an unexpected keyword argument {name!r}")
+    kernel_factory = Factory(factory, {} if fixed is None else fixed, args)
+    build = Build(kernel_factory, out_idx, pass_configs, compile_flags, key)
+    full_key = kernel_factory.fixed if key is None else (key, kernel_factory.fixed)
     search_options = Options.from_keywords(**options)
     with outside_torch_modes():
         workload = TileLangWorkload(
-            fn=tilelang_kernel.launcher(source.name),
+            fn=tilelang_kernel.launcher(kernel_factory.name),
             args=args,
             build=build,
             key=full_key,
@@ -91,9 +111,9 @@ def tune(
 
 
 def load(folder: str | os.PathLike[str]) -> Any:
-    """The `tilelang.JITKernel` in a winner's folder. That takes neither the factory nor a compiler."""
+    """Return the `tilelang.JITKernel` in a winner's folder. This needs neither the factory nor a compiler."""
     names = {name for name in os.listdir(folder) if not name.startswith(".")}
     files = winners.verified_files(f"the winner's folder {folder}", names, lambda name: Path(folder, name).read_bytes())
-    if not any(name.endswith(tilelang_kernel.OPTIONS) for name in files):
+    if not any(name.endswith(tilelang_kernel.OPTIONS_FILE) for name in files):
         raise ValueError(f"the winner in {folder} is no TileLang kernel")
     return tilelang_kernel.from_files(build_from_files(build_files_in(files)))

@@ -1,4 +1,4 @@
-"""The `build` of a TileLang search: from a config to its kernel's files, without a GPU."""
+"""The `build` of a TileLang search, which compiles a config to its kernel's files without a GPU."""
 
 import contextlib
 import importlib
@@ -22,22 +22,27 @@ from tunepool.protocol.types import Target, digest
 from tunepool.runtime.build import Files, TooLarge, build_target
 from tunepool.runtime.payload.fingerprint import fingerprint
 
-_OWN_PASS_CONFIGS = "__pass_configs__"  # in a config, as for TileLang's autotuner
-# Of each kind of target, the one that compiles and links without a device.
+_OWN_PASS_CONFIGS = "__pass_configs__"  # a config may have its own under this name, as in TileLang's autotuner
+# For each kind of target, this is the execution backend that compiles and links without a device.
 _BACKENDS = {"cuda": "tvm_ffi", "c": "cython"}
 _CALLBACKS = ("tilelang_callback_cuda_postproc", "tilelang_callback_c_host_postproc")
 _MOST_THREADS = 1024
-_PROGRAM = "program.txt"
+_PROGRAM_FILE = "program.txt"  # it has a digest of the program that the factory made
 
 
 class _Cache(BinaryCache):  # type: ignore[misc]
-    """Entries in TileLang's cache folder. The keys of its own leave out the C++ compiler and nvcc's variables."""
+    """This cache keeps builds in TileLang's cache folder.
 
-    cache_root_dir = cache_format = binary_kind = "tunepool"
+    TileLang's own cache is not used, since its keys leave out the C++ compiler and nvcc's variables.
+    """
+
+    cache_root_dir = "tunepool"
+    cache_format = "tunepool"
+    binary_kind = "tunepool"
 
 
 class Build:
-    """Its attributes travel, and are the search's identity."""
+    """A build compiles one config of a factory. It is made in the caller, and called in the compile workers."""
 
     def __init__(
         self,
@@ -50,77 +55,104 @@ class Build:
         for name in _CALLBACKS:
             if tvm.get_global_func(name, allow_missing=True) is not None:
                 raise ValueError(f"{name} is registered in this process, and would not reach the compile workers")
-        given = factory.options
-        out_idx = given.get("out_idx") if out_idx is None else out_idx
-        self._factory, self._key = factory, fingerprint(key, contents=True)
+        jit_options = factory.options
+        if out_idx is None:
+            out_idx = jit_options.get("out_idx")
+        # Stored ids hash the names and values of these attributes, so none may be added, renamed or changed.
+        self._factory = factory
+        self._key = fingerprint(key, contents=True)
         self._out_idx = list(out_idx) if isinstance(out_idx, Sequence) else out_idx
-        self._pass_configs = normalize_pass_configs({**given.get("pass_configs", {}), **(pass_configs or {})})
-        self._flags = [*_listed(given.get("compile_flags")), *_listed(compile_flags)]
-        self._target = _described(given.get("target", env.get_default_target()))
-        self._host = given.get("target_host")
-        self._backend = given.get("execution_backend", env.get_default_execution_backend())
-        self._version, self._toolchain = tilelang.__version__, tilelang_toolchain.identity()
+        self._pass_configs = normalize_pass_configs({**jit_options.get("pass_configs", {}), **(pass_configs or {})})
+        self._flags = [*_as_list(jit_options.get("compile_flags")), *_as_list(compile_flags)]
+        self._target = _target_as_dict(jit_options.get("target", env.get_default_target()))
+        self._host = jit_options.get("target_host")
+        self._backend = jit_options.get("execution_backend", env.get_default_execution_backend())
+        self._version = tilelang.__version__
+        self._toolchain = tilelang_toolchain.identity()
 
     def __call__(self, config: object) -> Files:
+        """Return the files of a config's kernel, from the cache or from a compile."""
         if not isinstance(config, Mapping):
             raise TypeError(f"a config must be a dict of the factory's arguments, not {type(config).__name__}")
         tilelang_kernel.require_version(self._version)
-        gpu, arguments = build_target(), dict(config)
+        gpu = build_target()
         target = self._target_for(gpu)
-        toolchain = tilelang_toolchain.identity(needed=("c++",) if gpu is None else ("c++", "nvcc"))
+        compilers = ("c++",) if gpu is None else ("c++", "nvcc")
+        toolchain = tilelang_toolchain.identity(required=compilers)
+        own_pass_configs = config.get(_OWN_PASS_CONFIGS, {})
         options = {
             "out_idx": self._out_idx,
             "target": target,
             "target_host": self._host,
             "execution_backend": _BACKENDS[target["kind"]],
-            "pass_configs": normalize_pass_configs({**self._pass_configs, **arguments.pop(_OWN_PASS_CONFIGS, {})}),
+            "pass_configs": normalize_pass_configs({**self._pass_configs, **own_pass_configs}),
             "compile_flags": self._flags or None,
         }
-        with tvm.target.Target(target), _no_questions_to_the_gpu():
-            function = self._factory.prim_func(arguments)
-        entry = fingerprint((program := _digest(function), options, gpu, toolchain, self._key))
+        with tvm.target.Target(target), _refuse_gpu_queries():
+            function = self._factory.prim_func(_factory_arguments(config))
+        program = _program_digest(function)
+
+        cache_key = fingerprint((program, options, gpu, toolchain, self._key))
         with contextlib.suppress(ValueError, OSError):  # a damaged entry is a miss
-            if cached := _Cache.load(entry, "files"):
+            cached = _Cache.load(cache_key, "files")
+            if cached:
                 return Files(msgpack.unpackb(cached))
-        with tilelang_toolchain.supervised(), _within_limits(gpu), patch.object(env, "is_cache_enabled", lambda: False):
+
+        with (
+            tilelang_toolchain.supervised(),
+            _check_limits_before_codegen(gpu),
+            patch.object(env, "is_cache_enabled", lambda: False),
+        ):
             files = tilelang_kernel.to_files(tilelang.compile(function, **options), target)
-        files[_PROGRAM] = program
-        _Cache.save(entry, "files", msgpack.packb(dict(files)))
+        files[_PROGRAM_FILE] = program
+        _Cache.save(cache_key, "files", msgpack.packb(dict(files)))
         return files
 
     def difference(self, config: Mapping[str, object], files: Files) -> str:
-        """How the factory's kernel in the caller differs from these files. No identity shows all that it reads."""
-        arguments = {name: value for name, value in config.items() if name != _OWN_PASS_CONFIGS}
+        """Return how the kernel that the factory makes in the caller differs from these files, or "" if it does not.
+
+        The stored id cannot show that, since no fingerprint has everything that a factory may read.
+        """
         try:
-            with tvm.target.Target(json.loads(files[tilelang_kernel.OPTIONS])["target"]):
-                program = _digest(self._factory.prim_func_in_the_caller(arguments))
+            target = json.loads(files[tilelang_kernel.OPTIONS_FILE])["target"]
+            with tvm.target.Target(target):
+                program = _program_digest(self._factory.prim_func_in_the_caller(_factory_arguments(config)))
         except Exception as error:
             return f"the factory raises {type(error).__name__} in this process: {error}"
-        same = program == files[_PROGRAM]
-        return "" if same else "the factory makes another kernel in this process than it did in a compile worker"
+        if program == files[_PROGRAM_FILE]:
+            return ""
+        return "the factory makes another kernel in this process than it did in a compile worker"
 
     def _target_for(self, gpu: Target | None) -> dict[str, Any]:
-        own = {"kind": "c"} if gpu is None else {"kind": "cuda", "arch": f"sm_{_architecture(gpu)}"}
-        if self._target.get("kind", own["kind"]) != own["kind"]:
-            raise ValueError(f"the target is {self._target['kind']!r}, but the pool's devices need {own['kind']!r}")
-        if self._backend not in ("auto", needed := _BACKENDS[own["kind"]]):
-            raise ValueError(f"execution_backend must be {needed!r} or 'auto' to be tuned, not {self._backend!r}")
-        return own | self._target
+        """Return TileLang's target for the pool's devices, with whatever the user's own target adds to it."""
+        target = {"kind": "c"} if gpu is None else {"kind": "cuda", "arch": f"sm_{_architecture(gpu)}"}
+        kind = target["kind"]
+        if self._target.get("kind", kind) != kind:
+            raise ValueError(f"the target is {self._target['kind']!r}, but the pool's devices need {kind!r}")
+        backend = _BACKENDS[kind]
+        if self._backend not in ("auto", backend):
+            raise ValueError(f"execution_backend must be {backend!r} or 'auto' to be tuned, not {self._backend!r}")
+        return target | self._target
 
 
-def _digest(function: Any) -> bytes:
+def _factory_arguments(config: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in config.items() if name != _OWN_PASS_CONFIGS}
+
+
+def _program_digest(function: Any) -> bytes:
     return digest(function.script(show_meta=True)).encode()
 
 
 def _architecture(gpu: Target) -> str:
+    """Return nvcc's name for the GPU's architecture, such as "90a"."""
     return str(nvcc.get_target_arch(divmod(gpu.arch, 10)))
 
 
-def _listed(flags: str | Sequence[str] | None) -> Sequence[str]:
+def _as_list(flags: str | Sequence[str] | None) -> Sequence[str]:
     return [flags] if isinstance(flags, str) else flags or []
 
 
-def _described(target: Any) -> dict[str, Any]:
+def _target_as_dict(target: Any) -> dict[str, Any]:
     if isinstance(target, str):
         return {} if target == "auto" else {"kind": target}
     if isinstance(target, Mapping):
@@ -129,31 +161,32 @@ def _described(target: Any) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _no_questions_to_the_gpu() -> Iterator[None]:
-    """Some of TileLang's would be answered with None."""
+def _refuse_gpu_queries() -> Iterator[None]:
+    """Make TileLang's queries of the GPU raise. In a process without a GPU, some of them would return None."""
 
     def refuse(*_: object) -> NoReturn:
         raise RuntimeError("the factory asks about the GPU, and a compile worker has none: pass the answer in fixed=")
 
-    names: dict[str, Any] = dict.fromkeys(("get_cuda_device_properties", "get_device_attribute"), refuse)
-    with patch.multiple(driver, **names), patch.multiple(driver.cuda_driver, **names):
+    queries: dict[str, Any] = dict.fromkeys(("get_cuda_device_properties", "get_device_attribute"), refuse)
+    with patch.multiple(driver, **queries), patch.multiple(driver.cuda_driver, **queries):
         yield
 
 
-def _within_limits(gpu: Target | None) -> contextlib.AbstractContextManager[object]:
-    """Check the lowered kernels before nvcc, which takes most of the time."""
-    lowering = importlib.import_module("tilelang.engine.lower")  # a function of its name hides it
-    generate = lowering.device_codegen
+def _check_limits_before_codegen(gpu: Target | None) -> contextlib.AbstractContextManager[object]:
+    """Have TileLang check the lowered kernels against the GPU's limits before nvcc, which takes most of the time."""
+    lowering = importlib.import_module("tilelang.engine.lower")  # a function of the same name hides the module
+    device_codegen = lowering.device_codegen
 
-    def checked(kernels: Any, context: object) -> object:
+    def check_and_generate(kernels: Any, context: object) -> object:
         if gpu is not None:
             _check_limits(kernels, gpu)
-        return generate(kernels, context)
+        return device_codegen(kernels, context)
 
-    return patch.object(lowering, "device_codegen", checked)
+    return patch.object(lowering, "device_codegen", check_and_generate)
 
 
 def _check_limits(kernels: Any, gpu: Target) -> None:
+    """Raise `TooLarge` if a kernel needs more shared memory or threads than a block may have."""
     for function in kernels.functions.values():
         shared = int(function.attrs.get("dyn_shared_memory_buf", 0))
         if shared > gpu.shared_memory:

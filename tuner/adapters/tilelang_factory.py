@@ -1,6 +1,7 @@
-"""A TileLang kernel factory, in a form that can be identified and sent to a compile worker.
+"""A TileLang kernel factory, in a form that can be fingerprinted and sent to a compile worker.
 
-TileLang compiles a function from its text, and evaluates annotations for which Python keeps no bytecode.
+A function's bytecode is not enough for either. TileLang compiles a function from its text, and evaluates annotations
+for which Python keeps no bytecode. So the syntax trees and the globals that annotations name are collected too.
 """
 
 import ast
@@ -27,41 +28,52 @@ _JIT_OPTIONS = ("out_idx", "target", "target_host", "execution_backend", "pass_c
 
 
 class Factory:
+    """A factory is the user's function that makes a kernel for a config, with its fixed arguments."""
+
     def __init__(self, function: Any, fixed: Mapping[str, object], args: object) -> None:
-        function = function._decorated() if isinstance(function, _DecoratedLater) else function
-        function = function.jit_impl if isinstance(function, AutoTuneImpl) else function
+        if isinstance(function, _DecoratedLater):
+            function = function._decorated()
+        if isinstance(function, AutoTuneImpl):
+            function = function.jit_impl
         if not callable(function) or isinstance(function, tilelang.JITKernel | tilelang.tvm.tirx.PrimFunc):
             raise TypeError(f"factory must be a function that makes a kernel, not {type(function).__name__}")
         if not isinstance(fixed, Mapping):
             raise TypeError(f"fixed must be a dict of the factory's arguments, not {type(fixed).__name__}")
-        decorated = isinstance(function, JITImpl)
-        self.name: str = getattr(function.func if decorated else function, "__name__", type(function).__name__)
-        self.options = _jit_options(function) if decorated else {}
+        is_jitted = isinstance(function, JITImpl)
+        named = function.func if is_jitted else function
+
+        # Stored ids hash the names and values of these attributes, so none may be added, renamed or changed.
+        self.name: str = getattr(named, "__name__", type(function).__name__)
+        self.options = _jit_options(function) if is_jitted else {}
         self.fixed = dict(fixed)
         self._function = function
-        self._inputs = _layouts(function.func.tensor_args, args) if decorated else {}
-        texts = _texts((function, self.fixed))
-        self._syntax = sorted(map(ast.dump, texts.values()))  # part of the identity
-        self._annotated = [
-            (each, _annotated_globals(each, texts[each])) for each in sorted(texts, key=lambda f: ast.dump(texts[f]))
-        ]
+        self._inputs = _meta_tensors(function.func.tensor_args, args) if is_jitted else {}
+        trees = _syntax_trees((function, self.fixed))
+        self._syntax = sorted(map(ast.dump, trees.values()))  # only the fingerprint reads it
+        functions = sorted(trees, key=lambda each: ast.dump(trees[each]))
+        self._annotated = [(each, _globals_in_annotations(each, trees[each])) for each in functions]
 
     def prim_func(self, config: Mapping[str, object]) -> Any:
-        """In a compile worker, where the functions are copies."""
+        """Return a config's `T.prim_func` in a compile worker, where the functions are copies that may be changed."""
         for function, values in self._annotated:
             function.__globals__.update(values)
-            if function.__module__ == "__main__":  # annotations in quotes would be looked up in the worker's own
-                function.__module__ = function.__globals__["__name__"] = "__script__"
-        return self._made_by(self._function, config)
+            if function.__module__ == "__main__":
+                # Annotations in quotes would be looked up in the worker's own `__main__`.
+                function.__module__ = "__script__"
+                function.__globals__["__name__"] = "__script__"
+        return self._call(self._function, config)
 
     def prim_func_in_the_caller(self, config: Mapping[str, object]) -> Any:
-        """A `@tilelang.jit` function would answer with what it has made before, and its copy has made nothing."""
-        return self._made_by(copy.copy(self._function), config)
+        """Return a config's `T.prim_func` as the factory makes it now, in the caller."""
+        # A `@tilelang.jit` function would answer from its cache. Its copy has an empty one.
+        return self._call(copy.copy(self._function), config)
 
-    def _made_by(self, function: Any, config: Mapping[str, object]) -> Any:
-        if twice := sorted(config.keys() & self.fixed.keys()):
-            raise TypeError(f"{', '.join(twice)} is both in fixed= and in the config")
-        made = getattr(function, "get_tir", function)(**self._inputs, **self.fixed, **config)
+    def _call(self, function: Any, config: Mapping[str, object]) -> Any:
+        given_twice = sorted(config.keys() & self.fixed.keys())
+        if given_twice:
+            raise TypeError(f"{', '.join(given_twice)} is both in fixed= and in the config")
+        make = getattr(function, "get_tir", function)  # a call of a `@tilelang.jit` function would also compile
+        made = make(**self._inputs, **self.fixed, **config)
         if not isinstance(made, tilelang.tvm.tirx.PrimFunc):
             raise TypeError(
                 f"{self.name} returned {type(made).__name__}, not a T.prim_func. "
@@ -70,8 +82,8 @@ class Factory:
         return made
 
 
-def _layouts(parameters: Mapping[str, object], args: object) -> dict[str, object]:
-    """The eager style reads its sizes off the tensors, whose values a compile worker has no use for."""
+def _meta_tensors(parameters: Mapping[str, object], args: object) -> dict[str, object]:
+    """Return the tensor arguments without their values. An eager factory needs them, but reads only their sizes."""
     values = args if isinstance(args, tuple | list) else ()
     return {
         name: torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
@@ -80,8 +92,8 @@ def _layouts(parameters: Mapping[str, object], args: object) -> dict[str, object
     }
 
 
-class _Survey(CodePickler):
-    """Finds the user's functions that travel with a value."""
+class _FunctionCollector(CodePickler):
+    """This pickler collects the user's functions that travel with a value."""
 
     def _attempt(self, value: object) -> Blob:
         self.functions: list[types.FunctionType] = []
@@ -93,22 +105,32 @@ class _Survey(CodePickler):
         return super().reducer_override(value)
 
 
-def _texts(value: object) -> dict[types.FunctionType, ast.FunctionDef]:
-    """Of the user's functions that a value reaches, also by way of annotations."""
-    texts: dict[types.FunctionType, ast.FunctionDef] = {}
-    while value:
-        (survey := _Survey()).pack(value, "the factory")
-        new = {each: text for each in survey.functions if each not in texts and (text := _definition(each))}
-        texts |= new
-        value = [_annotated_globals(*each) for each in new.items()]
-    return texts
+def _syntax_trees(value: object) -> dict[types.FunctionType, ast.FunctionDef]:
+    """Return the syntax trees of the user's functions that a value reaches, also by way of annotations."""
+    trees: dict[types.FunctionType, ast.FunctionDef] = {}
+    unvisited = value
+    while unvisited:
+        collector = _FunctionCollector()
+        collector.pack(unvisited, "the factory")
+        named_in_annotations = []
+        for function in collector.functions:
+            if function in trees:
+                continue
+            tree = _syntax_tree(function)
+            if tree is not None:
+                trees[function] = tree
+                named_in_annotations.append(_globals_in_annotations(function, tree))
+        unvisited = named_in_annotations
+    return trees
 
 
-def _definition(function: types.FunctionType) -> ast.FunctionDef | None:
-    """None for a lambda or a generated function, which TileLang cannot read either."""
+def _syntax_tree(function: types.FunctionType) -> ast.FunctionDef | None:
+    """Return a function's syntax tree, or None for a lambda or generated function, which TileLang cannot read."""
     try:
         text = inspect.getsource(function.__code__)
-        tree = ast.parse(f"if True:\n{text}" if text[:1].isspace() else text)
+        if text[:1].isspace():  # an indented definition parses only inside a block
+            text = f"if True:\n{text}"
+        tree = ast.parse(text)
     except (OSError, SyntaxError):
         return None
     found = next((node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)), None)
@@ -117,22 +139,26 @@ def _definition(function: types.FunctionType) -> ast.FunctionDef | None:
     return found
 
 
-def _annotated_globals(function: types.FunctionType, text: ast.FunctionDef) -> dict[str, object]:
-    return {name: function.__globals__[name] for name in _annotated_names(text) if name in function.__globals__}
+def _globals_in_annotations(function: types.FunctionType, tree: ast.FunctionDef) -> dict[str, object]:
+    return {name: function.__globals__[name] for name in _names_in_annotations(tree) if name in function.__globals__}
 
 
-def _annotated_names(text: ast.FunctionDef) -> Iterator[str]:
-    for node in ast.walk(text):
+def _names_in_annotations(tree: ast.FunctionDef) -> Iterator[str]:
+    for node in ast.walk(tree):
         if isinstance(node, ast.arg | ast.AnnAssign) and node.annotation is not None:
             yield from (part.id for part in ast.walk(node.annotation) if isinstance(part, ast.Name))
 
 
 class _DecoratedLater:
-    """A copy of a macro or a `@tilelang.jit` function. Decorating reads globals, which arrive after it."""
+    """This is a copy of a macro or a `@tilelang.jit` function, which applies its decorator when it is first used.
+
+    That cannot be done while it is unpickled: decorating reads the function's globals, which arrive after it.
+    """
 
     def __init__(self, decorator: Callable[..., Any], function: object, annotations: object) -> None:
+        # Stored ids cover this class, so neither these attributes nor what `__reduce__` returns may change.
         self._decorated = functools.cache(lambda: decorator(function))
-        self._parts = decorator, function, annotations  # the last only counts towards the identity
+        self._parts = (decorator, function, annotations)  # only the fingerprint reads the annotations
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         return self._decorated()(*args, **kwargs)
@@ -145,20 +171,26 @@ class _DecoratedLater:
 
 
 def _jit_options(decorated: Any) -> dict[str, Any]:
-    return {name: value for name in _JIT_OPTIONS if (value := getattr(decorated, name)) is not None}
+    """Return the options that a function's `@tilelang.jit` has set."""
+    options = {name: getattr(decorated, name) for name in _JIT_OPTIONS}
+    return {name: value for name, value in options.items() if value is not None}
 
 
-def _reduce(decorated: Any) -> tuple[Any, ...]:
+def _reduce_decorated(decorated: Any) -> tuple[Any, ...]:
+    """Pickle a macro or `@tilelang.jit` function by name if it is a library's, or else as a `_DecoratedLater`."""
+    # Stored ids hash what this returns, so it must not change.
     if isinstance(decorated, Macro):
-        decorator, function = macro, decorated.orig_func
+        decorator = macro
+        function = decorated.orig_func
     else:
-        decorator, function = functools.partial(tilelang.jit, **_jit_options(decorated)), decorated.func.orig_func
+        decorator = functools.partial(tilelang.jit, **_jit_options(decorated))
+        function = decorated.func.orig_func
     module = sys.modules.get(function.__module__)
     if not is_local(function.__module__) and getattr(module, function.__name__, None) is decorated:
         return getattr, (module, function.__name__)
     return _DecoratedLater, (decorator, function, function.__annotations__)
 
 
-# As they are, these hold compiled kernels, and generated code that names files and lines.
-copyreg.pickle(Macro, _reduce)
-copyreg.pickle(JITImpl, _reduce)
+# These two cannot travel as they are: they hold compiled kernels, and generated code that names files and lines.
+copyreg.pickle(Macro, _reduce_decorated)
+copyreg.pickle(JITImpl, _reduce_decorated)
