@@ -44,7 +44,7 @@ def store_problem(home: Path, number: int, configs: int, rng: random.Random) -> 
     winner = records[0].trial
     store = ProblemStore(home, problem)
     store.save(*(SaveRecord(problem, record) for record in records), SaveWinner(problem, "candidates", winner))
-    store.publish(winner, {"binary": rng.randbytes(BINARY_BYTES), "result.json": b"{}"})
+    store.save_winner_folder(winner, {"binary": rng.randbytes(BINARY_BYTES), "result.json": b"{}"})
     return problem
 
 
@@ -52,7 +52,7 @@ def lookup_ms(home: Path, problem: Problem, configs: int) -> float:
     began = time.perf_counter()
     store = ProblemStore(home, problem)
     stored = store.load(0)
-    published = store.published()
+    published = store.winner_folders()
     seconds = time.perf_counter() - began
     if len(stored.records) != configs or set(stored.winners.values()) != published.keys():
         sys.exit("A lookup did not find what was stored.")

@@ -230,15 +230,15 @@ class Status(str, enum.Enum):
     """A status says how a trial ended. Each member equals its string."""
 
     OK = "ok"
-    COMPILE_ERROR = "compile_error"
-    COMPILE_CRASH = "compile_crash"
+    COMPILE_ERROR = "compile_error"  # the compiler raised
+    COMPILE_CRASH = "compile_crash"  # the compiler died
     COMPILE_TIMEOUT = "compile_timeout"
-    TOO_LARGE = "too_large"
-    CRASHED = "crashed"
-    OUT_OF_BOUNDS = "out_of_bounds"
-    WRONG_RESULT = "wrong_result"
-    TIMEOUT = "timeout"
-    ERROR = "error"
+    TOO_LARGE = "too_large"  # it needs more shared memory, registers or threads than the device has
+    CRASHED = "crashed"  # a launch faulted
+    OUT_OF_BOUNDS = "out_of_bounds"  # it read or wrote outside its arguments
+    WRONG_RESULT = "wrong_result"  # its outputs failed the check
+    TIMEOUT = "timeout"  # a launch missed its deadline
+    ERROR = "error"  # it raised, or its worker was lost; the host may be the cause
     OUT_OF_MEMORY = "out_of_memory"
 
     @property

@@ -33,8 +33,8 @@ from tunepool.runtime.triton.launch import Hook, Hooks, Launch
 
 
 @dataclass(frozen=True)
-class RecordedCall:
-    """A recorded call is what one launch of a kernel would have compiled and run."""
+class DryRun:
+    """A dry run has what one launch of a kernel would have compiled and run."""
 
     launch: Launch
     specialization: Specialization | None  # None under Triton's interpreter
@@ -61,7 +61,7 @@ class Recorder:
         wrapper.fn = self._copy_wrappers(wrapped.fn)
         return wrapper
 
-    def record(self, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: Hooks) -> RecordedCall:
+    def record(self, args: tuple[Any, ...], kwargs: dict[str, Any], hooks: Hooks) -> DryRun:
         """Run the wrappers and the JIT up to the compile. `kwargs` holds the config's values, `grid` and `warmup`."""
         try:
             with without_traces():
@@ -82,7 +82,7 @@ class Recorder:
             specialization, key, grid = self._jit.run(jit_args, jit_kwargs, grid)
         grid = tuple(map(operator.index, grid))
         for_hooks = {} if hooks == Hooks() else self._named(args, kwargs) | {"grid": grid}
-        return RecordedCall(Launch(jit_args, jit_kwargs, grid, hooks, for_hooks), specialization, key)
+        return DryRun(Launch(jit_args, jit_kwargs, grid, hooks, for_hooks), specialization, key)
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self._kernel.arg_names, args, strict=False)) | kwargs

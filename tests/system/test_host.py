@@ -27,7 +27,7 @@ from tunepool.worker.node.host import cgroup_limits
 
 
 def processes_of(pool):
-    programs = [psutil.Process(each.pid) for each in pool._workers._running._processes.values()]
+    programs = [psutil.Process(each.pid) for each in pool._provider._running._processes.values()]
     return [*programs, *(child for program in programs for child in program.children(recursive=True))]
 
 

@@ -139,7 +139,7 @@ def a_search_loses_a_host(folder, cluster, hosts):
     with tunepool.Pool(["cpu", "cpu"], ray_address=cluster.address) as pool, ThreadPoolExecutor(1) as thread:
 
         def status():
-            return status_of(pool._workers._endpoint)
+            return status_of(pool._provider._endpoint)
 
         until(lambda: len(status().nodes) == 2)
         first = {node.name for node in status().nodes}

@@ -117,7 +117,7 @@ def test_exported_results_are_hits_elsewhere(home, tmp_path, monkeypatch):
         assert results(elsewhere, "import", archive) == {"imported": exported}
         assert without_folders(results(elsewhere, "show")) == without_folders(results(home, "show", *chosen))
     assert len(list(elsewhere.glob("winners/*/*"))) == 2
-    monkeypatch.setattr("tunepool.pool.local.LocalProcesses", lambda *_: pytest.fail("a pool was started"))
+    monkeypatch.setattr("tunepool.pool.local.PrivatePoolProcesses", lambda *_: pytest.fail("a pool was started"))
     assert search("plain", elsewhere, monkeypatch).cache_hit
 
 

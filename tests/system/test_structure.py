@@ -81,9 +81,9 @@ def callable_workload(x):
 
 
 def kernel_workload(x):
-    launches = LaunchSpec(grid_fn=lambda block: (1,), args_fn=lambda block: (x, 10, block))
+    convention = LaunchSpec(grid_fn=lambda block: (1,), args_fn=lambda block: (x, 10, block))
     return TritonWorkload(
-        fn=triton.jit(add_one), launches=launches, key="a value", origin="test", check=Check(), timing=Timing()
+        fn=triton.jit(add_one), convention=convention, key="a value", origin="test", check=Check(), timing=Timing()
     )
 
 

@@ -31,7 +31,7 @@ def test_f11_the_callers_current_device_is_chosen_by_uuid_at_each_search(tmp_pat
     subprocess.run(["cc", "-shared", "-xc", "-", "-o", tmp_path / "libcuda.so.1"], input=DRIVER, text=True, check=True)
     source = """
     import sys, types
-    from tunepool.client.pool import handle_for
+    from tunepool.pool.pool import handle_for
 
     for index in (0, 1):
         cuda = types.SimpleNamespace(is_initialized=lambda: True, current_device=lambda: index)

@@ -180,7 +180,7 @@ def test_a_search_goes_through_its_phases_in_order():
 
     pool.run(note_phase_and_finish_after_the_suspect)
     names = [phase.name for phase in phases]
-    assert names == ["ADDING", "ISOLATING", "ADDING", "SCREENING", "RACING", "DONE", "CLOSED"]
+    assert names == ["ADDING", "RUNNING_SUSPECT", "ADDING", "SCREENING", "RACING", "DONE", "CLOSED"]
     assert not search.open_batches
 
 

@@ -29,6 +29,7 @@ from tunepool.runtime.host import env
 from tunepool.runtime.triton.kernels import innermost_kernel, is_interpreted
 from tunepool.runtime.triton.launch import ZeroArguments
 from tunepool.search import fallback
+from tunepool.workloads import base
 
 if TYPE_CHECKING:
     from tunepool.search.crashes import CrashRecorder
@@ -80,7 +81,7 @@ class _BenchLoop:
     """A bench loop is a series of `_bench` calls, one for each config, which a single search answers."""
 
     configs: list[Config] | None = None  # None if the loop is a subclass's own, and so has configs of its own
-    launch: str = ""  # a hash of the arguments that `answer` is about
+    launch_hash: str = ""  # of the arguments that `answer` is about
     answer: _Answer | None = None
     failure: Exception | None = None  # of the search, which a subclass may have caught
 
@@ -149,7 +150,8 @@ def bench(tuner: Autotuner, /, *args: Any, config: Config, **kwargs: Any) -> Any
         try:
             call = _call_keyed_by_its_launch(tuner, args, kwargs)
         except Exception as error:
-            fallback.announce_once(tuner, tuner.base_fn.__name__, fallback.explain(error, _expected_errors(tuner)))
+            fallback.raise_unless_recoverable(error, _expected_errors(tuner))
+            fallback.announce_once(tuner, tuner.base_fn.__name__, fallback.describe(error))
         else:
             return _timing_of(config, call, state.loop)
         return _tritons("_bench")(tuner, *args, config=config, **kwargs)
@@ -247,9 +249,10 @@ def _search(call: _Call, configs: list[Config]) -> _Answer:
         except Exception as error:
             if search is not None and search.has_raised_in_a_launch:
                 raise  # Triton would have raised it too
+            fallback.raise_unless_recoverable(error, _expected_errors(call.tuner))
             _announce_last_resort(call, search, error)
             answer = None
-        answer = answer or _time_with_triton_alone(call, configs, search)
+        answer = answer or _last_resort_search(call, configs, search)
     finally:
         _under_way.kernels.pop()
     others = [config for config in state.prior_winners if config is not answer.winner]
@@ -267,7 +270,7 @@ def _new_search(call: _Call, configs: list[Config], prior_winners: list[Config])
 
     tuner = call.tuner
     options = (settings_of(tuner).options or DEFAULT_OPTIONS).for_one_search(configs)
-    launches = AutotunerCall(
+    convention = AutotunerCall(
         tuner=tuner,
         args=call.args,
         kwargs=call.kwargs,
@@ -276,11 +279,11 @@ def _new_search(call: _Call, configs: list[Config], prior_winners: list[Config])
         tritons_bench=_tritons("_bench"),
         expected_errors=_expected_errors(tuner),
     )
-    user_timer = launches.user_timer
+    user_timer = convention.user_timer
     # The user's own timer overrules `timer` and `race`, which `install` or a settings file may set for many kernels.
     timing = options.timing if user_timer is None else Timing(user_timer=user_timer)
     workload = TritonWorkload(
-        fn=tuner.fn, launches=launches, key=call.key, origin=DECORATOR, check=options.check, timing=timing
+        fn=tuner.fn, convention=convention, key=call.key, origin=DECORATOR, check=options.check, timing=timing
     )
     return Search(workload, Listed(configs), options, prior_winners=prior_winners)
 
@@ -289,7 +292,7 @@ def _run_search(search: "Search", configs: list[Config], is_nested: bool) -> _An
     from tunepool.workloads.kernel import timings_ms
 
     if is_nested:  # in a pool it could wait for the lock that the outer search holds
-        result = search.fall_back(fallback.FallbackReason("it is launched during its own search"))
+        result = search.fall_back(base.FallbackReason("it is launched during its own search"))
     else:
         result = search.run()
     by_position = {trial.position: timing for trial, timing in zip(result.trials, timings_ms(result), strict=True)}
@@ -300,16 +303,16 @@ def _run_search(search: "Search", configs: list[Config], is_nested: bool) -> _An
 
 
 def _announce_last_resort(call: _Call, search: "Search | None", error: Exception) -> None:
-    """Warn that even the fallback has failed, or raise the error if it is one that the program should get."""
-    cause = fallback.explain(error, _expected_errors(call.tuner))
+    """Warn that tunepool itself has failed, unless the fallback has just warned of the same error."""
+    cause = fallback.describe(error)
     reason = None if search is None else search.fallback_reason
     if reason is None:
         fallback.announce_once(call.tuner, call.name, cause)
-    elif reason.error != repr(error):
+    elif reason.unexpected_error != repr(error):
         fallback.announce(call.name, cause)
 
 
-def _time_with_triton_alone(call: _Call, configs: list[Config], search: "Search | None") -> _Answer:
+def _last_resort_search(call: _Call, configs: list[Config], search: "Search | None") -> _Answer:
     """Time the configs with nothing of tunepool's in the loop, but leave out those that are known to be bad."""
     known_bad = {} if search is None else search.known_bad
     timings = {config: list(FAILED_TIMING) for config in configs}
@@ -321,7 +324,10 @@ def _time_with_triton_alone(call: _Call, configs: list[Config], search: "Search 
 
 
 def _expected_errors(tuner: Autotuner) -> tuple[type[Exception], ...]:
-    """Return the errors that a program expects. With the decorator it knows of its daemon, and under `install` not."""
+    """Return the errors that are raised in place of causing a fallback.
+
+    A user of the decorator should see that their daemon is unreachable. A program under `install` should keep running.
+    """
     return (ConnectionError,) if "tunepool_options" in vars(tuner) else ()
 
 
@@ -371,7 +377,8 @@ def _watching_first_launch(call: _Call, answer: _Answer | None) -> Iterator[None
                 position = answer.configs.index(answer.winner)
                 stack.enter_context(answer.crashes.watching(position, answer.input_signature))
         except Exception as error:
-            cause = fallback.explain(error, _expected_errors(call.tuner))
+            fallback.raise_unless_recoverable(error, _expected_errors(call.tuner))
+            cause = fallback.describe(error)
             logger.warning("%s: a fault in its first launch would not be remembered: %s", call.name, cause)
         yield
 
@@ -461,7 +468,7 @@ def _call_keyed_by_its_launch(tuner: Autotuner, args: tuple[Any, ...], kwargs: d
 def _timing_of(config: Config, call: _Call, loop: _BenchLoop) -> Any:
     """Return a config's timing from the loop's search, which runs now unless it has covered this config and launch."""
     launch = call.key[-1]
-    if loop.answer is None or loop.launch != launch or config not in loop.answer.configs:
+    if loop.answer is None or loop.launch_hash != launch or config not in loop.answer.configs:
         configs = _likely_configs(call) if loop.configs is None else loop.configs
         is_listed = config in configs
         try:
@@ -473,7 +480,7 @@ def _timing_of(config: Config, call: _Call, loop: _BenchLoop) -> Any:
             if loop.configs is not None:
                 loop.failure = error
             raise
-        loop.launch = launch
+        loop.launch_hash = launch
     return loop.answer.timings.get(config, list(FAILED_TIMING))  # a budget may have left it untried
 
 

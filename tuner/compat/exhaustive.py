@@ -76,7 +76,7 @@ def exhaustive_search(
     workload = cutile.CuTileWorkload(
         widest_kernel=widest_kernel,
         kernels=kernels,
-        launches=spec,
+        convention=spec,
         key=None,
         origin=_ORIGIN,
         check=check,

@@ -22,8 +22,8 @@ from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.torch_modes import outside_torch_modes
 from tunepool.runtime.triton.kernels import innermost_kernel
 from tunepool.runtime.validation import check_seconds, plain_number
+from tunepool.search.sampled import MOST_READ
 from tunepool.search.search import Search
-from tunepool.search.selections import MOST_READ
 from tunepool.store.clearing import forget_problems
 from tunepool.store.store import Store
 from tunepool.strategies.space import Listed, SpaceLike, configs_of, iterable_of
@@ -194,7 +194,7 @@ def _launch(
     watch: AbstractContextManager[None] = nullcontext()
     if search is not None and search.crashes is not None:
         crashes = search.crashes
-        crashes.inputs_are_proven &= spec.launch_args_fn is None  # else the trials have run on other inputs
+        crashes.some_config_has_run &= spec.launch_args_fn is None  # else the trials have run on other inputs
         signature = signature_of(workload, args) if crashes.may_blame_inputs(position) else ""
         watch = crashes.watching(position, signature)
     with watch:
@@ -208,7 +208,7 @@ def _workload_of(kernel: Any, spec: LaunchSpec, check: Check | None) -> KernelWo
     if cutile is not None and isinstance(kernel, cutile.kernel):
         from tunepool.adapters.cutile import CuTileWorkload
 
-        return CuTileWorkload(widest_kernel=kernel, launches=spec, key=None, origin="", check=check, timing=Timing())
+        return CuTileWorkload(widest_kernel=kernel, convention=spec, key=None, origin="", check=check, timing=Timing())
     try:
         innermost = innermost_kernel(kernel)
     except TypeError:
@@ -218,7 +218,7 @@ def _workload_of(kernel: Any, spec: LaunchSpec, check: Check | None) -> KernelWo
         if isinstance(wrapper, Autotuner):
             raise TypeError("the kernel has an autotuner of its own: pass the function under it")
         wrapper = wrapper.fn
-    return TritonWorkload(fn=kernel, launches=spec, key=None, origin="", check=check, timing=Timing())
+    return TritonWorkload(fn=kernel, convention=spec, key=None, origin="", check=check, timing=Timing())
 
 
 def _origin(workload: KernelWorkload, key: object) -> str:

@@ -22,7 +22,7 @@ _FAR_LARGER = 4  # times as many configs
 class PendingSearch:
     """A PendingSearch is a search's place in the queue, which it keeps after admission and until it has ended."""
 
-    client: str
+    peer: str
     request: m.OpenSearch
     since: float  # what was stored before this time is ignored
     opened_at: float  # by the monotonic clock
@@ -67,7 +67,7 @@ class AdmissionQueue:
         pending = self.searches.get(message.search)
         if pending is None:
             return False  # it has failed meanwhile, and the client has been told
-        if pending.client != client:
+        if pending.peer != client:
             raise ProtocolError("that search is another client's")
         if isinstance(message, m.RegionContents):
             if len(message.contents) != len(pending.request.regions):
@@ -133,5 +133,5 @@ class AdmissionQueue:
         """Take out all of a client's searches, and release the bytes that it was charged."""
         self.queued_bytes -= self._bytes_by_client.pop(client, 0)
         for search, pending in list(self.searches.items()):
-            if pending.client == client:
+            if pending.peer == client:
                 self.remove(search, completed=False)

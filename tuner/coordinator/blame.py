@@ -20,7 +20,7 @@ class WorkerFailure:
     stalled: bool = False  # it missed the deadline for starting, importing or loading
     node_lost: bool = False  # it went down with its whole node
     uses_attempt: bool = True  # False if another client's work may have been the cause
-    edge: str = ""  # where the launch had guard pages, if it had any
+    guarded_edge: str = ""  # the side of an argument that had an unmapped page beside it in the last launch, if any
 
     @property
     def is_external(self) -> bool:
@@ -43,7 +43,7 @@ def diagnose_exit(
     if report is not None:
         detail = _with_output(report.outcome.detail, exited)
         outcome = Outcome(report.outcome.status, detail, exceptions=report.outcome.exceptions)
-        return WorkerFailure(outcome, report.job, edge=exited.edge)
+        return WorkerFailure(outcome, report.job, guarded_edge=exited.edge)
     if missed_timeout is not None and exited.returncode != -signal.SIGSTOP:
         status = Status.COMPILE_TIMEOUT if compiling else Status.TIMEOUT
         kind = "compilation timeout" if compiling else "timeout"
@@ -53,7 +53,7 @@ def diagnose_exit(
         if is_crash(exited.returncode):
             status = Status.COMPILE_CRASH if compiling else Status.CRASHED
         cause = f"the worker {describe_exit(exited.returncode)}"
-    return WorkerFailure(Outcome(status, _with_output(cause, exited)), edge=exited.edge)
+    return WorkerFailure(Outcome(status, _with_output(cause, exited)), guarded_edge=exited.edge)
 
 
 def diagnose_lost_node(reason: str, report: Fatal | None, single_client: bool) -> WorkerFailure:

@@ -14,7 +14,7 @@ def answer_from_store(request: OpenSearch, jobs: Iterable[Job], stored: StoredRe
     """Return the messages that a coordinator would send for this search, or None if it would have work to do."""
     effects: list[Effect] = []
     search = ActiveSearch(
-        client="",
+        peer="",
         request=request,
         stored=stored,
         effects=effects,

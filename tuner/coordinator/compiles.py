@@ -50,7 +50,7 @@ class CompileDispatcher:
             self._compiles[identity] = work
             self._enqueue(work)
         if search not in self._health:
-            self._health[search] = NodeHealth(search.client, self._effects)
+            self._health[search] = NodeHealth(search.peer, self._effects)
         work.sweep = request.sweep or work.sweep
         if search not in work.wanted_by:
             work.wanted_by.append(search)

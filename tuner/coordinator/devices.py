@@ -139,7 +139,7 @@ class DeviceDispatcher:
 
     def add_search(self, search: ActiveSearch) -> None:
         key = worker_key(search.request.environment)
-        self._placements[search] = _Placement(search, key, NodeHealth(search.client, self._effects))
+        self._placements[search] = _Placement(search, key, NodeHealth(search.peer, self._effects))
         self._fair_share.set_clients(self._worker_keys())
 
     def remove_search(self, search: ActiveSearch) -> None:
@@ -174,7 +174,7 @@ class DeviceDispatcher:
             waiting = [
                 placement
                 for placement in self._placements.values()
-                if placement.can_use(group) and placement.search.owner not in paused
+                if placement.can_use(group) and placement.search.client not in paused
             ]
             if waiting:
                 self._serve(group, waiting)
@@ -186,7 +186,7 @@ class DeviceDispatcher:
         if worker.is_stopping or worker.restart_requested or worker.sent_ahead == _MAX_SENT_AHEAD:
             return
         search = worker.work.search
-        if not self._placements[search].last_batch_was_quick or search.owner in self._registry.paused_clients:
+        if not self._placements[search].last_batch_was_quick or search.client in self._registry.paused_clients:
             return
         if len(search.ready) >= len(self._registry.devices):
             batch = search.ready.popleft()
@@ -240,7 +240,7 @@ class DeviceDispatcher:
         search = placement.search
         request = search.request
         worker.key = placement.worker_key
-        worker.client = search.owner
+        worker.client = search.client
         self._make_room(worker, search)
         worker.searches.add(request.search)
         order = Load(
@@ -290,7 +290,7 @@ class DeviceDispatcher:
             worker.searches.remove(reply.search)
             if placement.contents is None:
                 if not placement.awaiting_contents:  # the client is asked only once
-                    self._effects.append(Send(placement.search.client, reply))
+                    self._effects.append(Send(placement.search.peer, reply))
                 placement.awaiting_contents.add(worker.group.name)
         elif isinstance(reply, Ready):
             if reply.memory_short:
@@ -378,7 +378,7 @@ class DeviceDispatcher:
         """Take a device out of one search. If it was the last, the client hears the reason when the search fails."""
         placement.excluded[device] = reason
         if not self._all_are_excluded(placement):
-            self._effects.append(Send(placement.search.client, Notice(f"{device} is out of service: {reason}")))
+            self._effects.append(Send(placement.search.peer, Notice(f"{device} is out of service: {reason}")))
 
     def stuck_searches(self) -> dict[ActiveSearch, str]:
         """Exclude the devices whose workers cannot start. Return the searches that cannot go on, with the reasons."""
@@ -419,7 +419,7 @@ class DeviceDispatcher:
             workers = cores + len(list(self._usable_devices(placement)))
             if workers != placement.reported_workers:
                 placement.reported_workers = workers
-                self._effects.append(Send(search.client, WorkerCount(search.request.search, workers)))
+                self._effects.append(Send(search.peer, WorkerCount(search.request.search, workers)))
 
     def _usable_devices(self, placement: _Placement) -> Iterator[WorkerGroup]:
         for group in self._registry.devices.values():

@@ -141,8 +141,8 @@ class GuardPageCheck:
                 return [batch]
         if not plan.control:
             if failure.outcome.status is Status.CRASHED:
-                self._unconfirmed[job] = _Fault(failure.edge, failure.outcome.detail)
-                return [_guarded(job, replace(plan, control=failure.edge))]
+                self._unconfirmed[job] = _Fault(failure.guarded_edge, failure.outcome.detail)
+                return [_guarded(job, replace(plan, control=failure.guarded_edge))]
             self._passed[job] = {_EVERY_EDGE: failure.outcome.detail}
             return []
         # The move itself was the cause. The job may rely on the alignment that the allocator gives it.

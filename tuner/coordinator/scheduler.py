@@ -111,7 +111,7 @@ class Scheduler:
             self.registry.counters.nodes_lost += 1
             self._remove_node(node, reason)
         for search in list(self.searches.values()):
-            if search.client == peer:
+            if search.peer == peer:
                 self._close(search, last_message=None)
 
     def step(self, now: float, read_up_to: float | None) -> list[Effect]:
@@ -246,7 +246,7 @@ class Scheduler:
         clients = node.clients
         if len(clients) > 1:  # any of them may have been the cause
             for search in self.searches.values():
-                if search.owner in clients:
+                if search.client in clients:
                     search.outages += 1
         for worker, failure in self.registry.remove_node(node, reason):
             self._on_worker_failure(worker, failure)
@@ -291,13 +291,13 @@ class Scheduler:
         """Start each batch that must run exclusively, once no other search of the same client has work."""
         waiting = [search for search in self.searches.values() if search.wants_exclusive_run]
         for search in waiting:
-            if all(other.owner != search.owner for other in self._busy_searches()):
+            if all(other.client != search.client for other in self._busy_searches()):
                 search.run_exclusively()
                 self.compiles.deliver()
 
     def _pause_suspect_clients(self) -> None:
         """Make clients whose work has gone down together take turns, so that the culprit comes to go down alone."""
-        suspects = [each.owner for each in self._busy_searches() if each.outages >= _OUTAGES_BEFORE_TAKING_TURNS]
+        suspects = [each.client for each in self._busy_searches() if each.outages >= _OUTAGES_BEFORE_TAKING_TURNS]
         self.registry.paused_clients = {client for client in suspects if client != suspects[0]}
 
     def _busy_searches(self) -> list[ActiveSearch]:
@@ -325,7 +325,7 @@ class Scheduler:
             return ""
         if search not in self.waiting_for_node:
             self.waiting_for_node[search] = self.registry.now
-            self._effects.append(Send(search.client, m.Notice(f"waiting for a node with {lack}")))
+            self._effects.append(Send(search.peer, m.Notice(f"waiting for a node with {lack}")))
         if self.registry.now - self.waiting_for_node[search] < NODE_WAIT_SECONDS:
             return ""
         return f"no node with {lack} has joined for {NODE_WAIT_SECONDS:g} s"
@@ -357,7 +357,7 @@ class Scheduler:
                 worker.searches.remove(search_id)
                 self._effects.append(Send(worker.name, m.Release(search_id)))
         if last_message is not None:
-            self._delayed_endings.append(_DelayedEnding(Send(search.client, last_message), stopped))
+            self._delayed_endings.append(_DelayedEnding(Send(search.peer, last_message), stopped))
 
     def _count_ending(self, search: ActiveSearch, last_message: m.SearchDone | m.SearchFailed | None) -> None:
         counters = self.registry.counters

@@ -1,6 +1,9 @@
 """This module decides which of one search's batches run next, and what their results and failures mean.
 
-It knows no worker. The dispatchers take batches from `ActiveSearch.ready`, and report back through its `on_` methods.
+A suspect is a job that was running when a whole pool went down. It is run with no other batch beside it.
+
+This module knows no worker. The dispatchers take batches from `ActiveSearch.ready`, and report back through
+its `on_` methods.
 """
 
 import enum
@@ -59,7 +62,7 @@ class SearchPhase(enum.Enum):
     """An admitted search is in one of these phases."""
 
     ADDING = enum.auto()  # the client may add jobs, and each has its first round as it comes
-    ISOLATING = enum.auto()  # the client may add jobs, but they are deferred while a suspect runs alone
+    RUNNING_SUSPECT = enum.auto()  # the client may add jobs, but they are deferred while a suspect runs alone
     SCREENING = enum.auto()  # all jobs are added, and some have not had their first round
     RACING = enum.auto()  # the vote, the later rounds and the winner's checks follow one another
     DONE = enum.auto()  # it has its result
@@ -67,14 +70,14 @@ class SearchPhase(enum.Enum):
 
 
 _TRANSITIONS = {
-    SearchPhase.ADDING: (SearchPhase.ISOLATING, SearchPhase.SCREENING, SearchPhase.CLOSED),
-    SearchPhase.ISOLATING: (SearchPhase.ADDING, SearchPhase.SCREENING, SearchPhase.CLOSED),
+    SearchPhase.ADDING: (SearchPhase.RUNNING_SUSPECT, SearchPhase.SCREENING, SearchPhase.CLOSED),
+    SearchPhase.RUNNING_SUSPECT: (SearchPhase.ADDING, SearchPhase.SCREENING, SearchPhase.CLOSED),
     SearchPhase.SCREENING: (SearchPhase.RACING, SearchPhase.CLOSED),
     SearchPhase.RACING: (SearchPhase.DONE, SearchPhase.CLOSED),
     SearchPhase.DONE: (SearchPhase.CLOSED,),
     SearchPhase.CLOSED: (),
 }
-_ADDING_PHASES = (SearchPhase.ADDING, SearchPhase.ISOLATING)
+_ADDING_PHASES = (SearchPhase.ADDING, SearchPhase.RUNNING_SUSPECT)
 
 
 @dataclass
@@ -117,15 +120,15 @@ class ActiveSearch:
 
     def __init__(
         self,
-        client: str,
+        peer: str,
         request: OpenSearch,
         stored: StoredResults,
         effects: list[Effect],
         request_compile: Callable[["ActiveSearch", Compile, int], None],
         known_kernels: KnownKernels,
     ) -> None:
-        self.client = client  # the peer that its messages go to
-        self.owner = request.environment.client  # the program behind that peer, which may have other searches
+        self.peer = peer  # the connection that its messages go to
+        self.client = request.environment.client  # the program behind that peer, which may have other searches
         self.request = request
         self.phase = SearchPhase.ADDING
         self.result: SearchDone | None = None
@@ -139,8 +142,8 @@ class ActiveSearch:
         self.ready: deque[Batch] = deque()
         self._blocked: defaultdict[str, list[Batch]] = defaultdict(list)  # by the compile that each waits for
         # These batches are not open yet.
-        self._isolated_queue: deque[Batch] = deque()  # suspects, each of which waits until no batch is open
-        self._deferred: list[Batch] = []  # those that were added while the search was ISOLATING
+        self._suspect_queue: deque[Batch] = deque()  # suspects, each of which waits until no batch is open
+        self._deferred: list[Batch] = []  # those that were added while the search was RUNNING_SUSPECT
 
         trials: list[_Trial] = []
         self._trials = trials
@@ -180,14 +183,14 @@ class ActiveSearch:
         """Return whether a batch is blocked, or only the winner's artifacts keep the search from its result."""
         if self._blocked:
             return True
-        return self.phase is SearchPhase.RACING and not self.open_batches and not self._isolated_queue
+        return self.phase is SearchPhase.RACING and not self.open_batches and not self._suspect_queue
 
     @property
     def wants_exclusive_run(self) -> bool:
         """Return whether its next job is on its last attempt, which must be apart from its owner's other searches."""
         if self.open_batches or not self._suspect_is_due:
             return False
-        (index,) = self._isolated_queue[0].jobs
+        (index,) = self._suspect_queue[0].jobs
         return self._in_flight.is_on_last_attempt(self._trials[index].job)
 
     @property
@@ -200,7 +203,7 @@ class ActiveSearch:
 
         Suspects wait until all jobs are added. A client that steers, though, waits for their results before it says so.
         """
-        return bool(self._isolated_queue) and (self._all_added or self.request.steered)
+        return bool(self._suspect_queue) and (self._all_added or self.request.steered)
 
     def _enter(self, phase: SearchPhase) -> None:
         assert phase in _TRANSITIONS[self.phase], f"a search cannot go from {self.phase} to {phase}"
@@ -219,9 +222,9 @@ class ActiveSearch:
         trial.old_samples = self._cache.samples_under_old_rules(job)
         batch = Batch((index,), CHECK_ONCE if trial.old_samples else FIRST_ROUND[self.request.timing])
         if self._in_flight.crash_count(job):
-            self._isolated_queue.append(batch)
+            self._suspect_queue.append(batch)
             self._advance()
-        elif self.phase is SearchPhase.ISOLATING:
+        elif self.phase is SearchPhase.RUNNING_SUSPECT:
             self._deferred.append(batch)
         else:
             self._submit(batch)
@@ -249,7 +252,7 @@ class ActiveSearch:
 
     def run_exclusively(self) -> None:
         """Start the batch for which `wants_exclusive_run` is true."""
-        self._submit_isolated()
+        self._submit_suspect()
         self._advance()
 
     def log_in_flight(self, batches: Iterable[Batch], compile_ids: Iterable[str], alone: bool) -> None:
@@ -359,7 +362,7 @@ class ActiveSearch:
         if isinstance(batch, _Probe):
             self._on_probe_lost(failure)
             successors = []
-        elif batch.sampling.guard_pages is not None and (failure.edge or failure.is_external):
+        elif batch.sampling.guard_pages is not None and (failure.guarded_edge or failure.is_external):
             successors = self._guard_pages.on_worker_failure(batch, failure)
         elif len(batch.jobs) > 1:
             self._batch_failures.append(failure)
@@ -423,15 +426,15 @@ class ActiveSearch:
             self._submit(successor)
         self._advance()
 
-    def _submit_isolated(self) -> None:
+    def _submit_suspect(self) -> None:
         """Submit the next suspect. No other batch is open, and none opens until it has ended."""
-        self._submit(self._isolated_queue.popleft())
+        self._submit(self._suspect_queue.popleft())
         if self.open_batches and self.phase is SearchPhase.ADDING:
-            self._enter(SearchPhase.ISOLATING)
+            self._enter(SearchPhase.RUNNING_SUSPECT)
 
-    def _end_isolation(self) -> None:
+    def _submit_deferred(self) -> None:
         """Submit the jobs that were added while a suspect ran alone."""
-        if self.phase is SearchPhase.ISOLATING:
+        if self.phase is SearchPhase.RUNNING_SUSPECT:
             self._enter(SearchPhase.ADDING)
         for batch in self._deferred:
             self._submit(batch)
@@ -495,17 +498,17 @@ class ActiveSearch:
         self._send(TrialDone(self.request.search, index, outcome, seconds, stored))
 
     def _send(self, message: Message) -> None:
-        self._effects.append(Send(self.client, message))
+        self._effects.append(Send(self.peer, message))
 
     # From one round to the next
 
     def _advance(self) -> None:
         """Once no batch is open, start the next suspect or the next round, or name the winner."""
         if not self.open_batches:
-            self._end_isolation()
+            self._submit_deferred()
         while not self.open_batches and self.result is None and not self.wants_exclusive_run:
             if self._suspect_is_due:
-                self._submit_isolated()
+                self._submit_suspect()
                 continue
             if not self._all_added:
                 return
@@ -619,7 +622,7 @@ class ActiveSearch:
             return
         if not isinstance(batch, CrossCheck):  # a job is given up only for what it has done alone
             alone = [index for index in batch.jobs if self._in_flight.is_on_last_attempt(self._trials[index].job)]
-            self._isolated_queue.extend(Batch((index,), batch.sampling) for index in alone)
+            self._suspect_queue.extend(Batch((index,), batch.sampling) for index in alone)
             batch = replace(batch, jobs=tuple(index for index in batch.jobs if index not in alone))
         if self._unexplained_rounds < MAX_ATTEMPTS:
             self._submit(batch)

@@ -176,12 +176,12 @@ class Server:
             try:
                 stored, updates = sync.merged(request.problem, stored, request.known.data)
             except ProtocolError as error:
-                self._refuse(pending.client, str(error))
+                self._refuse(pending.peer, str(error))
                 return
-            self._listener.send(pending.client, m.StoreUpdates(request.search, Blob(updates)))
-        self._scheduler.open(pending.client, request, stored)
+            self._listener.send(pending.peer, m.StoreUpdates(request.search, Blob(updates)))
+        self._scheduler.open(pending.peer, request, stored)
         for message in pending.backlog:
-            self._scheduler.handle(pending.client, message, time.monotonic())
+            self._scheduler.handle(pending.peer, message, time.monotonic())
         pending.backlog.clear()
 
     def _load_stored(self, pending: PendingSearch) -> StoredResults:
@@ -252,7 +252,7 @@ class Server:
             if ignores_store or isinstance(effect.change, sync.RESULTS):
                 updates[pending].append(line)
         for pending, its_lines in updates.items():
-            self._listener.send(pending.client, m.StoreUpdates(pending.request.search, Blob(b"".join(its_lines))))
+            self._listener.send(pending.peer, m.StoreUpdates(pending.request.search, Blob(b"".join(its_lines))))
 
     def _send(self, peer: str, message: m.Message) -> None:
         if isinstance(message, m.SearchDone | m.SearchFailed):

@@ -98,7 +98,7 @@ def _search(scheduler: Scheduler, pending: PendingSearch, now: float) -> SearchS
 
 
 def _search_state(scheduler: Scheduler, search: ActiveSearch | None) -> str:
-    if search is None or search.owner in scheduler.registry.paused_clients:
+    if search is None or search.client in scheduler.registry.paused_clients:
         return "waiting"
     if search in scheduler.waiting_for_node:
         return "no node"

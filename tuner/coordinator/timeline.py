@@ -52,7 +52,7 @@ class Timelines:
         """Send the search's client the activities that it has not been sent yet."""
         unsent = self._unsent.pop(search, None)
         if unsent:
-            self._effects.append(Send(search.client, m.Timeline(search.request.search, tuple(unsent))))
+            self._effects.append(Send(search.peer, m.Timeline(search.request.search, tuple(unsent))))
 
 
 def _search_of(work: Work) -> ActiveSearch | None:

@@ -1,1 +1,1 @@
-"""This package lets a client reach a pool, which may be local, remote or on Ray."""
+"""This package lets a client reach a pool, which may be private, a daemon's, or on Ray."""

@@ -21,8 +21,8 @@ class Coordinator(Protocol):
         """Return how the coordinator has ended, if that is known other than from a connection."""
 
 
-class Workers(abc.ABC):
-    """A pool's workers are the processes behind a `Pool`: local children, a daemon's, or those that Ray places."""
+class PoolProvider(abc.ABC):
+    """A provider supplies the processes behind a `Pool`: local children, a daemon's, or those that Ray places."""
 
     @abc.abstractmethod
     def start(self) -> object:
@@ -33,7 +33,7 @@ class Workers(abc.ABC):
         """Choose the devices of one search. Nothing is started, since the store may have its answer."""
 
     @abc.abstractmethod
-    def coordinator_for(self, handle: "PoolHandle") -> Coordinator:
+    def coordinator_for(self, devices: tuple[Device, ...]) -> Coordinator:
         """Return a coordinator that has such devices. Start it or wait for it if need be."""
 
     @abc.abstractmethod
@@ -45,7 +45,7 @@ class Workers(abc.ABC):
 class PoolHandle:
     """A pool handle says where one search runs, and where its results are stored."""
 
-    workers: Workers
+    provider: PoolProvider
     kind: PoolKind
     devices: tuple[Device, ...]  # all of one model; a daemon chooses among its own devices of that model
     home: Path

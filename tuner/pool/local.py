@@ -1,4 +1,4 @@
-"""A local pool serves this host's devices with child processes, over a Unix socket."""
+"""A private pool serves this host's devices with child processes, over a Unix socket."""
 
 import atexit
 import contextlib
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from tunepool.pool.base import PoolHandle, Workers
+from tunepool.pool.base import PoolHandle, PoolProvider
 from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.errors import BadState, BadValue
 from tunepool.protocol.startup import CoordinatorStartup, NodeStartup, Startup
@@ -205,10 +205,12 @@ class ProcessGroup:
         self._private.close()
 
 
-class LocalProcesses(ProcessGroup):
-    """These are the two programs of a local pool: its coordinator and its node."""
+class PrivatePoolProcesses(ProcessGroup):
+    """These are the two programs of a private pool: its coordinator and its node."""
 
-    def __init__(self, devices: tuple[Device, ...], home: Path, predecessor: "LocalProcesses | None" = None) -> None:
+    def __init__(
+        self, devices: tuple[Device, ...], home: Path, predecessor: "PrivatePoolProcesses | None" = None
+    ) -> None:
         super().__init__()
         self._endpoint = Endpoint(self.address, private=True)
         # The coordinator keeps a journal here, from which its successor resumes whether or not the store is in use.
@@ -248,8 +250,8 @@ def _is_stopped(process: "subprocess.Popen[bytes]") -> bool:
     return False
 
 
-class LocalPool(Workers):
-    """A local pool runs its coordinator and its node as children of this process, and starts them anew if they die."""
+class PrivatePoolProvider(PoolProvider):
+    """This provider runs a coordinator and a node as children of this process, and starts them anew if they die."""
 
     def __init__(self, names: str | Iterable[object] | None, home: Path) -> None:
         """Use the devices with these names. Without names, each search runs on the caller's current GPU."""
@@ -263,16 +265,16 @@ class LocalPool(Workers):
         self._home = home
         self._lock = ForkSafeLock()
         self._closed = False
-        self._running: LocalProcesses | None = None
+        self._running: PrivatePoolProcesses | None = None
 
-    def start(self) -> LocalProcesses:
+    def start(self) -> PrivatePoolProcesses:
         with self._lock:
             if self._closed:
                 raise BadState("this pool is closed")
             if self._running is None or not self._running.is_ours or self._running.trouble() is not None:
                 if any(device.target is not None for device in self._devices):
                     cuda_driver.warn_if_under_mps()
-                self._running = LocalProcesses(self._devices, self._home, predecessor=self._running)
+                self._running = PrivatePoolProcesses(self._devices, self._home, predecessor=self._running)
             return self._running
 
     def handle(self, model: str | None) -> PoolHandle:
@@ -285,7 +287,7 @@ class LocalPool(Workers):
                 devices = of_one_model(devices, model)[:1]
         return PoolHandle(self, PoolKind.PRIVATE, of_one_model(devices, model), self._home)
 
-    def coordinator_for(self, handle: PoolHandle) -> LocalProcesses:
+    def coordinator_for(self, devices: tuple[Device, ...]) -> PrivatePoolProcesses:
         return self.start()
 
     def close(self) -> None:

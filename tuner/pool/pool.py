@@ -4,10 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from tunepool.pool.base import PoolHandle, Workers
-from tunepool.pool.local import LocalPool
-from tunepool.pool.ray import RayPool, ray_request
-from tunepool.pool.remote import PATIENCE, RemotePool
+from tunepool.pool.base import PoolHandle, PoolProvider
+from tunepool.pool.local import PrivatePoolProvider
+from tunepool.pool.ray import RayProvider, ray_request
+from tunepool.pool.remote import PATIENCE, DaemonProvider
 from tunepool.protocol.endpoints import Endpoint, FilePath
 from tunepool.protocol.errors import BadState
 from tunepool.protocol.types import Problem
@@ -32,17 +32,17 @@ class Pool:
     what to ask it for: a list of "cuda" and "cpu", or by default every GPU that it has.
     """
 
-    _workers: Workers
+    _provider: PoolProvider
 
     def __init__(self, devices: str | Iterable[object] | None = None, *, ray_address: str | None = None) -> None:
         self._begin()
         devices = env.devices() if devices is None else devices
         if ray_address is None:
-            self._workers = LocalPool(devices, self._home)
+            self._provider = PrivatePoolProvider(devices, self._home)
         else:
-            self._workers = RayPool(ray_request(ray_address, devices), self._home)
+            self._provider = RayProvider(ray_request(ray_address, devices), self._home)
         try:
-            self._workers.start()
+            self._provider.start()
         except BaseException:  # Ctrl-C too: nobody could close it, and it would keep its devices
             self.close()
             raise
@@ -58,7 +58,7 @@ class Pool:
     def close(self) -> None:
         """End the pool's processes, as the end of this process would. A daemon's go on."""
         self._closed = True
-        self._workers.close()
+        self._provider.close()
 
     def _begin(self) -> None:
         if env.in_worker():
@@ -73,9 +73,9 @@ class _LazyPool(Pool):
     def __init__(self, endpoint: Endpoint | None, patience: float = PATIENCE) -> None:
         self._begin()
         if endpoint is None:
-            self._workers = LocalPool(env.devices(), self._home)
+            self._provider = PrivatePoolProvider(env.devices(), self._home)
         else:
-            self._workers = RemotePool(endpoint, self._home, patience)
+            self._provider = DaemonProvider(endpoint, self._home, patience)
 
 
 def connect(
@@ -98,7 +98,7 @@ def connect(
     """
     check_seconds("patience", patience)
     pool = _LazyPool(endpoint_for(address, key, server_key), float(patience))
-    pool._workers.start()
+    pool._provider.start()
     return pool
 
 
@@ -110,15 +110,15 @@ def current_home() -> Path:
 @contextmanager
 def also_in_daemon(problems: Sequence[Problem], trial: str | None = None) -> Iterator[None]:
     """Clear these results from the default pool's daemon, if any, once the block has cleared them from this store."""
-    workers = _default()._workers if problems and (_entered or env.address()) else None
-    if isinstance(workers, RemotePool):
+    workers = _default()._provider if problems and (_entered or env.address()) else None
+    if isinstance(workers, DaemonProvider):
         try:
             workers.start()
         except ConnectionError as error:
             hint = "Nothing is cleared. Unset TUNEPOOL_ADDRESS to clear only this store."
             raise ConnectionError(f"{error}\n{hint}") from error
     yield  # clearing them here waits for any search of them
-    if isinstance(workers, RemotePool):
+    if isinstance(workers, DaemonProvider):
         workers.forget(problems, trial)
 
 
@@ -127,7 +127,7 @@ def handle_for(pool: Pool | None, model: str | None) -> PoolHandle:
     pool = _default() if pool is None else pool
     if pool._closed:
         raise BadState("this pool is closed")
-    return pool._workers.handle(model)
+    return pool._provider.handle(model)
 
 
 def _default() -> Pool:

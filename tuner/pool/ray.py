@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tunepool.pool.local import ProcessGroup, split_names
-from tunepool.pool.remote import RemotePool
+from tunepool.pool.remote import DaemonProvider
 from tunepool.protocol import endpoints
 from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.errors import BadState
@@ -17,8 +17,8 @@ from tunepool.runtime.host.processes import POLL_SECONDS, ForkSafeLock
 _ROLE = "daemon"
 
 
-class RayPool(RemotePool):
-    """A Ray pool is a daemon of this process's own, whose nodes Ray places."""
+class RayProvider(DaemonProvider):
+    """This provider runs a daemon of this process's own, whose nodes Ray places."""
 
     def __init__(self, request: RayRequest, home: Path) -> None:
         self._request = request

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from tunepool.log import logger
 from tunepool.pool import local
-from tunepool.pool.base import PoolHandle, Workers
+from tunepool.pool.base import PoolHandle, PoolProvider
 from tunepool.protocol import messages as m
 from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.status import PoolStatus
@@ -46,8 +46,8 @@ def status_of(endpoint: Endpoint) -> PoolStatus:
     return ask(Connection(endpoint, new_name()), m.AskStatus(), m.StatusReport).status
 
 
-class RemotePool(Workers):
-    """A remote pool is a client's link to a daemon. It waits out a restart of the daemon, for `patience` seconds."""
+class DaemonProvider(PoolProvider):
+    """This provider is a client's link to a daemon. It waits out a restart of the daemon, for `patience` seconds."""
 
     def __init__(self, endpoint: Endpoint, home: Path, patience: float = PATIENCE) -> None:
         self.closed = False
@@ -70,8 +70,8 @@ class RemotePool(Workers):
         device = own if own is not None and own.model == model else self._wait_for_device(model)
         return PoolHandle(self, PoolKind.DAEMON, (device,), self._home)
 
-    def coordinator_for(self, handle: PoolHandle) -> "RemotePool":
-        (device,) = handle.devices
+    def coordinator_for(self, devices: tuple[Device, ...]) -> "DaemonProvider":
+        (device,) = devices
         if device.target is not None and device is local.current_gpu():  # then `handle` has not asked the daemon
             self._wait_for_device(device.model)
         return self

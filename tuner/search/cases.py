@@ -32,6 +32,8 @@ def run_sweep(workloads: Sequence[CallableWorkload], space: Space, options: Opti
             Search(workload, space, options, case=Case(index, sweep, pool, progress))
             for index, workload in enumerate(workloads)
         ]
+        for search in searches:
+            search.prepare()
         _warn_of_equal_cases(searches, workloads)
         # The stored cases come first, so that the strategy begins with their winners.
         stored = [search.look_up() for search in searches]
@@ -56,7 +58,7 @@ def _run_on_threads(searches: dict[int, Search], sweep: Sweep) -> dict[int, Resu
                 endings.put((index, error))
 
     for search in searches.values():
-        search.make_jobs()
+        search.check_configs_can_be_pickled()
     # These are not an executor's threads: one that waits for another process's lock must not keep this process alive.
     threads = [threading.Thread(target=work, daemon=True) for _ in range(min(len(searches), CASES_AT_ONCE))]
     for index in (*searches, *[None] * len(threads)):
@@ -89,10 +91,9 @@ def _result_of(search: Search) -> Result:
 def _warn_of_equal_cases(searches: Sequence[Search], workloads: Sequence[CallableWorkload]) -> None:
     titles = defaultdict(list)
     for search, workload in zip(searches, workloads, strict=True):
-        prepared, _ = search.prepare()
         # A problem that is not stored has a random id, but equal functions that make the arguments have equal pickles.
         is_known_by_its_pickle = callable(workload.args) and not workload.is_stored
-        identity = prepared.payload.name if is_known_by_its_pickle else search.store.problem.id
+        identity = search.prepared.payload.name if is_known_by_its_pickle else search.store.problem.id
         titles[identity].append(workload.title)
     for first, *others in titles.values():
         if others:

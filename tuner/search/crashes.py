@@ -35,7 +35,7 @@ class CrashRecorder:
 
     def __init__(self, store: ProblemStore, on_gpu: bool, trial_ids: dict[int, TrialId]) -> None:
         self.store = store
-        self.inputs_are_proven = False  # a config has run well on them, so a fault is not their doing
+        self.some_config_has_run = False  # a config has run well on them, so a fault is not their doing
         self.has_given_second_tries = False  # `review` has changed the store
         self._on_gpu = on_gpu
         self._trial_ids = trial_ids  # by position
@@ -43,7 +43,7 @@ class CrashRecorder:
 
     def review(self, prepared: PreparedWorkload) -> None:
         """Give one more try to each config that faulted on unproven inputs, if the inputs have changed since."""
-        records = self.store.load(0).records
+        records = self.store.load().records
         self._retried = {trial for trial, launch in records if launch == LaunchScope.RETRIED}
         signatures = {
             trial: record.check
@@ -58,13 +58,15 @@ class CrashRecorder:
                 signatures.pop(trial, None)
         prepared.identify_all()
         for position, trial_id in self._trial_ids.items():
-            if trial_id.trial in signatures and signatures[trial_id.trial] != prepared.input_signature(position):
+            if trial_id.trial_hash in signatures and signatures[trial_id.trial_hash] != prepared.input_signature(
+                position
+            ):
                 self._allow_a_second_try(trial_id)
 
     def may_blame_inputs(self, position: int) -> bool:
         """Return whether a fault of that config might be the inputs' doing, so that it could get a second try."""
         trial_id = self._trial_ids.get(position)
-        return trial_id is not None and not self.inputs_are_proven and trial_id.trial not in self._retried
+        return trial_id is not None and not self.some_config_has_run and trial_id.trial_hash not in self._retried
 
     @contextmanager
     def watching(self, position: int, input_signature: str) -> Iterator[None]:
@@ -78,7 +80,7 @@ class CrashRecorder:
         problem = self.store.problem
         notice = (
             f"{problem.name}: {trial_id.label} faulted in this process, and is marked bad for later runs. "
-            f"`tunepool results clear {problem.id[:8]} --trial {trial_id.trial[:8]}` undoes that"
+            f"`tunepool results clear {problem.id[:8]} --trial {trial_id.trial_hash[:8]}` undoes that"
         )
         try:
             with _on_fatal_signal(self._signal_action(trial_id, signature, notice)):
@@ -106,17 +108,19 @@ class CrashRecorder:
     def _allow_a_second_try(self, trial_id: TrialId) -> None:
         problem = self.store.problem
         self.store.save(
-            EraseRecord(problem, trial_id.trial, LaunchScope.IN_CALLER),
-            EraseRecord(problem, trial_id.trial, LaunchScope.ANY),  # without its timing, it must run in a worker first
-            SaveRecord(problem, Record(trial_id.trial, LaunchScope.RETRIED, trial_id.label, _SECOND_TRY)),
+            EraseRecord(problem, trial_id.trial_hash, LaunchScope.IN_CALLER),
+            EraseRecord(
+                problem, trial_id.trial_hash, LaunchScope.ANY
+            ),  # without its timing, it must run in a worker first
+            SaveRecord(problem, Record(trial_id.trial_hash, LaunchScope.RETRIED, trial_id.label, _SECOND_TRY)),
         )
-        self._retried.add(trial_id.trial)
+        self._retried.add(trial_id.trial_hash)
         self.has_given_second_tries = True
 
     def _verdict(self, trial_id: TrialId, signature: str, cause: str, status: Status = Status.CRASHED) -> SaveRecord:
         outcome = Outcome(status, f"faulted in the caller's own process: {cause}")
         deadline = sys.float_info.max if status is Status.TIMEOUT else None  # no `timeout` overrules the GPU's watchdog
-        record = Record(trial_id.trial, LaunchScope.IN_CALLER, trial_id.label, outcome, deadline, signature)
+        record = Record(trial_id.trial_hash, LaunchScope.IN_CALLER, trial_id.label, outcome, deadline, signature)
         return SaveRecord(self.store.problem, record)
 
     def _signal_action(self, trial_id: TrialId, signature: str, notice: str) -> Callable[[int], None]:

@@ -7,36 +7,24 @@ import signal
 import sys
 import traceback
 import weakref
-from dataclasses import dataclass
 
 from tunepool.log import logger
 from tunepool.protocol.errors import BadState, PoolKeepsDying, UsageError
-from tunepool.protocol.types import Outcome
 from tunepool.results import NoValidConfig, NoWorker
 from tunepool.runtime.backends.cuda_driver import DriverError
 from tunepool.runtime.host import env
 from tunepool.strategies.base import Strategy
 from tunepool.version import __version__
-from tunepool.workloads.base import CannotIsolate, Fallback, Workload
+from tunepool.workloads.base import CannotIsolate, Fallback, FallbackReason, Workload
 
 _FRAMES_SHOWN = 3
 _announced: set[int] = set()  # the ids of kernels and autotuners, since a subclass may define equality
 
 
-@dataclass(frozen=True)
-class FallbackReason:
-    """A fallback's reason says why a search runs in the caller. Unlike an exception, it keeps no tensors alive."""
-
-    cause: str
-    known_bad: dict[int, Outcome] | None = None  # as in `CannotIsolate`
-    otherwise: NoValidConfig | None = None  # as in `CannotIsolate`
-    error: str = ""  # the `repr` of the unexpected error, if that was the cause
-
-
-def reason_for(error: Exception, workload: Workload) -> FallbackReason:
+def reason_or_raise(error: Exception, workload: Workload) -> FallbackReason:
     """Return why this error of a search in a pool leads to the fallback. Raise the error if it does not."""
     if isinstance(error, CannotIsolate):
-        return FallbackReason(str(error), error.known_bad, error.otherwise)
+        return error.reason
     if isinstance(error, workload.isolation_errors):
         return FallbackReason(str(error))
     if isinstance(error, NoWorker):
@@ -47,16 +35,18 @@ def reason_for(error: Exception, workload: Workload) -> FallbackReason:
         return FallbackReason(_without_frames(error.reason))
     if workload.fallback is not Fallback.ON_ANY_ERROR:
         raise error
-    return FallbackReason(explain(error, workload.expected_errors), error=repr(error))
+    raise_unless_recoverable(error, workload.expected_errors)
+    return FallbackReason(describe(error), unexpected_error=repr(error))
 
 
-def explain(error: Exception, expected: tuple[type[Exception], ...] = ()) -> str:
-    """Return how to report an error that the program must survive. Raise it if it is the program's own, or expected.
-
-    Under TUNEPOOL_STRICT every error is raised.
-    """
+def raise_unless_recoverable(error: Exception, expected: tuple[type[Exception], ...]) -> None:
+    """Raise the error if it is the program's own or one that the program expects. Under TUNEPOOL_STRICT, raise any."""
     if isinstance(error, expected) or _is_the_programs(error) or env.strict():
         raise error
+
+
+def describe(error: Exception) -> str:
+    """Return how a warning reports an error of the pool or of tunepool itself."""
     if isinstance(error, OSError | PoolKeepsDying):
         return f"the pool cannot be used: {error}"
     lines = traceback.format_exception(error, limit=-_FRAMES_SHOWN, chain=False)

@@ -13,7 +13,7 @@ from tunepool.protocol.types import Outcome, Status, digest
 from tunepool.results import Result, Trial, no_valid_config
 from tunepool.runtime.host import env
 from tunepool.search.crashes import CrashRecorder
-from tunepool.search.selections import SampledSelection
+from tunepool.search.sampled import SampledSelection
 from tunepool.search.sweep import Selection
 from tunepool.store.records import GIVEN_UP, EraseRecord, LaunchScope, Record, SaveRecord, StoredResults
 from tunepool.workloads.base import InProcessTimer, PreparedWorkload, Workload
@@ -29,19 +29,17 @@ class InProcessSearch:
         self._known_bad = known_bad
         self._log: _CrashLog | None = None
 
-    def record_crashes(self, crashes: CrashRecorder, prepared: PreparedWorkload, since: float) -> None:
+    def record_crashes(self, crashes: CrashRecorder, prepared: PreparedWorkload, ignore_before: float) -> None:
         """Skip the configs that the store knows to be bad, and mark any that faults now."""
         prepared.identify_all()
-        self._log = _CrashLog(crashes, prepared, since)
+        self._log = _CrashLog(crashes, prepared, ignore_before)
         self._known_bad = self._log.stored_failures() | self._known_bad
 
     def run(self) -> Result:
         selection = self._selection
         trials: dict[int, Trial] = {}
         with self._workload.timer_in_process(selection.sweep) as timer:
-            waiting = selection.chosen_so_far() or selection.on_worker_count(1)
-            while waiting := waiting or selection.more() or []:
-                position = waiting.pop(0)
+            for position in selection.one_at_a_time():
                 trials[position] = self._run_trial(timer, position)
         in_order = [trials[position] for position in sorted(trials)]
         timed = [trial for trial in in_order if trial.time_us is not None]
@@ -88,30 +86,30 @@ class _CrashLog:
     Under `tunepool run --checkpoint-dir` it also keeps their timings, so that a relaunched command repeats none.
     """
 
-    def __init__(self, crashes: CrashRecorder, prepared: PreparedWorkload, since: float) -> None:
+    def __init__(self, crashes: CrashRecorder, prepared: PreparedWorkload, ignore_before: float) -> None:
         self._crashes = crashes
         self._store = crashes.store
         self._prepared = prepared
         self._ids = prepared.trial_ids
-        self._since = since
-        self._ignored = self._store.load(0) if since > 0 else StoredResults()
+        self._ignore_before = ignore_before
+        self._ignored = self._store.load() if ignore_before > 0 else StoredResults()
         first_launched = env.first_launched_at()
         self._earlier_attempts = StoredResults() if first_launched is None else self._store.load(first_launched)
 
     def stored_failures(self) -> dict[int, Outcome]:
         """Return the failures that the store has for these configs, by position."""
-        stored = self._store.load(self._since)
+        stored = self._store.load(self._ignore_before)
         failures = {}
         for position, trial_id in self._ids.items():
-            record = stored.record_for(trial_id.trial, trial_id.launch)
-            if stored.gave_up_on(trial_id.trial):
+            record = stored.record_for(trial_id.trial_hash, trial_id.launch_hash)
+            if stored.gave_up_on(trial_id.trial_hash):
                 failures[position] = GIVEN_UP
             elif record is not None and record.outcome.status.is_config_fault:
                 failures[position] = record.outcome
         return failures
 
     def timing_of_an_earlier_attempt(self, position: int) -> list[float] | None:
-        record = self._earlier_attempts.record_for(self._unchecked_id(position), self._ids[position].launch)
+        record = self._earlier_attempts.record_for(self._unchecked_id(position), self._ids[position].launch_hash)
         return None if record is None else _milliseconds(record.outcome)
 
     def watching(self, position: int) -> Any:
@@ -123,24 +121,24 @@ class _CrashLog:
         """Note that a config has not faulted. Return its timing, in the form in which a relaunch would find it."""
         trial_id = self._ids[position]
         has_run = not isinstance(timing, Outcome)
-        self._crashes.inputs_are_proven |= has_run
-        if (trial_id.trial, LaunchScope.IN_CALLER) in self._ignored.records:
-            self._store.save(EraseRecord(self._store.problem, trial_id.trial, LaunchScope.IN_CALLER))
+        self._crashes.some_config_has_run |= has_run
+        if (trial_id.trial_hash, LaunchScope.IN_CALLER) in self._ignored.records:
+            self._store.save(EraseRecord(self._store.problem, trial_id.trial_hash, LaunchScope.IN_CALLER))
         if env.fault_report() is None or not has_run:
             return timing
         outcome = _outcome_of(timing)
-        record = Record(self._unchecked_id(position), trial_id.launch, trial_id.label, outcome)
+        record = Record(self._unchecked_id(position), trial_id.launch_hash, trial_id.label, outcome)
         self._crashes.report(SaveRecord(self._store.problem, record))
         return _milliseconds(outcome)
 
     def blame_the_inputs(self) -> None:
         """Erase the faults in the caller. Since every config has failed, the inputs were probably at fault."""
         problem = self._store.problem
-        self._store.save(*(EraseRecord(problem, each.trial, LaunchScope.IN_CALLER) for each in self._ids.values()))
+        self._store.save(*(EraseRecord(problem, each.trial_hash, LaunchScope.IN_CALLER) for each in self._ids.values()))
 
     def _unchecked_id(self, position: int) -> str:
         """Return the id of a config's timing in this process, which must never pass for a pool's checked one."""
-        return digest(self._ids[position].trial, "in process")
+        return digest(self._ids[position].trial_hash, "in process")
 
 
 def _outcome_of(timing_ms: Any) -> Outcome:

@@ -21,16 +21,16 @@ from tunepool.results import NoValidConfig, Result, label, no_valid_config
 from tunepool.runtime.host import env
 from tunepool.search import fallback
 from tunepool.search.crashes import CrashRecorder
-from tunepool.search.fallback import FallbackReason
 from tunepool.search.in_process import InProcessSearch
-from tunepool.search.selections import SampledSelection, SteeredSelection
+from tunepool.search.sampled import SampledSelection
 from tunepool.search.session import Cancelled, Session
+from tunepool.search.steered import SteeredSelection
 from tunepool.search.sweep import Selection, Sweep
 from tunepool.store.records import StoredResults
 from tunepool.store.store import ProblemStore
 from tunepool.store.winners import RESULT, FolderContents, Winner
 from tunepool.strategies.space import Space
-from tunepool.workloads.base import Fallback, PreparedWorkload, RecordedLaunch, Workload
+from tunepool.workloads.base import Fallback, FallbackReason, PreparedWorkload, RecordedLaunch, Workload
 
 # These are files in a winner's folder.
 _SOURCE = "source.py"
@@ -47,6 +47,15 @@ class Case:
     sweep: Sweep
     pool: PoolHandle
     progress: Progress
+
+
+@dataclass(frozen=True)
+class _Preparation:
+    """A preparation is what a search has made ready for one list of planned configs."""
+
+    planned: list[int]
+    prepared: PreparedWorkload
+    session: Session
 
 
 class Search:
@@ -73,13 +82,11 @@ class Search:
         self._options = options
         self._prior_winners = tuple(prior_winners)
         self._case = case
-        self._since = ignored_before(options.force)
-        self._selection: Selection | None = None
-        self._prepared: PreparedWorkload | None = None
-        self._prepared_for: list[int] = []
-        self._session: Session | None = None
+        self._ignore_before = oldest_usable_time(options.force)
+        self._chosen: Selection | None = None
+        self._current: _Preparation | None = None
         self._in_process: InProcessSearch | None = None
-        self._winners: dict[str, Winner] = {}  # the intact folders in the store, by trial
+        self._winner_folders: dict[str, Winner] = {}  # the intact folders in the store, by trial
         self._concluded_at: float | None = None  # when the store last named a winner, as of the last look
 
     def run(self) -> Result:
@@ -91,33 +98,23 @@ class Search:
         try:
             return self._run_isolated()
         except Exception as error:
-            reason = fallback.reason_for(error, self.workload)
+            reason = fallback.reason_or_raise(error, self.workload)
         return self.fall_back(reason)
 
     def fall_back(self, reason: FallbackReason) -> Result:
         """Tune in this process, and warn that the search is neither protected nor checked."""
         self.fallback_reason = reason
-        workload = self.workload
-        if reason.otherwise is None:
-            fallback.announce_once(workload.owner, workload.name, reason.cause)
-            return self._run_in_process()
-        # The cause is only a guess, which is right if the launch works here.
-        if env.strict():
-            raise reason.otherwise
-        self.crashes = None  # the store's verdicts are the workers', and do not hold here
-        try:
-            result = self._run_in_process()
-        except Exception as error:
-            raise reason.otherwise from error
-        fallback.announce_once(workload.owner, workload.name, reason.cause)
-        return result
+        if reason.error_if_wrong is not None:
+            return self._try_falling_back(reason.cause, reason.error_if_wrong)
+        fallback.announce_once(self.workload.owner, self.workload.name, reason.cause)
+        return self._run_in_process()
 
     @property
     def known_bad(self) -> dict[int, Outcome]:
         """Return the failures of the configs that must not be launched in this process, by position."""
         if self.fallback_reason is not None and self.fallback_reason.known_bad is not None:
             return self.fallback_reason.known_bad
-        outcomes = {} if self._session is None else self._session.outcomes
+        outcomes = {} if self._current is None else self._session.outcomes
         return {position: outcome for position, outcome in outcomes.items() if outcome.status.is_config_fault}
 
     @property
@@ -127,69 +124,70 @@ class Search:
 
     def input_signature(self, position: int) -> str:
         """Return the hash of a config's inputs that `crashes` needs in order to watch its launch."""
-        if self.crashes is None or self._prepared is None:
+        if self.crashes is None or self._current is None:
             return ""
-        return self._prepared.input_signature(position)
+        return self.prepared.input_signature(position)
 
     # The way through the store and the pool. A sweep takes these steps itself, for all its cases at once.
 
-    def prepare(self) -> tuple[PreparedWorkload, Session]:
-        """Get the workload ready for the selected configs, unless it is."""
-        selection = self._selected()
-        if self._prepared is not None and self._session is not None and self._prepared_for == selection.planned:
-            return self._prepared, self._session
-        workload = self.workload
-        self._prepared = workload.prepare(self._pool.devices[0], selection.sweep, selection.planned)
-        self._prepared_for = list(selection.planned)
-        if self._case is None:
-            progress = Progress(workload.title, selection.sweep.most_trials, self._options.quiet)
-        else:
-            progress = self._case.progress
-        self._session = Session(workload, self._prepared, selection, self.store, self._pool, self._options, progress)
-        if workload.fallback is not Fallback.NEVER:  # such a workload is also launched in the caller
-            self.crashes = CrashRecorder(self.store, self._pool.devices[0].target is not None, self._prepared.trial_ids)
-            self.crashes.review(self._prepared)
-        return self._prepared, self._session
-
     def look_up(self) -> Result | None:
-        """Return the stored result, unless something has to run for it."""
-        selection = self._selected()
-        stored, is_final = self._read_store()
-        selection.resume(stored)
-        _, session = self.prepare()
+        """Prepare the workload, and return its stored result unless something has to run for that."""
+        stored, another_process_finished = self._read_store()
+        self._selection.resume(stored)
+        self.prepare()
         if self.crashes is not None and self.crashes.has_given_second_tries:
             stored, _ = self._read_store()
-        self._winners = self.store.published() if stored.records else {}
-        if not (self._winners and selection.is_complete):
+        self._winner_folders = self.store.winner_folders() if stored.records else {}
+        if not (self._winner_folders and self._selection.is_complete):
             return None
-        done = session.look_up(stored, self._since, self._winners, is_final or selection.accepts_stored_failures)
+        accepts_failures = another_process_finished or self._selection.accepts_stored_failures
+        done = self._session.look_up(stored, self._ignore_before, self._winner_folders, accepts_failures)
         return None if done is None else self._conclude(done)
 
-    def make_jobs(self) -> None:
-        """Pickle the planned configs if there is no fallback, so that an error in one comes before a pool starts."""
-        if self.workload.fallback is Fallback.NEVER:
-            _, session = self.prepare()
-            session.make_jobs(self._selected().planned)
-
     def run_in_pool(self) -> Result:
-        """Lock the workload's entry in the store, so that other processes wait for its result, and run the trials."""
-        selection = self._selected()
-        self.make_jobs()
-        _, session = self.prepare()
+        """Lock the workload's entry in the store, so that other processes wait for its result, and run the trials.
+
+        Call `look_up` first.
+        """
+        if self.workload.fallback is Fallback.NEVER:
+            self.check_configs_can_be_pickled()
         # This waits for the GPU, whose work may be waiting for another rank. So it must come before the lock.
-        session.locate_inputs()
+        self._session.locate_inputs()
         with self.store.locked():
-            if selection.sweep.cancelled.is_set():
+            if self._selection.sweep.cancelled.is_set():
                 raise Cancelled
             result = self.look_up()  # the process that held the lock may have left the answer
             if result is not None:
                 return result
-            selection.begin()
+            self._selection.begin()
             while True:
+                self.prepare()
                 try:
                     return self._run_selected()
                 except NoValidConfig as error:
-                    selection.replace_after(error)
+                    self._selection.replace_after(error)
+
+    def prepare(self) -> None:
+        """Make the prepared workload, the session and the crash recorder for the selected configs, if they are new."""
+        workload = self.workload
+        selection = self._selection
+        if self._current is not None and self._current.planned == selection.planned:
+            return
+        device = self._pool.devices[0]
+        prepared = workload.prepare(device, selection.sweep, selection.planned)
+        if self._case is None:
+            progress = Progress(workload.title, selection.sweep.most_trials, self._options.quiet)
+        else:
+            progress = self._case.progress
+        session = Session(workload, prepared, selection, self.store, self._pool, self._options, progress)
+        self._current = _Preparation(list(selection.planned), prepared, session)
+        if workload.fallback is not Fallback.NEVER:  # such a workload is also launched in the caller
+            self.crashes = CrashRecorder(self.store, device.target is not None, prepared.trial_ids)
+            self.crashes.review(prepared)
+
+    def check_configs_can_be_pickled(self) -> None:
+        """Raise now, before a pool starts, if one of the planned configs cannot be sent to a worker."""
+        self._session.make_jobs(self._selection.planned)
 
     def failure(self, error: Exception) -> Result:
         """Return what a sweep shows for a case that has ended with this error."""
@@ -204,6 +202,7 @@ class Search:
 
     @functools.cached_property
     def _pool(self) -> PoolHandle:
+        """Return the pool and the devices of this search. Choosing them starts nothing."""
         if self._case is not None:
             pool = self._case.pool
         else:
@@ -211,15 +210,28 @@ class Search:
         self.workload.timing.check_on(pool.devices[0])
         return pool
 
-    def _selected(self) -> Selection:
-        if self._selection is None:
+    @property
+    def prepared(self) -> PreparedWorkload:
+        """Return the workload as `prepare` has made it ready."""
+        assert self._current is not None
+        return self._current.prepared
+
+    @property
+    def _session(self) -> Session:
+        assert self._current is not None
+        return self._current.session
+
+    @property
+    def _selection(self) -> Selection:
+        """Return the configs to try. They are chosen when they are first needed."""
+        if self._chosen is None:
             if self._case is None:
                 sweep = Sweep(self.workload, self._space, self._options, prior_winners=self._prior_winners)
-                self._selection = self._new_selection(sweep, 0, self.store)
+                self._chosen = self._new_selection(sweep, 0, self.store)
             else:
-                self._selection = self._new_selection(self._case.sweep, self._case.index, self.store)
-            self._selection.start_with_the_costliest(self.workload)
-        return self._selection
+                self._chosen = self._new_selection(self._case.sweep, self._case.index, self.store)
+            self._chosen.start_with_the_costliest(self.workload)
+        return self._chosen
 
     def _new_selection(self, sweep: Sweep, case: int, store: ProblemStore | None) -> Selection:
         if self._options.keeps_sample:
@@ -231,74 +243,83 @@ class Search:
     def _run_isolated(self) -> Result:
         """Return the result from the store or a pool, with the winner's binary ready for the caller's launch."""
         result = self.look_up() or self.run_in_pool()
-        difference = self._launch_of(result).difference(result.winner_files)
-        if difference:
-            logger.info("%s: searching again, since %s", self.workload.name, difference)
-            self._start_over()
-            result = self.look_up() or self.run_in_pool()
-            difference = self._launch_of(result).difference(result.winner_files)
-        prepared, session = self.prepare()
-        if difference:
-            prepared.on_stale_binary(difference)
+        result = self._search_again_if_binary_is_stale(result)
         kernel = self._launch_of(result).load(result.winner_files)
-        prepared.diagnose(_in_order(session.outcomes), None)
+        self.prepared.raise_if_isolation_failed(_in_order(self._session.outcomes), None)
         return replace(result, kernel=kernel)
 
-    def _start_over(self) -> None:
-        """Forget this search's choices, and from now on ignore what is stored."""
-        self._since = ignored_before(force=True)
-        self._selection = self._prepared = self._session = self._concluded_at = None
+    def _search_again_if_binary_is_stale(self, result: Result) -> Result:
+        """Return the result, or a new one if its binary is not what this process would compile.
+
+        That never happens with Triton. Other languages may read values that no fingerprint shows.
+        """
+        difference = self._launch_of(result).difference(result.winner_files)
+        if not difference:
+            return result
+        logger.info("%s: searching again, since %s", self.workload.name, difference)
+        self._ignore_before = oldest_usable_time(force=True)
+        self._chosen = None
+        self._current = None
+        self._concluded_at = None
+        result = self.look_up() or self.run_in_pool()
+        difference = self._launch_of(result).difference(result.winner_files)
+        if difference:
+            self.prepared.on_stale_binary(difference)
+        return result
 
     def _read_store(self) -> tuple[StoredResults, bool]:
-        """Return what is stored, and whether it is final because another process has searched since the last look.
+        """Return what is stored, and whether another process has finished this search since the last look.
 
         All that waited for that process get its answer, even those that were told to ignore the store.
         """
-        stored = self.store.load(self._since)
-        is_final = self._concluded_at not in (None, stored.concluded_at)
-        if is_final:
-            stored = self.store.load(0)
+        stored = self.store.load(self._ignore_before)
+        has_looked_before = self._concluded_at is not None
+        another_process_finished = has_looked_before and stored.concluded_at != self._concluded_at
+        if another_process_finished:
+            stored = self.store.load()
         self._concluded_at = stored.concluded_at
-        return stored, is_final
+        return stored, another_process_finished
 
     def _run_selected(self) -> Result:
-        prepared, session = self.prepare()
+        prepared = self.prepared
+        session = self._session
         with closing(session.progress) if self._case is None else nullcontext():
-            done = session.run(self._since, self._winners)
+            done = session.run(self._ignore_before, self._winner_folders)
         if done.winner is not None:
             return self._conclude(done)
         trials = list(_in_order(session.trials).values())
         is_from_the_store = done.cache_hit and bool(session.sent)
         error = no_valid_config(self.workload.title, trials, is_from_the_store, self._options.policy.has_budget)
-        prepared.diagnose(_in_order(session.outcomes), error)
+        prepared.raise_if_isolation_failed(_in_order(session.outcomes), error)
         raise error
 
     def _conclude(self, done: SearchDone) -> Result:
         """Make the result from the coordinator's last message, report it, and save the winner's folder."""
         assert done.winner is not None
-        prepared, session = self.prepare()
+        prepared = self.prepared
+        session = self._session
         winner, job = session.sent[done.winner]
         result = self._result(winner, done.cache_hit)
         if prepared.check is not None and not done.unverified_reason:
             result = replace(result, verified="majority" if prepared.check.reference is None else "reference")
         self._report(result, done.unverified_reason)
-        self._selected().conclude(_in_order(session.trials))
+        self._selection.conclude(_in_order(session.trials))
         if self.crashes is not None:
-            self.crashes.inputs_are_proven = done.artifacts is not None and not done.cache_hit
+            self.crashes.some_config_has_run = done.artifacts is not None and not done.cache_hit
         if not prepared.has_winner_files:
             return result
         if done.artifacts is None:
-            files = self._winners[job.id].files
+            files = self._winner_folders[job.id].files
             self.store.note_use()
         else:
             files = self._winner_folder(result, done.artifacts, done.reference_us)
-            self.store.publish(job.id, files)
+            self.store.save_winner_folder(job.id, files)
         return replace(result, winner_files=files)
 
     def _result(self, winner: int | None, cache_hit: bool) -> Result:
-        _, session = self.prepare()
+        session = self._session
         trials = _in_order(session.trials)
-        baseline = self._selected().sweep.baseline
+        baseline = self._selection.sweep.baseline
         return Result(
             best=None if winner is None else trials[winner],
             trials=list(trials.values()),
@@ -311,8 +332,8 @@ class Search:
         )
 
     def _report(self, result: Result, unverified_reason: str) -> None:
-        _, session = self.prepare()
-        selection = self._selected()
+        session = self._session
+        selection = self._selection
         session.progress.update(selection.case, len(result.trials), len(session.failed), show=False)
         if self._options.quiet:
             return
@@ -322,8 +343,7 @@ class Search:
             log_failures(self.workload.title, result.trials)
 
     def _launch_of(self, result: Result) -> RecordedLaunch:
-        prepared, _ = self.prepare()
-        launch = prepared.record(result.best.position)
+        launch = self.prepared.record(result.best.position)
         assert not isinstance(launch, Outcome)
         return launch
 
@@ -351,19 +371,31 @@ class Search:
 
     # The way through this process.
 
+    def _try_falling_back(self, guessed_cause: str, error_if_wrong: NoValidConfig) -> Result:
+        """Fall back on a guess, which is right if the launch works in this process."""
+        if env.strict():
+            raise error_if_wrong
+        self.crashes = None  # the store's verdicts are the workers', and do not hold here
+        try:
+            result = self._run_in_process()
+        except Exception as error:
+            raise error_if_wrong from error
+        fallback.announce_once(self.workload.owner, self.workload.name, guessed_cause)
+        return result
+
     def _run_in_process(self) -> Result:
         sweep = Sweep(self.workload, self._space, self._options, prior_winners=self._prior_winners)
         selection = self._new_selection(sweep, 0, store=None)
-        if self._options.keeps_sample and self._selection is not None:
-            selection.positions = self._selection.positions
+        if self._options.keeps_sample and self._chosen is not None:
+            selection.positions = self._chosen.positions
         self._in_process = InProcessSearch(self.workload, selection, self.known_bad)
-        if self.crashes is not None and self._prepared is not None:
-            self._in_process.record_crashes(self.crashes, self._prepared, self._since)
+        if self.crashes is not None and self._current is not None:
+            self._in_process.record_crashes(self.crashes, self.prepared, self._ignore_before)
         return self._in_process.run()
 
 
-def ignored_before(force: bool) -> float:
-    """Return the time before which stored results are ignored."""
+def oldest_usable_time(force: bool) -> float:
+    """Return the time before which stored results are ignored: 0 for none of them, and infinity for all."""
     if not (force or env.force()):
         return 0
     return env.first_launched_at() or math.inf  # a relaunched command must not forget what its last attempt found

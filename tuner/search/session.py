@@ -9,7 +9,7 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from msgspec import structs
 
@@ -57,10 +57,17 @@ class Cancelled(Exception):
     """The sweep that this search belongs to is being ended."""
 
 
+@dataclass(frozen=True)
+class _PoolDied:
+    """This is the end of a connection on which the search did not finish."""
+
+    how: str
+
+
 class Session:
     """A session sends one selection of configs to a coordinator, and collects their trials until there is a winner.
 
-    It connects again however often the coordinator or its node dies.
+    If the coordinator or its node dies, it connects again, as long as the search makes progress.
     """
 
     def __init__(
@@ -107,10 +114,10 @@ class Session:
             self._job(position)
 
     def look_up(
-        self, stored: StoredResults, since: float, published: Iterable[str], accepts_failures: bool
+        self, stored: StoredResults, ignore_before: float, published: Iterable[str], accepts_failures: bool
     ) -> m.SearchDone | None:
         """Run the coordinator's own logic on what is stored. Return its answer, unless something has to run."""
-        request = self._request(since, published)
+        request = self._request(ignore_before, published)
         jobs: Iterable[tuple[int, Job | Outcome]] = ((n, self._named_job(n)) for n in self._selection.positions)
         if accepts_failures:
             jobs = with_failures_settled(jobs, stored)
@@ -122,14 +129,14 @@ class Session:
         self._forget_trials()
         return None
 
-    def run(self, since: float, published: Iterable[str]) -> m.SearchDone:
+    def run(self, ignore_before: float, published: Iterable[str]) -> m.SearchDone:
         """Have the pool run the trials, and return its last message."""
-        request = structs.replace(self._request(since, published), regions=self.locate_inputs())
+        request = structs.replace(self._request(ignore_before, published), regions=self.locate_inputs())
         if self._pool.kind is PoolKind.DAEMON:
             request = self._for_a_daemon(request)
-            self._sync = StoreSync(self._store, since)
+            self._sync = StoreSync(self._store, ignore_before)
         began = time.time()
-        coordinator = self._pool.workers.coordinator_for(self._pool)
+        coordinator = self._pool.provider.coordinator_for(self._pool.devices)
         settled: set[int] = set()
         deaths_without_progress = 0
         while True:
@@ -138,7 +145,7 @@ class Session:
                 return ending
             deaths_without_progress = deaths_without_progress + 1 if self.trials.keys() <= settled else 0
             settled |= self.trials.keys()
-            coordinator = self._coordinator_after(coordinator, ending, deaths_without_progress)
+            coordinator = self._coordinator_after(coordinator, ending.how, deaths_without_progress)
             request = structs.replace(request, resumes=began)
 
     def _coordinator_after(self, lost: Coordinator, ending: str, deaths_without_progress: int) -> Coordinator:
@@ -153,9 +160,9 @@ class Session:
             logger.warning("%s: the search goes on with a new connection, since %s", title, ending)
             return lost
         logger.warning("%s: the search goes on with a new pool, since %s", title, ending)
-        return self._pool.workers.coordinator_for(self._pool)
+        return self._pool.provider.coordinator_for(self._pool.devices)
 
-    def _connect_and_run(self, coordinator: Coordinator, request: m.OpenSearch) -> m.SearchDone | str:
+    def _connect_and_run(self, coordinator: Coordinator, request: m.OpenSearch) -> m.SearchDone | _PoolDied:
         """Return the search's last message, or else how the pool died."""
         self._forget_trials()
         known = None if self._sync is None else self._sync.known
@@ -164,7 +171,7 @@ class Session:
         try:
             return self._exchange_messages(coordinator, connection, request)
         except Disconnected as error:
-            return str(error)
+            return _PoolDied(str(error))
         finally:
             # A goodbye says that no config was to blame, so a coordinator that has outlived its node must get none.
             is_alive = coordinator.trouble() is None and not connection.broken
@@ -178,23 +185,24 @@ class Session:
 
     def _exchange_messages(
         self, coordinator: Coordinator, connection: Connection, request: m.OpenSearch
-    ) -> m.SearchDone | str:
+    ) -> m.SearchDone | _PoolDied:
         connection.send(request)
         self._send_jobs(connection, request, self._selection.chosen_so_far())
         is_adding = True
-        message = None
-        while not isinstance(message, m.SearchDone):
+        inbox_is_empty = True
+        while True:
             self._raise_if_cancelled()
-            if is_adding and message is None:  # nothing more is waiting, so the strategy has heard all that there is
+            if is_adding and inbox_is_empty:  # a strategy is asked only once it has heard all the results so far
                 is_adding = self._send_more_jobs(connection, request)
             timeout = POLL_SECONDS
             if is_adding:
-                timeout = _STEERING_SECONDS if message is None else 0
+                timeout = _STEERING_SECONDS if inbox_is_empty else 0
             message = connection.receive(timeout)
+            inbox_is_empty = message is None
             if message is None:
                 trouble = coordinator.trouble()
                 if trouble is not None:
-                    return trouble
+                    return _PoolDied(trouble)
             elif isinstance(message, m.ContentsWanted):
                 connection.send(m.RegionContents(request.search, self._prepared.inputs.contents()))
             elif isinstance(message, m.WorkerCount):
@@ -202,10 +210,11 @@ class Session:
             else:
                 self._on_message(message)
             self.progress.update(self._selection.case, len(self.trials), len(self.failed))
-        return message
+            if isinstance(message, m.SearchDone):
+                return message
 
     def _send_more_jobs(self, connection: Connection, request: m.OpenSearch) -> bool:
-        """Send what the selection has chosen since the last call. Return whether it may choose more."""
+        """Send any newly chosen configs, or say that there are no more. Return whether there may be more."""
         limit = limits.CONFIGS_PER_SEARCH if self._pool.kind is PoolKind.DAEMON else None
         while chosen := self._selection.more(limit):
             self._send_jobs(connection, request, chosen)
@@ -225,7 +234,7 @@ class Session:
 
     # Making the request and the jobs.
 
-    def _request(self, since: float, published: Iterable[str]) -> m.OpenSearch:
+    def _request(self, ignore_before: float, published: Iterable[str]) -> m.OpenSearch:
         environment = Environment(
             client=f"{socket.gethostname()}:{os.getpid()}:{_PROCESS}",
             settings=compiler_variables(),
@@ -238,7 +247,7 @@ class Session:
             search="",
             problem=self._store.problem,
             stored=self._store.in_use,
-            since=since,
+            since=ignore_before,
             resumes=None,
             published=tuple(published),
             devices=tuple(device.id for device in self._pool.devices),
@@ -278,8 +287,8 @@ class Session:
         settings = env.portable(compiler) | {name: compiler[name] for name in compiler.keys() & variables}
         environment = replace(request.environment, settings=settings, variables=variables, modules=pack_noted())
         # The daemon's clock is not this host's. What has been found since a relaunch began is in `known`.
-        since = math.inf if request.since else 0
-        return structs.replace(request, environment=environment, pool=PoolKind.DAEMON, devices=(), since=since)
+        ignore_before = math.inf if request.since else 0
+        return structs.replace(request, environment=environment, pool=PoolKind.DAEMON, devices=(), since=ignore_before)
 
     def _named_job(self, position: int) -> Job | Outcome:
         """Return a config's job with nothing in it but its names, which is all that a stored result needs."""
@@ -288,9 +297,9 @@ class Session:
             return launch
         trial_id = self._prepared.trial_ids[position]
         return Job(
-            id=trial_id.trial,
+            id=trial_id.trial_hash,
             label=trial_id.label,
-            launch=trial_id.launch,
+            launch=trial_id.launch_hash,
             entry=Blob(b""),
             is_baseline=position == self._sweep.baseline,
             votes=self._sweep.is_voter(position),

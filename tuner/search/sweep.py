@@ -222,6 +222,12 @@ class Selection:
         """Return the positions to send now, or None once there will be no more. `limit` bounds them all together."""
         return None
 
+    def one_at_a_time(self) -> Iterator[int]:
+        """Give the positions to a loop that reports each trial with `on_trial` before it takes the next."""
+        yield from self.chosen_so_far() or self.on_worker_count(1)
+        while chosen := self.more():
+            yield from chosen
+
     def on_trial(self, outcome: Outcome, trial: Trial, is_stored: bool = False) -> None:
         """Note a trial's new outcome."""
 

@@ -115,7 +115,7 @@ class ProblemStore:
         self._winners = Winners(home, problem.id)
         self._logged_errors: set[str] = set()
 
-    def load(self, since: float) -> StoredResults:
+    def load(self, since: float = 0) -> StoredResults:
         """Return what was saved at the time `since` or later.
 
         Call this before any other method. It clears `in_use` if the store has a newer format and must be left alone.
@@ -133,14 +133,14 @@ class ProblemStore:
                 return True
         return False
 
-    def published(self) -> dict[str, Winner]:
+    def winner_folders(self) -> dict[str, Winner]:
         """Return the winners whose folders are intact, by trial."""
         if self.in_use:
             with self._logging_errors():
                 return self._winners.intact(self.log_error)
         return {}
 
-    def publish(self, trial: str, files: FolderContents) -> None:
+    def save_winner_folder(self, trial: str, files: FolderContents) -> None:
         """Write a winner's folder, and remove those of trials that no longer win. Call this only inside `locked`."""
         if self.in_use:
             with self._logging_errors():

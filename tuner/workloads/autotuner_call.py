@@ -23,7 +23,13 @@ from tunepool.runtime.triton.kernels import is_kernel, snapshot_of
 from tunepool.runtime.triton.launch import Hook, HookFailed, Hooks
 from tunepool.runtime.triton.record import Recorder
 from tunepool.workloads.base import CannotIsolate, Configs, Fallback, InProcessTimer
-from tunepool.workloads.kernel import ConfigLaunch, KernelWorkload, Launches, LaunchSet, holds_raw_addresses
+from tunepool.workloads.kernel import (
+    CallingConvention,
+    ConfigLaunch,
+    KernelWorkload,
+    SearchLaunches,
+    holds_raw_addresses,
+)
 from tunepool.workloads.preserve import preserve_arguments
 
 _FAILURES_AT_LAUNCH = (Status.CRASHED, Status.OUT_OF_BOUNDS, Status.WRONG_RESULT)
@@ -31,7 +37,7 @@ _SKIPPED_BY_TRITON = Outcome(Status.ERROR, "it did not compile, or is too large;
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class AutotunerCall(Launches):
+class AutotunerCall(CallingConvention):
     """An autotuner call is one call of an autotuned kernel. It only reads the autotuner's attributes."""
 
     tuner: Autotuner
@@ -61,13 +67,13 @@ class AutotunerCall(Launches):
         do_bench = own_do_bench(self.tuner)
         return None if do_bench is None else UserTimer(do_bench, restores=bool(self.tuner.restore_value))
 
-    def make(self, workload: KernelWorkload, configs: Configs, planned: Sequence[int]) -> LaunchSet:
+    def make(self, workload: KernelWorkload, configs: Configs, planned: Sequence[int]) -> SearchLaunches:
         self.signature  # noqa: B018 - it is computed now, before `reset_to_zero` changes the inputs
         launches = {}
         for position, config in enumerate(configs.space):
             values = config.all_kwargs()
             launches[position] = ConfigLaunch(config, values, self.args, self.kwargs | values, self._hooks(config))
-        return LaunchSet(launches, self.inputs, workload.check)
+        return SearchLaunches(launches, self.inputs, workload.check)
 
     def compile_cost(self, config: Config) -> float:
         """Return roughly a thread's share of a tile."""
@@ -90,7 +96,7 @@ class AutotunerCall(Launches):
             with without_traces() if runs_users_code else nullcontext():  # it slows every launch
                 yield functools.partial(self._time_with_triton, timed)
 
-    def diagnose(
+    def raise_if_isolation_failed(
         self, workload: KernelWorkload, configs: Configs, outcomes: Mapping[int, Outcome], error: NoValidConfig | None
     ) -> None:
         if error is None:
@@ -101,7 +107,7 @@ class AutotunerCall(Launches):
         if raised:
             others = {position: outcome for position, outcome in outcomes.items() if not _has_raised(outcome)}
             cause = f"it works here, but in a worker: {outcomes[raised[0]].detail}"
-            raise CannotIsolate(cause, known_bad=others, otherwise=error)
+            raise CannotIsolate(cause, known_bad=others, error_if_wrong=error)
 
     def _hooks(self, config: Config) -> Hooks:
         before = tuple(hook for hook in (config.pre_hook, self.pre_hook) if hook)

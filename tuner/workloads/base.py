@@ -34,30 +34,34 @@ class Fallback(enum.Enum):
     ON_ANY_ERROR = enum.auto()  # also if the pool or tunepool itself fails: the program would have run under Triton
 
 
+@dataclass(frozen=True)
+class FallbackReason:
+    """A fallback's reason says why a search runs in the caller. Unlike an exception, it keeps no tensors alive."""
+
+    cause: str  # for the user
+    # These configs must not run in the caller. None stands for all that the pool has found at fault.
+    known_bad: dict[int, Outcome] | None = None
+    # If the cause is only a guess, this is the error to raise should the launch fail in the caller too.
+    error_if_wrong: NoValidConfig | None = None
+    unexpected_error: str = ""  # its `repr`, if one was the cause
+
+
 class CannotIsolate(Exception):
     """The launch cannot be repeated in a worker, through no fault of any config."""
 
     def __init__(
-        self, cause: str, known_bad: dict[int, Outcome] | None = None, otherwise: NoValidConfig | None = None
+        self, cause: str, known_bad: dict[int, Outcome] | None = None, error_if_wrong: NoValidConfig | None = None
     ) -> None:
-        """Say why not.
-
-        Args:
-            cause: the reason, for the user.
-            known_bad: the configs that must not run in the caller. By default, all that were found at fault.
-            otherwise: if the cause is only a guess, the error to raise should the launch fail in the caller too.
-        """
         super().__init__(cause)
-        self.known_bad = known_bad
-        self.otherwise = otherwise
+        self.reason = FallbackReason(cause, known_bad, error_if_wrong)
 
 
 @dataclass(frozen=True)
 class TrialId:
     """A trial's id is the names by which the store knows one config."""
 
-    trial: str
-    launch: str  # a hash of the arguments and grid, since a failure at launch holds only for the same ones
+    trial_hash: str  # of the config, and of the binary that it compiles to
+    launch_hash: str  # of the arguments and grid, since a failure at launch holds only for the same ones
     label: str  # for people
 
 
@@ -86,7 +90,7 @@ class Workload(abc.ABC):
     timing: "Timing"
 
     has_timeline: ClassVar[bool] = False  # its result says what each worker did, and when
-    isolation_errors: ClassVar[tuple[type[Exception], ...]] = ()  # these mean the same as `CannotIsolate`
+    isolation_errors: ClassVar[tuple[type[Exception], ...]] = ()  # lower layers raise these for `CannotIsolate`
 
     @property
     @abc.abstractmethod
@@ -168,7 +172,7 @@ class PreparedWorkload(abc.ABC):
         """Return a config's launch, or its failure if it has none. Nothing is compiled or launched."""
 
     @abc.abstractmethod
-    def diagnose(self, outcomes: Mapping[int, Outcome], error: NoValidConfig | None) -> None:
+    def raise_if_isolation_failed(self, outcomes: Mapping[int, Outcome], error: NoValidConfig | None) -> None:
         """Raise `CannotIsolate` if a search's failures came from being in a worker. `error` is set if all failed."""
 
     @abc.abstractmethod

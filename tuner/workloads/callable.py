@@ -155,9 +155,9 @@ class PreparedCallable(PreparedWorkload):
     def record(self, position: int) -> RecordedLaunch:
         if position not in self.trial_ids:
             self.trial_ids[position] = TrialId(self._identify(position), _ANY_CALL, self.configs.label_at(position))
-        return _RecordedCall(self, position)
+        return _CallableLaunch(self, position)
 
-    def diagnose(self, outcomes: Mapping[int, Outcome], error: NoValidConfig | None) -> None:
+    def raise_if_isolation_failed(self, outcomes: Mapping[int, Outcome], error: NoValidConfig | None) -> None:
         """Do nothing: a callable runs only in workers, so its failures there stand."""
 
     def on_stale_binary(self, difference: str) -> None:
@@ -212,7 +212,7 @@ class PreparedCallable(PreparedWorkload):
         return self._inputs.pack(payload, "fn with its args")
 
 
-class _RecordedCall(RecordedLaunch):
+class _CallableLaunch(RecordedLaunch):
     """A recorded call is one config's call of the function, with its build if there is one."""
 
     runs_python = True

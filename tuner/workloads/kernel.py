@@ -1,7 +1,7 @@
 """One launch of a kernel can be a workload, in any language whose launches can be recorded.
 
-Two things vary by themselves. A subclass of `KernelWorkload` knows the language. Its `Launches` know the front end's
-calling convention, which says what arguments each config gets.
+Two things vary by themselves. A subclass of `KernelWorkload` knows the language. Its `CallingConvention` says
+what arguments each config gets.
 """
 
 import abc
@@ -57,22 +57,22 @@ class ConfigLaunch:
 
 
 @dataclass(frozen=True)
-class LaunchSet:
-    """A launch set has the launches of all the configs of a search, over one set of inputs."""
+class SearchLaunches:
+    """These are the launches of all the configs of a search, over one set of inputs."""
 
     launches: dict[int, ConfigLaunch]  # by position
     inputs: dict[str, Any]  # every tensor of the launches, by the names of the kernel's arguments
     check: Check | None
 
 
-class Launches(abc.ABC):
-    """A kernel's launches say how a config becomes its arguments, by one front end's calling convention."""
+class CallingConvention(abc.ABC):
+    """A calling convention says how a config becomes a kernel's arguments, in one kind of front end."""
 
     fallback: ClassVar[Fallback]
     expected_errors: tuple[type[Exception], ...] = ()
 
     @abc.abstractmethod
-    def make(self, workload: "KernelWorkload", configs: Configs, planned: Sequence[int]) -> LaunchSet:
+    def make(self, workload: "KernelWorkload", configs: Configs, planned: Sequence[int]) -> SearchLaunches:
         """Return the launches of all the configs that the search may try."""
 
     @abc.abstractmethod
@@ -92,7 +92,7 @@ class Launches(abc.ABC):
         """Give a timer that launches in this process."""
 
     @abc.abstractmethod
-    def diagnose(
+    def raise_if_isolation_failed(
         self, workload: "KernelWorkload", configs: Configs, outcomes: Mapping[int, Outcome], error: NoValidConfig | None
     ) -> None:
         """Raise `CannotIsolate` if this convention knows that the failures came from being in a worker."""
@@ -109,7 +109,7 @@ class RecordedKernel(RecordedLaunch):
 class KernelWorkload(Workload):
     """A kernel workload is one launch of a kernel, whose winner the caller goes on to launch itself."""
 
-    launches: Launches
+    convention: CallingConvention
     origin: str  # the front end, as the store names it
 
     isolation_errors = (CannotSend, NeverLaunched, torch.OutOfMemoryError)
@@ -178,15 +178,15 @@ class KernelWorkload(Workload):
 
     @property
     def fallback(self) -> Fallback:
-        return self.launches.fallback
+        return self.convention.fallback
 
     @property
     def owner(self) -> object:
-        return self.launches.owner(self)
+        return self.convention.owner(self)
 
     @property
     def expected_errors(self) -> tuple[type[Exception], ...]:
-        return self.launches.expected_errors
+        return self.convention.expected_errors
 
     def required_model(self) -> str:
         """Return the caller's own model of device, since the caller launches the winner."""
@@ -221,13 +221,13 @@ class KernelWorkload(Workload):
     def compile_cost(self, config: Any) -> float:
         if self.timing.user_timer is not None:
             return 0  # the configs keep their order, since a tie then goes to the first in the list, as in Triton
-        return self.launches.compile_cost(config)
+        return self.convention.compile_cost(config)
 
     def prepare(self, device: Device, configs: Configs, planned: Sequence[int]) -> "PreparedKernel":
-        return PreparedKernel(self, self.target_on(device), configs, self.launches.make(self, configs, planned))
+        return PreparedKernel(self, self.target_on(device), configs, self.convention.make(self, configs, planned))
 
     def timer_in_process(self, configs: Configs) -> AbstractContextManager[InProcessTimer]:
-        return self.launches.timer_in_process(self, configs)
+        return self.convention.timer_in_process(self, configs)
 
 
 class PreparedKernel(PreparedWorkload):
@@ -238,16 +238,14 @@ class PreparedKernel(PreparedWorkload):
 
     has_winner_files = True
 
-    def __init__(
-        self, workload: KernelWorkload, target: Target | None, configs: Configs, launch_set: LaunchSet
-    ) -> None:
-        self.check = launch_set.check
+    def __init__(self, workload: KernelWorkload, target: Target | None, configs: Configs, made: SearchLaunches) -> None:
+        self.check = made.check
         self.trial_ids = {}
         self._workload = workload
         self._target = target
         self._configs = configs
-        self._launches = launch_set.launches
-        self._arguments = launch_set.inputs
+        self._launches = made.launches
+        self._arguments = made.inputs
         self._recorder = workload.recorder(target)
         self._recorded: dict[int, RecordedKernel] = {}
 
@@ -285,16 +283,16 @@ class PreparedKernel(PreparedWorkload):
         try:
             return self._record(position)
         except (NeverLaunched, torch.OutOfMemoryError):
-            raise
+            raise  # these would be the same for every config
         except Exception as error:
             name = type(error).__name__
             return Outcome(Status.ERROR, f"{name}: {error}", exceptions=(name,))
 
-    def diagnose(self, outcomes: Mapping[int, Outcome], error: NoValidConfig | None) -> None:
+    def raise_if_isolation_failed(self, outcomes: Mapping[int, Outcome], error: NoValidConfig | None) -> None:
         if error is not None:
             for outcome in outcomes.values():
                 _raise_if_caused_by_isolation(outcome)
-        self._workload.launches.diagnose(self._workload, self._configs, outcomes, error)
+        self._workload.convention.raise_if_isolation_failed(self._workload, self._configs, outcomes, error)
 
     def on_stale_binary(self, difference: str) -> None:
         raise CannotIsolate(difference, known_bad={})
@@ -307,7 +305,7 @@ class PreparedKernel(PreparedWorkload):
                 self.trial_ids[position] = TrialId(fingerprint(launch.values), "", label(launch.config))
 
     def input_signature(self, position: int) -> str:
-        return self._workload.launches.input_signature(self._workload, self._launches[position].config)
+        return self._workload.convention.input_signature(self._workload, self._launches[position].config)
 
     def _record(self, position: int) -> RecordedKernel:
         if position not in self._recorded:

@@ -19,12 +19,12 @@ from tunepool.runtime.payload.arguments import input_signature, leaves_of, on_ot
 from tunepool.runtime.payload.tensors import UNINITIALIZED, is_plain_tensor, storage_span
 from tunepool.runtime.timers import low_memory_do_bench
 from tunepool.workloads.base import Configs, Fallback, InProcessTimer
-from tunepool.workloads.kernel import ConfigLaunch, KernelWorkload, Launches, LaunchSet
+from tunepool.workloads.kernel import CallingConvention, ConfigLaunch, KernelWorkload, SearchLaunches
 from tunepool.workloads.preserve import preserve_arguments
 
 
 @dataclass(frozen=True, eq=False)
-class LaunchSpec(Launches):
+class LaunchSpec(CallingConvention):
     """A launch spec is the user's functions of a config. Its methods call them, and check what they return."""
 
     grid_fn: Callable[[Any], Any]
@@ -67,7 +67,7 @@ class LaunchSpec(Launches):
             return _checked_args("args_fn", self.args_fn(config), workload.arg_names)
         return _checked_args("launch_args_fn", self.launch_args_fn(config), workload.arg_names)
 
-    def make(self, workload: KernelWorkload, configs: Configs, planned: Sequence[int]) -> LaunchSet:
+    def make(self, workload: KernelWorkload, configs: Configs, planned: Sequence[int]) -> SearchLaunches:
         arguments = _SharedArguments(workload.arg_names, on_gpu=not workload.is_interpreted)
         launches = {}
         for position in planned:
@@ -83,7 +83,7 @@ class LaunchSpec(Launches):
         if check is not None:
             ignored = ignored_names(check, workload.arg_names) | set(arguments.config_dependent)
             check = replace(check, ignore=tuple(ignored))
-        return LaunchSet(launches, arguments.inputs, check)
+        return SearchLaunches(launches, arguments.inputs, check)
 
     def compile_cost(self, config: Any) -> float:
         return 0
@@ -98,7 +98,7 @@ class LaunchSpec(Launches):
     def timer_in_process(self, workload: KernelWorkload, configs: Configs) -> Iterator[InProcessTimer]:
         yield functools.partial(self._time, workload, low_memory_do_bench())
 
-    def diagnose(
+    def raise_if_isolation_failed(
         self, workload: KernelWorkload, configs: Configs, outcomes: Mapping[int, Outcome], error: NoValidConfig | None
     ) -> None:
         """Do nothing: this convention has no hooks or heuristics, which might behave otherwise in a worker."""

@@ -379,9 +379,10 @@ class LoadedSearch:
 
     @contextmanager
     def _checking(self, job: int, is_slow: bool = False, launches_first: bool = False) -> Iterator[None]:
-        """Keep checking out of the config's deadline. That takes messages, which a quick check does without.
+        """Pause the config's deadline while its outputs are compared.
 
-        A block that `launches_first` stays under the deadline until that launch has ended, which saves two more.
+        A pause costs two messages, so there is none if the last comparison was quick. If the block `launches_first`,
+        the pause begins only once that launch has ended, which saves two more messages.
         """
         is_quick = job in self._timers and self._last_check_seconds < _QUICK_CHECK_SECONDS and not is_slow
         self._in_slow_check = not is_quick
