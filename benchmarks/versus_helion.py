@@ -104,6 +104,7 @@ def time_search(side: str, tiny: bool, faults: int = 0, most_configs: int | None
     if not ON_GPU:  # Helion's forks and its usual timer need a GPU
         bound.settings.autotune_precompile = None
         LocalBenchmarkProvider._subprocess_benchmark_uses_wall_clock = lambda _: True
+        bound.settings.autotune_benchmark_timeout = 300  # it includes the subprocess's imports, on a busy host too
     search = FiniteSearch(bound, (a, b), configs, **provider_options(side))
     results = record_results(search)
 
@@ -131,11 +132,12 @@ def measure_side(side: str, options: argparse.Namespace, scratch: Path) -> dict[
     def seconds(faults: int = 0) -> float:
         return search_seconds(scratch, cache=side, side=side, tiny=options.tiny, faults=faults)
 
+    if options.tiny:  # Helion is slow to import, so one search has to cover everything
+        return {"Cold, with a faulting config": seconds(faults=1)}
     figures = {"Cold": seconds()}
     figures["Warm"] = statistics.median(seconds() for _ in range(options.repeats))
     if not options.no_faults:  # only the faulting configs are yet to be compiled
-        faults = 1 if options.tiny else FAULTS
-        figures["Each faulting config adds"] = (seconds(faults) - figures["Warm"]) / faults
+        figures["Each faulting config adds"] = (seconds(FAULTS) - figures["Warm"]) / FAULTS
     return figures
 
 

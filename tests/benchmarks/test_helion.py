@@ -16,5 +16,4 @@ pytestmark = [
 def test_versus_helion_compares_both_providers(device):
     table = run_tiny("versus_helion", "--only", "helion", "pooled")["Search"]
     assert column(table, "Search") == ["Helion", "tunepool, pool running", "sooner by"]
-    assert list(table[0]) == ["Search", "Cold", "Warm", "Each faulting config adds"]
-    assert min(numbers(table[:2], "Cold") + numbers(table[:2], "Warm")) > 0
+    assert min(numbers(table[:2], "Cold, with a faulting config")) > 0
