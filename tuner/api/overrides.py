@@ -39,7 +39,7 @@ class Overrides:
         self.unused_names |= {("buckets", name) for name in fields.get("buckets", ())}
 
     @classmethod
-    def of_install(cls, options: Mapping[str, Any]) -> "Overrides":
+    def from_install(cls, options: Mapping[str, Any]) -> "Overrides":
         """Validate the keyword arguments of `install`, and return them with the same fields as a table has."""
         for name in options:
             if name not in _INSTALL_FIELDS:
@@ -55,7 +55,7 @@ class Overrides:
         return cls(fields, "install()")
 
     @classmethod
-    def of_table(cls, table: Mapping[str, Any], origin: str) -> "Overrides":
+    def from_table(cls, table: Mapping[str, Any], origin: str) -> "Overrides":
         """Validate a table of a settings file, and return its options."""
         try:
             for name, value in table.items():
@@ -79,7 +79,7 @@ class Overrides:
         """Return the fields of `SearchPolicy` that are set. A strategy and its budget may come from two tables."""
         return _select(self._fields, _POLICY_FIELDS)
 
-    def laid_over(self, options: Options, arg_names: Sequence[str]) -> Options:
+    def apply_to(self, options: Options, arg_names: Sequence[str]) -> Options:
         """Return a kernel's options with these overrides applied, except those of `policy_fields`."""
         check = self._override_check(options.check, arg_names)
         return replace(options, check=check, **_select(self._fields, _OPTION_FIELDS))

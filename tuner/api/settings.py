@@ -63,7 +63,7 @@ def set_options_of_install(options: Mapping[str, Any]) -> None:
         return
     from tunepool.api.overrides import Overrides
 
-    options_of_install[:] = [Overrides.of_install(options)]
+    options_of_install[:] = [Overrides.from_install(options)]
 
 
 def tables() -> list[Table]:
@@ -101,7 +101,7 @@ def _apply(layers: list["Overrides"], own: KernelSettings, tuner: Any) -> Kernel
     skip = False
     policy: dict[str, Any] = {}
     for layer in layers:
-        options = layer.laid_over(options, tuner.arg_names)
+        options = layer.apply_to(options, tuner.arg_names)
         policy |= layer.policy_fields()
         buckets |= layer.buckets_for(tuner.keys)
         skip = layer.skips(skip)
@@ -135,7 +135,7 @@ def _read_table(path: Path, pattern: str, fields: Any) -> Table:
 
     if not isinstance(fields, dict):
         raise BadValue(f"{path}: {pattern!r} belongs under a line that names a kernel, such as {_EXAMPLE}")
-    return Table(pattern, Overrides.of_table(fields, f"{path}, {table_header(pattern)}"))
+    return Table(pattern, Overrides.from_table(fields, f"{path}, {table_header(pattern)}"))
 
 
 @functools.cache

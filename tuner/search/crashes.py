@@ -58,9 +58,8 @@ class CrashRecorder:
                 signatures.pop(trial, None)
         prepared.identify_all()
         for position, trial_id in self._trial_ids.items():
-            if trial_id.trial_hash in signatures and signatures[trial_id.trial_hash] != prepared.input_signature(
-                position
-            ):
+            faulted_on = signatures.get(trial_id.trial_hash)
+            if faulted_on is not None and faulted_on != prepared.input_signature(position):
                 self._allow_a_second_try(trial_id)
 
     def may_blame_inputs(self, position: int) -> bool:
@@ -109,9 +108,8 @@ class CrashRecorder:
         problem = self.store.problem
         self.store.save(
             EraseRecord(problem, trial_id.trial_hash, LaunchScope.IN_CALLER),
-            EraseRecord(
-                problem, trial_id.trial_hash, LaunchScope.ANY
-            ),  # without its timing, it must run in a worker first
+            # Without its timing, the config has to run in a worker first.
+            EraseRecord(problem, trial_id.trial_hash, LaunchScope.ANY),
             SaveRecord(problem, Record(trial_id.trial_hash, LaunchScope.RETRIED, trial_id.label, _SECOND_TRY)),
         )
         self._retried.add(trial_id.trial_hash)
