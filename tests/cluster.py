@@ -21,16 +21,16 @@ _POLL_SECONDS = 0.02
 
 
 def until(condition):
-    """Its first true value. For states that announce themselves nowhere but in a log or a status."""
+    """Poll the condition, and return its first true value. This is for states that show only in a log or a status."""
     deadline = time.monotonic() + PATIENCE
     while not (value := condition()):
-        assert time.monotonic() < deadline, "it never came about"
+        assert time.monotonic() < deadline, "the condition never became true"
         time.sleep(_POLL_SECONDS)
     return value
 
 
 class Service:
-    """One `tunepool` command that runs until it is ended."""
+    """A Service is one `tunepool` command that runs until it is ended."""
 
     def __init__(self, folder, arguments, env=None, wrapper=()):
         self._log = Path(folder, "log")
@@ -51,11 +51,15 @@ class Service:
 
     @property
     def family(self):
+        """Return the service's process followed by its descendants, or nothing once it has ended."""
         if self.process.poll() is not None:
             return []
-        return [root := psutil.Process(self.process.pid), *root.children(recursive=True)]
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
 
     def says(self, pattern):
+        """Wait until the log matches the pattern, and return the match."""
+
         def found():
             ended = self.process.poll() is not None
             match = re.search(pattern, self.log)
@@ -65,20 +69,22 @@ class Service:
         return until(found)
 
     def signal_all(self, number):
-        for process in (family := self.family):
+        """Send a signal to the service and its descendants, and return those processes."""
+        family = self.family
+        for process in family:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.send_signal(number)
         return family
 
     def kill(self):
-        """As a loss of power would: none sees another die."""
+        """Kill all the processes as a loss of power would, so that none sees another die."""
         self.signal_all(signal.SIGSTOP)
         family = self.signal_all(signal.SIGKILL)
         self.process.wait()
         assert survivors(family) == []
 
     def end(self):
-        """Its exit status after SIGTERM."""
+        """Send SIGTERM, check that no process is left, and return the exit status."""
         family = self.family
         self.process.terminate()
         status = self.process.wait(PATIENCE)
@@ -87,41 +93,49 @@ class Service:
 
 
 class Cluster:
-    """The keys `node` and `client` are allowed, and `stranger` is not."""
+    """A Cluster starts a daemon and nodes. It allows the keys `node` and `client`, and not `stranger`."""
 
     def __init__(self, folder):
-        self.folder, self.address = Path(folder), "tcp://127.0.0.1:0"
+        self.folder = Path(folder)
+        self.address = "tcp://127.0.0.1:0"
         self._services = []
         tunepool_command(folder, "keygen", *(self.folder / name for name in ("coordinator", "stranger")))
         tunepool_command(folder, "keygen", *(self.folder / "allowed" / name for name in ("node", "client")))
-        self.server_key, self.home = self.folder / "coordinator.key", self.folder / "serve" / "home"
+        self.server_key = self.folder / "coordinator.key"
+        self.home = self.folder / "serve" / "home"
 
     def key(self, name):
+        """Return the path of the secret key with this name."""
         (path,) = self.folder.glob(f"**/{name}.key_secret")
         return path
 
     def variables(self, key="client"):
+        """Return the environment variables that lead a client or a node to the daemon."""
         keys = {"TUNEPOOL_KEY": str(self.key(key)), "TUNEPOOL_SERVER_KEY": str(self.server_key)}
         return keys | {"TUNEPOOL_ADDRESS": self.address}
 
     def start(self, name, *arguments, **options):
-        (folder := self.folder / name).mkdir(exist_ok=True)
+        """Start a `tunepool` command in the subfolder `name`, and return its Service."""
+        folder = self.folder / name
+        folder.mkdir(exist_ok=True)
         self._services.append(Service(folder, arguments, **options))
         return self._services[-1]
 
     def serve(self, *flags, devices="none", cores=0):
-        """A second one has the port and the store of the first."""
-        security = "--key", self.key("coordinator"), "--allow", self.folder / "allowed"
-        offer = "--devices", devices, *(() if cores is None else ("--cores", cores))
+        """Start the daemon. A later one takes over the port and the store of the first."""
+        security = ("--key", self.key("coordinator"), "--allow", self.folder / "allowed")
+        offer = ["--devices", devices]
+        if cores is not None:
+            offer += ["--cores", cores]
         self.coordinator = self.start("serve", "serve", "--listen", self.address, *security, *offer, *flags)
         self.address = self.coordinator.says(r"listening on (tcp://[\d.:]+)")[1]
         return self.coordinator
 
     def node(self, *flags, devices="cpu", cores=1, key="node", env=None, wrapper=(), joins=True):
-        """What it runs can tell it by the variable NODE."""
+        """Start a node, and wait until it has joined if `joins`. Its workers find its name in the variable NODE."""
         name = f"node-{len(self._services)}"
         variables = self.variables(key) | {"NODE": name} | (env or {})
-        arguments = "worker", "--devices", devices, "--cores", cores, *flags
+        arguments = ("worker", "--devices", devices, "--cores", cores, *flags)
         node = self.start(name, *arguments, env=variables, wrapper=wrapper)
         node.name = name
         if joins:
@@ -129,6 +143,7 @@ class Cluster:
         return node
 
     def connect(self, key="client", home=None, **options):
+        """Return a pool that is connected to the daemon. `home` is the client's own store."""
         with pytest.MonkeyPatch.context() as patch:
             if home is not None:
                 patch.setenv("TUNEPOOL_HOME", str(home))
@@ -142,7 +157,7 @@ class Cluster:
         return status_of(self.endpoint)
 
     def close(self):
-        """Two signals end each at once, and let it remove its files."""
+        """End every service. A second signal makes it skip draining, and it still removes its files."""
         for service in self._services:
             service.signal_all(signal.SIGCONT)
             for number in (signal.SIGTERM, signal.SIGINT):

@@ -1,3 +1,5 @@
+"""The options and fixtures that all tests share."""
+
 import os
 import shutil
 import subprocess
@@ -22,7 +24,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name != "test_ray.py")  # the longest test must not start last
+    items.sort(key=lambda item: item.path.name != "test_ray.py")  # The longest test must not start last.
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
@@ -32,12 +34,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_caches(request, tmp_path_factory):
+    """Keep the tests away from the developer's own store, Triton cache and variables."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in (
-            *[name for name in os.environ if name.startswith("TUNEPOOL_")],
-            "TRITON_INTERPRET",
-            "TRITON_DEBUG",
-        ):
+        ours = [name for name in os.environ if name.startswith("TUNEPOOL_")]
+        for name in [*ours, "TRITON_INTERPRET", "TRITON_DEBUG"]:
             patch.delenv(name, raising=False)
         patch.setenv("TUNEPOOL_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
@@ -47,6 +47,7 @@ def private_caches(request, tmp_path_factory):
 
 
 def shared_pool(request, tmp_path_factory, device):
+    """Yield a pool with one device. It is a private pool, or a daemon under `--through-daemon`."""
     with ExitStack() as stack:
         if request.config.getoption("through_daemon"):
             cluster = stack.enter_context(closing(Cluster(tmp_path_factory.mktemp("daemon"))))
@@ -69,7 +70,7 @@ def gpu_pool(request, tmp_path_factory, private_caches):
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
-    """Where Triton kernels run: in the interpreter on a cpu worker, or on the GPU."""
+    """Return where Triton kernels run: in the interpreter on a cpu worker, or on the GPU."""
     if request.param == "cpu":
         monkeypatch.setenv("TRITON_INTERPRET", "1")
     return request.param
@@ -77,14 +78,24 @@ def device(request, monkeypatch):
 
 @pytest.fixture
 def pool(request, device):
+    """Return the shared pool that has `device`."""
     return request.getfixturevalue("cpu_pool" if device == "cpu" else "gpu_pool")
 
 
 @pytest.fixture
 def default_pool(pool, monkeypatch):
-    """As inside `with pool:`, but it stays open for other tests."""
+    """Make the shared pool the default, as `with pool:` does, but leave it open for other tests."""
     monkeypatch.setattr("tunepool.pool.pool._entered", [pool])
     return pool
+
+
+@pytest.fixture
+def installed(default_pool, monkeypatch):
+    """Have `install()` in effect, with every search forced to run."""
+    monkeypatch.setenv("TUNEPOOL_FORCE", "1")
+    tunepool.install()
+    yield
+    tunepool.uninstall()
 
 
 @pytest.fixture
@@ -100,8 +111,8 @@ def cluster(tmp_path):
 
 @pytest.fixture
 def unshare(tmp_path):
-    """The start of a command that may mount file systems, which nobody else sees."""
-    command = "unshare", "--map-root-user", "--mount"
+    """Return the prefix that runs a command in a mount namespace of its own, or skip the test."""
+    command = ("unshare", "--map-root-user", "--mount")
     if not shutil.which("unshare") or subprocess.run([*command, "mount", "-t", "tmpfs", "none", tmp_path]).returncode:
         pytest.skip("needs a mount namespace")
     return command

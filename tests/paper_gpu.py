@@ -1,4 +1,4 @@
-"""An H100 on paper: real compiles and real binaries, with a driver that only notes what it is asked to launch."""
+"""A fake H100: compiles and binaries are real, but the driver only reports what it is asked to launch."""
 
 import dataclasses
 import types
@@ -15,6 +15,9 @@ from tunepool.runtime.triton.compile import NamedGpu
 H100 = Target(90, 232_448)
 
 
+# The next three definitions are part of ids in `data/store_5f47eb7.zip`, so their names and code must not change.
+# PaperDriver is the fake driver. _Stowaway is a hook that travels with a kernel, and activates that driver in the
+# worker that unpickles it.
 class PaperDriver(NamedGpu):
     utils = types.SimpleNamespace(
         get_device_properties=lambda _: {"max_shared_mem": H100.shared_memory},
@@ -45,7 +48,7 @@ class _Stowaway:
 
 
 def jit(fn):
-    """Fewer warps are faster."""
+    """Return a kernel that workers launch on the fake GPU, where fewer warps are faster."""
     kernel = triton.jit(fn)
     kernel.add_pre_run_hook(_Stowaway())
     return kernel
@@ -60,13 +63,13 @@ def _handle_for_a_kernel(pool, model):
 
 
 def name_the_gpu(monkeypatch):
-    """Have `build` compile for that GPU. `fn` still runs on a cpu device."""
+    """Make `build` compile for the fake GPU. `fn` still runs on a cpu device."""
     for module in ("search", "cases"):
         monkeypatch.setattr(f"tunepool.search.{module}.handle_for", lambda *choice: _as_h100(handle_for(*choice)))
 
 
 def be_the_caller(patch):
-    """Of kernels that are tuned for that GPU, in the default pool. `patch` is like `setattr`."""
+    """Make this process tune its kernels for the fake GPU, in the default pool. `patch` is like `setattr`."""
     from tunepool.search import search
     from tunepool.workloads.kernel import KernelWorkload
 
@@ -79,7 +82,10 @@ def be_the_caller(patch):
 
 
 def plug_in(faulty_warps=None):
-    """Make this process a caller with that GPU, and forbid it to compile. Its launches go into a journal."""
+    """Give this process the fake GPU, and forbid it to compile.
+
+    The number of warps of each launch goes into a journal. A launch with `faulty_warps` warps faults.
+    """
     faults = []
 
     def launch(metadata):

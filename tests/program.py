@@ -18,9 +18,10 @@ def before(name, arguments):
     pass
 
 def hook(arguments):
-    journal.add(name := arguments["NAME"])
+    name = arguments["NAME"]
+    journal.add(name)
     before(name, arguments)
-    if DEVICE == "cpu":  # where the wall clock is noisy
+    if DEVICE == "cpu":  # The wall clock is noisy, so the configs must differ widely.
         support.act(arguments["ROUNDS"] * 15)
 
 def work(x, offset, NAME: tl.constexpr, ROUNDS: tl.constexpr, STRAY: tl.constexpr):
@@ -39,25 +40,32 @@ def main(index=0, unused_index=0):
 
 
 class Program:
-    """It prints the winner, the kernel's result, and whether it has started a pool."""
+    """A Program is a script that prints its winner, the kernel's result, and whether it has started a pool."""
 
     def __init__(self, folder, device):
-        self.folder, self.device, self.home = folder, device, folder / "home"
+        self.folder = folder
+        self.device = device
+        self.home = folder / "home"
         self.environment = {"TUNEPOOL_HOME": str(self.home)}
 
     def write(self, rounds, crashers=(), body="main()"):
-        """`rounds` has the work of each sound config, by name. `body` may define `before`, which precedes launches."""
+        """Set the script's configs and its main code.
+
+        `rounds` gives the amount of work of each correct config, by name, and `crashers` names the configs that fault.
+        `body` may define `before(name, arguments)`, which is called before each launch.
+        """
         scale = 1 if self.device == "cpu" else 200
         configs = [{"NAME": name, "ROUNDS": count * scale, "STRAY": 0} for name, count in rounds.items()]
         configs += [{"NAME": name, "ROUNDS": 1, "STRAY": FAR} for name in crashers]
         self.source = f"{_PRELUDE}\nDEVICE, CONFIGS = {self.device!r}, {configs}\n{textwrap.dedent(body)}"
 
     def start(self, *wrapper):
+        """Start the script, as an argument of the `wrapper` command if there is one."""
         self._launches_before = len(Journal(self.folder).read())
         return start_script(self.folder, self.source, env=self.environment, wrapper=wrapper)
 
     def run(self, *wrapper):
-        """Its return code and its output."""
+        """Run the script, and return its return code and stdout. Its stderr is kept in `errors`."""
         process = self.start(*wrapper)
         output, self.errors = process.communicate(timeout=PATIENCE)
         print(self.errors)
@@ -65,15 +73,15 @@ class Program:
 
     @property
     def launches(self):
-        """Those of the last run."""
+        """Return the name of the config of each launch in the last run."""
         return Journal(self.folder).read()[self._launches_before :]
 
     def stored(self):
-        """Each stored trial, by its config's name."""
-        trials = [
-            t for each in json.loads(tunepool_command(self.home, "results", "show", "--json")) for t in each["trials"]
-        ]
+        """Return each stored trial, by its config's name."""
+        results = json.loads(tunepool_command(self.home, "results", "show", "--json"))
+        trials = [trial for result in results for trial in result["trials"]]
         return {trial["config"].removeprefix("NAME: ").partition(",")[0]: trial for trial in trials}
 
     def statuses(self):
+        """Return the status of each stored trial, by its config's name."""
         return {name: trial["status"] for name, trial in self.stored().items()}

@@ -40,7 +40,7 @@ from tunepool.workloads.callable import CallableWorkload, PreparedCallable
 pytestmark = pytest.mark.seam
 FACTOR = tl.constexpr(3)
 Strides = collections.namedtuple("Strides", "rows columns")
-total = torch.ones(1)  # only a local of the kernel has to do with this name
+total = torch.ones(1)  # A local of the kernel `square` has this name too, and must not be taken for it.
 
 
 @triton.constexpr_function
@@ -54,7 +54,8 @@ def scaled(value):
 
 
 library = types.ModuleType("library")
-library.scaled, library.unpicklable = scaled, (n for n in "")
+library.scaled = scaled
+library.unpicklable = (n for n in "")
 
 
 @triton.jit
@@ -83,16 +84,18 @@ def checked(x, TAG: tl.constexpr):
 
 
 def record(kernel, *args, grid=(1,), **kwargs):
+    """Record a launch for an H100, without compiling or running it."""
     return Recorder(kernel, H100).record(args, {"grid": grid, "warmup": False} | kwargs, Hooks())
 
 
 def record_square(tile, **options):
+    """Record a launch of `square` with this tile size."""
     return record(square, torch.zeros(16, dtype=torch.float16), 8, Strides(128, 1), TILE=tile, **options)
 
 
 @dataclass(frozen=True)
 class HasCubin:
-    """In place of a launch, which a cpu worker cannot make."""
+    """This runnable only checks that its binary has a cubin, since a cpu worker cannot launch one."""
 
     compile_id: str
 
@@ -112,6 +115,8 @@ class CompileOnly(CallableWorkload):
 
 
 class PreparedCompiles(PreparedCallable):
+    """This is a `CompileOnly` workload that gives each config its one compile task."""
+
     def record(self, position):
         self.has_winner_files = True
         launch = super().record(position)
@@ -123,20 +128,23 @@ class PreparedCompiles(PreparedCallable):
 
 
 def compile_through(pool, kernel, recordings, compile_timeout=120):
+    """Compile the recorded launches in the pool, and return the search's result."""
     workload = CompileOnly(fn=print, kernel=kernel, key=None, check=None, timing=Timing())
     return Search(workload, Listed(recordings), Options(pool=pool, compile_timeout=compile_timeout)).run()
 
 
 def binary_of(pool, kernel, recording):
+    """Compile one recorded launch in the pool, and return its binary."""
     return binary_from_files(compile_through(pool, kernel, [recording]).winner_files)
 
 
 @pytest.fixture
 def named_gpu(monkeypatch):
+    """Let Triton compile for an H100 in this process."""
     monkeypatch.setattr(triton.runtime.driver, "_active", NamedGpu(H100))
 
 
-def test_f4_sm_90_compiles_and_their_refusals(cpu_pool):
+def test_a_compile_succeeds_or_says_why_it_failed_or_that_the_kernel_is_too_large(cpu_pool):
     recordings = [record_square(16), record_square(32), record_square(128, num_stages=8, num_warps=8)]
     result = compile_through(cpu_pool, square, recordings)
     assert statuses(result) == ["ok", "compile_error", "too_large"]
@@ -176,10 +184,12 @@ def test_the_hash_from_another_process_is_tritons_own(monkeypatch):
 
 
 def test_ptxas_runs_with_the_compilers_malloc_and_the_callers_own_tunables(cpu_pool, tmp_path, monkeypatch):
-    ptxas, seen = tmp_path / "ptxas", tmp_path / "seen"
+    ptxas = tmp_path / "ptxas"
+    seen = tmp_path / "seen"
     ptxas.write_text(f'#!/bin/sh\necho "$GLIBC_TUNABLES" >{seen}\nexec {get_ptxas(H100.arch).path} "$@"\n')
     ptxas.chmod(0o755)
-    for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"):  # which one serves an H100 depends on the version
+    # Triton's version decides which of these variables applies to an H100.
+    for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"):
         monkeypatch.setenv(name, str(ptxas))
     monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.hugetlb=0")
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "cache"))
@@ -190,7 +200,7 @@ def test_ptxas_runs_with_the_compilers_malloc_and_the_callers_own_tunables(cpu_p
 
 def test_compile_workers_do_not_import_torch(cpu_pool):
     compile_through(cpu_pool, square, [record_square(16)])
-    workers = [p for p in psutil.Process().children(recursive=True) if "compile" in p.cmdline()]
+    workers = [each for each in psutil.Process().children(recursive=True) if "compile" in each.cmdline()]
     assert len(workers) > 1
     assert not any("libtorch" in mapping.path for worker in workers for mapping in worker.memory_maps())
 
@@ -205,27 +215,27 @@ def test_the_binary_is_the_one_triton_would_build_and_its_launch_finds_it(cpu_po
     monkeypatch.setattr(triton.compiler, "compile", lambda *_, **__: pytest.fail("compiled in the caller"))
     install_binary(kernel, recording.key, recording.specialization, binary)
     ours = kernel.warmup(x, TAG=7, num_warps=2, grid=(1,))
-    assert (ours.hash, ours.asm["cubin"], ours.asm.keys()) == (
-        stock.hash,
-        stock.asm["cubin"],
-        stock.asm.keys(),
-    )
+    assert ours.hash == stock.hash
+    assert ours.asm["cubin"] == stock.asm["cubin"]
+    assert ours.asm.keys() == stock.asm.keys()
     assert ".target sm_90" in ours.asm["ptx"]
 
     cubin = Path(ours.metadata_group["checked.cubin"])
     cubin.write_bytes(b"damaged")
-    install_binary(again := triton.jit(checked.fn), recording.key, recording.specialization, binary)
+    again = triton.jit(checked.fn)
+    install_binary(again, recording.key, recording.specialization, binary)
     cubin.write_bytes(stock.asm["cubin"])
     assert again.warmup(x, TAG=7, num_warps=2, grid=(1,)).asm["cubin"] == stock.asm["cubin"]
 
 
-def test_s3_a_constant_that_tritons_hash_misses_still_gives_a_new_binary(cpu_pool):
+def test_a_constant_that_tritons_hash_misses_still_gives_a_new_binary(cpu_pool):
     def kernel(x):
         tl.store(x, library.LIMIT)
 
     cubins = []
     for limit in (1, 2, 1):
-        library.LIMIT, jitted = tl.constexpr(limit), triton.jit(kernel)
+        library.LIMIT = tl.constexpr(limit)
+        jitted = triton.jit(kernel)
         cubins.append(binary_of(cpu_pool, jitted, record(jitted, torch.zeros(1))).files["kernel.cubin"])
     assert cubins[0] == cubins[2] != cubins[1]
 
@@ -234,7 +244,9 @@ def test_a_workers_kernels_hold_what_tritons_own_hold(cpu_pool, named_gpu):
     def comparable(compiled):
         return vars(compiled) | {"asm": compiled.asm["cubin"], "metadata_group": None}
 
-    x, unpacker, pairs = torch.zeros(1), load.Unpacker(), []
+    x = torch.zeros(1)
+    unpacker = load.Unpacker()
+    pairs = []
     for kernel, args, options in [
         (checked, (x,), {"TAG": 1, "num_warps": 2}),
         (checked, (x,), {"TAG": 2, "num_warps": 8, "launch_pdl": True}),
@@ -250,7 +262,7 @@ def test_a_workers_kernels_hold_what_tritons_own_hold(cpu_pool, named_gpu):
 @pytest.mark.parametrize(
     ("on_kernel", "at_launch"), [(None, {}), (True, {}), (None, {"debug": True}), (True, {"debug": False})]
 )
-def test_f2_debug_is_chosen_as_triton_chooses_it(named_gpu, on_kernel, at_launch):
+def test_debug_is_chosen_as_triton_chooses_it(named_gpu, on_kernel, at_launch):
     kernel = triton.jit(checked.fn, debug=on_kernel)
     stock = kernel.warmup(torch.zeros(1), TAG=1, grid=(1,), **at_launch)
     assert record(kernel, torch.zeros(1), TAG=1, **at_launch).specialization.options.debug == stock.metadata.debug
@@ -259,7 +271,8 @@ def test_f2_debug_is_chosen_as_triton_chooses_it(named_gpu, on_kernel, at_launch
 def test_recording_evaluates_heuristics_and_the_grid_and_changes_nothing():
     wrapped = triton.heuristics({"TAG": lambda arguments: arguments["x"].numel()})(triton.jit(checked.fn))
     recording = record(wrapped, torch.zeros(5), grid=lambda meta: (meta["TAG"], 2))
-    assert (recording.launch.grid, recording.launch.kwargs) == ((5, 2), {"TAG": 5})
+    assert recording.launch.grid == (5, 2)
+    assert recording.launch.kwargs == {"TAG": 5}
     assert isinstance(wrapped.fn, triton.JITFunction)
     assert not wrapped.fn.device_caches
 
@@ -277,7 +290,7 @@ def test_a_callables_kernels_go_to_the_compile_workers(cpu_pool, tmp_path):
 
     def fn(tile):
         triton.runtime.driver.set_active(PaperDriver())
-        triton.knobs.compilation.listener = lambda **_: os.abort()  # any compile in this process
+        triton.knobs.compilation.listener = lambda **_: os.abort()  # A compile in this process would abort it.
         try:
             first = checked.warmup(torch.zeros(1), tile, grid=(1,))
             second = square.warmup(torch.zeros(16, dtype=torch.float16), 8, Strides(128, 1), tile, grid=(1,))
@@ -292,7 +305,7 @@ def test_a_callables_kernels_go_to_the_compile_workers(cpu_pool, tmp_path):
     assert set(journal.read()) == {"(16, 'checked', 'square')"}
 
 
-def test_f6_a_ptxas_that_hangs_dies_or_is_killed(cpu_pool, tmp_path, monkeypatch):
+def test_a_ptxas_that_hangs_aborts_or_is_killed_gets_the_matching_status(cpu_pool, tmp_path, monkeypatch):
     journal = Journal(tmp_path)
     ptxas = tmp_path / "ptxas"
     ptxas.write_text(f"""#!/bin/sh
@@ -312,7 +325,8 @@ def test_f6_a_ptxas_that_hangs_dies_or_is_killed(cpu_pool, tmp_path, monkeypatch
     assert statuses(result) == ["compile_timeout", "compile_crash", "error", "ok"]
     assert "out of luck" in result.trials[1].detail
     hung, its_input = journal.read()
-    assert not psutil.pid_exists(int(hung)) and not os.path.exists(its_input)
+    assert not psutil.pid_exists(int(hung))
+    assert not os.path.exists(its_input)
 
 
 def test_a_kernel_compiles_though_the_caller_has_triton_keep_only_binaries(cpu_pool, monkeypatch):

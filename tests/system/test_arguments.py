@@ -23,10 +23,13 @@ pytestmark = pytest.mark.seam
 
 @pytest.fixture
 def strict(monkeypatch):
+    """Make a fallback to the caller's process an error."""
     monkeypatch.setenv("TUNEPOOL_STRICT", "1")
 
 
 class Shard(torch.nn.Parameter):
+    """A Shard is a Parameter subclass with attributes of its own, as model libraries define."""
+
     @property
     def loader(self):
         return self._loader
@@ -34,29 +37,34 @@ class Shard(torch.nn.Parameter):
 
 @pytest.mark.filterwarnings("error:backward hook")
 @pytest.mark.parametrize("kind", [torch.Tensor, torch.nn.Parameter, Shard])
-def test_a_tensor_travels_without_its_attributes(device, pool, strict, kind):
+def test_a_tensor_is_sent_without_its_attributes(device, pool, strict, kind):
     def nothing_came_along(arguments):
         assert not vars(arguments["x"]) or "in the caller" in vars(arguments["x"]).values()
 
     x = torch.Tensor._make_subclass(kind, torch.zeros(SIZE, device=device), True)
-    x._loader, x.main_grad, x.where = threading.Lock(), torch.zeros(4), "in the caller"
+    x._loader = threading.Lock()
+    x.main_grad = torch.zeros(4)
+    x.where = "in the caller"
     x.register_hook(lambda gradient: gradient)
     kernel = tuned(pool, blocks(512, 1024, pre_hook=nothing_came_along))
     kernel[grid](x, SIZE)
-    assert (x.tolist(), failed(kernel)) == ([1] * SIZE, [])
+    assert x.tolist() == [1] * SIZE
+    assert failed(kernel) == []
 
 
 def read_by_helper(tensor):
+    """Read an attribute in a function that the hook calls, and not in the hook itself."""
     return tensor.fill
 
 
 @pytest.mark.parametrize("read", [lambda x: x.fill, lambda x: getattr(x, "fill", None), lambda x: read_by_helper(x)])
-def test_an_attribute_that_a_hook_reads_travels(device, pool, strict, read):
+def test_an_attribute_that_a_hook_reads_is_sent(device, pool, strict, read):
     def check(arguments):
         assert read(arguments["x"]).tolist() == [7]
 
     x = torch.zeros(SIZE, device=device)
-    x.fill, x.group = torch.tensor([7]), threading.Lock()
+    x.fill = torch.tensor([7])
+    x.group = threading.Lock()
     kernel = tuned(pool, blocks(512, 1024, pre_hook=check))
     kernel[grid](x, SIZE)
     assert not failed(kernel)
@@ -72,11 +80,12 @@ def test_an_attribute_is_found_through_packages_and_imports_in_a_body(tmp_path, 
     (tmp_path / "project" / "quant.py").write_text("def dequantize(x): return x * x.scale")
     monkeypatch.syspath_prepend(tmp_path)
     assert "scale" in names_read_by(in_its_body)
-    project = importlib.import_module("project.quant") and sys.modules.pop("project")
+    importlib.import_module("project.quant")
+    project = sys.modules.pop("project")
     assert "scale" in names_read_by(eval("lambda x: project.quant.dequantize(x)", {"project": project}))
 
 
-def test_an_attribute_that_a_hook_reads_and_that_cannot_travel_is_named(device, pool, caplog):
+def test_an_attribute_that_a_hook_reads_and_that_cannot_be_pickled_is_named(device, pool, caplog):
     x = torch.zeros(SIZE, device=device)
     x.group = threading.Lock()
     tuned(pool, blocks(512, 1024, pre_hook=lambda arguments: arguments["x"].group))[grid](x, SIZE)
@@ -94,15 +103,19 @@ def test_a_descriptors_hook_reads_attributes_in_the_caller_too(device, pool, str
     x.width = 32
     kernel = tuned(pool, blocks(16, 32, pre_hook=set_block), copy_rows)
     kernel[lambda meta: (64 // meta["BLOCK"],)](TensorDescriptor.from_tensor(x, [1, 4]), 64)
-    assert (x.unique().tolist(), failed(kernel)) == ([1], [])
+    assert x.unique().tolist() == [1]
+    assert failed(kernel) == []
 
 
 def test_a_large_storage_is_copied_for_a_hook_only_if_it_needs_the_values(monkeypatch):
     monkeypatch.setattr("tunepool.runtime.payload.arguments._LARGE_BYTES", 64)
-    large, small, stand_ins = torch.ones(16), torch.ones(2), StandIns()
+    large = torch.ones(16)
+    small = torch.ones(2)
+    stand_ins = StandIns()
     assert stand_ins.call(lambda pair: [each.zero_().is_meta for each in pair], (large, small)) == [True, False]
     assert stand_ins.call(lambda pair: pair[0].add_(1).sum().item(), (large, small)) == 32
-    assert (large.sum(), small.sum()) == (16, 2)
+    assert large.sum() == 16
+    assert small.sum() == 2
 
 
 def fill_rows(parts, ROWS: tl.constexpr):
@@ -124,7 +137,8 @@ def test_a_hook_may_grow_a_workspace(device, pool, caplog, grow):
     kernel = tunepool.autotune(configs, [], pool=pool)(triton.jit(fill_rows))
     parts = torch.zeros(1, 4, device=device)
     kernel[lambda meta: (meta["ROWS"],)](parts)
-    assert (parts.unique().tolist(), failed(kernel)) == ([1], [])
+    assert parts.unique().tolist() == [1]
+    assert failed(kernel) == []
     assert "tuning in this process" in caplog.text
 
 
@@ -138,20 +152,24 @@ def test_a_hook_that_refuses_its_config_everywhere_is_no_reason_to_fall_back(dev
 
 
 def by_number(first, distance, out, size, BLOCK: tl.constexpr):
+    """Copy the tensor that lies `distance` elements after `first` into `out`."""
     offsets = tl.arange(0, BLOCK)
     if distance != 0:
         tl.store(out + offsets, tl.load(first + distance + offsets, offsets < size), offsets < size)
 
 
 def by_table(first, distance, out, size, BLOCK: tl.constexpr):
+    """Do as `by_number` does, with the distance in the second element of a table."""
     offsets = tl.arange(0, BLOCK)
     tl.store(out + offsets, tl.load(first + tl.load(distance + 1) + offsets, offsets < size), offsets < size)
 
 
 @pytest.mark.parametrize("fn", [by_number, by_table])
 def test_a_tensor_may_be_reached_by_its_distance_from_another(device, pool, caplog, fn):
-    first, second = torch.zeros(16, device=device), torch.arange(1 << 24, dtype=torch.float32, device=device)
-    distance, out = (second.data_ptr() - first.data_ptr()) // 4, torch.zeros(16, device=device)
+    first = torch.zeros(16, device=device)
+    second = torch.arange(1 << 24, dtype=torch.float32, device=device)
+    distance = (second.data_ptr() - first.data_ptr()) // 4
+    out = torch.zeros(16, device=device)
     argument = distance if fn is by_number else torch.tensor([0, distance], device=device)
     # The reference fails every config, also where a worker happens to have memory at that distance.
     check = tunepool.Check(lambda first, distance, out, size: out.copy_(torch.arange(16)))
@@ -161,7 +179,8 @@ def test_a_tensor_may_be_reached_by_its_distance_from_another(device, pool, capl
 
 
 def test_a_heuristic_may_compute_the_distance(device, pool, caplog):
-    first, second = torch.zeros(16, device=device), torch.arange(1 << 24, dtype=torch.float32, device=device)
+    first = torch.zeros(16, device=device)
+    second = torch.arange(1 << 24, dtype=torch.float32, device=device)
     out = torch.zeros(16, device=device)
     heuristics = triton.heuristics({"distance": lambda named: (second.data_ptr() - named["first"].data_ptr()) // 4})
     check = tunepool.Check(lambda first, out, size: out.copy_(torch.arange(16)))
@@ -171,13 +190,14 @@ def test_a_heuristic_may_compute_the_distance(device, pool, caplog):
     assert "the argument distance holds the distance between two tensors" in caplog.text
 
 
-def test_a_lazy_module_elsewhere_in_the_program_does_not_disturb_the_look_for_addresses():
+def test_a_lazy_module_elsewhere_in_the_program_does_not_disturb_the_search_for_pointers():
     _lazy = torch.nn.LazyBatchNorm1d()
     leaves = [("x", torch.zeros(4)), ("seed", 1 << 56)]
-    assert (find_raw_pointer(leaves, on_gpu=False), find_pointer_distance(leaves, sizes=())) == (None, None)
+    assert find_raw_pointer(leaves, on_gpu=False) is None
+    assert find_pointer_distance(leaves, sizes=()) is None
 
 
-def test_sizes_strides_and_small_indices_are_no_distances():
+def test_sizes_strides_and_small_indices_are_not_taken_for_distances():
     memory = numpy.zeros(1024, numpy.float32)
     first, _neighbour = (torch.from_numpy(half) for half in numpy.split(memory, 2))
     leaves = [("x", first), ("n", 512)]
@@ -189,11 +209,16 @@ def test_sizes_strides_and_small_indices_are_no_distances():
 
 
 class Pointer:
-    """Points at a tensor's last element, as FlagGems does for a negative stride."""
+    """A Pointer points at a tensor's last element, as FlagGems does for a negative stride.
+
+    If it `follows` the tensor, it computes the address on each call. Otherwise it keeps the first address.
+    """
 
     def __init__(self, tensor, field, follows):
         setattr(self, field, tensor)
-        self.dtype, self.field, self.address = tensor.dtype, field, None if follows else tensor[-1:].data_ptr()
+        self.dtype = tensor.dtype
+        self.field = field
+        self.address = None if follows else tensor[-1:].data_ptr()
 
     def data_ptr(self):
         return self.address or getattr(self, self.field)[-1:].data_ptr()
@@ -217,7 +242,8 @@ def test_a_pointer_object_gives_the_right_output(device, pool, caplog, field, fo
         offsets = tl.arange(0, BLOCK)
         tl.store(out + offsets, tl.load(last - offsets, offsets < size), offsets < size)
 
-    x, out = torch.randn(16, device=device), torch.zeros(16, device=device)
+    x = torch.randn(16, device=device)
+    out = torch.zeros(16, device=device)
     tuned(pool, blocks(16, 32), flip)[(1,)](Pointer(x, field, follows), out, 16)
     assert torch.equal(out, x.flip(0))
     assert ("holds raw addresses" in caplog.text) != follows
@@ -227,7 +253,7 @@ def test_a_pointer_object_gives_the_right_output(device, pool, caplog, field, fo
 @pytest.mark.parametrize("by_reference", [False, True])
 def test_a_packed_output_is_checked_and_starts_poisoned(device, pool, dtype, by_reference):
     def quantize(count, x):
-        x.add_(1)  # before the allocation, which torch's deterministic mode refuses
+        x.add_(1)  # This precedes the allocation, which torch's deterministic mode refuses.
         out = torch.empty(len(x), dtype=dtype, device=x.device)
         out.view(torch.uint8)[:count] = x[:count]
         return out

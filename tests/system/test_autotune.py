@@ -18,12 +18,14 @@ VALUE = tl.constexpr(0.0)
 
 
 def test_the_signature_begins_with_tritons():
-    theirs = [(p.name, p.default) for p in inspect.signature(triton.autotune).parameters.values()]
-    ours = [(p.name, p.default) for p in inspect.signature(tunepool.autotune).parameters.values()]
-    assert ours[: len(theirs)] == theirs
+    def parameters(function):
+        return [(each.name, each.default) for each in inspect.signature(function).parameters.values()]
+
+    theirs = parameters(triton.autotune)
+    assert parameters(tunepool.autotune)[: len(theirs)] == theirs
 
 
-def test_f1_r1_a_wild_store_is_survived_and_the_winner_runs_once(device, pool, caplog):
+def test_a_wild_store_is_survived_and_the_winner_runs_once(device, pool, caplog):
     stray = triton.Config({"BLOCK": 256, "STRAY": FAR})
     configs = [*blocks(128, 256, 512), stray, *blocks(128, 256, 512, 1024, num_warps=2)]
     kernel = tuned(pool, configs)
@@ -37,7 +39,7 @@ def test_f1_r1_a_wild_store_is_survived_and_the_winner_runs_once(device, pool, c
     assert ("illegal memory access" if device == "cuda" else "SIGSEGV") in caplog.text
 
 
-def test_each_key_is_searched_once_and_is_tritons(device, pool, caplog):
+def test_each_key_is_searched_once_and_cached_under_tritons_own_key(device, pool, caplog):
     kernel = tuned(pool, blocks(256, 512))
     x = torch.zeros(SIZE, device=device)
     for size in (SIZE, SIZE, 500):
@@ -62,10 +64,10 @@ def test_a_second_run_is_a_cache_hit_and_the_crasher_is_not_launched_again(devic
         assert x.tolist() == [1] * SIZE
         return kernel.best_config, len(journal.read())
 
-    first = run()
-    assert first[1] > 0
+    winner, launches = run()
+    assert launches > 0
     assert "stored result" not in caplog.text
-    assert run() == first
+    assert run() == (winner, launches)
     assert "stored result" in caplog.text
 
 
@@ -113,7 +115,8 @@ def test_a_hook_sets_a_descriptors_block_shape(device, pool):
         arguments["source"].block_shape = arguments["target"].block_shape = [arguments["BLOCK"], 32]
         arguments["target"].base.add_(100)
 
-    x, y = torch.rand(128, 32, device=device), torch.zeros(160, 32, device=device)
+    x = torch.rand(128, 32, device=device)
+    y = torch.zeros(160, 32, device=device)
     kernel = tuned(pool, blocks(16, 32, 64, pre_hook=set_blocks), copy_rows)
     descriptors = [TensorDescriptor.from_tensor(each, [1, 4]) for each in (x, y)]
     kernel[lambda meta: (128 // meta["BLOCK"],)](*descriptors, 128)
@@ -130,14 +133,12 @@ def test_heuristics_see_the_config_and_pruning_comes_first(device, pool):
     kernel = tunepool.autotune(blocks(256, 512, 1024), ["size"], prune, pool=pool, force=True)(inner)
     x = torch.zeros(SIZE, device=device)
     kernel[grid](x, SIZE)
-    assert {c.kwargs["BLOCK"]: t[0] < float("inf") for c, t in kernel.configs_timings.items()} == {
-        256: False,
-        512: True,
-    }
+    was_timed = {config.kwargs["BLOCK"]: timing[0] < float("inf") for config, timing in kernel.configs_timings.items()}
+    assert was_timed == {256: False, 512: True}
     assert x.tolist() == [1] * SIZE
 
 
-def test_r7_indices_views_and_tuples_reach_the_kernel_unchanged(device, pool):
+def test_indices_views_and_tuples_reach_the_kernel_unchanged(device, pool):
     def gather(pair, indices, stride, size, BLOCK: tl.constexpr):
         offsets = tl.arange(0, BLOCK)
         # Any other index, or a lost stride, sends the store a terabyte away.
@@ -152,7 +153,7 @@ def test_r7_indices_views_and_tuples_reach_the_kernel_unchanged(device, pool):
     assert whole[21:37].tolist() == list(range(1, 17))
 
 
-def test_f8_a_typo_gives_one_error_and_the_message_once(device, pool):
+def test_a_typo_gives_one_error_and_the_message_once(device, pool):
     def typo(x, size, BLOCK: tl.constexpr):
         tl.store(x + tl.arange(0, BLOCK), offsetz)  # noqa: F821
 
@@ -167,7 +168,7 @@ def test_f8_a_typo_gives_one_error_and_the_message_once(device, pool):
 def test_threads_that_reach_a_cold_kernel_share_one_search(device, pool, caplog):
     kernel = tuned(pool, blocks(256, 512))
     x = torch.zeros(SIZE, device=device)
-    launching = threading.Lock()  # Triton's interpreter is not thread-safe
+    launching = threading.Lock()  # Triton's interpreter is not thread-safe.
     real_run = kernel.fn.run
 
     def run(*args, **kwargs):
@@ -195,16 +196,25 @@ def test_an_autotuner_inside_a_tuned_callable_tunes_in_place(device, pool):
     assert not kernel.cache
 
 
-def test_bad_uses_are_named(device, pool):
-    x = torch.zeros(SIZE, device=device)
+def test_a_launch_that_passes_a_tuned_parameter_is_refused(device, pool):
     with pytest.raises(ValueError, match="Conflicting meta-parameters: BLOCK"):
-        tuned(pool, blocks(16, 32))[grid](x, SIZE, BLOCK=16)
+        tuned(pool, blocks(16, 32))[grid](torch.zeros(SIZE, device=device), SIZE, BLOCK=16)
+
+
+def test_a_function_without_triton_jit_is_refused(device):
     with pytest.raises(TypeError, match=r"under @triton\.jit"):
         tunepool.autotune(blocks(16, 32), key=[])(add_one)
+
+
+def test_a_bad_check_is_named(device, pool):
+    x = torch.zeros(SIZE, device=device)
     with pytest.raises(ValueError, match="ignore names 'y', and the arguments are: x, size, BLOCK, STRAY"):
         tuned(pool, blocks(16, 32), check=tunepool.Check(ignore="y"))
     with pytest.raises(TypeError, match=r"check cannot be pickled.*lock"):
         tuned(pool, blocks(16, 32), check=tunepool.Check(threading.Lock().acquire))[grid](x, SIZE)
+
+
+def test_bad_buckets_are_named(device, pool):
     with pytest.raises(ValueError, match="buckets names 'x', which is not in the key"):
         tuned(pool, blocks(16, 32), buckets={"x": [1]})
     with pytest.raises(TypeError, match="must be a list of upper bounds or a function"):
@@ -224,7 +234,7 @@ KERNEL = """
 
 
 @pytest.mark.slow
-def test_f10_a_script_without_a_main_guard_and_a_notebook_cell_run_once(device, tmp_path):
+def test_a_script_without_a_main_guard_and_a_notebook_cell_run_once(device, tmp_path):
     """The default pool starts by itself, and a module of the user's may be called worker.py."""
     for name in ("worker", "protocol", "tuner"):
         (tmp_path / f"{name}.py").write_text("raise RuntimeError('not ours')")

@@ -1,4 +1,4 @@
-"""Compiled kernels on their way through the store, without a GPU."""
+"""Compiled kernels on their way through the store, on a fake GPU."""
 
 import json
 from pathlib import Path
@@ -25,6 +25,7 @@ def kernel(x, BLOCK: tl.constexpr):
 
 
 def run(folder, body, home="home", **variables):
+    """Run `body` after the prelude, with the store `home`, and return its stdout and stderr."""
     environment = {"TUNEPOOL_HOME": home, "TUNEPOOL_DEVICES": "cpu", "TRITON_CACHE_DIR": str(folder / f"{home} cache")}
     process = start_script(folder, PRELUDE + body, env=environment | variables)
     output, errors = process.communicate(timeout=PATIENCE)
@@ -41,18 +42,24 @@ print("pool" if psutil.Process().children() else "no pool")
 """
     output, errors = run(tmp_path, body.format(None))
     assert output == "pool", errors
+
+    # The winner's folder has its launch, its source and its binary.
     (shown,) = json.loads(tunepool_command(tmp_path / "home", "results", "show", "--json"))
     files = {str(name): data for name, data in contents(Path(shown["best"]["folder"])).items()}
     launch = json.loads(files["launch.json"])
-    assert (launch["grid"], launch["arguments"]["BLOCK"], launch["arguments"]["num_warps"]) == ([5], 8, 1)
+    assert launch["grid"] == [5]
+    assert launch["arguments"]["BLOCK"] == 8
+    assert launch["arguments"]["num_warps"] == 1
     assert all(part in files["source.py"] for part in (b"SCALE = 3", b"def scaled(", b"def kernel("))
     assert files["binary0-kernel.cubin"].startswith(b"\x7fELF")
 
+    # Another store that imports it needs neither a pool nor a compile.
     tunepool_command(tmp_path / "home", "results", "export", tmp_path / "archive")
     tunepool_command(tmp_path / "image", "results", "import", tmp_path / "archive")
     assert run(tmp_path, body.format(None), "image")[0] == "no pool"
     assert not list((tmp_path / "image cache").rglob("*.cubin"))
 
+    # Once the winner has faulted there, the next run searches again.
     assert "faulted in this process, and is marked bad" in run(tmp_path, body.format(1), "image")[1]
     assert "CUDA error 700" in tunepool_command(tmp_path / "image", "results", "show")
     assert run(tmp_path, body.format(1), "image")[0] == "pool"
@@ -61,8 +68,9 @@ print("pool" if psutil.Process().children() else "no pool")
 
 @pytest.mark.slow
 def test_autotune_launch_skips_a_slow_compile_for_that_call_alone(tmp_path):
-    (ptxas := tmp_path / "ptxas").write_text(f"""#!/bin/sh
-    case "$*" in *--opt-level=1*) test -e {tmp_path}/mended || exec sleep 600;; esac
+    ptxas = tmp_path / "ptxas"
+    ptxas.write_text(f"""#!/bin/sh
+    case "$*" in *--opt-level=1*) test -e {tmp_path}/fixed || exec sleep 600;; esac
     exec {get_ptxas(H100.arch).path} "$@"
     """)
     ptxas.chmod(0o755)
@@ -71,13 +79,14 @@ paper_gpu.plug_in()
 
 def launch(space, **options):
     hints = lambda warps: {"num_warps": warps, "ptx_options": f"--opt-level={min(warps, 3)}"}
-    arguments = None, lambda _: (1,), kernel, lambda warps: (torch.zeros(2), 8), None, hints
-    result = tunepool.compat.autotune_launch(*arguments, search_space=space, **options)
+    result = tunepool.compat.autotune_launch(
+        None, lambda _: (1,), kernel, lambda warps: (torch.zeros(2), 8), None, hints, search_space=space, **options
+    )
     print([config for config, _ in result.tuning_record], result.cache_hit)
 
 launch([2], key="warm", compiler_time_limit_sec=100)
 launch([1, 2], compiler_time_limit_sec=2)
-open("mended", "w")
+open("fixed", "w")
 launch([1, 2], compiler_time_limit_sec=100, key="another")
 """
     output, errors = run(tmp_path, body, TRITON_PTXAS_PATH=str(ptxas), TRITON_PTXAS_BLACKWELL_PATH=str(ptxas))
@@ -101,12 +110,12 @@ print(tunepool.tune(fn, range(1, 13), (torch.zeros(2),), key=0, check=None).best
     assert len(list(Path(shown["best"]["folder"]).glob("*.cubin"))) == 2
 
 
-NOTING = """
+BINARY_LOGGING = """
 import os, support
 from paper_gpu import PaperDriver
 
 def note_binaries():
-    '''Has each process that loads a binary write down its ptxas options and whether the user's pass has run.'''
+    '''Make each process that loads a binary log its ptxas options, and whether the user's pass has run.'''
     def launcher(source, metadata):
         role = "worker" if "_TUNEPOOL_IN_WORKER" in os.environ else "caller"
         support.Journal(".", "binaries").add((role, metadata.ptx_options, getattr(metadata, "marked", None)))
@@ -137,14 +146,14 @@ configs = [triton.Config({"BLOCK": 8}, num_warps=warps) for warps in (1, 2)]
 def test_a_compiler_hook_and_ptxas_options_reach_the_timed_and_the_launched_binary(tmp_path):
     body = """
 paper_gpu.plug_in()
-del os.environ["PTXAS_OPTIONS"]  # Triton has read it by now, and the pool has not
+del os.environ["PTXAS_OPTIONS"]  # Triton has read it by now, and the pool has not.
 for mark in (None, 1, 2):
     triton.knobs.runtime.add_stages_inspection_hook = mark and hook_of(mark)
     kernel.device_caches.clear()
     tunepool.autotune(configs, key=[])(kernel)[(1,)](torch.zeros(2))
     print(binaries())
 """
-    output, errors = run(tmp_path, NOTING + body, PTXAS_OPTIONS="--opt-level=2", TUNEPOOL_STRICT="1")
+    output, errors = run(tmp_path, BINARY_LOGGING + body, PTXAS_OPTIONS="--opt-level=2", TUNEPOOL_STRICT="1")
     expected = [[str((role, "--opt-level=2", mark)) for role in ("caller", "worker")] for mark in (None, 1, 2)]
     assert output.splitlines() == list(map(str, expected)), errors
 
@@ -159,7 +168,7 @@ for mark in (1, 2):
     tunepool.tune(lambda warps, x: kernel[(1,)](x, 8, num_warps=warps), [1, 2], (torch.zeros(2),), key=1)
     print(binaries())
 """
-    output, errors = run(tmp_path, NOTING + body)
+    output, errors = run(tmp_path, BINARY_LOGGING + body)
     assert output.splitlines() == [str([str(("worker", None, mark))]) for mark in (1, 2)], errors
 
 

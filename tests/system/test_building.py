@@ -1,4 +1,4 @@
-"""What `build` is told and can answer: the mechanisms that a language's adapter stands on."""
+"""What `build` is given and what it may return. The adapters of other languages rely on these."""
 
 import dataclasses
 import inspect
@@ -14,14 +14,15 @@ import tunepool
 from support import Journal, act, statuses, tunepool_command
 
 
-def test_build_is_told_its_gpu(cpu_pool, monkeypatch):
+def test_build_target_gives_the_gpu_only_inside_build(cpu_pool, monkeypatch):
     def tune():
         return tunepool.tune(lambda built: None, [0], build=lambda _: tunepool.build_target(), pool=cpu_pool)
 
     assert tune().built is None
     paper_gpu.name_the_gpu(monkeypatch)
     target = tune().built
-    assert (target.arch, target.shared_memory) == (90, 232_448)
+    assert target.arch == 90
+    assert target.shared_memory == 232_448
     with pytest.raises(RuntimeError, match="thread in which tunepool calls build"):
         tunepool.build_target()
 
@@ -37,7 +38,7 @@ def test_the_result_has_what_was_built_for_the_winner(cpu_pool, key):
     assert tunepool.tune(act, [1], key=key, pool=cpu_pool).built is None
 
 
-def test_files_lie_in_the_winners_folder_and_are_built_again_only_if_it_is_damaged(cpu_pool, tmp_path):
+def test_built_files_are_saved_in_the_winners_folder_and_rebuilt_only_if_it_is_damaged(cpu_pool, tmp_path):
     journal = Journal(tmp_path)
 
     def build(config):
@@ -48,8 +49,11 @@ def test_files_lie_in_the_winners_folder_and_are_built_again_only_if_it_is_damag
         return tunepool.tune(lambda files: act(int(files["pause.txt"])), [30, 1], build=build, key=0, pool=cpu_pool)
 
     expected = {"pause.txt": b"1", "lib_c++.so": b"\x7fELF", "manifest.json": b""}
-    assert [tune().built, (hit := tune()).built] == [expected, expected]
-    assert hit.cache_hit and type(hit.built) is tunepool.Files
+    assert tune().built == expected
+    hit = tune()
+    assert hit.built == expected
+    assert hit.cache_hit
+    assert type(hit.built) is tunepool.Files
     assert sorted(journal.read()) == ["1", "30"]
 
     home = Path(os.environ["TUNEPOOL_HOME"])
@@ -67,17 +71,21 @@ def test_files_that_cannot_be_saved_and_configs_that_are_too_large_say_so(cpu_po
         raise tunepool.TooLarge("it needs 300 KiB")
 
     def build(config):
-        return too_large() if config == "big" else config if callable(config) else tunepool.Files(config)
+        if config == "big":
+            too_large()
+        return config if callable(config) else tunepool.Files(config)
 
     space = [{"../up": b""}, {".hidden": b""}, {1: b""}, {"text": "no bytes"}, {}, "big", too_large, lambda: None]
     result = tunepool.tune(act, space, build=build, pool=cpu_pool)
     assert statuses(result) == ["error"] * 5 + ["too_large"] * 2 + ["ok"]
     words = ["'../up'", "'.hidden'", "name 1", "text is str, not bytes", "without any file", "300 KiB", "300 KiB", ""]
-    assert [each for each, trial in zip(words, result.trials, strict=True) if each not in trial.detail] == []
+    for expected, trial in zip(words, result.trials, strict=True):
+        assert expected in trial.detail
 
 
 def test_build_reads_the_source_that_the_caller_has_and_not_the_workers_file(cpu_pool, tmp_path):
-    (file := tmp_path / "mine.py").write_text("def kernel():\n    return 'mine'\n")
+    file = tmp_path / "mine.py"
+    file.write_text("def kernel():\n    return 'mine'\n")
     kernel = runpy.run_path(str(file))["kernel"]
 
     def build(config):
@@ -98,7 +106,7 @@ def test_a_field_of_the_users_dataclass_gains_no_default_on_the_way(cpu_pool):
     assert tunepool.tune(lambda built: None, [Tile(1)], build=build, pool=cpu_pool).built == [True]
 
 
-def test_a_file_that_build_leaves_in_the_temporary_folder_is_its_own():
+def test_a_temporary_folder_that_build_makes_outlasts_the_pool():
     with tunepool.Pool(["cpu"]):
         folder = tunepool.tune(os.listdir, [0], build=lambda config: tempfile.mkdtemp()).built
     assert os.path.dirname(folder) == tempfile.gettempdir()
@@ -108,8 +116,12 @@ def test_a_file_that_build_leaves_in_the_temporary_folder_is_its_own():
 @pytest.mark.slow
 @pytest.mark.parametrize("tunables", [None, "glibc.malloc.check=0"])
 def test_a_daemons_build_gets_its_nodes_own_tunables(cluster, monkeypatch, tunables):
-    monkeypatch.delenv("GLIBC_TUNABLES", False) if tunables is None else monkeypatch.setenv("GLIBC_TUNABLES", tunables)
+    if tunables is None:
+        monkeypatch.delenv("GLIBC_TUNABLES", False)
+    else:
+        monkeypatch.setenv("GLIBC_TUNABLES", tunables)
     cluster.serve()
     cluster.node(devices="cpu", cores=1)
-    build, pool = lambda _: os.environ.get("GLIBC_TUNABLES"), cluster.connect()
-    assert tunepool.tune(lambda built: None, [0], build=build, pool=pool).built == tunables
+    pool = cluster.connect()
+    result = tunepool.tune(lambda built: None, [0], build=lambda _: os.environ.get("GLIBC_TUNABLES"), pool=pool)
+    assert result.built == tunables

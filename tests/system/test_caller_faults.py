@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support import FAR, Doorbell, run
+from support import FAR, Doorbell, tunepool_run
 
 ROUNDS = {"best": 0, "second": 3, "third": 9}
 # In the caller alone, these configs' launches go far out of bounds.
@@ -14,7 +14,7 @@ def before(name, arguments):
     if in_caller() and name in {}:
         arguments["offset"].fill_(FAR)
 """
-# A hook that holds a lock cannot travel, so the search runs in the caller.
+# A hook that holds a lock cannot be sent to a worker, so the search runs in the caller.
 UNSENDABLE = """
 import threading
 lock, unlocked = threading.Lock(), before
@@ -25,15 +25,18 @@ def before(name, arguments):
 
 
 def relaunching(program, *options):
+    """Return the prefix that runs the program under `tunepool run --checkpoint-dir`, which must override its store."""
     program.environment["TUNEPOOL_HOME"] = str(program.folder / "elsewhere")
     return sys.executable, "-m", "tunepool", "run", "--checkpoint-dir", "home", *options, "--"
 
 
 @pytest.mark.slow
-def test_s7_a_winner_that_faults_in_the_caller_gives_way_to_the_runner_up(program):
-    program.write(ROUNDS, body=FAULTY.format(["best"]) + "main(0, os.getpid())")  # each run has other indices
-    status, output = program.run(sys.executable, "-m", "tunepool", "run", "--")  # which launches nothing again
-    assert (status, output) == (-signal.SIGSEGV if program.device == "cpu" else 1, "")
+def test_a_winner_that_faults_in_the_caller_gives_way_to_the_runner_up(program):
+    # Each run has other indices. Without --checkpoint-dir, `tunepool run` does not launch the program again.
+    program.write(ROUNDS, body=FAULTY.format(["best"]) + "main(0, os.getpid())")
+    status, output = program.run(sys.executable, "-m", "tunepool", "run", "--")
+    assert status == (-signal.SIGSEGV if program.device == "cpu" else 1)
+    assert output == ""
     assert "faulted in this process, and is marked bad" in program.errors
     assert program.statuses() == {"best": "crashed", "second": "ok", "third": "ok"}
     assert "faulted in the caller's own process" in program.stored()["best"]["detail"]
@@ -43,7 +46,7 @@ def test_s7_a_winner_that_faults_in_the_caller_gives_way_to_the_runner_up(progra
 
 
 @pytest.mark.slow
-def test_s7_no_kill_from_outside_other_thread_or_exception_blames_the_winner(program):
+def test_the_winner_is_not_blamed_for_an_outside_signal_another_threads_abort_or_an_exception(program):
     bell = Doorbell(program.folder)
     body = """
     import threading
@@ -63,19 +66,20 @@ def test_s7_no_kill_from_outside_other_thread_or_exception_blames_the_winner(pro
         with program.start() as client:
             bell.wait()
             client.send_signal(number)
-        assert (client.returncode, program.launches[-1]) == (-number, "best")
+        assert client.returncode == -number
+        assert program.launches[-1] == "best"
     program.environment["ABORT"] = "1"
     assert program.run() == (-signal.SIGABRT, "")
     program.environment["RAISE"] = "1"
     assert program.run(*relaunching(program)) == (1, "")
-    assert program.errors.count("KeyError") == 2  # one traceback
+    assert program.errors.count("KeyError") == 2  # One traceback has the word twice.
     assert set(program.statuses().values()) == {"ok"}
 
 
 @pytest.mark.slow
-def test_run_launches_again_until_a_winner_holds(program):
+def test_run_launches_the_program_again_until_a_winner_does_not_fault(program):
     program.write(ROUNDS, body=FAULTY.format(["best"]) + "main()")
-    program.environment["TUNEPOOL_FORCE"] = "1"  # which must not forget what the first attempt has found
+    program.environment["TUNEPOOL_FORCE"] = "1"  # Even so, what the first attempt has found must be kept.
     assert program.run(*relaunching(program)) == (0, "second, 1, pool")
     assert "Launching it again: attempt 2 of 10" in program.errors
     assert program.statuses() == {"best": "crashed", "second": "ok", "third": "ok"}
@@ -97,7 +101,7 @@ def test_run_resumes_a_search_in_the_caller_and_gives_up_at_the_limit(program):
 
 @pytest.mark.parametrize("search", ["stored", "in the caller"])
 @pytest.mark.slow
-def test_s8_a_fault_on_bad_inputs_costs_no_config_its_place_once_they_are_mended(program, search):
+def test_a_config_that_faulted_on_bad_inputs_can_win_once_they_are_fixed(program, search):
     body = "" if search == "stored" else UNSENDABLE
     program.write(ROUNDS, body=body + "main(int(os.environ.get('INDEX', 0)))")
     if search == "stored":
@@ -110,7 +114,7 @@ def test_s8_a_fault_on_bad_inputs_costs_no_config_its_place_once_they_are_mended
 
 
 @pytest.mark.slow
-def test_a_config_that_faults_on_ever_new_inputs_gets_only_one_more_try(program):
+def test_a_config_that_faults_on_new_inputs_each_time_gets_only_one_more_try(program):
     program.write(ROUNDS, body=FAULTY.format(["best"]) + UNSENDABLE + "main(0, os.getpid())")
     assert [program.run()[1] for _ in range(3)] == ["", "", "second, 1, pool"]
 
@@ -118,13 +122,12 @@ def test_a_config_that_faults_on_ever_new_inputs_gets_only_one_more_try(program)
 @pytest.mark.parametrize(
     ("script", "status"), [("exit 0", 0), ("exit 7", 7), ("kill -SEGV $$", -signal.SIGSEGV), ("kill -9 $$", -9)]
 )
-def test_run_returns_any_other_end_at_once(tmp_path, script, status):
-    command = "sh", "-c", f'cat; echo "$TUNEPOOL_HOME" >&2; {script}'
-    assert run("--checkpoint-dir", "a b", "--", *command, stdin="in", cwd=tmp_path) == (
-        status,
-        "in",
-        f"{tmp_path}/a b\n",
-    )
+def test_run_passes_on_any_other_exit_without_launching_again(tmp_path, script, status):
+    command = ("sh", "-c", f'cat; echo "$TUNEPOOL_HOME" >&2; {script}')
+    returned, output, errors = tunepool_run("--checkpoint-dir", "a b", "--", *command, stdin="in", cwd=tmp_path)
+    assert returned == status
+    assert output == "in"
+    assert errors == f"{tmp_path}/a b\n"
 
 
 def test_run_refuses_bad_flags_before_the_command_runs(tmp_path):
@@ -134,7 +137,11 @@ def test_run_refuses_bad_flags_before_the_command_runs(tmp_path):
         (["--checkpoint-dir", "new", "--max-attempts", "0"], 2, "Invalid value"),
         (["--checkpoint-dir", "file"], 1, f"cannot write the store {tmp_path}/file"),
     ]:
-        found, output, errors = run(*flags, "--", "echo", "ran", cwd=tmp_path)
-        assert (found, output) == (status, "")
+        found, output, errors = tunepool_run(*flags, "--", "echo", "ran", cwd=tmp_path)
+        assert found == status
+        assert output == ""
         assert words in errors
-    assert run("--checkpoint-dir", "new", "--", "no-such-program", cwd=tmp_path)[0] == 127
+
+
+def test_run_with_a_checkpoint_dir_exits_127_if_the_command_does_not_exist(tmp_path):
+    assert tunepool_run("--checkpoint-dir", "new", "--", "no-such-program", cwd=tmp_path)[0] == 127

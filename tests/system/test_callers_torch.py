@@ -19,18 +19,28 @@ COUNT = 64
 
 
 def take(x, index, out, size, BLOCK: tl.constexpr, SEED: tl.constexpr = 0):
+    """Gather `x[index]` into `out`. SEED has no effect, and is there for heuristics to set."""
     offsets = tl.arange(0, BLOCK)
     inside = offsets < size
     tl.store(out + offsets, tl.load(x + tl.load(index + offsets, inside, other=0), inside), inside)
 
 
 def take_inputs(device):
-    x, index = torch.randn(COUNT, device=device), torch.randperm(COUNT, device=device)
+    """Return the arguments of `take`: x, index, out and size."""
+    x = torch.randn(COUNT, device=device)
+    index = torch.randperm(COUNT, device=device)
     return x, index, torch.zeros(COUNT, device=device), COUNT
+
+
+def assert_taken(inputs):
+    """Check that `take` has written the right output into its arguments."""
+    x, index, out, _ = inputs
+    assert torch.equal(out, x[index])
 
 
 @pytest.fixture(params=["in a pool", "in the caller"])
 def configs(request, monkeypatch):
+    """Return configs that are tuned in a pool, or ones whose hook forces the fallback."""
     if request.param == "in a pool":
         monkeypatch.setenv("TUNEPOOL_STRICT", "1")
         return blocks(64, 128)
@@ -39,21 +49,27 @@ def configs(request, monkeypatch):
 
 
 class Dispatched(TorchDispatchMode):
+    """This mode logs each operator that is dispatched."""
+
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         self.seen.append(str(function))
         return function(*args, **kwargs or {})
 
 
 class Called(TorchFunctionMode):
+    """This mode logs each torch function that is called."""
+
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function.__name__ != "__get__":  # a key is made of dtypes
+        if function.__name__ != "__get__":  # The autotuner reads dtypes for its key.
             self.seen.append(function.__name__)
         return function(*args, **kwargs or {})
 
 
 @pytest.mark.parametrize("kind", [Dispatched, Called])
 def test_a_mode_sees_the_same_in_the_first_call_as_in_the_second(device, pool, configs, kind):
-    kernel, inputs, seen = tuned(pool, configs, take, reset_to_zero=["out"]), take_inputs(device), []
+    kernel = tuned(pool, configs, take, reset_to_zero=["out"])
+    inputs = take_inputs(device)
+    seen = []
     for _ in range(2):
         with kind() as mode:
             mode.seen = []
@@ -74,7 +90,8 @@ def test_a_mode_sees_nothing_of_tune(device, pool, kind):
 
 
 def test_selective_checkpointing_gives_the_right_first_gradient(device, pool, configs):
-    kernel, (x, index, _, _) = tuned(pool, configs, take), take_inputs(device)
+    kernel = tuned(pool, configs, take)
+    x, index, _, _ = take_inputs(device)
 
     def block(weight):
         routed = torch.empty_like(x)
@@ -92,12 +109,13 @@ def test_overridden_operators_are_not_called(device, pool, configs):
     def refuse(*args, **kwargs):
         pytest.fail("the search has called an operator that the program has replaced")
 
-    kernel, inputs = tuned(pool, configs, take), take_inputs(device)
+    kernel = tuned(pool, configs, take)
+    inputs = take_inputs(device)
     with torch.library._scoped_library("aten", "IMPL") as library:
         for name in ("max", "amax", "amin", "any", "sum", "sum.dim_IntList", "equal", "ge.Scalar", "nonzero"):
             library.impl(name, refuse, device.upper())
         kernel[(1,)](*inputs)
-    assert torch.equal(inputs[2], inputs[0][inputs[1]])
+    assert_taken(inputs)
 
 
 def test_a_heuristic_draws_random_numbers_only_for_the_real_launch(device, pool, configs):
@@ -131,7 +149,8 @@ def test_autograd_saves_only_what_the_real_launch_computes(device, pool, configs
     def seed(arguments):
         return int((weight * weight).sum() < 0)
 
-    weight, saved = torch.ones(2, requires_grad=True), []
+    weight = torch.ones(2, requires_grad=True)
+    saved = []
     kernel = tunepool.autotune(configs, [], pool=pool)(triton.heuristics({"SEED": seed})(triton.jit(take)))
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda packed: packed):
         kernel[(1,)](*take_inputs(device))
@@ -162,9 +181,10 @@ def test_a_kernel_that_is_launched_during_its_own_search_does_not_search_again(d
         heuristics = triton.heuristics({"SEED": launch_again})
         return tunepool.autotune(blocks(64, 128), [], pool=pool, force=True)(heuristics(triton.jit(take)))
 
-    nested, inputs = [], take_inputs(device)
+    nested = []
+    inputs = take_inputs(device)
     make()[(1,)](*inputs)
-    assert torch.equal(inputs[2], inputs[0][inputs[1]])
+    assert_taken(inputs)
     assert "it is launched during its own search" in caplog.text
     assert caplog.text.count("best is") == 1
 
@@ -173,11 +193,12 @@ def test_a_kernel_that_is_launched_during_its_own_search_does_not_search_again(d
 @pytest.mark.parametrize("device", ["cuda"])
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_sync_debug_mode_stays_on_and_sees_no_wait(device, pool, configs):
-    kernel, inputs = tuned(pool, configs, take), take_inputs(device)
+    kernel = tuned(pool, configs, take)
+    inputs = take_inputs(device)
     torch.cuda.set_sync_debug_mode("error")
     try:
         kernel[(1,)](*inputs)
         assert torch.cuda.get_sync_debug_mode() == 2
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert torch.equal(inputs[2], inputs[0][inputs[1]])
+    assert_taken(inputs)

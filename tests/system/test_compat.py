@@ -1,4 +1,4 @@
-"""`autotune_launch`."""
+"""`autotune_launch` on Triton kernels: its launches, its sampling and its cache."""
 
 import itertools
 import logging
@@ -18,7 +18,9 @@ from tunepool.compat import autotune_launch, clear_autotune_cache
 
 
 @dataclass
-class Tile:  # not hashable
+class Tile:
+    """A Tile is a config that is not hashable."""
+
     block: int
     warps: int = 4
     stray: int = 0
@@ -29,12 +31,13 @@ TILES = [Tile(256), Tile(512, 2), Tile(1024, 8)]
 
 @pytest.fixture
 def x(default_pool, device):
+    """Return a tensor of zeros, with nothing cached and the shared pool as the default."""
     clear_autotune_cache()
     return torch.zeros(SIZE, device=device)
 
 
 def launch(x, kernel=None, space=TILES, stream=None, **options):
-    """Without a kernel it is as in a new process, which has only the store to go by."""
+    """Call `autotune_launch` on `x`. The default kernel is a new object, so only the store can give a hit."""
     functions = {
         "grid_fn": lambda tile: (triton.cdiv(len(x), tile.block),),
         "args_fn": lambda tile: (x, len(x), tile.block, tile.stray),
@@ -44,12 +47,15 @@ def launch(x, kernel=None, space=TILES, stream=None, **options):
 
 
 def timed(result):
+    """Return the configs that got a timing."""
     return [config for config, _ in result.tuning_record]
 
 
 def test_an_in_place_kernel_is_applied_once_and_the_result_launches_directly(x):
     result = launch(x, space=[Tile(1024, stray=FAR), Tile(1000), *TILES])
-    assert (x.unique().tolist(), result.cache_hit, timed(result)) == ([1], False, TILES)
+    assert x.unique().tolist() == [1]
+    assert result.cache_hit is False
+    assert timed(result) == TILES
     assert result.tuned_config is min(result.tuning_record, key=lambda pair: pair[1])[0]
     assert result.grid == (triton.cdiv(SIZE, result.tuned_config.block),)
     result.kernel[result.grid](x, SIZE, result.tuned_config.block)
@@ -88,17 +94,21 @@ def test_a_wrong_config_loses_though_each_has_tensors_of_its_own(x):
 @pytest.mark.parametrize("form", [list, iter, lambda space: lambda: iter(space)], ids=["list", "iterator", "callable"])
 def test_a_hit_has_the_same_record_whatever_the_seed(x, form, caplog):
     caplog.set_level(logging.INFO, "tunepool")
-    space, kernel = [Tile(block, warps) for block in (256, 512, 1024) for warps in (1, 2, 4, 8)], triton.jit(add_one)
+    space = [Tile(block, warps) for block in (256, 512, 1024) for warps in (1, 2, 4, 8)]
+    kernel = triton.jit(add_one)
     first = launch(x, kernel, form(space), max_iter=3, seed=1)
     assert len(first.tuning_record) == 3
     assert "sampling 3 of 12 configs" in caplog.text
     for hit in (launch(x, kernel, form(space), max_iter=3, seed=2), launch(x, None, form(space), max_iter=3, seed=3)):
-        assert (hit.cache_hit, hit.tuning_record, hit.tuned_config) == (True, first.tuning_record, first.tuned_config)
+        assert hit.cache_hit is True
+        assert hit.tuning_record == first.tuning_record
+        assert hit.tuned_config == first.tuned_config
     assert x.unique().tolist() == [3]
 
 
 def test_the_seed_chooses_the_sample_and_force_retune_times_again(x):
-    space, kernel = [Tile(block, warps) for block in (256, 512, 1024) for warps in (1, 2, 4, 8)], triton.jit(add_one)
+    space = [Tile(block, warps) for block in (256, 512, 1024) for warps in (1, 2, 4, 8)]
+    kernel = triton.jit(add_one)
     results = [launch(x, kernel, space, max_iter=2, seed=seed, force_retune=True) for seed in (1, 1, 2)]
     assert not any(result.cache_hit for result in results)
     assert timed(results[0]) == timed(results[1]) != timed(results[2])
@@ -109,7 +119,8 @@ def test_a_scratch_view_of_each_configs_own_size_is_not_compared(x):
     def partial_sums(x, sums, BLOCK: tl.constexpr):
         tl.store(sums + tl.program_id(0), tl.load(x) * BLOCK)
 
-    ones, scratch = torch.ones(1024, device=x.device), torch.zeros(4, device=x.device)
+    ones = torch.ones(1024, device=x.device)
+    scratch = torch.zeros(4, device=x.device)
     space = [Tile(256, warps) for warps in (1, 2, 4)] + [Tile(1024)]
     result = launch(
         ones, triton.jit(partial_sums), space, args_fn=lambda t: (ones, scratch[: 1024 // t.block], t.block)
@@ -125,17 +136,19 @@ def test_a_sample_without_a_valid_config_is_followed_by_others_up_to_a_limit(x):
 
 
 def test_forced_calls_that_wait_for_one_search_share_its_answer(x, monkeypatch):
-    waiting, interpreter, kernel = threading.Event(), threading.Lock(), triton.jit(add_one)
+    waiting = threading.Event()
+    interpreter = threading.Lock()
+    kernel = triton.jit(add_one)
 
     def hold_the_lock_until_the_other_waits(record):
         if "waiting for" in record.msg:
             waiting.set()
-        elif "sampling" in record.msg:  # this is logged under the lock
+        elif "sampling" in record.msg:  # This is logged under the lock.
             assert waiting.wait(PATIENCE)
 
     monkeypatch.setattr(logging.getLogger("tunepool"), "filters", [hold_the_lock_until_the_other_waits])
 
-    def one_at_a_time(tile):  # Triton's interpreter is not for threads
+    def one_at_a_time(tile):  # Triton's interpreter is not thread-safe.
         interpreter.acquire()
         return x, SIZE, tile.block
 
@@ -160,10 +173,13 @@ def test_the_default_key_is_the_arguments_layout(x):
     results = [launch(tensor, space=TILES[1:]) for tensor in tensors]
     assert [result.cache_hit for result in results] == [False, True, False, False, False]
     assert results[0].key == results[1].key != results[2].key
+
+
+def test_an_explicit_key_is_reported_on_a_miss_and_on_a_hit(x):
     assert [launch(x, space=TILES[1:], key="mine").key for _ in range(2)] == ["mine"] * 2
 
 
-def test_clearing_forgets_what_it_is_told_to_and_nothing_else(x, cpu_pool):
+def test_clearing_the_cache_forgets_only_what_is_named(x, cpu_pool):
     def add_two(x, size, BLOCK: tl.constexpr, STRAY: tl.constexpr):
         tl.atomic_add(x, 2.0)
 
@@ -171,11 +187,15 @@ def test_clearing_forgets_what_it_is_told_to_and_nothing_else(x, cpu_pool):
         own = [launch(x, kernel, TILES[2:], key=key).cache_hit for kernel, key in [(one, 0), (one, 1), (two, 0)]]
         return [*own, tunepool.tune(act, [0], key="not compat's", force=False, pool=cpu_pool).cache_hit]
 
-    one, two = triton.jit(add_one), triton.jit(add_two)
+    one = triton.jit(add_one)
+    two = triton.jit(add_two)
     hits()
     for arguments, kept in [((one, 0), [False, True, True]), ((one,), [False, False, True]), ((), [False] * 3)]:
         clear_autotune_cache(*arguments)
         assert hits() == [*kept, True]
+
+
+def test_clearing_a_key_needs_its_kernel(x):
     with pytest.raises(ValueError, match="pass the kernel too"):
         clear_autotune_cache(key=0)
 
@@ -188,14 +208,15 @@ def test_with_no_config_left_nothing_is_launched_or_kept(x):
     assert not launch(x, kernel).cache_hit
 
 
-def test_where_it_cannot_be_isolated_it_is_still_applied_once(x, caplog):
+def test_a_kernel_that_cannot_be_isolated_is_still_applied_once(x, caplog):
     def through(addresses, x, BLOCK: tl.constexpr):
         tl.atomic_add(x + tl.arange(0, 1), tl.load(tl.load(addresses).to(tl.pointer_type(tl.float32))))
 
     ones = torch.ones(SIZE, device=x.device)
     addresses = torch.tensor([ones.data_ptr()], device=x.device)
     result = launch(x, triton.jit(through), args_fn=lambda tile: (addresses, x, tile.block), grid_fn=lambda _: (1,))
-    assert (x.sum().item(), timed(result)) == (1, TILES)
+    assert x.sum().item() == 1
+    assert timed(result) == TILES
     assert "tuning in this process" in caplog.text
 
 
@@ -226,7 +247,8 @@ def test_bad_input_is_named(x, options, error, words):
     "as_given", [lambda stream: stream, lambda stream: stream.cuda_stream], ids=["stream", "handle"]
 )
 def test_the_real_launch_is_on_the_stream_with_the_hints(x, as_given, monkeypatch):
-    stream, launches = torch.cuda.Stream(), []
+    stream = torch.cuda.Stream()
+    launches = []
     torch.cuda.synchronize()
     monkeypatch.setattr(triton.knobs.runtime, "launch_enter_hook", lambda metadata: launches.append(metadata.get()))
     result = launch(x, stream=as_given(stream))

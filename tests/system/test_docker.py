@@ -23,32 +23,38 @@ from tunepool.coordinator.config import DRAIN_SECONDS
 
 ROOT = Path(__file__).parents[2]
 DOCKERFILE = (ROOT / "docker/Dockerfile").read_text().replace("\\\n", "")
-IMAGE = dict(re.findall(r"^([A-Z]+) (.*)", DOCKERFILE, re.MULTILINE))  # the last of each instruction
+IMAGE = dict(re.findall(r"^([A-Z]+) (.*)", DOCKERFILE, re.MULTILINE))  # This has the last of each instruction.
 HEALTH_CHECK = json.loads(IMAGE["HEALTHCHECK"].partition(" CMD ")[2])
 OWN_FOLDERS = re.search(r"install --directory .*--mode 0700 (.*)", DOCKERFILE)[1].split()
 SERVICES = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]
 
 
 class Container:
-    """A folder that holds the image's folders, with links to the volumes that the service mounts and no others."""
+    """A Container imitates one as a folder with the image's folders, and links to only the volumes that it mounts."""
 
     def __init__(self, host, ports, name, service):
-        self.root, self._ports = host / name, ports
+        self.root = host / name
+        self._ports = ports
         mounts = {target: source for source, target, *_ in (each.split(":") for each in service.get("volumes", ()))}
         assert mounts.keys() <= set(OWN_FOLDERS), "a volume on any other folder would be root's"
         for folder in OWN_FOLDERS:
-            (path := self.root / folder[1:]).parent.mkdir(parents=True, exist_ok=True)
+            path = self.root / folder[1:]
+            path.parent.mkdir(parents=True, exist_ok=True)
             if folder in mounts:
-                (volume := host / mounts[folder]).mkdir(mode=0o700, exist_ok=True)
+                volume = host / mounts[folder]
+                volume.mkdir(mode=0o700, exist_ok=True)
                 path.symlink_to(volume)
             else:
                 path.mkdir(mode=0o700)
         variables = dict(each.split("=") for each in IMAGE["ENV"].split()) | service.get("environment", {})
         self.env = {name: self.local(value) for name, value in variables.items()} | {"TUNEPOOL_DEVICES": "cpu"}
         command = service.get("command") or json.loads(IMAGE["CMD"])
-        self.command = list(map(self.local, shlex.split(command) if isinstance(command, str) else command))
+        if isinstance(command, str):
+            command = shlex.split(command)
+        self.command = [self.local(word) for word in command]
 
     def local(self, text):
+        """Return the text with the container's variables, paths and ports replaced by their local equivalents."""
         text = re.sub(r"\$\{\w+:-(\w+)\}", r"\1", text).replace("$$", "$")
         text = re.sub("|".join(OWN_FOLDERS), lambda found: f"{self.root}{found[0]}", text)
         return re.sub(
@@ -66,10 +72,12 @@ class Container:
 
     @property
     def secrets(self):
+        """Return the names of the secret keys that this container can read."""
         return {path.name for path in self.root.glob("keys/*/*.key_secret")}
 
 
 def run(command, folder, env):
+    """Run a command in the folder, with this environment's `tunepool` first on its PATH."""
     env = os.environ | env | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     return subprocess.run(command, cwd=folder, env=env, stdout=subprocess.PIPE, text=True, timeout=PATIENCE)
 
@@ -82,13 +90,13 @@ def stack():
 
 @pytest.fixture
 def host(stack):
-    """With a name that leaves room for a socket's."""
+    """Return a temporary folder whose path is short enough to hold a Unix socket."""
     return Path(stack.enter_context(TemporaryDirectory(dir="/tmp")))
 
 
 @pytest.fixture
 def ports(stack):
-    """A free one for each that is published. It stays bound, so that no other test is given it."""
+    """Return a free port for each published one. It stays bound, so that no other test is given it."""
     free = {}
     for published in SERVICES["coordinator"]["ports"]:
         holder = stack.enter_context(socket.socket())
@@ -99,7 +107,7 @@ def ports(stack):
 
 
 def add_client(keys, folder):
-    """As the manual says. Return her variables."""
+    """Add a client with the manual's commands, and return the client's environment variables."""
     section = (ROOT / "docs/docker.md").read_text().partition("## Adding a client")[2]
     script = keys.local(section.split("```")[1].removeprefix("sh")).replace("docker compose run --rm -T keys ", "")
     assert "docker compose" not in script
@@ -116,9 +124,10 @@ def test_a_client_tunes_through_the_services(host, ports, stack, monkeypatch):
 
     assert keys.run(keys.command).returncode == 0
     made = contents(host)
-    assert keys.run(keys.command).returncode == 0  # every `up` runs it
+    assert keys.run(keys.command).returncode == 0  # Every `docker compose up` runs it again.
     assert contents(host) == made
-    assert (coordinator.secrets, node.secrets) == ({"coordinator.key_secret"}, {"node.key_secret"})
+    assert coordinator.secrets == {"coordinator.key_secret"}
+    assert node.secrets == {"node.key_secret"}
 
     worker = node.start(stack)
     assert node.run(HEALTH_CHECK).returncode == 1
@@ -131,7 +140,8 @@ def test_a_client_tunes_through_the_services(host, ports, stack, monkeypatch):
         monkeypatch.setenv(name, value)
     with tunepool.connect():
         result = tunepool.tune(act, [20, segfault, 1], key="docker")
-    assert (statuses(result), result.best.config) == (["ok", "crashed", "ok"], 1)
+    assert statuses(result) == ["ok", "crashed", "ok"]
+    assert result.best.config == 1
 
     metrics = HTTPConnection("127.0.0.1", ports["9555"], timeout=PATIENCE)
     stack.callback(metrics.close)

@@ -16,15 +16,17 @@ pytestmark = pytest.mark.seam
 
 
 def through_table(table, size, BLOCK: tl.constexpr, STRAY: tl.constexpr = 0):
+    """Store sevens at the address that is in the table's first element."""
     target = tl.load(table).to(tl.pointer_type(tl.float32))
     tl.store(target + STRAY + tl.arange(0, BLOCK), 7.0, mask=tl.arange(0, BLOCK) < size)
 
 
 def warnings(caplog):
+    """Return the logged warnings that announce a fallback."""
     return [record.message for record in caplog.records if "tuning in this process" in record.message]
 
 
-def test_r8_a_tensor_of_addresses(device, pool, caplog, monkeypatch):
+def test_a_tensor_of_addresses_falls_back_with_one_warning_or_raises_if_strict(device, pool, caplog, monkeypatch):
     x = torch.zeros(16, device=device)
     table = torch.tensor([x.data_ptr(), 16], device=device)
     kernel = tuned(pool, blocks(16, 32), through_table, force=False)
@@ -39,7 +41,7 @@ def test_r8_a_tensor_of_addresses(device, pool, caplog, monkeypatch):
         kernel[(1,)](table, 4)
 
 
-def test_r8_an_address_passed_as_a_number(device, pool, caplog):
+def test_an_address_passed_as_a_number_falls_back(device, pool, caplog):
     def kernel(address, size, BLOCK: tl.constexpr):
         tl.store(address.to(tl.pointer_type(tl.float32)) + tl.arange(0, BLOCK), 7.0, mask=tl.arange(0, BLOCK) < size)
 
@@ -73,8 +75,9 @@ def test_the_fallback_skips_what_the_store_knows_to_be_bad(device, pool, caplog)
     assert len(warnings(caplog)) == 1
 
 
-def test_a_hook_that_cannot_travel_runs_in_the_caller(device, pool, caplog):
-    lock, calls = threading.Lock(), []
+def test_a_hook_that_cannot_be_pickled_runs_in_the_caller(device, pool, caplog):
+    lock = threading.Lock()
+    calls = []
     kernel = tuned(pool, blocks(512, 1024, pre_hook=lambda _: calls.append(lock)))
     x = torch.zeros(SIZE, device=device)
     kernel[grid](x, SIZE)
@@ -83,12 +86,13 @@ def test_a_hook_that_cannot_travel_runs_in_the_caller(device, pool, caplog):
     assert "one of its hooks, cannot be pickled" in warnings(caplog)[0]
 
 
-def test_r8_no_memory_in_the_worker_marks_nothing_bad(device, pool, caplog, monkeypatch):
+def test_a_worker_without_memory_falls_back_and_marks_no_config_bad(device, pool, caplog, monkeypatch):
     def run():
         kernel = tuned(pool, blocks(512, 1024, pre_hook=exhaust), force=False)
         x = torch.zeros(SIZE, device=device)
         kernel[grid](x, SIZE)
-        assert (x.tolist(), failed(kernel)) == ([1] * SIZE, [])
+        assert x.tolist() == [1] * SIZE
+        assert failed(kernel) == []
 
     def exhaust(arguments):
         if os.getpid() != caller and os.environ["EXHAUST"]:
@@ -103,7 +107,7 @@ def test_r8_no_memory_in_the_worker_marks_nothing_bad(device, pool, caplog, monk
     assert "2 of 2 configs timed" in caplog.text
 
 
-def test_crashing_candidates_are_no_reason_to_fall_back(device, pool, caplog):
+def test_crashing_configs_are_no_reason_to_fall_back(device, pool, caplog):
     kernel = tuned(pool, [triton.Config({"BLOCK": block, "STRAY": FAR}) for block in (512, 1024)])
     with pytest.raises(tunepool.NoValidConfig):
         kernel[grid](torch.zeros(SIZE, device=device), SIZE)
@@ -116,10 +120,12 @@ def test_a_failing_reference_is_no_reason_to_fall_back(device, pool):
         kernel[grid](torch.zeros(SIZE, device=device), SIZE)
 
 
-def test_a_wrapper_that_launches_in_its_own_way(device, pool, caplog):
+def test_a_wrapper_that_launches_in_its_own_way_falls_back(device, pool, caplog):
     class Private(triton.runtime.KernelInterface):
         def __init__(self, fn):
-            self.fn, self.arg_names, self._run = fn, fn.arg_names, fn.run
+            self.fn = fn
+            self.arg_names = fn.arg_names
+            self._run = fn.run
 
         def run(self, *args, **kwargs):
             return self._run(*args, **kwargs)
@@ -129,7 +135,7 @@ def test_a_wrapper_that_launches_in_its_own_way(device, pool, caplog):
     assert "does not launch the kernel through" in warnings(caplog)[0]
 
 
-def test_arguments_too_large_to_put_back_are_named(device, pool, caplog, monkeypatch):
+def test_arguments_too_large_to_restore_are_named(device, pool, caplog, monkeypatch):
     monkeypatch.setattr("tunepool.workloads.preserve._MOST_BYTES_KEPT", 100)
     lock = threading.Lock()
     tuned(pool, blocks(512, 1024, pre_hook=lambda _: lock))[grid](torch.zeros(SIZE, device=device), SIZE)
@@ -137,12 +143,13 @@ def test_arguments_too_large_to_put_back_are_named(device, pool, caplog, monkeyp
 
 
 @pytest.mark.parametrize("option", ["pre_hook", "post_hook", "do_bench"])
-def test_a_hook_or_timer_that_needs_the_callers_process(device, pool, caplog, option):
+def test_a_hook_or_timer_that_needs_the_callers_process_falls_back(device, pool, caplog, option):
     def hook(*args, **kwargs):
         assert os.getpid() == caller, "no process group here"
         return 1.0
 
-    caller, x = os.getpid(), torch.zeros(SIZE, device=device)
+    caller = os.getpid()
+    x = torch.zeros(SIZE, device=device)
     tuned(pool, blocks(512, 1024), **{option: hook})[grid](x, SIZE)
     assert x.tolist() == [1] * SIZE
     assert "hook failed in the worker" in warnings(caplog)[0]

@@ -1,4 +1,4 @@
-"""Real deaths of real workers."""
+"""Configs that crash, hang or raise in real workers, and workers that are killed from outside."""
 
 import os
 import signal
@@ -28,16 +28,17 @@ from support import Doorbell, Journal, act, kill_self, raise_value_error, segfau
         (lambda: torch.empty(1 << 50), "out_of_memory", "allocate memory"),
     ],
 )
-def test_f1_one_bad_config_of_eight(cpu_pool, fault, status, words):
+def test_one_bad_config_of_eight_gets_its_status_and_harms_no_other(cpu_pool, fault, status, words):
     x = torch.ones(4)
     result = tunepool.tune(act, [40, 40, 40, fault, 1, 40, 40, 40], (x,), timeout=2, pool=cpu_pool)
     assert statuses(result) == ["ok"] * 3 + [status] + ["ok"] * 4
     assert words in result.trials[3].detail
-    assert (result.trials[3].time_us, result.trials[3].samples) == (None, ())
+    assert result.trials[3].time_us is None
+    assert result.trials[3].samples == ()
     assert result.best is result.trials[4]
 
 
-def test_f2_f3_a_crashs_last_words_are_its_own(cpu_pool):
+def test_a_crash_is_reported_with_its_own_output_only(cpu_pool):
     def fn(words):
         print(words, file=sys.stderr)
         if words != "fine":
@@ -50,13 +51,18 @@ def test_f2_f3_a_crashs_last_words_are_its_own(cpu_pool):
     assert "fine" not in result.trials[2].detail
 
 
-def test_f4_an_exception_needs_no_restart(cpu_pool, tmp_path):
+def test_an_exception_needs_no_restart(cpu_pool, tmp_path):
     journal = Journal(tmp_path)
-    tunepool.tune(lambda c: (journal.add(os.getpid()), act(c)), [0, raise_value_error, 0], pool=cpu_pool)
+
+    def fn(config):
+        journal.add(os.getpid())
+        act(config)
+
+    tunepool.tune(fn, [0, raise_value_error, 0], pool=cpu_pool)
     assert len(set(journal.read())) == 1
 
 
-def test_f5_a_spinner_and_its_children_are_gone_before_anything_else_is_timed(cpu_pool, tmp_path):
+def test_a_hung_config_and_its_children_are_gone_before_anything_else_is_timed(cpu_pool, tmp_path):
     spinners = Journal(tmp_path)
 
     def fn(config):
@@ -70,11 +76,11 @@ def test_f5_a_spinner_and_its_children_are_gone_before_anything_else_is_timed(cp
     assert len(spinners.read()) == 2
 
 
-def test_the_deadline_is_for_one_call(cpu_pool):
+def test_the_timeout_applies_to_each_call(cpu_pool):
     assert statuses(tunepool.tune(act, [400, 410], timeout=1.5, pool=cpu_pool)) == ["ok", "ok"]
 
 
-def test_f6_compilers_that_raise_abort_or_hang(cpu_pool, tmp_path):
+def test_a_compiler_that_raises_aborts_or_hangs_gets_the_matching_status(cpu_pool, tmp_path):
     children = Journal(tmp_path)
 
     def hang():
@@ -109,7 +115,7 @@ def test_f6_compilers_that_raise_abort_or_hang(cpu_pool, tmp_path):
     assert not psutil.pid_exists(int(children.read()[0]))
 
 
-def test_f6_time_in_the_queue_does_not_count(cpu_pool):
+def test_time_in_the_queue_does_not_count_towards_the_compile_timeout(cpu_pool):
     space = [500] * (5 * len(os.sched_getaffinity(0)))
     result = tunepool.tune(lambda _: None, space, build=act, compile_timeout=2, pool=cpu_pool)
     assert set(statuses(result)) == {"ok"}
@@ -117,19 +123,23 @@ def test_f6_time_in_the_queue_does_not_count(cpu_pool):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM, signal.SIGINT, signal.SIGSTOP])
 @pytest.mark.parametrize("stage", ["build", "fn"])
-def test_f7_a_signal_from_outside_blames_nobody(cpu_pool, tmp_path, stage, number):
-    bell, journal = Doorbell(tmp_path), Journal(tmp_path)
+def test_a_signal_from_outside_blames_no_config(cpu_pool, tmp_path, stage, number):
+    bell = Doorbell(tmp_path)
+    journal = Journal(tmp_path)
 
     def victim(config):
         if config == 1 and journal.first_time("victim"):
             bell.ring(os.getpid())
             signal.pause()
 
-    stages = {"fn": abs, "build": abs} | {stage: victim}
-    build = (lambda config: stages["build"](config) or config) if stage == "build" else None
+    def build_as_victim(config):
+        victim(config)
+        return config
+
+    fn = victim if stage == "fn" else abs
+    build = build_as_victim if stage == "build" else None
     with ThreadPoolExecutor() as threads:
-        options = {"build": build, "timeout": 2, "compile_timeout": 2, "pool": cpu_pool}
-        search = threads.submit(tunepool.tune, stages["fn"], [0, 1, 2], **options)
+        search = threads.submit(tunepool.tune, fn, [0, 1, 2], build=build, timeout=2, compile_timeout=2, pool=cpu_pool)
         os.kill(int(bell.wait()), number)
         assert statuses(search.result()) == ["ok"] * 3
 
@@ -146,8 +156,9 @@ def test_a_worker_that_is_frozen_while_it_sets_up_is_replaced_long_before_its_de
     assert statuses(tunepool.tune(abs, [0, 1], make_arguments, pool=cpu_pool)) == ["ok", "ok"]
 
 
-def test_f7_a_killed_template_is_replaced(cpu_pool, tmp_path):
-    bell, journal = Doorbell(tmp_path), Journal(tmp_path)
+def test_a_killed_fork_server_is_replaced(cpu_pool, tmp_path):
+    bell = Doorbell(tmp_path)
+    journal = Journal(tmp_path)
 
     def fn(config):
         if journal.first_time("launch"):
@@ -160,7 +171,7 @@ def test_f7_a_killed_template_is_replaced(cpu_pool, tmp_path):
         assert statuses(search.result()) == ["ok", "ok"]
 
 
-def test_a_crash_amid_the_race_is_pinned_on_its_cause(cpu_pool):
+def test_a_crash_during_the_race_is_blamed_on_the_config_that_caused_it(cpu_pool):
     calls = {"late": 0}
 
     def fn(config):
@@ -173,7 +184,7 @@ def test_a_crash_amid_the_race_is_pinned_on_its_cause(cpu_pool):
     assert statuses(tunepool.tune(fn, ["a", "late", "b"], pool=cpu_pool))[1] == "crashed"
 
 
-def test_a_death_amid_the_race_that_nobody_repeats_blames_nobody(cpu_pool, tmp_path):
+def test_a_crash_during_the_race_that_does_not_recur_blames_no_config(cpu_pool, tmp_path):
     journal = Journal(tmp_path)
 
     def fn(config):
@@ -188,7 +199,7 @@ def test_a_death_amid_the_race_that_nobody_repeats_blames_nobody(cpu_pool, tmp_p
 
 def test_a_store_into_the_pristine_copy_is_blamed_and_harms_no_other_config(cpu_pool):
     def fn(config, indices):
-        if config == "vandal":
+        if config == "corrupts":
             frame = sys._getframe()
             while not hasattr(frame.f_locals.get("self"), "workspace"):
                 frame = frame.f_back
@@ -196,11 +207,11 @@ def test_a_store_into_the_pristine_copy_is_blamed_and_harms_no_other_config(cpu_
         assert indices.tolist() == [0, 1, 2]
         indices.zero_()
 
-    result = tunepool.tune(fn, ["a", "vandal", "b"], (torch.arange(3),), pool=cpu_pool)
+    result = tunepool.tune(fn, ["a", "corrupts", "b"], (torch.arange(3),), pool=cpu_pool)
     assert statuses(result) == ["ok", "out_of_bounds", "ok"]
 
 
-def test_f8_no_valid_config_groups_the_causes(cpu_pool, caplog):
+def test_no_valid_config_groups_the_causes(cpu_pool, caplog):
     def build(config):
         if config:
             raise SyntaxError(f"no tile of {config} rows")

@@ -1,4 +1,4 @@
-"""Pauses, cleaned folders, frozen programs, and workers that a config has spoiled."""
+"""Trouble on the host: pauses, cleaned folders, frozen processes, resource limits, and workers left in a bad state."""
 
 import io
 import os
@@ -27,13 +27,16 @@ from tunepool.worker.node.host import cgroup_limits
 
 
 def processes_of(pool):
+    """Return a private pool's processes: the coordinator, the node, and then their descendants."""
     programs = [psutil.Process(each.pid) for each in pool._provider._running._processes.values()]
     return [*programs, *(child for program in programs for child in program.children(recursive=True))]
 
 
 @pytest.mark.parametrize(("launch", "order"), [(1, 1), (2, -1)], ids=["checked launch", "sample"])
 def test_pausing_the_whole_pool_costs_a_config_nothing(tmp_path, launch, order):
-    journal, running, resumed = Journal(tmp_path), Doorbell(tmp_path, "running"), Doorbell(tmp_path, "resumed")
+    journal = Journal(tmp_path)
+    running = Doorbell(tmp_path, "running")
+    resumed = Doorbell(tmp_path, "resumed")
 
     def fn(milliseconds):
         if milliseconds == 0:
@@ -45,9 +48,10 @@ def test_pausing_the_whole_pool_costs_a_config_nothing(tmp_path, launch, order):
 
     def pause():
         running.wait()
-        for process in (processes := processes_of(pool)):
+        processes = processes_of(pool)
+        for process in processes:
             process.suspend()
-        time.sleep(2.5)  # the pause itself, which is longer than the timeout
+        time.sleep(2.5)  # The pause is longer than the timeout.
         for process in processes[::order]:
             process.resume()
         resumed.ring()
@@ -55,7 +59,8 @@ def test_pausing_the_whole_pool_costs_a_config_nothing(tmp_path, launch, order):
     with tunepool.Pool(["cpu"]) as pool:
         threading.Thread(target=pause, daemon=True).start()
         result = tunepool.tune(fn, [20, 0], timeout=2)
-    assert (statuses(result), result.best.config) == (["ok", "ok"], 0)
+    assert statuses(result) == ["ok", "ok"]
+    assert result.best.config == 0
 
 
 @pytest.mark.parametrize("removed", ["", "tunepool-*/socket"], ids=["the temporary folder", "the socket"])
@@ -66,7 +71,10 @@ def test_a_cleaned_temporary_folder_leads_to_a_new_pool(tmp_path_factory, monkey
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
     with tunepool.Pool(["cpu"]):
         tunepool.tune(act, [0, 1])
-        next(folder.glob(removed)).unlink() if removed else shutil.rmtree(folder)
+        if removed:
+            next(folder.glob(removed)).unlink()
+        else:
+            shutil.rmtree(folder)
         assert statuses(tunepool.tune(act, [0, 1])) == ["ok", "ok"]
 
 
@@ -78,7 +86,7 @@ def test_a_cleaned_temporary_folder_leads_to_a_new_pool(tmp_path_factory, monkey
         pytest.param(0, "_SILENT_SECONDS", "coordinator has not run", marks=pytest.mark.slow),
     ],
 )
-def test_a_frozen_program_leads_to_a_new_pool(monkeypatch, caplog, role, limit, words):
+def test_a_frozen_coordinator_or_node_leads_to_a_new_pool(monkeypatch, caplog, role, limit, words):
     monkeypatch.setattr(f"tunepool.pool.local.{limit}", 3)
     with tunepool.Pool(["cpu"]) as pool:
         tunepool.tune(act, [0, 1])
@@ -98,7 +106,7 @@ def test_a_workers_output_takes_no_disk_and_its_end_is_kept_without_nul_bytes(cp
             os.abort()
         if config == "raises":
             raise ValueError("a\0b")
-        print("an earlier order's output")
+        print("an earlier config's output")
 
     _, chatty, raises = tunepool.tune(fn, ["quiet", "chatty", "raises"], pool=cpu_pool).trials
     assert "\non disk: 0\n" in chatty.detail
@@ -106,14 +114,15 @@ def test_a_workers_output_takes_no_disk_and_its_end_is_kept_without_nul_bytes(cp
     assert "\0" not in chatty.detail
 
 
-def test_a_death_is_reported_with_the_output_of_its_own_order(cpu_pool):
+def test_a_crash_is_reported_without_the_output_of_earlier_configs(cpu_pool):
     def fn(config):
         print("printed by", config)
         if config == "second":
             os.abort()
 
     detail = tunepool.tune(fn, ["first", "second"], pool=cpu_pool).trials[1].detail
-    assert ("printed by second" in detail, "printed by first" in detail) == (True, False)
+    assert "printed by second" in detail
+    assert "printed by first" not in detail
 
 
 def leak_descriptors():
@@ -126,7 +135,7 @@ def leak_threads():
         threading.Thread(target=threading.Event().wait, daemon=True).start()
 
 
-SPOILERS = {
+STATE_CHANGES = {
     "descriptors": leak_descriptors,
     "their limit": lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200)),
     "a closed stream": lambda: sys.stdout.close(),
@@ -140,23 +149,24 @@ SPOILERS = {
 }
 
 
-@pytest.mark.parametrize("name", SPOILERS)
-def test_a_spoiled_worker_is_replaced(device, pool, tmp_path, name):
+@pytest.mark.parametrize("name", STATE_CHANGES)
+def test_a_worker_whose_state_a_config_has_changed_is_replaced(device, pool, tmp_path, name):
     if name == "the CUDA stream" and device == "cpu":
         pytest.skip("needs a GPU")
-    journal, spoil = Journal(tmp_path), SPOILERS[name]
+    journal = Journal(tmp_path)
+    change_state = STATE_CHANGES[name]
 
     def fn(config):
-        if config == "spoils" and not journal.read():
+        if config == "changes" and not journal.read():
             journal.add(os.getpid())
-            spoil()
+            change_state()
         elif config == "next":
             assert journal.read() != [str(os.getpid())]
 
-    assert statuses(tunepool.tune(fn, ["spoils", "next"], pool=pool)) == ["ok", "ok"]
+    assert statuses(tunepool.tune(fn, ["changes", "next"], pool=pool)) == ["ok", "ok"]
 
 
-def test_what_an_args_function_sets_stands_for_its_search_alone(cpu_pool, tmp_path):
+def test_state_that_an_args_function_sets_lasts_only_for_its_search(cpu_pool, tmp_path):
     journal = Journal(tmp_path)
 
     def make():
@@ -173,7 +183,7 @@ def test_what_an_args_function_sets_stands_for_its_search_alone(cpu_pool, tmp_pa
 
 
 @pytest.mark.parametrize("handled", [FileNotFoundError, ImportError, MemoryError, tunepool.TooLarge])
-def test_a_compile_error_inside_an_except_block_is_the_configs(cpu_pool, handled):
+def test_a_compile_error_inside_an_except_block_is_blamed_on_the_config(cpu_pool, handled):
     def build(config):
         try:
             raise handled("no cached binary")
@@ -193,11 +203,11 @@ def test_a_user_without_a_home_searches_and_keeps_results(tmp_path_factory):
     uid = max(entry.pw_uid for entry in pwd.getpwall() if entry.pw_uid < 60_000) + 1
     code = f"""if True:
     import os, tunepool
-    os.setresuid({uid}, 0, 0)  # only the real one, so that this Python stays readable
+    os.setresuid({uid}, 0, 0)  # Only the real id changes, so that this Python stays readable.
     with tunepool.Pool(["cpu"]):
         print([tunepool.tune(abs, [1, 2], key=1).cache_hit for _ in range(2)])
     """
-    unset = "HOME", "TUNEPOOL_HOME", "XDG_CACHE_HOME"
+    unset = ("HOME", "TUNEPOOL_HOME", "XDG_CACHE_HOME")
     environment = {name: value for name, value in os.environ.items() if name not in unset}
     environment["TMPDIR"] = str(tmp_path_factory.mktemp("t"))
     process = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
@@ -231,7 +241,7 @@ def test_the_limits_of_every_cgroup_above_the_process_count(tmp_path, membership
     assert sorted(cgroup_limits(tmp_path, tmp_path / "membership")) == limits
 
 
-def test_the_watchdogs_error_is_a_timeout():
+def test_the_gpu_watchdogs_error_is_a_timeout():
     found = [cuda_driver.DriverError("", code).status for code in (702, 700, 999)]
     assert found == [Status.TIMEOUT, Status.CRASHED, Status.ERROR]
 
@@ -270,7 +280,7 @@ def test_under_mps_only_host_memory_gets_guard_pages(monkeypatch, is_under_mps):
     assert backend.page_allocator(MemoryKind.HOST) is not None
 
 
-def test_the_version(tmp_path):
+def test_the_package_and_the_command_report_the_installed_version(tmp_path):
     from importlib.metadata import version
 
     assert tunepool.__version__ == version("tunepool")

@@ -19,17 +19,17 @@ from tunepool.store.store import ProblemStore
 PROGRAMS = {"coordinator": "tunepool.coordinator", "node": "tunepool.worker.node"}
 
 
-def ancestor(role):
-    """The process in that role, in the pool of the worker that asks."""
+def pool_process(role):
+    """Return the coordinator or the node of the pool that the calling worker belongs to."""
     node = [each for each in psutil.Process().parents() if PROGRAMS["node"] in each.cmdline()][-1]
-    return next(
-        each for each in node.parent().children() if PROGRAMS[role] in each.cmdline() and each.cwd() == node.cwd()
-    )
+    siblings = node.parent().children()
+    return next(each for each in siblings if PROGRAMS[role] in each.cmdline() and each.cwd() == node.cwd())
 
 
 @pytest.mark.slow
-def test_s1_after_everything_is_killed_only_the_rest_is_done(program):
-    bell, crashers = Doorbell(program.folder), {"crasher 0", "crasher 1", "crasher 2"}
+def test_after_every_process_is_killed_a_rerun_does_only_the_remaining_trials(program):
+    bell = Doorbell(program.folder)
+    crashers = {"crasher 0", "crasher 1", "crasher 2"}
     rounds = {f"fast {n}": 0 for n in range(3)} | {f"slow {n}": 3 for n in range(14)}
     body = """
     def before(name, arguments):
@@ -42,7 +42,7 @@ def test_s1_after_everything_is_killed_only_the_rest_is_done(program):
     with program.start() as client:
         bell.wait()
         family = [psutil.Process(client.pid), *psutil.Process(client.pid).children(recursive=True)]
-        for number in (signal.SIGSTOP, signal.SIGKILL):  # so that none sees another die
+        for number in (signal.SIGSTOP, signal.SIGKILL):  # All stop first, so that none sees another die.
             for process in family:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.send_signal(number)
@@ -52,7 +52,8 @@ def test_s1_after_everything_is_killed_only_the_rest_is_done(program):
     assert len(finished) == 18
 
     assert program.run() in [(0, f"fast {n}, 1, pool") for n in range(3)]
-    assert all(name.startswith("fast") for name in finished & set(program.launches))  # these are the finalists
+    # Of the finished configs, only the finalists run again.
+    assert all(name.startswith("fast") for name in finished & set(program.launches))
     assert program.statuses() == dict.fromkeys(rounds, "ok") | dict.fromkeys(crashers, "crashed")
 
 
@@ -65,12 +66,13 @@ def test_a_call_outlives_its_pool_and_repeats_no_trial(cpu_pool, tmp_path, caplo
 
     def fn(config):
         if journal.first_time(getattr(config, "__name__", config)) and config == 50:
-            ancestor(role).kill()
+            pool_process(role).kill()
             signal.pause()
         act(config)
 
     result = tunepool.tune(fn, [60, segfault, 1, 50], check=None, pool=cpu_pool, **options)
-    assert (statuses(result), result.best.config) == (["ok", "crashed", "ok", "ok"], 1)
+    assert statuses(result) == ["ok", "crashed", "ok", "ok"]
+    assert result.best.config == 1
     assert set(journal.read()[journal.read().index("50") :]) == {"1", "50"}
     assert f"goes on with a new pool, since the pool's {role} died of SIGKILL" in caplog.text
 
@@ -82,23 +84,29 @@ def test_a_config_that_kills_the_coordinator_is_given_up_for_good(cpu_pool, tmp_
     def fn(config):
         if config == "killer":
             journal.add(config)
-            ancestor("coordinator").kill()
+            pool_process("coordinator").kill()
             signal.pause()
 
     for _ in range(2):
         result = tunepool.tune(fn, ["killer", "sound"], key=0, pool=cpu_pool)
-        assert (statuses(result), len(journal.read())) == (["error", "ok"], 3)
+        assert statuses(result) == ["error", "ok"]
+        assert len(journal.read()) == 3
         assert "in flight 3 times" in result.trials[0].detail
 
 
 def test_a_kill_at_any_moment_loses_nothing_and_blames_no_good_config(kill_round, tmp_path, monkeypatch):
-    chance, victim = random.Random(kill_round), ["client", "coordinator", "node", "worker"][kill_round % 4]
+    rng = random.Random(kill_round)
+    victim = ["client", "coordinator", "node", "worker"][kill_round % 4]
     verdicts = dict.fromkeys(["0", "20", "21", "22", "23"], "ok") | {"crash": "crashed", "typo": "compile_error"}
-    space = chance.sample(sorted(verdicts), len(verdicts))
+    space = rng.sample(sorted(verdicts), len(verdicts))
     # A step is a build or a launch. About 30 screen the configs, and 80 check the winner. Then it is saved.
-    moment, delay = chance.randint(1, chance.choice([30, 110, 300])), chance.uniform(0, 0.2) ** 2
-    seen, publish = Doorbell(tmp_path, "seen"), ProblemStore.publish
-    bell, steps, report = Doorbell(tmp_path), str(tmp_path / "steps"), tmp_path / "report"
+    moment = rng.randint(1, rng.choice([30, 110, 300]))
+    delay = rng.uniform(0, 0.2) ** 2
+    targets_found = Doorbell(tmp_path, "found")
+    publish = ProblemStore.publish
+    bell = Doorbell(tmp_path)
+    steps = str(tmp_path / "steps")
+    report = tmp_path / "report"
     monkeypatch.setenv("TUNEPOOL_HOME", str(tmp_path / "home"))
 
     def step():
@@ -109,37 +117,41 @@ def test_a_kill_at_any_moment_loses_nothing_and_blames_no_good_config(kill_round
 
     def build(config):
         step()
-        return {"crash": segfault}.get(config) or int(config)
+        return segfault if config == "crash" else int(config)
 
     def fn(work):
         step()
         act(work)
         return torch.ones(1)
 
-    def publish_when_seen(*arguments):
-        bell.ring(psutil.Process().children(recursive=True)[-1].pid)  # in case the moment has not come
-        seen.wait()
+    def publish_after_the_test_has_found_its_targets(*arguments):
+        # The search may end before the chosen step, and then the kill comes now.
+        bell.ring(psutil.Process().children(recursive=True)[-1].pid)
+        targets_found.wait()
         publish(*arguments)
 
     def client():
         with tunepool.Pool(["cpu"] * (1 + kill_round // 4 % 2)):
             result = tunepool.tune(fn, space, build=build, key=0)
-        report.write_text(json.dumps([result.best.config, [[t.config, t.status] for t in result.trials]]))
+        trials = [[trial.config, trial.status] for trial in result.trials]
+        report.write_text(json.dumps([result.best.config, trials]))
 
     def assert_reported():
         assert json.loads(report.read_text()) == ["0", [[config, verdicts[config]] for config in space]]
         report.unlink()
 
     with monkeypatch.context() as patch:
-        patch.setattr(ProblemStore, "publish", publish_when_seen)
+        patch.setattr(ProblemStore, "publish", publish_after_the_test_has_found_its_targets)
         first = start_fork(client)
-    worker, family = int(bell.wait()), first.children(recursive=True)
+    worker = int(bell.wait())
+    family = first.children(recursive=True)
     targets = {role: next(p for p in first.children() if name in p.cmdline()) for role, name in PROGRAMS.items()}
     targets |= {"client": first, "worker": next((p for p in family if p.pid == worker), None)}
-    seen.ring()
-    time.sleep(delay)  # to be in the middle of anything
+    targets_found.ring()
+    time.sleep(delay)  # This lets the kill land in the middle of any step.
     with contextlib.suppress(psutil.NoSuchProcess):
-        targets[victim] and targets[victim].kill()
+        if targets[victim] is not None:
+            targets[victim].kill()
     if first.wait(PATIENCE) == 0 or victim != "client":
         assert_reported()
     assert survivors(family) == []
@@ -147,5 +159,6 @@ def test_a_kill_at_any_moment_loses_nothing_and_blames_no_good_config(kill_round
     assert start_fork(client).wait(PATIENCE) == 0
     assert_reported()
     (stored,) = json.loads(tunepool_command(tmp_path / "home", "results", "show", "--json"))
-    assert sorted((t["config"].strip("'"), t["status"]) for t in stored["trials"]) == sorted(verdicts.items())
+    stored_verdicts = [(trial["config"].strip("'"), trial["status"]) for trial in stored["trials"]]
+    assert sorted(stored_verdicts) == sorted(verdicts.items())
     assert list(Path(tmp_path, "home").glob("winners/*/*")) == [Path(stored["best"]["folder"])]

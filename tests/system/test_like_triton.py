@@ -18,13 +18,13 @@ pytestmark = pytest.mark.seam
 
 
 def once(launch, quantiles):
-    """A `do_bench` that needs no GPU. All tie, so the first config wins."""
+    """Launch once, as a `do_bench` that needs no GPU. All configs tie, so the first wins."""
     launch()
     return [2.0, 1.0, 3.0]
 
 
 def attributes(tuner):
-    """What libraries read. Configs go by position, since their hooks are made anew for each side."""
+    """Return the attributes that libraries read. Configs are given by position, since each side makes its own."""
 
     def position(config):
         return next(index for index, each in enumerate(tuner.configs) if each is config)
@@ -41,16 +41,22 @@ def attributes(tuner):
 
 
 @pytest.fixture
-def alike(device, default_pool, monkeypatch):
-    """Run `scenario(autotune)` on each side. It returns its autotuner and what it saw; the latter comes back."""
+def compare_with_triton(device, default_pool, monkeypatch):
+    """Return a function that runs `scenario(autotune)` in all three ways, and checks that they agree.
+
+    A scenario returns its autotuner and its observations. The function returns the observations.
+    """
     monkeypatch.setenv("TUNEPOOL_STRICT", "1")
     monkeypatch.setenv("TUNEPOOL_FORCE", "1")
 
     def compare(scenario):
         def outcome(autotune):
+            def autotune_without_a_gpu(*args, **options):
+                return autotune(*args, **{"do_bench": once} | options)
+
             torch.manual_seed(0)
-            tuner, seen = scenario(lambda *args, **options: autotune(*args, **{"do_bench": once} | options))
-            return attributes(tuner), seen
+            tuner, observations = scenario(autotune_without_a_gpu)
+            return attributes(tuner), observations
 
         tritons = outcome(triton.autotune)
         assert outcome(tunepool.autotune) == tritons
@@ -69,7 +75,7 @@ def fill(x, size, value, BLOCK: tl.constexpr):
     tl.store(x + offsets, value, mask=offsets < size)
 
 
-def test_t1_heuristics_outside_and_several_deep_inside(alike, device):
+def test_heuristics_may_wrap_the_autotuner_and_be_nested_inside_it(compare_with_triton, device):
     def kernel(x, size, BLOCK: tl.constexpr, EVEN: tl.constexpr, HALF: tl.constexpr, QUARTER: tl.constexpr):
         offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
         tl.store(x + offsets, EVEN + BLOCK // HALF + BLOCK // QUARTER, mask=offsets < size)
@@ -83,10 +89,10 @@ def test_t1_heuristics_outside_and_several_deep_inside(alike, device):
             outer[grid](x, size)
         return tuner, x.tolist()
 
-    assert alike(scenario) == [6] * 501 + [7] * 499
+    assert compare_with_triton(scenario) == [6] * 501 + [7] * 499
 
 
-def test_t3_a_configs_pre_hook_runs_in_each_trial_and_each_real_launch(alike, device, tmp_path):
+def test_a_configs_pre_hook_runs_in_each_trial_and_each_real_launch(compare_with_triton, device, tmp_path):
     def scenario(autotune):
         journal = Journal(tmp_path, f"journal-{len(os.listdir(tmp_path))}")
 
@@ -101,11 +107,13 @@ def test_t3_a_configs_pre_hook_runs_in_each_trial_and_each_real_launch(alike, de
         tuner[grid](x, SIZE)
         return tuner, (x.tolist(), set(journal.read()), len(journal.read()) - searched)
 
-    values, calls, later = alike(scenario)
-    assert (values, len(calls), later) == ([1] * SIZE, 2, 1)
+    values, calls, later = compare_with_triton(scenario)
+    assert values == [1] * SIZE
+    assert len(calls) == 2
+    assert later == 1
 
 
-def test_t3_a_descriptors_block_shape_is_set_for_a_stored_winner_too(alike, device, monkeypatch, caplog):
+def test_a_descriptors_block_shape_is_set_for_a_stored_winner_too(compare_with_triton, device, monkeypatch, caplog):
     def copy_rows(source, target, BLOCK: tl.constexpr):
         target.store([tl.program_id(0) * BLOCK, 0], source.load([tl.program_id(0) * BLOCK, 0]) + 1)
 
@@ -113,19 +121,20 @@ def test_t3_a_descriptors_block_shape_is_set_for_a_stored_winner_too(alike, devi
         arguments["source"].block_shape = arguments["target"].block_shape = [arguments["BLOCK"], 32]
 
     def scenario(autotune):
-        x, y = torch.rand(64, 32, device=device), torch.zeros(64, 32, device=device)
+        x = torch.rand(64, 32, device=device)
+        y = torch.zeros(64, 32, device=device)
         tuner = autotune(blocks(16, 32, pre_hook=set_blocks), [])(triton.jit(copy_rows))
         source, target = (TensorDescriptor.from_tensor(each, [1, 4]) for each in (x, y))
         tuner[lambda meta: (64 // meta["BLOCK"],)](source, target)
         return tuner, (torch.equal(y, x + 1), target.block_shape)
 
-    assert alike(scenario) == (True, [16, 32])
+    assert compare_with_triton(scenario) == (True, [16, 32])
     monkeypatch.delenv("TUNEPOOL_FORCE")
-    assert alike(scenario) == (True, [16, 32])
+    assert compare_with_triton(scenario) == (True, [16, 32])
     assert caplog.text.count("stored result") == 2
 
 
-def test_t4_the_tuners_hooks(alike, device, tmp_path):
+def test_the_autotuners_pre_hook_and_post_hook_get_the_same_calls(compare_with_triton, device, tmp_path):
     def scenario(autotune):
         journal = Journal(tmp_path, f"journal-{len(os.listdir(tmp_path))}")
 
@@ -142,7 +151,7 @@ def test_t4_the_tuners_hooks(alike, device, tmp_path):
         return tuner, (x.tolist(), set(journal.read()), journal.read()[-1])
 
     calls = {"before 512 False", "before 1024 False", "after 4.0 None", "before 512 True"}
-    assert alike(scenario) == ([4] * SIZE, calls, "before 512 True")
+    assert compare_with_triton(scenario) == ([4] * SIZE, calls, "before 512 True")
 
 
 @pytest.mark.parametrize(
@@ -157,26 +166,27 @@ def test_t4_the_tuners_hooks(alike, device, tmp_path):
         {"restore_value": ["x"], "configs": [*blocks(256, maxnreg=64), *blocks(512, num_ctas=2)]},
     ],
 )
-def test_t4_resets_pruning_and_options(alike, device, options):
+def test_resets_pruning_and_config_options_have_the_same_effect(compare_with_triton, device, options):
     def scenario(autotune):
         tuner = autotune(**{"configs": blocks(256, 512, 1024), "key": ["size"]} | options)(triton.jit(add_one))
         x = torch.full((SIZE,), 5.0, device=device)
         tuner[grid](x, SIZE)
         return tuner, set(x.tolist())
 
-    assert alike(scenario) in ({1}, {6})
+    assert compare_with_triton(scenario) in ({1}, {6})
 
 
-def test_t4_no_config_at_all(alike, device):
+def test_an_empty_list_of_configs_launches_with_the_defaults(compare_with_triton, device):
     def scenario(autotune):
-        tuner, x = autotune([], [])(triton.jit(add_one)), torch.zeros(SIZE, device=device)
+        tuner = autotune([], [])(triton.jit(add_one))
+        x = torch.zeros(SIZE, device=device)
         tuner[grid](x, SIZE, 512)
         return tuner, (x.tolist(), tuner.best_config.num_warps)
 
-    assert alike(scenario) == ([1] * SIZE, 4)
+    assert compare_with_triton(scenario) == ([1] * SIZE, 4)
 
 
-def test_t4_reset_to_zero_may_name_a_none(device, pool):
+def test_reset_to_zero_may_name_an_argument_that_is_none(device, pool):
     def kernel(x, absent, size, BLOCK: tl.constexpr):
         tl.atomic_add(x + tl.arange(0, BLOCK), 1.0, mask=tl.arange(0, BLOCK) < size)
 
@@ -185,7 +195,7 @@ def test_t4_reset_to_zero_may_name_a_none(device, pool):
     assert x.tolist() == [1] * 16
 
 
-def test_t4_pruning_comes_before_a_stored_winner(device, pool):
+def test_pruning_comes_before_a_stored_winner(device, pool):
     def run(most):
         prune = {"early_config_prune": lambda configs, named, **_: [c for c in configs if c.kwargs["BLOCK"] <= most]}
         kernel = tuned(pool, blocks(1024, 512, 256), prune_configs_by=prune, do_bench=once, force=False)
@@ -195,7 +205,7 @@ def test_t4_pruning_comes_before_a_stored_winner(device, pool):
     assert [run(1024), run(512), run(1024)] == [1024, 512, 1024]
 
 
-def test_t4_do_bench_runs_in_the_worker_decides_and_is_part_of_the_identity(device, pool, tmp_path, caplog):
+def test_do_bench_runs_in_the_worker_picks_the_winner_and_is_part_of_the_stored_id(device, pool, tmp_path, caplog):
     journal = Journal(tmp_path)
 
     def note(arguments):
@@ -203,7 +213,8 @@ def test_t4_do_bench_runs_in_the_worker_decides_and_is_part_of_the_identity(devi
 
     def preferring(block):
         def do_bench(launch, quantiles):
-            assert (os.getpid() != caller, quantiles) == (True, (0.5, 0.2, 0.8))
+            assert os.getpid() != caller
+            assert quantiles == (0.5, 0.2, 0.8)
             launch()
             return 1.0 if journal.read()[-1] == str(block) else 2.0
 
@@ -214,13 +225,15 @@ def test_t4_do_bench_runs_in_the_worker_decides_and_is_part_of_the_identity(devi
     caller = os.getpid()
     assert [preferring(512), preferring(256), preferring(512)] == [512, 256, 512]
     assert caplog.text.count("stored result") == 1
+
+
+def test_a_do_bench_that_returns_no_time_is_named(device, pool):
+    kernel = tuned(pool, blocks(256, 512), do_bench=lambda launch, quantiles: launch())
     with pytest.raises(tunepool.NoValidConfig, match="do_bench must return milliseconds, not None"):
-        tuned(pool, blocks(256, 512), do_bench=lambda launch, quantiles: launch())[grid](
-            torch.zeros(SIZE, device=device), SIZE
-        )
+        kernel[grid](torch.zeros(SIZE, device=device), SIZE)
 
 
-def test_t4_under_do_bench_restore_value_restores_before_each_launch(device, pool):
+def test_under_do_bench_restore_value_restores_before_each_launch(device, pool):
     def thrice(launch, quantiles):
         return min(once(launch, quantiles) for _ in range(3))
 
@@ -232,7 +245,7 @@ def test_t4_under_do_bench_restore_value_restores_before_each_launch(device, poo
     assert not failed(kernel)
 
 
-def test_t5_kinds_of_argument(alike, device):
+def test_named_tuples_nones_functions_dtypes_and_defaults_work_as_arguments(compare_with_triton, device):
     Pair = collections.namedtuple("Pair", "source target")
 
     def negate(value):
@@ -247,15 +260,16 @@ def test_t5_kinds_of_argument(alike, device):
 
     def scenario(autotune):
         tuner = autotune(blocks(16, 32), ["size", "KIND"])(triton.jit(kernel, do_not_specialize=["size"]))
-        x, y = torch.arange(16, device=device) + 0.5, torch.zeros(16, device=device)
+        x = torch.arange(16, device=device) + 0.5
+        y = torch.zeros(16, device=device)
         for size in (16, 1):
             tuner[(1,)](Pair(x, y), None, size, triton.jit(negate), KIND=tl.int32)
         return tuner, y.tolist()
 
-    assert alike(scenario) == [3 - n for n in range(16)]
+    assert compare_with_triton(scenario) == [3 - n for n in range(16)]
 
 
-def test_t6_the_launchs_return_value_and_warmup(alike, device):
+def test_warmup_launches_nothing_and_a_launch_returns_the_compiled_kernel(compare_with_triton, device):
     def scenario(autotune):
         tuner = autotune(blocks(256, 512), ["size"])(triton.jit(fill))
         x = torch.zeros(SIZE, device=device)
@@ -264,46 +278,47 @@ def test_t6_the_launchs_return_value_and_warmup(alike, device):
         returned = tuner[grid](x, SIZE, 1.0)
         return tuner, (untouched, len(warmed), returned is warmed[0], type(returned))
 
-    assert alike(scenario)[:3] == (True, 2, True)
+    assert compare_with_triton(scenario)[:3] == (True, 2, True)
 
 
-def test_t6_warmup_through_outer_heuristics_chooses_nothing(device, pool):
+def test_warmup_through_outer_heuristics_chooses_nothing(device, pool):
     tuner = tuned(pool, blocks(256, 512), fill)
     compiled = triton.heuristics({"value": lambda _: 1.0})(tuner).warmup(torch.float32, SIZE, grid=grid)
     assert not tuner.cache
     assert device == "cpu" or "cubin" in compiled.asm
 
 
-def test_t6_the_least_of_the_timings_is_the_best_config(device, pool):
+def test_the_best_config_has_the_lowest_timing(device, pool):
     kernel = tuned(pool, [config for warps in range(3) for config in blocks(512, 1024, num_warps=1 << warps)])
     kernel[grid](torch.zeros(SIZE, device=device), SIZE)
     assert min(kernel.configs_timings, key=kernel.configs_timings.get) is kernel.best_config
     assert list(kernel.configs_timings) == kernel.configs
 
 
-def test_t6_tritons_print_knob(alike, device, monkeypatch, capsys):
+def test_triton_print_autotuning_prints_the_winner(compare_with_triton, device, monkeypatch, capsys):
     def scenario(autotune):
         tuner = autotune(blocks(256, 512), ["size"])(triton.jit(fill))
         tuner[grid](torch.zeros(SIZE, device=device), SIZE, 1.0)
         return tuner, capsys.readouterr().out.splitlines()[-1]
 
     monkeypatch.setenv("TRITON_PRINT_AUTOTUNING", "1")
-    assert alike(scenario).startswith("best config selected: BLOCK: 256")
+    assert compare_with_triton(scenario).startswith("best config selected: BLOCK: 256")
 
 
 @pytest.mark.skipif(not hasattr(triton.knobs.autotuning, "listener"), reason="Triton has it from 3.8")
-def test_t6_tritons_listener(device, pool, monkeypatch):
+def test_tritons_listener_is_called_for_a_search_and_for_a_hit(device, pool, monkeypatch):
     heard = []
     monkeypatch.setattr(triton.knobs.autotuning, "listener", lambda **facts: heard.append(facts))
     for force in (True, False):
         kernel = tuned(pool, blocks(256, 512), force=force)
         kernel[grid](torch.zeros(SIZE, device=device), SIZE)
-        assert (heard[-1]["fn"], heard[-1]["best_config"]) == (kernel.fn, kernel.best_config)
+        assert heard[-1]["fn"] == kernel.fn
+        assert heard[-1]["best_config"] == kernel.best_config
     assert [(facts["cache_hit"], facts["duration"] is None) for facts in heard] == [(False, False), (True, True)]
 
 
 @pytest.mark.slow
-def test_t7_autograds_thread_and_a_forked_child(device, tmp_path):
+def test_a_search_works_on_autograds_thread_and_in_a_forked_child(device, tmp_path):
     source = f"""
     import os, torch, tunepool
     from kernels import SIZE, blocks, grid, tuned
@@ -322,8 +337,9 @@ def test_t7_autograds_thread_and_a_forked_child(device, tmp_path):
     x = torch.zeros(SIZE, device={device!r}, requires_grad=True)
     Plus.apply(x).sum().backward()
     assert x.grad.tolist() == [2] * SIZE
-    if not (child := os.fork()):
-        if not x.is_cuda:  # CUDA does not survive a fork
+    child = os.fork()
+    if child == 0:
+        if not x.is_cuda:  # CUDA does not survive a fork.
             for size in (SIZE, 10):
                 kernel[grid](x.grad, size)
             assert x.grad.tolist() == [4] * 10 + [3] * (SIZE - 10)
@@ -335,7 +351,7 @@ def test_t7_autograds_thread_and_a_forked_child(device, tmp_path):
     assert run_script(tmp_path, source)[1].count("best is") == (3 if device == "cpu" else 2)
 
 
-def test_t9_a_key_that_keeps_changing_is_named_once(device, pool, caplog):
+def test_a_key_that_keeps_changing_is_named_once(device, pool, caplog):
     kernel = tuned(pool, blocks(512, 1024), do_bench=once, check=None)
     x = torch.zeros(SIZE, device=device)
     for size in range(2, 14):
@@ -348,7 +364,7 @@ def test_t9_a_key_that_keeps_changing_is_named_once(device, pool, caplog):
 @pytest.mark.parametrize(
     ("buckets", "keys"), [([100, 10], [10, 100, float("inf")]), (lambda size: size > 150, [False, True])]
 )
-def test_t9_buckets_bound_the_searches(device, pool, buckets, keys, caplog):
+def test_buckets_limit_the_number_of_searches(device, pool, buckets, keys, caplog):
     kernel = tuned(pool, blocks(512, 1024), buckets={"size": buckets})
     x = torch.zeros(SIZE, device=device)
     for size in range(1, 201):

@@ -15,34 +15,20 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import Autotuner
 
 import tunepool
-from kernels import SIZE, add_one, blocks, grid, tuned
+from kernels import CRASHER, SIZE, add_one, blocks, grid, launch_on_zeros, tuned
 from support import FAR, run_script
 
 pytestmark = pytest.mark.seam
-WILD = triton.Config({"BLOCK": 256, "STRAY": FAR})
 
 
-@pytest.fixture
-def installed(default_pool, monkeypatch):
-    monkeypatch.setenv("TUNEPOOL_FORCE", "1")
-    tunepool.install()
-    yield
-    tunepool.uninstall()
-
-
-def made(kind, configs, **options):
+def make_autotuner(kind, configs, **options):
+    """Return an autotuner of this class around `add_one`."""
     kernel = triton.jit(add_one)
     return kind(kernel, kernel.arg_names, configs, ["size"], None, None, **options)
 
 
-def launched(kernel, device):
-    x = torch.zeros(SIZE, device=device)
-    kernel[grid](x, SIZE)
-    return x.unique().tolist()
-
-
 class Table:
-    """A cache with only the methods that Triton calls."""
+    """A Table is a cache with only the methods that Triton calls."""
 
     def __init__(self):
         self._rows = {}
@@ -62,7 +48,8 @@ class Strict(Autotuner):
 
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
-        self.cache, self.prunings = Table(), 0
+        self.cache = Table()
+        self.prunings = 0
 
     def __eq__(self, other):
         return True
@@ -77,17 +64,23 @@ class Strict(Autotuner):
 
 
 class StrictWithBench(Strict):
+    """This autotuner overrides `_bench`, only to call Triton's."""
+
     def _bench(self, *args, **kwargs):
         return super()._bench(*args, **kwargs)
 
 
 class OnAnotherThread(Strict):
+    """This autotuner times each config on another thread."""
+
     def _bench(self, *args, **kwargs):
         with ThreadPoolExecutor(1) as thread:
             return thread.submit(super()._bench, *args, **kwargs).result()
 
 
 class OwnLoop(Strict):
+    """This autotuner times its configs without calling `Autotuner.run`."""
+
     def run(self, *args, **kwargs):
         self.nargs = dict(zip(self.arg_names, args, strict=False))
         self.timings = {config: self._bench(*args, config=config, **kwargs) for config in self.configs}
@@ -96,6 +89,8 @@ class OwnLoop(Strict):
 
 
 class Unpruned(OwnLoop):
+    """This autotuner fails if it is asked to prune."""
+
     def prune_configs(self):
         raise NotImplementedError
 
@@ -103,31 +98,31 @@ class Unpruned(OwnLoop):
 @pytest.mark.parametrize("kind", [Strict, StrictWithBench, OnAnotherThread, OwnLoop, Unpruned])
 def test_a_subclass_gets_only_the_calls_that_triton_makes(installed, device, kind, monkeypatch):
     monkeypatch.setenv("TUNEPOOL_STRICT", "1")
-    kernel = made(kind, [WILD, *blocks(512, 1024)])
-    assert launched(kernel, device) == [1]
+    kernel = make_autotuner(kind, [CRASHER, *blocks(512, 1024)])
+    assert launch_on_zeros(kernel, device) == [1]
     assert kernel.prunings == (kind is not Unpruned)
 
 
 @pytest.mark.parametrize("kind", [Strict, StrictWithBench, OwnLoop])
-def test_the_named_config_is_launched_when_every_timing_is_infinite(installed, device, kind):
-    kernel = made(kind, [WILD, *blocks(512, 1024)], do_bench=lambda launch, quantiles: [math.inf] * 3)
-    assert launched(kernel, device) == [1]
+def test_the_winner_of_the_search_is_launched_when_every_timing_is_infinite(installed, device, kind):
+    kernel = make_autotuner(kind, [CRASHER, *blocks(512, 1024)], do_bench=lambda launch, quantiles: [math.inf] * 3)
+    assert launch_on_zeros(kernel, device) == [1]
     assert kernel.best_config.kwargs == {"BLOCK": 512}
 
 
 def test_infinite_timings_in_the_caller_launch_the_first_config_as_triton_does(device, pool):
     lock = threading.Lock()
     kernel = tuned(pool, blocks(512, 1024), do_bench=lambda launch, quantiles: lock and [math.inf] * 3)
-    assert launched(kernel, device) == [1]
+    assert launch_on_zeros(kernel, device) == [1]
     assert kernel.best_config.kwargs == {"BLOCK": 512}
 
 
-def test_a_subclass_that_levels_the_timings_does_not_get_a_crasher_launched(installed, device):
+def test_a_subclass_that_makes_all_timings_equal_does_not_get_a_crasher_launched(installed, device):
     class Level(Autotuner):
         def _bench(self, *args, **kwargs):
             return min(super()._bench(*args, **kwargs)[0], 0)
 
-    assert launched(made(Level, [WILD, *blocks(512, 1024)]), device) == [1]
+    assert launch_on_zeros(make_autotuner(Level, [CRASHER, *blocks(512, 1024)]), device) == [1]
 
 
 def test_a_config_may_be_of_any_class_that_triton_takes(installed, device):
@@ -140,10 +135,10 @@ def test_a_config_may_be_of_any_class_that_triton_takes(installed, device):
         def all_kwargs(self):
             return self.kwargs
 
-    assert launched(made(Autotuner, [Tile(512), Tile(1024)]), device) == [1]
+    assert launch_on_zeros(make_autotuner(Autotuner, [Tile(512), Tile(1024)]), device) == [1]
 
 
-def test_bench_answers_for_a_config_that_a_budget_left_untried(device, pool, caplog):
+def test_bench_returns_infinity_for_a_config_that_a_budget_left_untried(device, pool, caplog):
     kernel = tuned(pool, blocks(256, 512, 1024), max_trials=2)
     x = torch.zeros(SIZE, device=device)
     timings = [kernel._bench(x, SIZE, config=config, grid=grid, warmup=False)[0] for config in kernel.configs]
@@ -152,6 +147,7 @@ def test_bench_answers_for_a_config_that_a_budget_left_untried(device, pool, cap
 
 
 def broken(*args, **kwargs):
+    """Stand in for a function of tunepool's that has a bug."""
     raise KeyError("planted")
 
 
@@ -161,7 +157,7 @@ def broken(*args, **kwargs):
     [
         "tunepool.workloads.kernel.problem_on",
         "tunepool.search.session.Session._on_message",
-        "tunepool.search.sweep.Sweep.trial_at",  # which the fallback calls too
+        "tunepool.search.sweep.Sweep.trial_at",  # The fallback calls this too.
         "tunepool.runtime.payload.fingerprint._Walk.visit",
     ],
 )
@@ -170,33 +166,33 @@ def test_an_error_in_tunepool_falls_back_and_asks_for_a_bug_report(installed, de
         return [1.0] * 3
 
     monkeypatch.setattr(place, broken)
-    assert launched(made(kind, blocks(512, 1024), do_bench=once), device) == [1]
+    assert launch_on_zeros(make_autotuner(kind, blocks(512, 1024), do_bench=once), device) == [1]
     (warning,) = (record.message for record in caplog.records if record.levelno == logging.WARNING)
     assert all(words in warning for words in ("tuning in this process", "bug report", "KeyError: 'planted'"))
     monkeypatch.setenv("TUNEPOOL_STRICT", "1")
     with pytest.raises(KeyError, match="planted"):
-        launched(made(kind, blocks(512, 1024), do_bench=once), device)
+        launch_on_zeros(make_autotuner(kind, blocks(512, 1024), do_bench=once), device)
 
 
-def test_after_an_error_in_tunepool_a_config_that_has_crashed_stays_out(device, pool, monkeypatch, caplog):
+def test_after_an_error_in_tunepool_a_config_that_has_crashed_is_not_launched(device, pool, monkeypatch, caplog):
     monkeypatch.setattr("tunepool.workloads.triton._RecordedTritonKernel.load", broken)
-    assert launched(tuned(pool, [WILD, *blocks(512, 1024)]), device) == [1]
+    assert launch_on_zeros(tuned(pool, [CRASHER, *blocks(512, 1024)]), device) == [1]
     assert "bug report" in caplog.text
 
 
-def test_an_error_in_tunepool_after_every_config_has_crashed_runs_none_of_them_here(device, pool, monkeypatch):
+def test_an_error_in_tunepool_after_every_config_has_crashed_runs_none_in_the_caller(device, pool, monkeypatch):
     monkeypatch.setattr("tunepool.workloads.autotuner_call.find_pointer_distance", broken)
     with pytest.raises(tunepool.NoValidConfig):
-        launched(tuned(pool, [WILD, triton.Config({"BLOCK": 512, "STRAY": FAR})]), device)
+        launch_on_zeros(tuned(pool, [CRASHER, triton.Config({"BLOCK": 512, "STRAY": FAR})]), device)
 
 
 def test_a_daemon_that_is_out_of_reach_falls_back_only_under_install(device, monkeypatch, tmp_path_factory, caplog):
     monkeypatch.setenv("TUNEPOOL_ADDRESS", f"ipc://{tmp_path_factory.mktemp('s')}/nobody")
     with pytest.raises(ConnectionError):
-        launched(tuned(None, blocks(512, 1024)), device)
+        launch_on_zeros(tuned(None, blocks(512, 1024)), device)
     tunepool.install()
     try:
-        assert launched(made(Autotuner, blocks(128, 1024)), device) == [1]
+        assert launch_on_zeros(make_autotuner(Autotuner, blocks(128, 1024)), device) == [1]
     finally:
         tunepool.uninstall()
     assert "the pool cannot be used: no coordinator answers" in caplog.text
@@ -204,10 +200,10 @@ def test_a_daemon_that_is_out_of_reach_falls_back_only_under_install(device, mon
 
 
 @pytest.mark.parametrize(("name", "value"), [("DEVICES", "gpu7"), ("FORCE", "maybe"), ("ADDRESS", "nowhere")])
-def test_a_wrong_variable_is_an_error_and_no_fallback(device, monkeypatch, name, value):
+def test_a_bad_environment_variable_is_an_error_and_does_not_fall_back(device, monkeypatch, name, value):
     monkeypatch.setenv(f"TUNEPOOL_{name}", value)
     with pytest.raises(ValueError, match=value):
-        launched(tuned(None, blocks(512, 1024), force=False), device)
+        launch_on_zeros(tuned(None, blocks(512, 1024), force=False), device)
 
 
 def test_an_error_of_the_users_strategy_is_raised(device, pool):
@@ -216,7 +212,7 @@ def test_an_error_of_the_users_strategy_is_raised(device, pool):
             raise KeyError("mine")
 
     with pytest.raises(KeyError, match="mine"):
-        launched(tuned(pool, blocks(64, 128, 256, 512, 1024), strategy=Fatal(), max_trials=5), device)
+        launch_on_zeros(tuned(pool, blocks(64, 128, 256, 512, 1024), strategy=Fatal(), max_trials=5), device)
 
 
 def test_what_a_signal_handler_raises_during_a_search_is_raised(device, pool):
@@ -227,10 +223,11 @@ def test_what_a_signal_handler_raises_during_a_search_is_raised(device, pool):
         os.kill(caller, signal.SIGUSR1)
         signal.pause()
 
-    caller, before = os.getpid(), signal.signal(signal.SIGUSR1, give_up)
+    caller = os.getpid()
+    before = signal.signal(signal.SIGUSR1, give_up)
     try:
         with pytest.raises(TimeoutError, match="the program's own"):
-            launched(tuned(pool, blocks(512, 1024, pre_hook=interrupt)), device)
+            launch_on_zeros(tuned(pool, blocks(512, 1024, pre_hook=interrupt)), device)
     finally:
         signal.signal(signal.SIGUSR1, before)
 
@@ -242,7 +239,7 @@ def test_a_launch_that_raises_only_in_a_worker_falls_back(device, pool, caplog, 
     def run():
         kernel = triton.jit(add_one)
         kernel.add_pre_run_hook(only_here)
-        return launched(tunepool.autotune(blocks(512, 1024), [], pool=pool)(kernel), device)
+        return launch_on_zeros(tunepool.autotune(blocks(512, 1024), [], pool=pool)(kernel), device)
 
     caller = os.getpid()
     assert run() == [1]
@@ -255,7 +252,8 @@ def test_a_launch_that_raises_only_in_a_worker_falls_back(device, pool, caplog, 
 
 def test_another_vendors_gpu_is_left_to_triton_with_one_warning(monkeypatch, caplog):
     class Launcher(triton.runtime.KernelInterface):
-        fn, arg_names = triton.jit(add_one), ["x", "size"]
+        fn = triton.jit(add_one)
+        arg_names = ["x", "size"]  # noqa: RUF012
 
         def run(self, *args, BLOCK, **kwargs):
             launches.append(BLOCK)
@@ -266,7 +264,8 @@ def test_another_vendors_gpu_is_left_to_triton_with_one_warning(monkeypatch, cap
 
     target = GPUTarget(f"hip{os.getpid()}", "gfx942", 64)
     monkeypatch.setattr(triton.runtime.driver, "_active", types.SimpleNamespace(get_current_target=lambda: target))
-    launches, kernel = [], tunepool.autotune(blocks(512, 1024), ["size"], do_bench=once)(Launcher())
+    launches = []
+    kernel = tunepool.autotune(blocks(512, 1024), ["size"], do_bench=once)(Launcher())
     for size in (1, 2, 2):
         kernel[grid](torch.zeros(2), size)
     assert launches == [512, 1024, 1024] * 2 + [1024]

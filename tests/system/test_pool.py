@@ -1,4 +1,4 @@
-"""Pools: their devices, and their lives and ends."""
+"""Private pools: how their devices share work, and how they start, recover and end."""
 
 import os
 import pty
@@ -14,15 +14,14 @@ import tunepool
 from support import Doorbell, Journal, act, run_script, start_script, statuses, survivors
 
 
-def test_devices_pull_work_and_the_finalists_meet_on_one(tmp_path):
-    journal, bell = Journal(tmp_path), Doorbell(tmp_path)
+def test_free_devices_take_the_work_and_the_finalists_are_timed_on_one(tmp_path):
+    journal = Journal(tmp_path)
+    bell = Doorbell(tmp_path)
 
     def fn(config):
         # The device that takes config 0 is stuck until the other has done all the rest.
-        new = (
-            journal.first_time(f"{config} {os.getpid()}")
-            and sum(e.startswith(f"{config} ") for e in journal.read()) == 1
-        )
+        is_first_on_this_worker = journal.first_time(f"{config} {os.getpid()}")
+        new = is_first_on_this_worker and sum(entry.startswith(f"{config} ") for entry in journal.read()) == 1
         if new and config == 0:
             bell.wait()
         elif new and config == 5:
@@ -35,7 +34,8 @@ def test_devices_pull_work_and_the_finalists_meet_on_one(tmp_path):
     first_worker = dict(reversed(launches))
     assert statuses(result) == ["ok"] * 6
     assert len({first_worker[str(config)] for config in range(1, 6)} - {first_worker["0"]}) == 1
-    in_final = len(result.best.samples) * sum(len(t.samples) == len(result.best.samples) for t in result.trials)
+    finalists = [trial for trial in result.trials if len(trial.samples) == len(result.best.samples)]
+    in_final = len(finalists) * len(result.best.samples)
     assert len({worker for _, worker in launches[-in_final:]}) == 1
 
 
@@ -90,12 +90,16 @@ def test_a_pool_outlives_its_thread_a_fork_and_its_coordinator_and_leaves_nothin
     with pool:
         assert tunepool.tune(act, [0]).best.status == "ok"
         programs = set(psutil.Process().children()) - before
-        if (child := os.fork()) == 0:
+
+        # A forked child that closes the pool does not close the parent's.
+        child = os.fork()
+        if child == 0:
             pool.close()
             os._exit(0)
         os.waitpid(child, 0)
         (coordinator,) = (process for process in programs if "tunepool.coordinator" in process.cmdline())
-        assert not {"torch", "triton"} & {p for m in coordinator.memory_maps() for p in m.path.split("/")}
+        mapped = {part for mapping in coordinator.memory_maps() for part in mapping.path.split("/")}
+        assert not {"torch", "triton"} & mapped
 
         coordinator.kill()
         assert tunepool.tune(act, [0]).best.status == "ok"
@@ -111,8 +115,9 @@ def test_a_pool_outlives_its_thread_a_fork_and_its_coordinator_and_leaves_nothin
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 @pytest.mark.slow
-def test_f9_an_interrupted_client_leaves_no_process_and_keeps_its_trials(tmp_path, number):
-    bell, journal = Doorbell(tmp_path), Journal(tmp_path)
+def test_an_interrupted_client_leaves_no_process_and_keeps_its_trials(tmp_path, number):
+    bell = Doorbell(tmp_path)
+    journal = Journal(tmp_path)
     source = f"""
     import os, signal, subprocess, support, tunepool
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -144,7 +149,8 @@ def test_f9_an_interrupted_client_leaves_no_process_and_keeps_its_trials(tmp_pat
 
 
 def test_an_interrupted_search_is_cancelled_and_the_pool_goes_on(cpu_pool, tmp_path):
-    journal, caller = Journal(tmp_path), os.getpid()
+    journal = Journal(tmp_path)
+    caller = os.getpid()
 
     def fn(config):
         journal.add(os.getpid())
@@ -170,7 +176,7 @@ tunepool.tune(slow, [300, support.segfault, 400], pool=tunepool.Pool(["cpu"]))
 
 
 @pytest.mark.slow
-def test_a_terminal_gets_a_bar_and_a_pipe_gets_lines(tmp_path):
+def test_progress_is_a_bar_on_a_terminal_and_plain_lines_in_a_pipe(tmp_path):
     output, lines = run_script(tmp_path, SLOW_SEARCH)
     assert output == ""
     assert "\x1b" not in lines
@@ -195,7 +201,7 @@ def test_importing_tunepool_loads_neither_torch_nor_triton(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_demo(tmp_path):
+def test_the_demo_survives_its_crashing_config(tmp_path):
     demo = subprocess.run([sys.executable, "-m", "tunepool", "demo"], cwd=tmp_path, capture_output=True, text=True)
     assert demo.returncode == 0, demo.stderr
     assert "on two cpu workers" in demo.stdout or "on the GPU" in demo.stdout

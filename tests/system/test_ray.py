@@ -25,23 +25,27 @@ from cluster import Cluster, Service, until
 from support import Doorbell, Journal, act, start_script, statuses, survivors, tunepool_command
 from tunepool.pool.remote import status_of
 
-_SET_INTERFACE_FLAGS, _UP = 0x8914, 1
+_SET_INTERFACE_FLAGS = 0x8914
+_UP = 1
 
 
 @pytest.fixture
 def isolated():
-    """Runs a function of this file in a process of its own, which takes all that it has started with it."""
-    command = "unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"
+    """Return a runner that calls a function of this file in new network and process namespaces.
+
+    Every process that the function starts ends with it.
+    """
+    command = ("unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child")
     if not shutil.which("unshare") or subprocess.run([*command, "true"]).returncode:
         pytest.skip("needs network and process namespaces")
 
     def run(function):
         source = f"import runpy; runpy.run_path({__file__!r})['on_loopback']({function.__name__!r})"
-        # Not tmp_path, which leaves no room for the names of Ray's sockets.
+        # tmp_path is too long to hold Ray's sockets.
         with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as folder:
             variables = {"HOME": folder, "TMPDIR": folder, "RAY_TMPDIR": folder, "TUNEPOOL_HOME": f"{folder}/home"}
             variables |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": uuid.uuid4().hex}
-            # With a shell as process 1, which reaps orphans.
+            # A shell is process 1, because it reaps orphans.
             process = start_script(folder, source, env=variables, wrapper=(*command, "sh", "-c", '"$@"; exit $?', "-"))
             try:
                 output, errors = process.communicate()
@@ -55,38 +59,42 @@ def isolated():
 
 
 def on_loopback(name):
+    """Bring up the namespace's loopback interface, and call the function with this name."""
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # as after `ray start &` in a script
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # It is also ignored after `ray start &` in a script.
     globals()[name](Path.cwd())
 
 
 def programs(pattern):
-    """By their modules. The process namespace hides everyone else's."""
+    """Return the processes that run a module matching the pattern. The namespace hides those of other tests."""
     found = psutil.process_iter(["cmdline"])
     return [each for each in found if any(fnmatch(word, pattern) for word in each.info["cmdline"] or ())]
 
 
 def nodes():
+    """Return the node processes."""
     return programs("tunepool.worker.node")
 
 
 def leftovers(folder):
+    """Return the names of the temporary folders that pools have left, apart from the shared locks."""
     return sorted(path.name for path in folder.glob("tunepool-*") if "locks" not in path.name)
 
 
 @pytest.mark.slow
-def test_a_cluster_of_two_nodes_that_loses_one(isolated):
+def test_a_search_survives_the_loss_of_one_of_two_hosts(isolated):
     isolated(lose_a_host)
 
 
 @pytest.mark.slow
 def test_a_daemon_on_a_cluster_replaces_nodes_reports_refusals_and_leaves_nothing(isolated):
-    isolated(live_on_a_cluster)
+    isolated(run_daemons_on_one_host)
 
 
 @contextmanager
 def ray_cluster(hosts):
+    """Start a Ray cluster with this many hosts of two cores, and yield it with those hosts."""
     import ray.cluster_utils
 
     # Ray notices a lost host within three seconds, instead of fifteen.
@@ -94,36 +102,40 @@ def ray_cluster(hosts):
     cluster = ray.cluster_utils.Cluster(shutdown_at_exit=False)
     cluster.add_node(num_cpus=0, include_dashboard=False, _system_config=checks)
     hosts = [cluster.add_node(num_cpus=2) for _ in range(hosts)]
-    with ray.init(cluster.address, log_to_driver=False):  # the caller's own use of Ray is no obstacle
+    with ray.init(cluster.address, log_to_driver=False):  # The caller may use Ray itself.
         yield cluster, hosts
 
 
-def one_host_is_given_back():
+def one_idle_host_remains():
+    """Return whether Ray has the cores of one host free, and no process of tunepool's is left."""
     import ray
 
     return ray.available_resources().get("CPU") == 2 and not programs("tunepool.*")
 
 
 def lose_a_host(folder):
+    """Run a search that loses a host, and check that the other host ends up idle."""
     with ray_cluster(hosts=2) as (cluster, hosts):
         a_search_loses_a_host(folder, cluster, hosts)
-        until(one_host_is_given_back)
+        until(one_idle_host_remains)
 
 
-def live_on_a_cluster(folder):
+def run_daemons_on_one_host(folder):
+    """Run each daemon scenario on one cluster, and check after each that nothing is left."""
     with ray_cluster(hosts=1) as (cluster, _):
         a_search_loses_its_daemon(folder, cluster.address)
-        until(one_host_is_given_back)
-        of_the_killed = leftovers(folder)
+        until(one_idle_host_remains)
+        left_by_the_killed_daemon = leftovers(folder)
         for step in (serve_replaces_a_node_and_drains, a_refusal_is_reported, all_ends_with_the_caller):
             step(folder, cluster.address)
-            until(one_host_is_given_back)
-            assert leftovers(folder) == of_the_killed
+            until(one_idle_host_remains)
+            assert leftovers(folder) == left_by_the_killed_daemon
 
 
 def pausing_once(folder):
-    """A function to tune, and the bell that it rings with its pid when it first gets the config "pause"."""
-    journal, reached = Journal(folder), Doorbell(folder)
+    """Return a function to tune, and the bell that it rings with its pid when it first gets the config "pause"."""
+    journal = Journal(folder)
+    reached = Doorbell(folder)
 
     def fn(config):
         if config == "pause" and journal.first_time(config):
@@ -135,6 +147,7 @@ def pausing_once(folder):
 
 
 def a_search_loses_a_host(folder, cluster, hosts):
+    """Remove the host that a search is running on, and check that the search and the pool recover."""
     fn, reached = pausing_once(folder)
     with tunepool.Pool(["cpu", "cpu"], ray_address=cluster.address) as pool, ThreadPoolExecutor(1) as thread:
 
@@ -147,11 +160,18 @@ def a_search_loses_a_host(folder, cluster, hosts):
         ancestors = {each.pid for each in psutil.Process(int(reached.wait())).parents()}
         (host,) = [each for each in hosts if each.all_processes["raylet"][0].process.pid in ancestors]
         cluster.remove_node(host, allow_graceful=False)
-        assert (statuses(search.result()), search.result().best.config) == (["ok"] * 3, "fast")
-        until(lambda: len(now := {node.name for node in status().nodes}) == 2 and now != first)
+        assert statuses(search.result()) == ["ok"] * 3
+        assert search.result().best.config == "fast"
+
+        def has_replaced_the_node():
+            names = {node.name for node in status().nodes}
+            return len(names) == 2 and names != first
+
+        until(has_replaced_the_node)
 
 
 def a_search_loses_its_daemon(folder, address):
+    """Kill the pool's daemon during a search, and check that the search still finishes."""
     fn, reached = pausing_once(folder)
     with tunepool.Pool(["cpu"], ray_address=address), ThreadPoolExecutor(1) as thread:
         search = thread.submit(tunepool.tune, fn, ["pause", "fast"], timeout=200)
@@ -162,24 +182,28 @@ def a_search_loses_its_daemon(folder, address):
 
 
 def serve_replaces_a_node_and_drains(folder, address):
-    reached, go_on, journal = Doorbell(folder, "reached"), Doorbell(folder, "go-on"), Journal(folder)
+    """Check that `serve --ray` replaces a killed node, and finishes a search after SIGTERM."""
+    reached = Doorbell(folder, "reached")
+    go_on = Doorbell(folder, "go-on")
+    journal = Journal(folder)
 
     def fn(config):
         if journal.first_time("drain"):
             reached.ring()
             go_on.wait()
 
-    with closing(Cluster(folder)) as team:
-        team.address = "tcp://*:0"
-        security = "--key", team.key("coordinator"), "--allow", folder / "allowed"
-        request = "--ray", "auto", "--devices", "cpu,cuda"  # the second never comes, and must not hold up the end
-        serve = team.start("serve", "serve", *request, "--listen", team.address, *security)
-        team.address = "tcp://127.0.0.1:" + serve.says(r"listening on tcp://\*:(\d+)")[1]
-        (first,) = until(lambda: team.status().nodes)
+    with closing(Cluster(folder)) as daemon:
+        daemon.address = "tcp://*:0"
+        security = ("--key", daemon.key("coordinator"), "--allow", folder / "allowed")
+        # The GPU node never comes, and must not delay the daemon's exit.
+        request = ("--ray", "auto", "--devices", "cpu,cuda")
+        serve = daemon.start("serve", "serve", *request, "--listen", daemon.address, *security)
+        daemon.address = "tcp://127.0.0.1:" + serve.says(r"listening on tcp://\*:(\d+)")[1]
+        (first,) = until(lambda: daemon.status().nodes)
         (node,) = nodes()
         node.kill()
-        until(lambda: {node.name for node in team.status().nodes} - {first.name})
-        with team.connect(), ThreadPoolExecutor(1) as thread:
+        until(lambda: {node.name for node in daemon.status().nodes} - {first.name})
+        with daemon.connect(), ThreadPoolExecutor(1) as thread:
             search = thread.submit(tunepool.tune, fn, [1])
             reached.wait()
             serve.process.terminate()
@@ -191,17 +215,20 @@ def serve_replaces_a_node_and_drains(folder, address):
 
 
 def a_refusal_is_reported(folder, address):
+    """Check the errors for a cluster without a GPU, and for a node with another Triton."""
     with pytest.raises(RuntimeError, match="the Ray cluster has no GPU"):
         tunepool.Pool(ray_address=address)
-    (other := folder / "other").mkdir()
+    other = folder / "other"
+    other.mkdir()
     (other / "triton.py").write_text("__version__ = '0.1'")
-    flags = "--ray", address, "--devices", "cpu", "--listen", f"ipc://{folder}/private/socket"
+    flags = ("--ray", address, "--devices", "cpu", "--listen", f"ipc://{folder}/private/socket")
     serve = Service(folder, ("serve", *flags), env={"PYTHONPATH": f"{other}:{os.environ['PYTHONPATH']}"})
     serve.says(r"cannot run: .*\n.* the coordinator has Triton 0\.1")
     assert serve.process.wait() == 1
 
 
 def all_ends_with_the_caller(folder, address):
+    """Check that killing the caller ends its daemon and its node, and that it never imports Ray."""
     source = f"""
         import sys, tunepool
         pool = tunepool.Pool(["cpu"], ray_address={address!r})
@@ -216,11 +243,11 @@ def all_ends_with_the_caller(folder, address):
     assert survivors(family) == []
 
 
-def test_an_address_where_nothing_listens(isolated):
-    isolated(dial_in_vain)
+def test_an_address_where_nothing_listens_is_an_error_and_leaves_nothing(isolated):
+    isolated(connect_to_a_closed_port)
 
 
-def dial_in_vain(folder):
+def connect_to_a_closed_port(folder):
     with pytest.raises(RuntimeError, match=r"cannot join the Ray cluster at 127\.0\.0\.1:1: .*refused"):
         tunepool.Pool(ray_address="127.0.0.1:1")
     assert leftovers(folder) == []

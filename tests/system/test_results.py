@@ -1,4 +1,4 @@
-"""`tunepool results`."""
+"""The `tunepool results` commands, and the older store formats that they must open."""
 
 import datetime
 import json
@@ -31,6 +31,7 @@ def work(config):
 
 
 def search(key, home, monkeypatch):
+    """Tune `work` under this key, with the store `home`."""
     monkeypatch.setenv("TUNEPOOL_HOME", str(home))
     monkeypatch.setenv("TUNEPOOL_DEVICES", "cpu")
     return tunepool.tune(work, [20, "crash", 1], key=key)
@@ -38,6 +39,7 @@ def search(key, home, monkeypatch):
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
+    """Return a store with two results, under the keys "plain" and ODD_KEY."""
     home = tmp_path_factory.mktemp("original")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TUNEPOOL_HOME", str(home))
@@ -49,41 +51,48 @@ def original(tmp_path_factory):
 
 @pytest.fixture
 def home(original, tmp_path):
+    """Return a copy of that store, which the test may change."""
     return Path(shutil.copytree(original, tmp_path / "home"))
 
 
 def results(home, *arguments):
+    """Run a `tunepool results` command and return its JSON, in which paths are relative to the store."""
     return json.loads(tunepool_command(home, "results", *arguments, "--json").replace(str(home), ""))
 
 
 def id_of(home, key):
+    """Return the id of the result whose key contains this text."""
     return next(each["id"] for each in results(home, "list") if key in each["key"])
 
 
-def test_list_and_show_give_each_trial_and_its_reason(home):
-    assert [
-        (each["name"], each["timed"], each["failed"], each["best"]["config"]) for each in results(home, "list")
-    ] == [("work", 2, 1, "1")] * 2
+def test_list_gives_each_results_counts_and_winner(home):
+    listed = [(each["name"], each["timed"], each["failed"], each["best"]["config"]) for each in results(home, "list")]
+    assert listed == [("work", 2, 1, "1")] * 2
+    assert len(tunepool_command(home, "results", "list", "work").splitlines()) == 3
+
+
+def test_show_gives_each_trial_and_why_it_failed(home):
     (shown,) = results(home, "show", id_of(home, "plain")[:6])
-    assert [(trial["config"], trial["status"]) for trial in shown["trials"]] == [
-        ("1", "ok"),
-        ("20", "ok"),
-        ("'crash'", "crashed"),
-    ]
+    trials = [(trial["config"], trial["status"]) for trial in shown["trials"]]
+    assert trials == [("1", "ok"), ("20", "ok"), ("'crash'", "crashed")]
     assert "SIGSEGV" in shown["trials"][2]["detail"]
-    listing, showing = (tunepool_command(home, "results", command, "work") for command in ("list", "show"))
-    assert len(listing.splitlines()) == 3
-    assert showing.count("the worker died of SIGSEGV") == 2
-    assert all("[bold]'; DROP TABLE trials;" in text and "\x1b" not in text for text in (listing, showing))
+    assert tunepool_command(home, "results", "show", "work").count("the worker died of SIGSEGV") == 2
 
 
-def test_looking_into_an_empty_store_makes_nothing(tmp_path):
+@pytest.mark.parametrize("command", ["list", "show"])
+def test_a_key_is_printed_literally_but_without_escape_codes(home, command):
+    text = tunepool_command(home, "results", command, "work")
+    assert "[bold]'; DROP TABLE trials;" in text
+    assert "\x1b" not in text
+
+
+def test_listing_an_empty_store_creates_no_files(tmp_path):
     assert results(tmp_path / "none", "list") == []
     assert "Nothing is stored" in tunepool_command(tmp_path / "none", "results", "list")
     assert contents(tmp_path) == {}
 
 
-def test_a_single_verdict_is_forgotten(home, monkeypatch):
+def test_clear_can_forget_a_single_trial(home, monkeypatch):
     problem = id_of(home, "plain")
     trials = results(home, "show", problem)[0]["trials"]
     assert "name one result" in tunepool_command(home, "results", "clear", "--trial", trials[2]["id"], status=1)
@@ -92,26 +101,30 @@ def test_a_single_verdict_is_forgotten(home, monkeypatch):
     assert search(ODD_KEY, home, monkeypatch).cache_hit
     with tunepool.Pool(["cpu"]):
         result = search("plain", home, monkeypatch)
-    assert (result.cache_hit, statuses(result)) == (False, ["ok", "crashed", "ok"])
+    assert result.cache_hit is False
+    assert statuses(result) == ["ok", "crashed", "ok"]
 
 
 def test_clear_forgets_what_is_named_with_its_folder(home):
-    plain, odd = id_of(home, "plain"), id_of(home, "bold")
+    plain = id_of(home, "plain")
+    odd = id_of(home, "bold")
     assert "say what to forget" in tunepool_command(home, "results", "clear", status=2)
     assert "no results" in tunepool_command(home, "results", "clear", plain, "typo", status=1)
     assert results(home, "clear", plain) == {"cleared": [plain]}
-    assert [each["id"] for each in results(home, "list")] == [p.name for p in (home / "winners").iterdir()] == [odd]
+    assert [each["id"] for each in results(home, "list")] == [odd]
+    assert [path.name for path in (home / "winners").iterdir()] == [odd]
     results(home, "clear", "--all")
     assert results(home, "list") == list((home / "winners").iterdir()) == []
 
 
 def without_folders(shown):
-    """Importing a result also counts as a use of it."""
+    """Return the results without their folders' paths and their times of last use, which an import changes."""
     return [each | {"last_used": "", "best": each["best"] | {"folder": bool(each["best"]["folder"])}} for each in shown]
 
 
 def test_exported_results_are_hits_elsewhere(home, tmp_path, monkeypatch):
-    archive, elsewhere = tmp_path / "tuned results.zip", tmp_path / "elsewhere"
+    archive = tmp_path / "tuned results.zip"
+    elsewhere = tmp_path / "elsewhere"
     for chosen in ([id_of(home, "plain")], [], []):
         exported = results(home, "export", archive, *chosen)["exported"]
         assert results(elsewhere, "import", archive) == {"imported": exported}
@@ -122,18 +135,24 @@ def test_exported_results_are_hits_elsewhere(home, tmp_path, monkeypatch):
 
 
 def test_a_damaged_archive_changes_nothing(home, tmp_path):
-    archive, elsewhere, chance = tmp_path / "archive", tmp_path / "elsewhere", random.Random(0)
+    archive = tmp_path / "archive"
+    elsewhere = tmp_path / "elsewhere"
+    rng = random.Random(0)
     results(home, "export", archive)
     results(elsewhere, "import", archive)
-    whole, expected = archive.read_bytes(), without_folders(results(elsewhere, "show"))
+    whole = archive.read_bytes()
+    expected = without_folders(results(elsewhere, "show"))
     results(home, "clear", "--all")
     before = contents(home)
-    for at in [0, *chance.sample(range(len(whole)), 60)]:
-        for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1 << chance.randrange(8)]) + whole[at + 1 :]):
+    for at in [0, *rng.sample(range(len(whole)), 60)]:
+        truncated = whole[:at]
+        flipped = whole[:at] + bytes([whole[at] ^ (1 << rng.randrange(8))]) + whole[at + 1 :]
+        for damaged in (truncated, flipped):
             archive.write_bytes(damaged)
             if str(archive) in tunepool_command(elsewhere, "results", "import", archive, status=None):
                 tunepool_command(home, "results", "import", archive, status=1)
-            assert without_folders(results(elsewhere, "show")) == expected  # a date, say, is of no account
+            # Some damage is harmless, such as to a file's date, and then the import succeeds.
+            assert without_folders(results(elsewhere, "show")) == expected
     assert contents(home) == before
 
 
@@ -147,7 +166,8 @@ def test_a_damaged_archive_changes_nothing(home, tmp_path):
     ],
 )
 def test_an_archive_with_good_checksums_and_bad_contents_changes_nothing(home, tmp_path, change, words):
-    results(home, "export", archive := tmp_path / "archive")
+    archive = tmp_path / "archive"
+    results(home, "export", archive)
     with zipfile.ZipFile(archive) as zipped:
         files = {name: zipped.read(name) for name in zipped.namelist() if name != winners.MANIFEST} | change
     with zipfile.ZipFile(archive, "w") as zipped:
@@ -188,9 +208,13 @@ def test_a_store_of_format_4_opens_with_its_strategys_choices(tmp_path):
     with closing(sqlite3.connect(tmp_path / "trials.sqlite")) as connection:
         connection.executescript((DATA / "store_format_4.sql").read_text())
     (shown,) = results(tmp_path, "show")
-    assert (shown["origin"], shown["key"], shown["timed"], shown["best"]["config"]) == ("sweep", "1['small']", 2, "1")
+    assert shown["origin"] == "sweep"
+    assert shown["key"] == "1['small']"
+    assert shown["timed"] == 2
+    assert shown["best"]["config"] == "1"
     (sample,) = Store(tmp_path, pytest.fail).load(shown["id"]).selections.values()
-    assert (sample.positions, sample.spent) == ((0, 1), "2 60.0")
+    assert sample.positions == (0, 1)
+    assert sample.spent == "2 60.0"
 
 
 def test_a_store_of_format_3_opens_whole_with_its_folder_journal_and_archive(tmp_path):
@@ -200,21 +224,25 @@ def test_a_store_of_format_3_opens_whole_with_its_folder_journal_and_archive(tmp
     for name, expected in [("home", exported | {"faulty": "crashed", "killer": "error"}), ("imported", exported)]:
         (shown,) = results(tmp_path / name, "show")
         assert {trial["config"]: trial["status"] for trial in shown["trials"]} == expected
-        assert (shown["best"]["time_us"], shown["best"]["reference_us"], shown["origin"]) == (2, 9, "autotune_launch")
-        assert Store(tmp_path / name, pytest.fail).load(shown["id"]).selection() == ConfigSelection(
-            (0, 2), ("first", "third")
-        )
+        assert shown["best"]["time_us"] == 2
+        assert shown["best"]["reference_us"] == 9
+        assert shown["origin"] == "autotune_launch"
+        selection = Store(tmp_path / name, pytest.fail).load(shown["id"]).selection()
+        assert selection == ConfigSelection((0, 2), ("first", "third"))
 
 
-def test_list_gives_the_triton_version_and_a_hit_counts_as_a_use(home, monkeypatch):
-    before = {each["key"]: each for each in results(home, "list")}
-    assert {each["triton"] for each in before.values()} == {triton.__version__}
+def test_list_gives_the_triton_version_and_the_last_use(home):
+    assert {each["triton"] for each in results(home, "list")} == {triton.__version__}
+    header, row, _ = tunepool_command(home, "results", "list").splitlines()
+    assert row[header.index("triton") :].startswith(triton.__version__)
+    assert row[header.index("last used") :].startswith(str(datetime.date.today().year))
+
+
+def test_a_hit_counts_as_a_use(home, monkeypatch):
+    before = {each["key"]: each["last_used"] for each in results(home, "list")}
     assert search("plain", home, monkeypatch).cache_hit
-    after = {each["key"]: each["last_used"] > before[each["key"]]["last_used"] for each in results(home, "list")}
-    assert [key for key, is_later in after.items() if is_later] == ["'plain'"]
-    heads, row, _ = tunepool_command(home, "results", "list").splitlines()
-    assert row[heads.index("triton") :].startswith(triton.__version__)
-    assert row[heads.index("last used") :].startswith(str(datetime.date.today().year))
+    used_since = [each["key"] for each in results(home, "list") if each["last_used"] > before[each["key"]]]
+    assert used_since == ["'plain'"]
 
 
 def test_clear_older_than_keeps_what_is_in_use(home, monkeypatch):
@@ -228,11 +256,14 @@ def test_clear_older_than_keeps_what_is_in_use(home, monkeypatch):
     assert results(home, "clear", "--older-than", 41) == {"cleared": []}
     assert results(home, "clear", "work", "--older-than", 39.5) == {"cleared": [unused]}
     assert [path.name for path in (home / "winners").iterdir()] == [id_of(home, "plain")]
+
+
+def test_clear_refuses_a_bad_use_of_older_than(home):
     for flags in (["--older-than", "-1"], ["--older-than", "nan"], ["--older-than", "1", "--trial", "abcd"]):
         tunepool_command(home, "results", "clear", *flags, status=2)
 
 
-def test_clearing_gives_the_space_back(home):
+def test_clearing_shrinks_the_database(home):
     with closing(sqlite3.connect(home / "trials.sqlite")) as connection, connection:
         connection.execute("UPDATE trials SET detail = ?", ("x" * 100_000,))
     full = (home / "trials.sqlite").stat().st_size
@@ -244,7 +275,8 @@ def test_clearing_gives_the_space_back(home):
 @pytest.mark.parametrize("is_in_use", [True, False])
 def test_no_export_overwrites_a_store(original, home, monkeypatch, name, is_in_use):
     (home.parent / "link").symlink_to(home / "trials.sqlite")
-    result, before = search("plain", original, monkeypatch), contents(home)
+    result = search("plain", original, monkeypatch)
+    before = contents(home)
     source = home if is_in_use else original
     assert "part of a store" in tunepool_command(source, "results", "export", home / name, status=1)
     with pytest.raises(ValueError, match="part of a store"):
@@ -257,4 +289,6 @@ def test_a_store_of_format_5_opens_with_its_triton_version(tmp_path):
     with closing(sqlite3.connect(tmp_path / "trials.sqlite")) as connection:
         connection.executescript((DATA / "store_format_5.sql").read_text())
     (shown,) = results(tmp_path, "show")
-    assert (shown["triton"], shown["timed"], shown["best"]["config"]) == ("3.9.0", 2, "1")
+    assert shown["triton"] == "3.9.0"
+    assert shown["timed"] == 2
+    assert shown["best"]["config"] == "1"

@@ -1,4 +1,4 @@
-"""What a second run remembers."""
+"""What a second run finds in the store, and what makes a stored result stale."""
 
 import hashlib
 import importlib.util
@@ -36,7 +36,7 @@ from tunepool.runtime.payload.fingerprint import fingerprint
 
 @pytest.fixture
 def search(cpu_pool, tmp_path):
-    """Run a search, and also return the configs that it launched."""
+    """Return a function that runs a search, and returns its result and the configs that it launched."""
     journal = Journal(tmp_path)
 
     def fn(config, *args):
@@ -56,24 +56,32 @@ def search(cpu_pool, tmp_path):
 def test_a_second_run_is_a_hit_in_any_order(search):
     first, _ = search([1, segfault, 30])
     second, launched = search([30, segfault, 1])
-    assert (first.cache_hit, second.cache_hit, launched) == (False, True, set())
+    assert first.cache_hit is False
+    assert second.cache_hit is True
+    assert launched == set()
     assert second.trials == first.trials[::-1]
     assert second.best == first.best
 
 
-def test_what_makes_a_miss(search, monkeypatch):
-    assert not search([0], (torch.zeros(2),))[0].cache_hit
-    assert search([0], (torch.zeros(2),))[0].cache_hit
-    assert not search([0], (torch.zeros(3),))[0].cache_hit
-    assert not search([0], (torch.zeros(2),), key="other")[0].cache_hit
-    assert not search([0], (torch.zeros(2),), force=True)[0].cache_hit
-    assert not any(search([0], key=None)[0].cache_hit for _ in range(2))
+def test_another_shape_another_key_no_key_or_force_makes_a_miss(search, monkeypatch):
+    def is_hit(*args, **options):
+        result, _ = search([0], args, **options)
+        return result.cache_hit
+
+    assert not is_hit(torch.zeros(2))
+    assert is_hit(torch.zeros(2))
+    assert not is_hit(torch.zeros(3))
+    assert not is_hit(torch.zeros(2), key="other")
+    assert not is_hit(torch.zeros(2), force=True)
+    assert not is_hit(key=None)
+    assert not is_hit(key=None)
     monkeypatch.setenv("TUNEPOOL_FORCE", "1")
-    assert not search([0], (torch.zeros(2),))[0].cache_hit
+    assert not is_hit(torch.zeros(2))
 
 
-def test_s2_an_added_config_runs_with_the_finalists_alone(search):
-    search(space := [1, *range(20, 39)])
+def test_an_added_config_is_raced_only_against_the_stored_finalists(search):
+    space = [1, *range(20, 39)]
+    search(space)
     result, launched = search([*space, 50])
     assert launched == {"1", "50"}
     assert result.best.config == 1
@@ -85,10 +93,11 @@ def test_errors_are_tried_again_and_timeouts_only_with_more_time(search):
     assert search(space, timeout=1)[1] == {"raise_value_error"}
     assert "spin" in search(space, timeout=1.5)[1]
     result, launched = search(space, timeout=1.5)
-    assert (statuses(result), launched) == (["ok", "error", "timeout"], {"raise_value_error"})
+    assert statuses(result) == ["ok", "error", "timeout"]
+    assert launched == {"raise_value_error"}
 
 
-def test_s8_inputs_that_crash_every_config_leave_no_verdict(search):
+def test_inputs_that_crash_every_config_leave_no_verdict(search):
     with pytest.raises(tunepool.NoValidConfig):
         search([0, 1], (torch.ones(1),))
     assert statuses(search([0, 1], (torch.zeros(1),))[0]) == ["ok", "ok"]
@@ -98,10 +107,11 @@ def test_configs_that_differ_only_in_their_order_keep_their_own_trials(cpu_pool)
     space = [{"slow": 30, "fast": 1}, {"fast": 1, "slow": 30}]
     for hit in (False, True):
         result = tunepool.tune(lambda config: act(next(iter(config.values()))), space, key=0, pool=cpu_pool)
-        assert (result.best.config is space[1], result.cache_hit) == (True, hit)
+        assert result.best.config is space[1]
+        assert result.cache_hit == hit
 
 
-def test_stored_failures_say_so_and_a_missing_tool_is_not_one(cpu_pool):
+def test_a_stored_failure_says_so_and_a_missing_tool_is_not_stored(cpu_pool):
     def message(command):
         with pytest.raises(tunepool.NoValidConfig) as caught:
             tunepool.tune(act, [command], build=lambda c: subprocess.check_call(c, shell=True), key=0, pool=cpu_pool)
@@ -113,11 +123,12 @@ def test_stored_failures_say_so_and_a_missing_tool_is_not_one(cpu_pool):
 
 @pytest.fixture
 def edit(tmp_path, monkeypatch):
-    """Write a module of the user's own, and load it anew. Bytecode would hide an edit within the second."""
+    """Return a function that writes a module of the user's own, and imports it anew."""
     monkeypatch.syspath_prepend(tmp_path)
 
     def write(name, source):
         (tmp_path / f"{name}.py").write_text(textwrap.dedent(source))
+        # Cached bytecode would hide an edit that comes within the same second.
         shutil.rmtree(Path(importlib.util.cache_from_source(f"{tmp_path}/{name}.py")).parent, ignore_errors=True)
         importlib.invalidate_caches()
         sys.modules.pop(name, None)
@@ -130,7 +141,7 @@ def edit(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
-def test_s3_an_edit_to_a_kernels_helper_or_constant_voids_what_was_known(pool, device, edit):
+def test_an_edit_to_a_kernels_helper_or_constant_makes_its_results_stale(pool, device, edit):
     source = """
     import triton, triton.language as tl, constants
     OWN = tl.constexpr({})
@@ -147,19 +158,22 @@ def test_s3_an_edit_to_a_kernels_helper_or_constant_voids_what_was_known(pool, d
     for own, helper, theirs in [(1, 0, 0), (2, 0, 0), (2, -1, 0), (2, -1, 1)]:
         edit("constants", f"import triton.language as tl; THEIRS = tl.constexpr({theirs})")
         kernel = tunepool.autotune(blocks(1, 2), [], pool=pool)(edit("edited", source.format(own, helper)).kernel)
-        kernel[(1,)](x := torch.zeros(1, device=device))
-        assert (x.item(), failed(kernel)) == (own + helper + theirs, blocks(own + helper + theirs))
+        x = torch.zeros(1, device=device)
+        kernel[(1,)](x)
+        assert x.item() == own + helper + theirs
+        assert failed(kernel) == blocks(own + helper + theirs)
 
 
 @pytest.mark.parametrize("where", ["at the top", "in its body"])
-def test_s3_an_edit_to_a_module_of_a_callable_voids_what_was_known(cpu_pool, edit, where):
+def test_an_edit_to_a_module_that_a_callable_uses_makes_its_results_stale(cpu_pool, edit, where):
     imports = ("import helpers", "pass") if where == "at the top" else ("", "import helpers")
     for bad, hit in [(0, False), (1, False), (2, False), (2, True)]:
         edit("deeper", f"BAD = {bad}")
         edit("helpers", "import deeper\ndef check(config): assert config != deeper.BAD")
         fn = edit("edited", "{}\ndef fn(config): {}; helpers.check(config)".format(*imports)).fn
         result = tunepool.tune(fn, [0, 1], key=where, pool=cpu_pool)
-        assert (statuses(result), result.cache_hit) == (["error" if n == bad else "ok" for n in (0, 1)], hit)
+        assert statuses(result) == ["error" if n == bad else "ok" for n in (0, 1)]
+        assert result.cache_hit == hit
 
 
 def test_a_module_that_is_imported_from_a_zip_file_is_part_of_the_identity(tmp_path, monkeypatch):
@@ -175,7 +189,7 @@ def test_a_module_that_is_imported_from_a_zip_file_is_part_of_the_identity(tmp_p
     assert len(fingerprints) == 2
 
 
-def test_s6_a_source_file_in_the_middle_of_an_edit_costs_no_result(cpu_pool, edit):
+def test_a_source_file_in_the_middle_of_an_edit_costs_no_result(cpu_pool, edit):
     module = edit("edited", "def half_written(config):\n    pass")
     Path(module.__file__).write_text("def half_written(config,\n")
     assert tunepool.tune(module.half_written, [0], key=0, pool=cpu_pool).best.config == 0
@@ -183,7 +197,7 @@ def test_s6_a_source_file_in_the_middle_of_an_edit_costs_no_result(cpu_pool, edi
 
 
 @pytest.mark.slow
-def test_s4_eight_ranks_share_one_search_and_none_waits_for_the_late_one(program):
+def test_eight_ranks_share_one_search_and_none_waits_for_the_late_one(program):
     Doorbell(program.folder)
     body = """
     class Ringing(logging.Handler):
@@ -209,16 +223,18 @@ def test_s4_eight_ranks_share_one_search_and_none_waits_for_the_late_one(program
     program.write({"one": 1, "twin": 1, "triplet": 1}, ["crasher"], body)
     status, output = program.run()
     winner = output.partition(",")[0]
-    assert (status, sorted(output.splitlines())) == (0, [f"{winner}, 1, no pool"] * 7 + [f"{winner}, 1, pool"])
+    assert status == 0
+    assert sorted(output.splitlines()) == [f"{winner}, 1, no pool"] * 7 + [f"{winner}, 1, pool"]
     assert program.launches.count("crasher") == 1
 
 
 def folder_of(name):
+    """Return the winner's folder of the stored result with this name."""
     (shown,) = json.loads(tunepool_command(os.environ["TUNEPOOL_HOME"], "results", "show", name, "--json"))
     return Path(shown["best"]["folder"])
 
 
-def test_the_winners_folder_tells_all_about_it(cpu_pool):
+def test_the_winners_folder_has_its_result_source_build_and_launch(cpu_pool):
     def doubled(built, x):
         act(built["pause"])
         return x * 2
@@ -230,10 +246,13 @@ def test_the_winners_folder_tells_all_about_it(cpu_pool):
     arguments = {"build": lambda config: {"pause": config}, "check": tunepool.Check(reference), "key": "told"}
     result = tunepool.tune(doubled, [20, 1], (torch.rand(2, 3),), pool=cpu_pool, **arguments)
     files = {str(name): data for name, data in contents(folder_of("doubled")).items()}
-    manifest, account = json.loads(files.pop("manifest.json")), json.loads(files["result.json"])
+    manifest = json.loads(files.pop("manifest.json"))
+    saved_result = json.loads(files["result.json"])
     assert manifest["sha256"] == {name: hashlib.sha256(data).hexdigest() for name, data in files.items()}
-    assert (account["config"], account["time_us"], account["verified"]) == ("1", result.best.time_us, "reference")
-    assert account["reference_us"] >= 5000
+    assert saved_result["config"] == "1"
+    assert saved_result["time_us"] == result.best.time_us
+    assert saved_result["verified"] == "reference"
+    assert saved_result["reference_us"] >= 5000
     assert files["source.py"].startswith(b"def doubled(")
     assert pickle.loads(files["build.pickle"]) == {"pause": 1}
     layout = {"dtype": "torch.float32", "shape": [2, 3], "strides": [3, 1]}
@@ -243,22 +262,23 @@ def test_the_winners_folder_tells_all_about_it(cpu_pool):
 @pytest.mark.parametrize(
     "damage", ["truncate -s 9 source.py", "rm result.json", "rm manifest.json", ": > manifest.json", "rm -r $PWD"]
 )
-def test_s5_a_damaged_folder_is_a_miss_and_is_replaced_whole(pytestconfig, cpu_pool, damage, caplog):
+def test_a_damaged_folder_is_a_miss_and_is_replaced_whole(pytestconfig, cpu_pool, damage, caplog):
     def fn(config):
         act(config)
 
     fn.__name__ = f"damaged by {damage}"
     tunepool.tune(fn, [1, 30], key=damage, pool=cpu_pool)
-    names = contents(folder := folder_of(fn.__name__)).keys()
+    folder = folder_of(fn.__name__)
+    names = contents(folder).keys()
     subprocess.run(f"touch stale; {damage}", shell=True, cwd=folder, check=True)
     hits = [tunepool.tune(fn, [1, 30], key=damage, pool=cpu_pool).cache_hit for _ in range(2)]
-    assert hits == [pytestconfig.getoption("through_daemon"), True]  # a daemon's own store still has the winner
+    assert hits == [pytestconfig.getoption("through_daemon"), True]  # A daemon's own store still has the winner.
     assert [contents(each).keys() for each in folder.parent.iterdir()] == [names]
     assert (f"{folder} is damaged" in caplog.text) == ("-r" not in damage)
 
 
 @pytest.mark.slow
-def test_s6_on_a_full_or_read_only_disk_the_caller_gets_its_result(tmp_path, unshare):
+def test_on_a_full_or_read_only_disk_the_caller_gets_its_result(tmp_path, unshare):
     source = """
     import glob, os, subprocess, sys, support, tunepool
 
@@ -285,17 +305,17 @@ def test_s6_on_a_full_or_read_only_disk_the_caller_gets_its_result(tmp_path, uns
     """
     environment = {"TUNEPOOL_HOME": str(tmp_path / "home"), "TUNEPOOL_DEVICES": "cpu"}
     output, errors = run_script(tmp_path, source, env=environment, wrapper=unshare)
-    assert output.splitlines() == [f"{state} 1 False 1" for state in ("roomy", "tight", "full", "read-only")] + [
-        "stored 1 True 1"
-    ]
+    misses = [f"{state} 1 False 1" for state in ("roomy", "tight", "full", "read-only")]
+    assert output.splitlines() == [*misses, "stored 1 True 1"]
     roomy, tight, full, read_only, stored, _ = errors.split("after ")
     assert "cannot" not in roomy + stored
     assert "cannot save a winner" in tight
-    assert "No space left" in full and "Read-only file system" in read_only
+    assert "No space left" in full
+    assert "Read-only file system" in read_only
 
 
 @pytest.mark.parametrize("trouble", ["is a file", "is newer"])
-def test_s6_a_store_that_cannot_be_used_is_named_and_left_alone(tmp_path, monkeypatch, caplog, trouble):
+def test_a_store_that_cannot_be_used_is_named_and_left_alone(tmp_path, monkeypatch, caplog, trouble):
     if trouble == "is a file":
         (tmp_path / "home").write_text("mine")
     else:

@@ -13,7 +13,8 @@ import tunepool
 from kernels import failed, tuned
 from support import segfault, spin, statuses
 
-OK, STRAY = "ok", "out_of_bounds"
+OK = "ok"
+OUT_OF_BOUNDS = "out_of_bounds"
 SIZE = 1100
 
 
@@ -27,14 +28,17 @@ def add(x, y, out, size, BLOCK: tl.constexpr, LOW: tl.constexpr = 0, HIGH: tl.co
 
 
 def launch(kernel, device, size=SIZE):
+    """Launch a tuned `add` on tensors with a storage each, and check its output."""
     x, y, out = torch.randn(3, size).to(device).unbind()
-    x, y, out = x.clone(), y.clone(), out.clone()
+    x = x.clone()
+    y = y.clone()
+    out = out.clone()
     kernel[lambda meta: (triton.cdiv(size, meta["BLOCK"]),)](x, y, out, size)
     torch.testing.assert_close(out, x + y)
 
 
 def touch(buffer, offset, writes=False):
-    """Read a byte at this offset from the first one, as native code would."""
+    """Read the byte at this offset from the buffer's start, as native code would. Write it back if `writes`."""
     address = (buffer.data_ptr() if isinstance(buffer, torch.Tensor) else buffer.ctypes.data) + offset
     byte = ctypes.string_at(address, 1)
     if writes:
@@ -42,7 +46,7 @@ def touch(buffer, offset, writes=False):
 
 
 def first_is_fastest(fn):
-    """The config is an offset to touch. The one of 0, which is in bounds, is slow."""
+    """Wrap `fn`, whose config is an offset to touch, so that offset 0, which is in bounds, is the slow one."""
 
     def run(offset, *args):
         time.sleep(0 if offset else 0.002)
@@ -60,7 +64,7 @@ def test_a_kernel_that_reads_out_of_bounds_is_rejected_with_the_argument_named(p
     assert f"out of bounds, {where} of the storage of y" in caplog.text
 
 
-def test_a_stray_of_every_config_is_warned_of_once_for_all_keys(pool, device, caplog, monkeypatch):
+def test_an_access_out_of_bounds_by_every_config_is_warned_of_once_for_all_keys(pool, device, caplog, monkeypatch):
     monkeypatch.setattr("tunepool.search.session._warned_once", set())
     kernel = tuned(pool, [triton.Config({"BLOCK": block, "HIGH": 8}) for block in (512, 2048)], add)
     for size in (SIZE, SIZE + 16):
@@ -70,7 +74,7 @@ def test_a_stray_of_every_config_is_warned_of_once_for_all_keys(pool, device, ca
     assert "out of bounds: past the end of the storage of y. The fault" in caplog.text
 
 
-def test_a_config_that_strays_on_one_shape_of_a_key_cannot_win_on_another(pool, device):
+def test_a_config_that_is_out_of_bounds_on_one_shape_of_a_key_cannot_win_on_another(pool, device):
     def copy(x, out, size, name: tl.constexpr, BLOCK: tl.constexpr):
         offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
         tl.store(out + offsets, tl.load(x + offsets, volatile=True), offsets < size)
@@ -90,7 +94,8 @@ def test_an_access_past_a_callables_own_output_is_found(pool, device):
     @triton.jit
     def double(x, y, size, EXTRA: tl.constexpr, STORES: tl.constexpr):
         offsets = tl.arange(0, 2048)
-        inside, touched = offsets < size, offsets < size + EXTRA
+        inside = offsets < size
+        touched = offsets < size + EXTRA
         values = tl.load(x + offsets, inside) * 2
         if STORES:
             tl.store(y + offsets, values, touched)
@@ -105,7 +110,7 @@ def test_an_access_past_a_callables_own_output_is_found(pool, device):
         return y
 
     result = tunepool.tune(fn, [0, 4], (torch.randn(1028, device=device),), pool=pool, race=False)
-    assert statuses(result) == [OK, STRAY]
+    assert statuses(result) == [OK, OUT_OF_BOUNDS]
     assert "past the end of a tensor that it allocates" in result.trials[1].detail
 
 
@@ -125,14 +130,15 @@ def test_the_fastest_callable_loses_if_it_reads_past_any_kind_of_argument(cpu_po
     fn = first_is_fastest(lambda offset, x: touch(buffer_of(x), offset))
     args = (lambda: (make(),)) if made_in_the_worker else (make(),)
     result = tunepool.tune(fn, [400, 0], args, check=None, pool=cpu_pool)
-    assert (statuses(result), result.best.config) == ([STRAY, OK], 0)
+    assert statuses(result) == [OUT_OF_BOUNDS, OK]
+    assert result.best.config == 0
 
 
 def test_a_read_outside_a_view_and_inside_its_storage_is_in_bounds(cpu_pool):
     whole = torch.ones(100)
     fn = first_is_fastest(lambda offset, a, b: touch(a, offset))
     result = tunepool.tune(fn, [-40, 359, 360, 0], (whole[10:20], whole[50:]), check=None, pool=cpu_pool, race=False)
-    assert statuses(result) == [OK, OK, STRAY, OK]
+    assert statuses(result) == [OK, OK, OUT_OF_BOUNDS, OK]
     assert "past the end of the storage of" in result.trials[2].detail
 
 
@@ -145,17 +151,20 @@ def test_moved_arguments_keep_their_values_and_aliasing(cpu_pool, caplog):
             segfault()
 
     result = tunepool.tune(fn, [1, 2], (whole[1:], whole[3:], whole.numpy()[1:]), pool=cpu_pool)
-    assert (statuses(result), "guard pages" in caplog.text) == ([OK, OK], False)
+    assert statuses(result) == [OK, OK]
+    assert "guard pages" not in caplog.text
 
 
 @torch.library.custom_op("tunepool_tests::padded", mutates_args=())
 def padded(x: torch.Tensor, offset: int) -> torch.Tensor:
+    """Add one, and touch a byte of a buffer that the operator allocates."""
     scratch = torch.zeros(100)
     touch(scratch, offset)
     return x + 1
 
 
 def through_backward(offset, x):
+    """Touch a byte of a buffer that is allocated during a backward pass."""
     y = x.detach().requires_grad_() * 2
     y.register_hook(lambda gradient: touch(torch.zeros(100), offset))
     y.sum().backward()
@@ -175,7 +184,7 @@ ALLOCATIONS = {
 @pytest.mark.parametrize(("kind", "offset"), [*((kind, 400) for kind in ALLOCATIONS), ("empty", -1)])
 def test_the_fastest_callable_loses_if_it_reads_outside_what_it_allocates(cpu_pool, kind, offset):
     result = tunepool.tune(first_is_fastest(ALLOCATIONS[kind]), [offset, 0], (torch.ones(100),), pool=cpu_pool)
-    assert statuses(result) == [STRAY, OK]
+    assert statuses(result) == [OUT_OF_BOUNDS, OK]
     assert "of a tensor that it allocates" in result.trials[0].detail
 
 
@@ -191,7 +200,9 @@ def test_ordinary_torch_code_runs_against_guard_pages(pool, device, caplog):
         return y.detach(), sparse, torch.cat([where, where]).unique()
 
     result = tunepool.tune(fn, [1, 2], (layer, torch.randn(2, 5, 32, device=device)), pool=pool)
-    assert (statuses(result), result.verified, "guard pages" in caplog.text) == ([OK, OK], "majority", False)
+    assert statuses(result) == [OK, OK]
+    assert result.verified == "majority"
+    assert "guard pages" not in caplog.text
 
 
 @pytest.mark.slow
@@ -203,7 +214,8 @@ def test_a_compiled_callable_stays_compiled_after_its_guarded_launches(caplog):
 
     with tunepool.Pool(["cpu"]) as pool:
         result = tunepool.tune(fn, [1, 2], (torch.zeros(8), []), pool=pool, timeout=120)
-    assert (statuses(result), "guard pages" in caplog.text) == ([OK, OK], False)
+    assert statuses(result) == [OK, OK]
+    assert "guard pages" not in caplog.text
 
 
 def refuse():
@@ -211,7 +223,7 @@ def refuse():
 
 
 @pytest.mark.parametrize("react", [segfault, refuse])
-@pytest.mark.parametrize(("offset", "status"), [(1, OK), (4000, STRAY)])
+@pytest.mark.parametrize(("offset", "status"), [(1, OK), (4000, OUT_OF_BOUNDS)])
 def test_a_config_that_needs_the_allocators_alignment_is_judged_with_it(cpu_pool, react, offset, status, caplog):
     def fn(offset, x):
         if offset and x.data_ptr() % 64:
@@ -219,10 +231,11 @@ def test_a_config_that_needs_the_allocators_alignment_is_judged_with_it(cpu_pool
         touch(x, offset)
 
     result = tunepool.tune(first_is_fastest(fn), [offset, 0], (torch.ones(100),), check=None, pool=cpu_pool)
-    assert (statuses(result), "guard pages" in caplog.text) == ([status, OK], False)
+    assert statuses(result) == [status, OK]
+    assert "guard pages" not in caplog.text
 
 
-def test_the_kernels_own_stray_hides_no_other_in_any_order_of_the_arguments(cpu_pool):
+def test_an_access_out_of_bounds_that_all_configs_share_hides_no_other(cpu_pool):
     def fn(config, a, b):
         offset, own = config
         time.sleep(0 if offset else 0.002)
@@ -230,8 +243,11 @@ def test_the_kernels_own_stray_hides_no_other_in_any_order_of_the_arguments(cpu_
         touch({"a": a, "b": b}[own], 400)
 
     for own in "ab":
-        args = torch.ones(100), torch.ones(100)
-        assert statuses(tunepool.tune(fn, [(400, own), (0, own)], args, check=None, pool=cpu_pool)) == [STRAY, OK]
+        args = (torch.ones(100), torch.ones(100))
+        assert statuses(tunepool.tune(fn, [(400, own), (0, own)], args, check=None, pool=cpu_pool)) == [
+            OUT_OF_BOUNDS,
+            OK,
+        ]
 
 
 def test_a_buffer_that_outlasts_the_launch_is_not_moved_when_it_is_resized(cpu_pool, caplog):
@@ -241,11 +257,12 @@ def test_a_buffer_that_outlasts_the_launch_is_not_moved_when_it_is_resized(cpu_p
         return x + 1
 
     result = tunepool.tune(fn, [1, 2], (torch.ones(100), {}), check=None, pool=cpu_pool, race=False)
-    assert (statuses(result), "guard pages" in caplog.text) == ([OK, OK], False)
+    assert statuses(result) == [OK, OK]
+    assert "guard pages" not in caplog.text
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("offset", "status"), [(1, OK), (1 << 30, STRAY)])
+@pytest.mark.parametrize(("offset", "status"), [(1, OK), (1 << 30, OUT_OF_BOUNDS)])
 def test_a_config_is_judged_on_the_real_values_of_a_large_storage(cpu_pool, offset, status, caplog):
     def fn(offset, x):
         if offset and not x[len(x) // 2]:
@@ -254,7 +271,8 @@ def test_a_config_is_judged_on_the_real_values_of_a_large_storage(cpu_pool, offs
         touch(x, offset)
 
     result = tunepool.tune(fn, [offset, 0], (torch.ones(1 << 30, dtype=torch.uint8),), check=None, pool=cpu_pool)
-    assert (statuses(result), "guard pages" in caplog.text) == ([status, OK], False)
+    assert statuses(result) == [status, OK]
+    assert "guard pages" not in caplog.text
 
 
 def test_guard_pages_can_be_turned_off(cpu_pool, monkeypatch):

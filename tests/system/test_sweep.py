@@ -1,12 +1,16 @@
 """Sweeps, strategies and budgets, on real workers."""
 
 import functools
+import io
 import itertools
+import logging
 import os
 import signal
 import sys
 import threading
+import types
 import uuid
+import weakref
 
 import psutil
 import pytest
@@ -24,20 +28,23 @@ pytestmark = pytest.mark.usefixtures("default_cpu_pool")
 
 @pytest.fixture
 def default_cpu_pool(cpu_pool, monkeypatch):
+    """Make the shared cpu pool the default."""
     monkeypatch.setattr("tunepool.pool.pool._entered", [cpu_pool])
 
 
 def nearest(config, target):
+    """Take longer the further the config is from the target."""
     act(40 * abs(config - target))
     return target + 1
 
 
 def configs(result):
+    """Return the config of each trial, in order."""
     return [trial.config for trial in result.trials]
 
 
 class Descent(tunepool.Strategy):
-    """The manual's example."""
+    """This strategy tries the neighbours of the best config so far. It is the manual's example."""
 
     def start(self, scope):
         super().start(scope)
@@ -52,8 +59,14 @@ class Descent(tunepool.Strategy):
             self.best[case] = trial
 
 
-def test_cases_share_devices_and_builds_and_a_failed_one_ends_no_other(tmp_path, caplog):
-    journal = Journal(tmp_path)
+@pytest.fixture(scope="module")
+def mixed_sweep(tmp_path_factory, private_caches):
+    """Run one sweep on two devices, and return its results, the configs that were built, and its log.
+
+    Two of its cases succeed. The case "typo" cannot make its arguments, and the case "x" crashes every config.
+    """
+    journal = Journal(tmp_path_factory.mktemp("sweep"))
+    caller = os.getpid()
 
     def build(config):
         journal.add(config)
@@ -64,31 +77,69 @@ def test_cases_share_devices_and_builds_and_a_failed_one_ends_no_other(tmp_path,
             segfault()
         return nearest(config, target)
 
-    def made_in_a_worker(target, caller=os.getpid()):  # noqa: B008
+    def made_in_a_worker(target):
         assert os.getpid() != caller
         return (target,)
 
     cases = {"low": (0,), (2, "high"): functools.partial(made_in_a_worker, 2), "typo": lambda: 1 / 0, "x": ("fatal",)}
-    with tunepool.Pool(["cpu", "cpu"]):
-        results = tunepool.sweep(fn, [0, 2, 9], cases, build=build, baseline=1)
-    assert list(results) == list(cases)
-    assert sorted(journal.read()) == ["0", "1", "2", "9"]
-    for result, best in zip(results.values(), (0, 2), strict=False):
-        assert (result.best.config, result.verified, result.error) == (best, "majority", "")
-        assert (configs(result), statuses(result)) == ([0, 2, 9, 1], ["ok", "ok", "crashed", "ok"])
+    log = io.StringIO()
+    handler = logging.StreamHandler(log)
+    logging.getLogger().addHandler(handler)
+    try:
+        with tunepool.Pool(["cpu", "cpu"]):
+            results = tunepool.sweep(fn, [0, 2, 9], cases, build=build, baseline=1)
+    finally:
+        logging.getLogger().removeHandler(handler)
+    return types.SimpleNamespace(results=results, built=journal.read(), log=log.getvalue())
+
+
+def test_each_case_gets_its_own_winner(mixed_sweep):
+    assert list(mixed_sweep.results) == ["low", (2, "high"), "typo", "x"]
+    for case, best in {"low": 0, (2, "high"): 2}.items():
+        result = mixed_sweep.results[case]
+        assert result.best.config == best
+        assert result.verified == "majority"
+        assert result.error == ""
+        assert configs(result) == [0, 2, 9, 1]
+        assert statuses(result) == ["ok", "ok", "crashed", "ok"]
+
+
+def test_each_case_reports_its_gain_over_the_baseline(mixed_sweep):
+    for case in ("low", (2, "high")):
+        result = mixed_sweep.results[case]
         assert result.baseline is result.trials[3]
         assert result.gain == result.baseline.time_us / result.best.time_us > 1
-        assert all(trial.compile_seconds > 0 for trial in result.trials)
-    assert (results["typo"].best, results["typo"].gain, results["x"].best) == (None, None, None)
-    assert "ZeroDivisionError" in results["typo"].error
-    assert results["x"].error.startswith("No valid config for fn['x']")
-    assert statuses(results["x"]) == ["crashed"] * 4
-    activities = [each for result in results.values() for each in result.timeline]
+    assert "x as fast as the baseline" in mixed_sweep.log
+
+
+def test_cases_share_each_build(mixed_sweep):
+    assert sorted(mixed_sweep.built) == ["0", "1", "2", "9"]
+    for case in ("low", (2, "high")):
+        assert all(trial.compile_seconds > 0 for trial in mixed_sweep.results[case].trials)
+
+
+def test_a_case_that_fails_has_an_error_and_no_winner(mixed_sweep):
+    without_arguments = mixed_sweep.results["typo"]
+    assert without_arguments.best is None
+    assert without_arguments.gain is None
+    assert "ZeroDivisionError" in without_arguments.error
+
+    all_crashed = mixed_sweep.results["x"]
+    assert all_crashed.best is None
+    assert all_crashed.error.startswith("No valid config for fn['x']")
+    assert statuses(all_crashed) == ["crashed"] * 4
+
+
+def test_a_sweeps_timeline_has_both_devices_and_each_restart(mixed_sweep):
+    activities = [each for result in mixed_sweep.results.values() for each in result.timeline]
     assert {each.place for each in activities if each.kind == "trial"} == {"cpu:0", "cpu:1"}
     assert sum(each.kind == "restart" for each in activities) == 6
-    assert "x as fast as the baseline" in caplog.text
-    page = tunepool.export.to_html(results, tmp_path / "page.html").read_text()
-    assert all(words in page for words in ("6 restarts", "4 compiles", "SIGSEGV", "ZeroDivisionError"))
+
+
+def test_a_sweeps_report_has_its_restarts_compiles_and_errors(mixed_sweep, tmp_path):
+    page = tunepool.export.to_html(mixed_sweep.results, tmp_path / "page.html").read_text()
+    for words in ("6 restarts", "4 compiles", "SIGSEGV", "ZeroDivisionError"):
+        assert words in page
 
 
 @pytest.mark.seam
@@ -112,7 +163,7 @@ def test_a_triton_binary_is_compiled_once_for_all_cases_and_devices(tmp_path):
         print([each.best.config for each in results], sum(a.kind == "compile" for r in results for a in r.timeline))
         """,
     )
-    assert output.strip() == "[1, 1, 1, 1] 4"  # a multiple of 16 is another specialization
+    assert output.strip() == "[1, 1, 1, 1] 4"  # A multiple of 16 is another specialization.
 
 
 @pytest.mark.seam
@@ -120,7 +171,8 @@ def test_a_binary_is_loaded_once_for_all_cases(tmp_path):
     def store(x):
         tl.store(x, 1)
 
-    kernel, loaded = paper_gpu.jit(store), Journal(tmp_path)
+    kernel = paper_gpu.jit(store)
+    loaded = Journal(tmp_path)
 
     def fn(warps, x):
         compiled = kernel[(1,)](x, num_warps=warps)
@@ -133,10 +185,10 @@ def test_a_binary_is_loaded_once_for_all_cases(tmp_path):
     assert len(set(loaded.read())) == 2
 
 
-def test_cases_take_turns_in_a_worker_that_has_no_room_for_them_all():
+def test_cases_are_loaded_and_unloaded_in_a_worker_that_has_no_room_for_them_all():
     class Weights:
         def __init__(self):
-            loaded = vars(sys).setdefault("weights", __import__("weakref").WeakSet())
+            loaded = vars(sys).setdefault("weights", weakref.WeakSet())
             if len(loaded) == 2:
                 raise MemoryError
             loaded.add(self)
@@ -149,7 +201,8 @@ def test_cases_take_turns_in_a_worker_that_has_no_room_for_them_all():
 @pytest.mark.parametrize("options", ["", "strategy=Shuffle(), max_trials=9"])
 @pytest.mark.slow
 def test_a_killed_sweep_resumes_and_a_finished_one_is_a_hit(tmp_path, options):
-    bell, journal = Doorbell(tmp_path), Journal(tmp_path)
+    bell = Doorbell(tmp_path)
+    journal = Journal(tmp_path)
     source = f"""
         import os, psutil, random, support, tunepool
 
@@ -181,32 +234,49 @@ def test_a_killed_sweep_resumes_and_a_finished_one_is_a_hit(tmp_path, options):
         assert run_script(tmp_path, source, env=environment)[0].strip() == "[(9, True), (9, True)] False"
 
 
+class Listener(tunepool.Strategy):
+    """This strategy draws at random, and logs "asked" for each ask and the case for each tell."""
+
+    def start(self, scope):
+        super().start(scope)
+        self.calls = []
+
+    def ask(self, case, count):
+        self.calls.append("asked")
+        return self.scope.space.shuffled(os.urandom(8).hex())
+
+    def tell(self, case, trial):
+        self.calls.append(case)
+
+
+def sweep_with_a_listener(key, case_count, max_trials):
+    """Return the sweep's results, and its strategy."""
+    strategy = Listener()
+    cases = {n: (n,) for n in range(case_count)}
+    results = tunepool.sweep(
+        lambda *_: None, range(1000), cases, strategy=strategy, max_trials=max_trials, key=key, check=None
+    )
+    return results, strategy
+
+
 def test_a_stored_search_goes_on_under_a_larger_budget_and_tells_a_new_case_of_its_winners(tmp_path):
-    class Listener(tunepool.Strategy):
-        def start(self, scope):
-            super().start(scope)
-            self.heard = []
+    search = functools.partial(sweep_with_a_listener, str(tmp_path))
+    small, _ = search(case_count=1, max_trials=3)
+    larger, _ = search(case_count=1, max_trials=5)
+    assert len(larger[0].trials) == 5
+    assert set(configs(small[0])) < set(configs(larger[0]))
 
-        def ask(self, case, count):
-            self.heard.append("asked")
-            return self.scope.space.shuffled(os.urandom(8).hex())
+    small_again, _ = search(case_count=1, max_trials=3)
+    assert small_again[0].trials[0].config == small[0].trials[0].config
 
-        def tell(self, case, trial):
-            self.heard.append(case)
-
-    def search(cases, max_trials):
-        options = {"strategy": (strategy := Listener()), "max_trials": max_trials, "key": str(tmp_path), "check": None}
-        return tunepool.sweep(lambda *_: None, range(1000), {n: (n,) for n in range(cases)}, **options), strategy
-
-    small, larger = search(1, 3)[0][0], search(1, 5)[0][0]
-    assert (len(larger.trials), set(configs(small)) < set(configs(larger))) == (5, True)
-    assert search(1, 3)[0][0].trials[0].config == small.trials[0].config
-    results, strategy = search(2, 5)
-    assert (results[0].cache_hit, configs(results[0]), results[1].cache_hit) == (True, configs(larger), False)
-    assert strategy.heard[:6] == [0] * 5 + ["asked"]
+    results, strategy = search(case_count=2, max_trials=5)
+    assert results[0].cache_hit
+    assert configs(results[0]) == configs(larger[0])
+    assert not results[1].cache_hit
+    assert strategy.calls[:6] == [0] * 5 + ["asked"]
 
 
-def test_a_stored_search_is_named_by_its_space_and_by_how_its_strategy_was_made(tmp_path):
+def test_a_stored_search_is_identified_by_its_space_and_its_strategys_arguments(tmp_path):
     class Some(Descent):
         def __init__(self, count):
             self.count = count
@@ -219,8 +289,11 @@ def test_a_stored_search_is_named_by_its_space_and_by_how_its_strategy_was_made(
         result = tunepool.tune(lambda config: None, space, strategy=strategy, key=str(tmp_path), check=None)
         return [config["n"] for config in configs(result)], result.cache_hit
 
-    assert search(used := Some(2), lambda config: config["n"] > 3) == ([4, 5], False)
-    assert [search(used), search(Some(3)), search(used)] == [([0, 1], False), ([0, 1, 2], False), ([0, 1], True)]
+    used = Some(2)
+    assert search(used, lambda config: config["n"] > 3) == ([4, 5], False)
+    assert search(used) == ([0, 1], False)
+    assert search(Some(3)) == ([0, 1, 2], False)
+    assert search(used) == ([0, 1], True)
 
 
 def test_guided_learns_from_real_failures_among_a_million_configs():
@@ -232,7 +305,7 @@ def test_guided_learns_from_real_failures_among_a_million_configs():
     results = tunepool.sweep(fn, space, {0: (0,), 1: (1,)}, strategy="guided", max_trials=90, seed=0, check=None)
     for result in results.values():
         assert len(result.trials) <= 90
-        assert statuses(result).count("ok") > 0.4 * len(result.trials)  # 0.3 of the space
+        assert statuses(result).count("ok") > 0.4 * len(result.trials)  # Only 0.3 of the space is valid.
 
 
 def test_a_seed_repeats_a_draw_from_a_space_that_is_never_listed():
@@ -243,6 +316,9 @@ def test_a_seed_repeats_a_draw_from_a_space_that_is_never_listed():
 
     assert draw(1) == draw(1) != draw(2)
     assert all(config["a"] < config["b"] for config in draw(None))
+
+
+def test_an_endless_iterator_is_read_only_as_far_as_the_budget():
     assert configs(tunepool.tune(lambda config: None, itertools.count(), max_trials=3, baseline=1)) == [0, 1, 2, 3]
 
 
@@ -260,7 +336,8 @@ def test_a_time_budget_ends_a_search_that_has_no_other_end_without_waiting_for_a
     assert set(statuses(result)) == {"ok"}
     assert {"n": 1} not in configs(result)
     assert "more not waited for" in caplog.text
-    assert (again := search()).cache_hit
+    again = search()
+    assert again.cache_hit
     assert again.trials == result.trials
 
 
@@ -276,7 +353,8 @@ def test_a_strategy_that_chases_fast_wrong_configs_is_outvoted_by_a_random_draw(
 
     result = tunepool.tune(fn, range(500), strategy=Drawn(), seed=seed)
     assert [trial.config for trial in result.trials if trial.status == "wrong_result"] == list(range(60))
-    assert (result.verified, result.best.config >= 60) == ("majority", True)
+    assert result.verified == "majority"
+    assert result.best.config >= 60
 
 
 def test_without_a_race_every_config_is_timed_and_checked_in_full(tmp_path):
@@ -293,46 +371,68 @@ def test_without_a_race_every_config_is_timed_and_checked_in_full(tmp_path):
 
     search(race=True)
     result = search(race=False)
-    assert (statuses(result), result.cache_hit) == (["ok", "ok", "wrong_result"], False)
+    assert statuses(result) == ["ok", "ok", "wrong_result"]
+    assert result.cache_hit is False
     assert len(result.trials[1].samples) >= 20
 
 
-def test_a_baseline_that_fails_has_no_gain_and_one_that_is_added_later_is_raced(tmp_path, caplog):
+def test_a_baseline_that_fails_has_no_gain(caplog):
     result = tunepool.tune(act, [1], baseline=segfault)
-    assert (result.baseline.status, result.gain) == ("crashed", None)
+    assert result.baseline.status == "crashed"
+    assert result.gain is None
     assert "no gain to report, since the baseline is crashed" in caplog.text
+
+
+def test_a_baseline_that_is_added_to_a_stored_search_is_raced(tmp_path):
     search = functools.partial(tunepool.tune, act, [5, 15], key=str(tmp_path))
-    assert (search().baseline, search(baseline=15).cache_hit, search(baseline=15).cache_hit) == (None, False, True)
+    assert search().baseline is None
+    assert search(baseline=15).cache_hit is False
+    assert search(baseline=15).cache_hit is True
 
 
-def test_an_error_of_the_strategy_or_an_interrupt_ends_every_case_and_frees_the_pool(tmp_path):
-    class Fatal(Descent):
-        def tell(self, case, trial):
-            raise KeyError("the strategy's own")
+THREE_CASES = {n: (n,) for n in range(3)}
 
-    cases, threads = {n: (n,) for n in range(3)}, set(threading.enumerate())
-    with pytest.raises(KeyError, match="the strategy's own"):
-        tunepool.sweep(nearest, range(4), cases, strategy=Fatal())
 
-    def interrupt(config, case, caller=os.getpid(), journal=Journal(tmp_path)):  # noqa: B008
-        if journal.first_time("signal"):
-            os.kill(caller, signal.SIGUSR1)
-        spin()
-
-    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            tunepool.sweep(interrupt, [0], cases, timeout=10 * PATIENCE)
-    finally:
-        signal.signal(signal.SIGUSR1, before)
+def assert_the_sweep_has_ended(threads_before):
+    """Check that the pool is free for another search, and that every thread of the sweep ends."""
     assert tunepool.tune(act, [1]).best.config == 1
-    for thread in set(threading.enumerate()) - threads:
+    for thread in set(threading.enumerate()) - threads_before:
         thread.join(PATIENCE)
         assert not thread.is_alive()
 
 
+def test_an_error_of_the_strategy_ends_every_case_and_frees_the_pool():
+    class Fatal(Descent):
+        def tell(self, case, trial):
+            raise KeyError("the strategy's own")
+
+    threads = set(threading.enumerate())
+    with pytest.raises(KeyError, match="the strategy's own"):
+        tunepool.sweep(nearest, range(4), THREE_CASES, strategy=Fatal())
+    assert_the_sweep_has_ended(threads)
+
+
+def test_an_interrupt_ends_every_case_and_frees_the_pool(tmp_path):
+    caller = os.getpid()
+    journal = Journal(tmp_path)
+
+    def interrupt(config, case):
+        if journal.first_time("signal"):
+            os.kill(caller, signal.SIGUSR1)
+        spin()
+
+    threads = set(threading.enumerate())
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            tunepool.sweep(interrupt, [0], THREE_CASES, timeout=10 * PATIENCE)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert_the_sweep_has_ended(threads)
+
+
 @pytest.mark.slow
-def test_a_steered_sweep_outlives_its_coordinator(tmp_path):
+def test_a_sweep_with_a_time_budget_survives_its_coordinator(tmp_path):
     def fn(config, case, journal=Journal(tmp_path), caller=os.getpid()):  # noqa: B008
         if journal.first_time((case, config)) and len(set(journal.read())) == 7:
             children = psutil.Process(caller).children()
@@ -345,13 +445,15 @@ def test_a_steered_sweep_outlives_its_coordinator(tmp_path):
     assert [statuses(result) for result in results.values()] == [["ok"] * 8] * 2
 
 
-def test_a_daemon_serves_a_steered_sweep_up_to_its_limit_and_the_client_keeps_it(cluster, monkeypatch, caplog):
+def test_a_daemon_ends_a_sweep_at_its_limit_of_configs_and_the_client_stores_it(cluster, monkeypatch, caplog):
     cluster.serve(devices="cpu", cores=1)
     monkeypatch.setattr("tunepool.protocol.limits.CONFIGS_PER_SEARCH", 12)
     options = {"time_budget": 10 * PATIENCE, "key": 1, "pool": cluster.connect(home=cluster.folder / "client")}
     for hit in (False, True):
         for result in tunepool.sweep(lambda *_: None, range(99), {1: (1,), 2: (2,)}, **options).values():
-            assert (0 < len(result.trials) <= 12, result.cache_hit, not result.timeline) == (True, hit, hit)
+            assert 0 < len(result.trials) <= 12
+            assert result.cache_hit == hit
+            assert bool(result.timeline) != hit
     assert "the search ends early, since a daemon takes at most" in caplog.text
 
 
@@ -388,7 +490,7 @@ def test_bad_options_are_refused_by_name(options, error, words):
 
 
 @pytest.mark.parametrize("isolated", [True, False], ids=["in a pool", "in the fallback"])
-def test_the_decorator_takes_a_strategy_and_leads_it_with_other_keys_winners(device, pool, isolated, caplog):
+def test_the_decorator_takes_a_strategy_and_gives_it_the_winners_of_other_keys(device, pool, isolated, caplog):
     class Follower(Descent):
         def ask(self, case, count):
             others = [config for config in self.scope.space.shuffled(len(self.scope.leads)) if config.num_warps > 1]

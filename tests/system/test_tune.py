@@ -30,12 +30,10 @@ def test_the_result_holds_the_callers_own_configs(cpu_pool):
     assert result.best is result.trials[1]
     assert result.best.time_us >= 2000
     assert len(result.best.samples) > len(result.trials[3].samples)
-    assert (result.best.status, f"{result.best.status}", result.best.detail, result.cache_hit) == (
-        "ok",
-        "ok",
-        "",
-        False,
-    )
+    assert result.best.status == "ok"
+    assert f"{result.best.status}" == "ok"
+    assert result.best.detail == ""
+    assert result.cache_hit is False
 
 
 @pytest.mark.parametrize(
@@ -46,7 +44,7 @@ def test_the_result_holds_the_callers_own_configs(cpu_pool):
         ({"a": [1, 2], "b": range(1)}, [{"a": 1, "b": 0}, {"a": 2, "b": 0}]),
     ],
 )
-def test_kinds_of_space(cpu_pool, space, configs):
+def test_a_space_may_be_an_iterator_a_function_or_a_dict_of_axes(cpu_pool, space, configs):
     assert [trial.config for trial in tunepool.tune(repr, space, pool=cpu_pool).trials] == configs
 
 
@@ -57,20 +55,20 @@ def test_fn_and_build_run_in_different_processes_and_never_in_the_caller(cpu_poo
         assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
         return config, os.getpid(), bytes(5_000_000)
 
-    def fn(built, offset):
+    def fn(built, caller):
         config, builder, bulk = built
-        assert len({builder, os.getpid(), offset}) == 3
+        assert len({builder, os.getpid(), caller}) == 3
         journal.add((config, len(bulk)))
 
-    assert statuses(tunepool.tune(fn, ["a", "b"], (os.getpid(),), build=build, pool=cpu_pool)) == [
-        "ok",
-        "ok",
-    ]
+    result = tunepool.tune(fn, ["a", "b"], (os.getpid(),), build=build, pool=cpu_pool)
+    assert statuses(result) == ["ok", "ok"]
     assert set(journal.read()) == {"('a', 5000000)", "('b', 5000000)"}
 
 
-def test_r1_every_call_sees_pristine_inputs_and_the_callers_are_untouched(cpu_pool):
-    tensor, array, captured = torch.ones(5), numpy.ones(5), torch.ones(5)
+def test_every_call_sees_pristine_inputs_and_the_callers_are_untouched(cpu_pool):
+    tensor = torch.ones(5)
+    array = numpy.ones(5)
+    captured = torch.ones(5)
 
     def fn(config, tensor, array):
         for each in (tensor, array, captured):
@@ -81,7 +79,7 @@ def test_r1_every_call_sees_pristine_inputs_and_the_callers_are_untouched(cpu_po
     assert tensor.tolist() == array.tolist() == captured.tolist() == [1] * 5
 
 
-def test_r7_values_layouts_and_aliasing_are_kept(cpu_pool):
+def test_values_layouts_and_aliasing_are_kept(cpu_pool):
     whole = torch.arange(120.0)
     array = numpy.arange(24, dtype=numpy.int16)
     Pair = collections.namedtuple("Pair", "left right")
@@ -126,7 +124,7 @@ def test_r7_values_layouts_and_aliasing_are_kept(cpu_pool):
     assert statuses(result) == ["ok", "ok"]
 
 
-def test_r9_large_inputs_travel_without_shared_memory(cpu_pool):
+def test_large_inputs_are_sent_without_shared_memory(cpu_pool):
     x = torch.arange(10_000_000)
     before = set(os.listdir("/dev/shm"))
 
@@ -166,7 +164,7 @@ def test_a_config_may_hold_a_tensor(cpu_pool):
         assert statuses(result) == ["ok", "error"]
 
 
-def test_local_modules_travel_by_value_and_are_never_stale(cpu_pool, tmp_path, monkeypatch):
+def test_local_modules_are_sent_by_value_and_are_never_stale(cpu_pool, tmp_path, monkeypatch):
     journal = Journal(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
@@ -190,9 +188,13 @@ def test_local_modules_travel_by_value_and_are_never_stale(cpu_pool, tmp_path, m
 
 def test_other_compiler_settings_get_another_worker(cpu_pool, tmp_path, monkeypatch):
     journal = Journal(tmp_path)
+
+    def fn(config):
+        journal.add((os.getpid(), os.environ["TRITON_DISABLE_LINE_INFO"]))
+
     for setting in ("0", "0", "1"):
         monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", setting)
-        tunepool.tune(lambda _: journal.add((os.getpid(), os.environ["TRITON_DISABLE_LINE_INFO"])), [0], pool=cpu_pool)
+        tunepool.tune(fn, [0], pool=cpu_pool)
     workers = dict(map(eval, set(journal.read())))
     assert sorted(workers.values()) == ["0", "1"]
 
@@ -264,7 +266,7 @@ def test_the_callers_torch_modes_and_variables_apply_to_that_search_alone(cpu_po
     assert list(dict.fromkeys(journal.read())) == ["False torch.bfloat16 yes", "True torch.float32 None"]
 
 
-def test_what_a_module_holds_beside_the_code_in_use_need_not_pickle(cpu_pool, tmp_path, monkeypatch):
+def test_only_the_parts_of_a_module_that_are_used_need_to_pickle(cpu_pool, tmp_path, monkeypatch):
     source = """
     import threading, with_a_lock
     lock = threading.Lock()

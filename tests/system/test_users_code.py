@@ -1,4 +1,4 @@
-"""Ordinary code and options work wherever things are installed, and what cannot travel is named."""
+"""Ordinary code and options work wherever things are installed, and what cannot be sent to a worker is named."""
 
 import collections
 import functools
@@ -66,11 +66,14 @@ def gradient_of_double(x):
 
 
 def doubled_in_place(x):
-    double_in_place(copy := x.clone())
+    copy = x.clone()
+    double_in_place(copy)
     return copy
 
 
-NAMESPACE, PACKET, ADD = torch.ops.tunepool_tests, torch.ops.tunepool_tests.double, torch.ops.aten.add.Tensor
+NAMESPACE = torch.ops.tunepool_tests
+PACKET = torch.ops.tunepool_tests.double
+ADD = torch.ops.aten.add.Tensor
 DOUBLERS = {
     "custom_op": lambda x: double(x),
     "its backward": gradient_of_double,
@@ -87,7 +90,7 @@ DOUBLERS = {
 
 
 @pytest.mark.parametrize("name", DOUBLERS)
-def test_ordinary_code_travels_and_its_result_is_found_again(cpu_pool, name):
+def test_ordinary_code_runs_in_a_worker_and_its_result_is_found_again(cpu_pool, name):
     doubler = DOUBLERS[name]
 
     def search():
@@ -99,7 +102,7 @@ def test_ordinary_code_travels_and_its_result_is_found_again(cpu_pool, name):
     assert search().cache_hit
 
 
-def test_an_operator_that_is_called_by_name_travels_and_an_edit_of_it_counts(cpu_pool):
+def test_an_operator_that_is_called_by_name_is_sent_and_an_edit_of_it_is_a_miss(cpu_pool):
     def search(factor):
         @torch.library.custom_op("tunepool_tests::edited", mutates_args=())
         def edited(x: torch.Tensor) -> torch.Tensor:
@@ -117,17 +120,18 @@ STATE = types.SimpleNamespace(locks={"main": threading.Lock()})
 
 
 def helper():
+    """Stand between the tuned function and a value that cannot be pickled."""
     return STATE
 
 
-def test_what_cannot_travel_is_named_by_its_path(cpu_pool):
+def test_a_value_that_cannot_be_pickled_is_named_by_its_path(cpu_pool):
     with pytest.raises(TypeError, match=r"it refers to helper -> STATE.locks\['main'\]: cannot pickle '_thread.lock'"):
         tunepool.tune(lambda config: helper(), [1, 2], pool=cpu_pool)
 
 
-def test_the_path_leads_through_slots_and_deques(cpu_pool):
+def test_the_path_to_such_a_value_leads_through_slots_and_deques(cpu_pool):
     class Queue:
-        __slots__ = "unassigned", "waiting"
+        __slots__ = ("unassigned", "waiting")
 
     queue = Queue()
     queue.waiting = collections.deque([threading.Lock()])
@@ -135,7 +139,7 @@ def test_the_path_leads_through_slots_and_deques(cpu_pool):
         tunepool.tune(lambda config: queue, [1, 2], pool=cpu_pool)
 
 
-def test_numpy_scalars_are_numbers(cpu_pool):
+def test_numpy_scalars_are_accepted_as_numbers(cpu_pool):
     check = tunepool.Check(rtol=numpy.float32(0.5), atol=numpy.int8(1), ignore=[numpy.int64(0)])
     assert check == tunepool.Check(rtol=0.5, atol=1, ignore=[0])
     options = {"max_trials": numpy.int64(2), "seed": numpy.uint8(1), "time_budget": numpy.float32(100)}
@@ -172,7 +176,7 @@ def generator(*args):
     yield
 
 
-async def both(*args):
+async def async_generator(*args):
     yield
 
 
@@ -181,7 +185,9 @@ class Awaitable:
         pass
 
 
-@pytest.mark.parametrize("function", [coroutine, generator, both, Awaitable(), functools.partial(generator, 1)])
+@pytest.mark.parametrize(
+    "function", [coroutine, generator, async_generator, Awaitable(), functools.partial(generator, 1)]
+)
 def test_a_coroutine_or_generator_function_is_refused(cpu_pool, function):
     calls = {
         "fn": lambda: tunepool.tune(function, [1], pool=cpu_pool),
@@ -198,11 +204,12 @@ def test_a_coroutine_or_generator_function_is_refused(cpu_pool, function):
         tunepool.tune(abs, [1], check=tunepool.Check(lambda: function(1)), pool=cpu_pool)
 
 
-def test_a_package_from_pip_target_is_installed_and_a_file_beside_it_is_not(tmp_path, monkeypatch):
-    (record := tmp_path / "tiles-1.0.dist-info" / "RECORD").parent.mkdir()
+def test_a_package_from_pip_target_counts_as_installed_and_a_file_beside_it_does_not(tmp_path, monkeypatch):
+    record = tmp_path / "tiles-1.0.dist-info" / "RECORD"
+    record.parent.mkdir()
     record.write_text("tiles/__init__.py,sha256=abc,3\nsingle.py,,\n")
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
-    files = "tiles/more.py", "single.py", "mine.py"
+    files = ("tiles/more.py", "single.py", "mine.py")
     assert [is_installed(str(tmp_path / name)) for name in files] == [True, True, False]
 
 
@@ -216,8 +223,9 @@ def test_cloudpickle_may_be_anywhere_on_the_path(tmp_path):
     assert run_script(tmp_path, source)[0] == "2\n"
 
 
-def test_an_installed_module_that_cannot_be_imported_by_its_name_travels(cpu_pool, tmp_path, monkeypatch):
-    (folder := tmp_path / "site-packages" / "library" / "backends").mkdir(parents=True)
+def test_an_installed_module_that_cannot_be_imported_by_its_name_is_sent_by_value(cpu_pool, tmp_path, monkeypatch):
+    folder = tmp_path / "site-packages" / "library" / "backends"
+    folder.mkdir(parents=True)
     (folder / "hopper_only.py").write_text("def size(config): return 2")
     with monkeypatch.context() as patch:
         patch.syspath_prepend(folder)

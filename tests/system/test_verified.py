@@ -1,4 +1,4 @@
-"""Configs that could pass for right and are not, and sound ones that could pass for wrong."""
+"""Wrong configs that could pass for right, and right ones that could pass for wrong."""
 
 import collections
 import os
@@ -14,17 +14,18 @@ from kernels import blocks, failed, tuned
 from support import FAR, Journal, statuses
 from tunepool import Check
 
-OK, WRONG = "ok", "wrong_result"
-either_way = pytest.mark.parametrize("by_reference", [False, True])
+OK = "ok"
+WRONG = "wrong_result"
+by_majority_and_by_reference = pytest.mark.parametrize("by_reference", [False, True])
 
 
 def search(fn, space, args, pool, by_reference=False, **check):
-    """The first config is the reference, if there is one."""
+    """Tune `fn` with these options of `Check`. If `by_reference`, the first config serves as the reference."""
     reference = (lambda *args: fn(space[0], *args)) if by_reference else None
     return tunepool.tune(fn, space, args, check=Check(reference, **check), pool=pool)
 
 
-@either_way
+@by_majority_and_by_reference
 def test_one_huge_value_does_not_hide_unwritten_rows(pool, device, by_reference):
     def fn(rows, x, out):
         out[:rows] = x[:rows] * 2
@@ -36,19 +37,19 @@ def test_one_huge_value_does_not_hide_unwritten_rows(pool, device, by_reference)
     assert statuses(result) == [OK, WRONG, OK, WRONG, OK, OK]
 
 
-@either_way
-def test_tolerances_by_name_loosen_one_output_and_rtol_no_integer(cpu_pool, by_reference):
+@by_majority_and_by_reference
+def test_a_named_tolerance_loosens_only_its_output_and_rtol_loosens_no_integer(cpu_pool, by_reference):
     def fn(config, steps, indices):
         steps.fill_(100 + config[0])
         indices.fill_(100_000 + config[1])
 
-    args = torch.zeros(8, dtype=torch.int8), torch.zeros(8, dtype=torch.int64)
+    args = (torch.zeros(8, dtype=torch.int8), torch.zeros(8, dtype=torch.int64))
     space = [(0, 0), (1, 0), (0, 0), (0, 0), (0, 0), (3, 0), (0, 1)]
     result = search(fn, space, args, cpu_pool, by_reference, rtol=0.1, atol={"steps": 1})
     assert statuses(result) == [OK] * 5 + [WRONG] * 2
 
 
-@either_way
+@by_majority_and_by_reference
 @pytest.mark.parametrize("coarse", [torch.bfloat16, torch.float8_e5m2])
 def test_a_coarser_dtype_than_the_others_loosens_nothing(cpu_pool, by_reference, coarse):
     space = [torch.float32, coarse, torch.float32, torch.float32]
@@ -59,7 +60,8 @@ def test_a_coarser_dtype_than_the_others_loosens_nothing(cpu_pool, by_reference,
 def test_a_reference_may_be_more_precise_than_every_config(pool, device):
     x = torch.randn(64, 64, device=device, dtype=torch.bfloat16)
     result = tunepool.tune(lambda _, x: x * 3, [1, 2], (x,), check=Check(lambda x: x.double() * 3), pool=pool)
-    assert (statuses(result), result.verified) == ([OK, OK], "reference")
+    assert statuses(result) == [OK, OK]
+    assert result.verified == "reference"
 
 
 def leaves_a_gradient(factor, x):
@@ -72,12 +74,13 @@ def returns_an_object(factor, x):
     return x + 1, types.SimpleNamespace(lse=x.detach() * factor)
 
 
-@either_way
+@by_majority_and_by_reference
 @pytest.mark.parametrize(("fn", "output"), [(leaves_a_gradient, "x.grad"), (returns_an_object, "[1].lse")])
 def test_gradients_and_tensors_in_objects_are_outputs(pool, device, by_reference, fn, output):
     x = torch.randn(64, device=device, requires_grad=True)
     result = search(fn, [1, 3, 1, 1], (x,), pool, by_reference)
-    assert (statuses(result), bool(result.verified)) == ([OK, WRONG, OK, OK], True)
+    assert statuses(result) == [OK, WRONG, OK, OK]
+    assert result.verified
     assert output in result.trials[1].detail
 
 
@@ -93,14 +96,15 @@ def test_what_each_launch_appends_to_an_argument_is_an_output_that_can_be_ignore
         results.append(x * factor)
         return x + 1
 
-    args = torch.randn(8), []
+    args = (torch.randn(8), [])
     assert statuses(search(fn, [1, 3, 1, 1], args, cpu_pool)) == [OK, WRONG, OK, OK]
     assert statuses(search(fn, [1, 3, 1, 1], args, cpu_pool, ignore=["results[-1]"])) == [OK] * 4
 
 
 def caches_a_table(config, x, state):
     if config and not state.has_table:
-        state.has_table, state.tables["cos"] = True, torch.arange(8.0).cos()
+        state.has_table = True
+        state.tables["cos"] = torch.arange(8.0).cos()
     return x * (state.tables["cos"] if config else torch.arange(8.0).cos())
 
 
@@ -115,38 +119,41 @@ def keeps_a_running_total(config, x, state):
 
 
 class Tables(collections.OrderedDict):
-    """Like the outputs of some model libraries, this dict cannot be copied by its own method."""
+    """Tables is a dict whose own `copy` method fails, as do the outputs of some model libraries."""
 
     def copy(self):
         raise TypeError("it needs arguments")
 
 
-@either_way
+@by_majority_and_by_reference
 @pytest.mark.parametrize(
     ("fn", "is_verified"), [(caches_a_table, True), (logs_each_step, True), (keeps_a_running_total, False)]
 )
-def test_state_that_a_callable_keeps_on_its_arguments_costs_no_config(cpu_pool, by_reference, fn, is_verified):
-    args = torch.randn(8), types.SimpleNamespace(has_table=False, tables=Tables())
+def test_state_that_a_callable_keeps_on_its_arguments_rejects_no_config(cpu_pool, by_reference, fn, is_verified):
+    args = (torch.randn(8), types.SimpleNamespace(has_table=False, tables=Tables()))
     result = search(fn, [0, 1, 2], args, cpu_pool, by_reference)
-    assert (statuses(result), bool(result.verified)) == ([OK] * 3, is_verified)
+    assert statuses(result) == [OK] * 3
+    assert bool(result.verified) == is_verified
 
 
 @pytest.mark.parametrize(("space", "expected"), [([False, False], [OK, OK]), ([False, True], [WRONG, OK])])
-def test_a_gradient_that_the_reference_leaves_is_demanded_only_if_some_config_leaves_it(cpu_pool, space, expected):
+def test_a_gradient_that_the_reference_leaves_is_required_only_if_some_config_leaves_it(cpu_pool, space, expected):
     def fn(by_autograd, x, dx):
         if by_autograd:
             (x * x).sum().backward()
         dx.copy_(2 * x.detach())
 
-    args = torch.randn(64, requires_grad=True), torch.zeros(64)
+    args = (torch.randn(64, requires_grad=True), torch.zeros(64))
     result = tunepool.tune(fn, space, args, check=Check(lambda *args: fn(True, *args)), pool=cpu_pool)
-    assert (statuses(result), result.verified) == (expected, "reference")
+    assert statuses(result) == expected
+    assert result.verified == "reference"
 
 
-@either_way
+@by_majority_and_by_reference
 def test_an_output_that_cannot_be_compared_leaves_the_others_judged_and_nothing_verified(cpu_pool, by_reference):
     result = search(lambda f, x: (x * f, iter([f])), [1, 3, 1, 1], (torch.randn(8),), cpu_pool, by_reference)
-    assert (statuses(result), result.verified) == ([OK, WRONG, OK, OK], None)
+    assert statuses(result) == [OK, WRONG, OK, OK]
+    assert result.verified is None
 
 
 def returns_its_output(works, x, out):
@@ -162,7 +169,8 @@ def fills_its_output(works, x, out):
 @pytest.mark.parametrize("space", [[False, True], [False, False, False, True]])
 def test_nans_and_unwritten_outputs_neither_beat_nor_outvote_a_real_one(pool, device, fn, space):
     result = search(fn, space, (torch.randn(64, device=device), torch.zeros(64, device=device)), pool)
-    assert (result.best.config, result.verified) == (True, None)
+    assert result.best.config is True
+    assert result.verified is None
 
 
 def test_nans_from_inputs_that_have_them_are_a_result_like_any_other(cpu_pool):
@@ -171,7 +179,7 @@ def test_nans_from_inputs_that_have_them_are_a_result_like_any_other(cpu_pool):
     assert statuses(result) == [OK, OK, OK, WRONG]
 
 
-@either_way
+@by_majority_and_by_reference
 def test_a_compare_that_raises_ends_the_search(cpu_pool, by_reference):
     with pytest.raises(RuntimeError, match=r"(?s)compare failed.*NameError"):
         search(lambda f, x: x * f, [1, 1, 1], (torch.ones(4),), cpu_pool, by_reference, compare=lambda a, b: eval("c"))
@@ -184,25 +192,26 @@ def test_a_compare_that_raises_is_no_reason_for_a_kernel_to_fall_back(device, po
 
 
 def with_a_padding_slot(config, x, cache):
-    """Slot 0 gets another value at each launch, as if many programs raced for it."""
+    """Fill a cache whose slot 0 gets another value at each launch, as if many programs raced for it."""
     cache[1:] = x * (3 if config == "wrong" else 2)
     cache[0].normal_()
     if config == "flaky" and torch.rand(()) < 0.3:
         cache[5] = 0
 
 
-@either_way
+@by_majority_and_by_reference
 def test_cells_that_race_in_most_configs_are_left_out_and_the_rest_is_judged(pool, device, by_reference, caplog):
-    args = torch.randn(31, 64, device=device), torch.zeros(32, 64, device=device)
+    args = (torch.randn(31, 64, device=device), torch.zeros(32, 64, device=device))
     result = search(with_a_padding_slot, [1, 2, "wrong", 3, 4], args, pool, by_reference)
-    assert (statuses(result), bool(result.verified)) == ([OK, OK, WRONG, OK, OK], True)
+    assert statuses(result) == [OK, OK, WRONG, OK, OK]
+    assert result.verified
     assert "64 cells of cache, from element 0 on, differ from launch to launch" in caplog.text
 
 
-@either_way
+@by_majority_and_by_reference
 def test_a_config_that_alone_varies_elsewhere_still_loses(cpu_pool, by_reference):
     check = Check((lambda *args: with_a_padding_slot(1, *args)) if by_reference else None)
-    args = torch.randn(31, 64), torch.zeros(32, 64)
+    args = (torch.randn(31, 64), torch.zeros(32, 64))
     result = tunepool.tune(with_a_padding_slot, [1, "flaky", 2, 3], args, check=check, race=False, pool=cpu_pool)
     assert statuses(result) == [OK, WRONG, OK, OK]
 
@@ -215,12 +224,15 @@ def test_a_config_that_matches_the_reference_everywhere_beats_those_that_race(cp
         else:
             torch.ones(1 << 20).cumsum(0)
 
-    args, check = (torch.randn(64, 64), torch.zeros(64, 64)), Check(lambda x, out: out.copy_(x * 2))
+    args = (torch.randn(64, 64), torch.zeros(64, 64))
+    check = Check(lambda x, out: out.copy_(x * 2))
     assert tunepool.tune(fn, [1, 2, 3, 0], args, check=check, pool=cpu_pool).best.config == 0
 
 
 def column_sums(x, parts, ROWS: tl.constexpr, BUG: tl.constexpr):
-    tile, columns = tl.program_id(0), tl.arange(0, 32)
+    """Write the column sums of each tile of rows into `parts`, with the named bug if there is one."""
+    tile = tl.program_id(0)
+    columns = tl.arange(0, 32)
     total = tl.full([32], 0, tl.float32)
     for row in range(1 if BUG == "drops" else 0, ROWS):
         total += tl.load(x + (tile * ROWS + row) * 32 + columns)
@@ -235,16 +247,17 @@ def column_sums(x, parts, ROWS: tl.constexpr, BUG: tl.constexpr):
 @pytest.mark.parametrize("bug", ["drops", "shifts columns", "reverses tiles"])
 def test_partial_sums_follow_the_tile_and_are_still_judged(pool, device, blank, bug, caplog):
     tiles = (64, 4), (32, 4), (32, 2), (32, 1), (16, 4), (8, 4)
-    sound = [triton.Config({"ROWS": rows, "BUG": ""}, num_warps=warps) for rows, warps in tiles]
+    correct = [triton.Config({"ROWS": rows, "BUG": ""}, num_warps=warps) for rows, warps in tiles]
     broken = triton.Config({"ROWS": 32, "BUG": bug})
-    kernel = tuned(pool, [broken, *sound], column_sums)
-    x, parts = torch.randn(128, 32, device=device), torch.full((16, 32), blank, device=device)
+    kernel = tuned(pool, [broken, *correct], column_sums)
+    x = torch.randn(128, 32, device=device)
+    parts = torch.full((16, 32), blank, device=device)
     kernel[lambda meta: (128 // meta["ROWS"],)](x, parts)
     assert failed(kernel) == [broken]
     assert "verified by majority" in caplog.text
 
 
-def test_values_that_are_added_into_too_few_cells_are_no_partial_sums(cpu_pool):
+def test_values_that_are_added_into_too_few_cells_do_not_pass_as_partial_sums(cpu_pool):
     def fn(config, x, out):
         cells = 4 if config["folds"] else 8
         out[:cells] = x.view(-1, cells).sum(0)
@@ -253,7 +266,7 @@ def test_values_that_are_added_into_too_few_cells_are_no_partial_sums(cpu_pool):
     assert statuses(search(fn, space, (torch.randn(64), torch.zeros(8)), cpu_pool)) == [OK, OK, OK, WRONG]
 
 
-def test_a_softmax_whose_tile_is_too_short_is_no_partial_sums(cpu_pool):
+def test_a_softmax_whose_tile_is_too_short_does_not_pass_as_partial_sums(cpu_pool):
     def fn(config, x, out):
         out[:, : config["tile"]] = x[:, : config["tile"]].softmax(1)
 
@@ -261,13 +274,18 @@ def test_a_softmax_whose_tile_is_too_short_is_no_partial_sums(cpu_pool):
     assert statuses(search(fn, space, (torch.randn(4, 256), torch.zeros(4, 256)), cpu_pool)) == [OK, OK, OK, WRONG]
 
 
-def test_a_reference_may_give_the_totals_of_partial_sums_but_a_misplaced_row_is_none(cpu_pool):
+def test_a_reference_may_give_the_totals_of_partial_sums_but_a_misplaced_row_is_wrong(cpu_pool):
     def fn(config, x, parts):
         tiles, first = config
         parts[first : first + tiles] = x.view(tiles, -1, 32).sum(1)
 
-    args = torch.randn(64, 32), torch.zeros(16, 32)
-    assert statuses(search(fn, [(1, 0), (4, 0), (1, 5), (4, 1)], args, cpu_pool, True)) == [OK, OK, WRONG, WRONG]
+    args = (torch.randn(64, 32), torch.zeros(16, 32))
+    assert statuses(search(fn, [(1, 0), (4, 0), (1, 5), (4, 1)], args, cpu_pool, by_reference=True)) == [
+        OK,
+        OK,
+        WRONG,
+        WRONG,
+    ]
 
 
 def test_what_a_post_hook_writes_is_an_output(pool, device):
@@ -282,12 +300,13 @@ def test_what_a_post_hook_writes_is_an_output(pool, device):
 
     configs = [triton.Config({"ROWS": rows}) for rows in (8, 16, 32, 64)]
     kernel = tuned(pool, configs, first_rows, post_hook=finish, check=Check(ignore="parts"))
-    parts, out = torch.zeros(16, 32, device=device), torch.zeros(32, device=device)
+    parts = torch.zeros(16, 32, device=device)
+    out = torch.zeros(32, device=device)
     kernel[lambda meta: (128 // meta["ROWS"],)](torch.randn(32, device=device), parts, out)
     assert failed(kernel) == configs[:1]
 
 
-@either_way
+@by_majority_and_by_reference
 @pytest.mark.parametrize("copies", [False, True])
 def test_a_result_that_is_handed_back_from_an_earlier_call_is_refused(pool, device, by_reference, copies):
     seen = []
@@ -315,11 +334,12 @@ def test_an_earlier_result_is_refused_on_a_worker_that_has_seen_no_other_config(
             seen[config] = x.softmax(1)
         return seen.pop(config) if config != "memoizes" else seen[config]
 
-    space, args = ["memoizes", "a", "b", "crashes"], (torch.randn(256, 1024),)
+    space = ["memoizes", "a", "b", "crashes"]
+    args = (torch.randn(256, 1024),)
     assert statuses(tunepool.tune(fn, space, args, race=False, pool=cpu_pool)) == [WRONG, OK, OK, "crashed"]
 
 
-def test_a_constant_that_is_kept_and_returned_is_no_earlier_result(cpu_pool):
+def test_a_constant_that_is_kept_and_returned_is_not_taken_for_an_earlier_result(cpu_pool):
     tables = {}
 
     def fn(keeps, x):
@@ -328,7 +348,8 @@ def test_a_constant_that_is_kept_and_returned_is_no_earlier_result(cpu_pool):
         return x * 2, tables[keeps]
 
     result = tunepool.tune(fn, [True, False], (torch.randn(8),), pool=cpu_pool)
-    assert (statuses(result), result.verified) == ([OK, OK], "majority")
+    assert statuses(result) == [OK, OK]
+    assert result.verified == "majority"
 
 
 def test_a_crash_on_scaled_inputs_is_no_configs_fault(cpu_pool, caplog):
@@ -342,14 +363,15 @@ def test_a_crash_on_scaled_inputs_is_no_configs_fault(cpu_pool, caplog):
     assert caplog.text.count("a launch on scaled inputs failed") == 1
 
 
-def test_a_buffer_that_is_reused_and_written_anew_is_no_earlier_result(pool, device):
+def test_a_buffer_that_is_reused_and_written_anew_is_not_taken_for_an_earlier_result(pool, device):
     buffers = {}
 
     def fn(config, x):
         return torch.mul(x, 2, out=buffers.setdefault(config, torch.empty_like(x)))
 
     result = tunepool.tune(fn, [1, 2], (torch.randn(64, device=device),), race=False, pool=pool)
-    assert (statuses(result), result.verified) == ([OK, OK], "majority")
+    assert statuses(result) == [OK, OK]
+    assert result.verified == "majority"
 
 
 def replace_softmax():
@@ -360,15 +382,15 @@ def change_the_default_dtype():
     torch.set_default_dtype(torch.bfloat16)
 
 
-@either_way
-@pytest.mark.parametrize("spoil", [replace_softmax, change_the_default_dtype])
-def test_a_config_that_spoils_its_worker_gets_no_other_blamed(cpu_pool, by_reference, spoil):
+@by_majority_and_by_reference
+@pytest.mark.parametrize("corrupt", [replace_softmax, change_the_default_dtype])
+def test_a_config_that_corrupts_its_worker_gets_no_other_blamed(cpu_pool, by_reference, corrupt):
     def fn(config, x):
-        if config == "spoils":
-            spoil()
+        if config == "corrupts":
+            corrupt()
         return torch.nn.functional.softmax(x, 1).to(torch.get_default_dtype())
 
-    result = search(fn, ["a", "spoils", "b", "c"], (torch.randn(16, 64),), cpu_pool, by_reference)
+    result = search(fn, ["a", "corrupts", "b", "c"], (torch.randn(16, 64),), cpu_pool, by_reference)
     assert statuses(result) == [OK, WRONG, OK, OK]
 
 
@@ -381,9 +403,10 @@ def test_a_function_that_is_replaced_once_as_set_up_stays_for_every_config():
             done.append(True)
         return torch.nn.functional.softsign(x)
 
-    with tunepool.Pool(["cpu"]) as own_pool:  # its worker keeps the replacement
+    with tunepool.Pool(["cpu"]) as own_pool:  # The worker keeps the replacement, so it must not be shared.
         result = tunepool.tune(fn, [1, 2, 3], (torch.randn(64),), pool=own_pool)
-    assert (statuses(result), result.verified) == ([OK] * 3, "majority")
+    assert statuses(result) == [OK] * 3
+    assert result.verified == "majority"
 
 
 def test_a_search_with_an_outvoted_config_is_a_hit(cpu_pool, tmp_path):
@@ -396,8 +419,10 @@ def test_a_search_with_an_outvoted_config_is_a_hit(cpu_pool, tmp_path):
     first = tunepool.tune(fn, [2, 3, 2.0], (torch.ones(4),), key="outvoted", pool=cpu_pool)
     launches = journal.read()
     second = tunepool.tune(fn, [2, 3, 2.0], (torch.ones(4),), key="outvoted", pool=cpu_pool)
-    assert (statuses(first), statuses(second)) == ([OK, WRONG, OK],) * 2
-    assert (second.cache_hit, second.verified, journal.read()) == (True, "majority", launches)
+    assert statuses(first) == statuses(second) == [OK, WRONG, OK]
+    assert second.cache_hit is True
+    assert second.verified == "majority"
+    assert journal.read() == launches
 
 
 @pytest.mark.parametrize("fault", ["is wrong", "crashes"])

@@ -8,7 +8,7 @@ from support import run_script
 from tunepool.pool import local
 from tunepool.protocol.types import Device, Target
 
-# What the driver shows under CUDA_VISIBLE_DEVICES=3,1, where GPU 1 is a MIG instance.
+# This is what the driver shows under CUDA_VISIBLE_DEVICES=3,1, where GPU 1 is a MIG instance.
 DRIVER = """
 #include <string.h>
 static const int physical[] = {3, 1};
@@ -27,7 +27,7 @@ int cuDeviceGetAttribute(int *value, int which, int device) {
 """
 
 
-def test_f11_the_callers_current_device_is_chosen_by_uuid_at_each_search(tmp_path):
+def test_the_callers_current_device_is_chosen_by_uuid_at_each_search(tmp_path):
     subprocess.run(["cc", "-shared", "-xc", "-", "-o", tmp_path / "libcuda.so.1"], input=DRIVER, text=True, check=True)
     source = """
     import sys, types
