@@ -40,6 +40,8 @@ LOCATIONS = {
     "client.results:NoValidConfig": "tunepool.results.NoValidConfig",
     "client.results:Result": "tunepool.results.Result",
     "client.results:Trial": "tunepool.results.Trial",
+    "protocol.jobs:Activity": "tunepool.protocol.types.Activity",
+    "protocol.jobs:Doing": "tunepool.protocol.types.ActivityKind",
     "protocol.jobs:Status": "tunepool.protocol.types.Status",
     "protocol.jobs:Target": "tunepool.protocol.types.Target",
     "protocol.payload.building:Files": "tunepool.runtime.build.Files",

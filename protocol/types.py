@@ -322,6 +322,10 @@ class Activity:
     subject: str  # the config's label, or the number of configs
     failure: str = ""  # a status, if it failed
 
+    def __setstate__(self, state: dict[str, object]) -> None:
+        # In a `Result` that release 5f47eb7 has pickled, `kind` is called `doing`.
+        vars(self).update({"kind" if name == "doing" else name: value for name, value in state.items()})
+
 
 def digest(*parts: str) -> str:
     """Return a short hash of several strings, which is the same in every process."""

@@ -1,6 +1,5 @@
 """This file calls a user's `build` function, and turns its result into an artifact and into a winner's files."""
 
-import io
 import pickle
 import re
 import types
@@ -84,7 +83,7 @@ def _files_in(artifact: bytes) -> Files | None:
 
 def result_of_build(artifact: bytes) -> Any:
     """Return what `build` returned, from the bytes that `call_build` made of it."""
-    return _files_in(artifact) or _StoredUnpickler(io.BytesIO(artifact)).load()
+    return _files_in(artifact) or pickle.loads(artifact)
 
 
 def build_to_files(artifact: bytes) -> dict[str, bytes]:
@@ -117,14 +116,3 @@ class _StoredPickler(CodePickler):
             if tag is not None and "<" not in tag and tags.find(tag) is value:
                 return tags.find, (tag,)
         return super().reducer_override(value)
-
-
-class _StoredUnpickler(pickle.Unpickler):
-    """This unpickler also reads the pickles that name a tag as if it were a module path, as older stores have them."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        package, _, path = module.partition(".")
-        outer_name = name.partition(".")[0]
-        if package == "tunepool" and f"{path}:{outer_name}" in tags.LOCATIONS:
-            return tags.find(f"{path}:{name}")
-        return super().find_class(module, name)

@@ -17,7 +17,7 @@ import torch
 import triton
 import triton.language as tl
 
-import paper_gpu
+import simulated_gpu
 import tunepool
 from tunepool.pool import local
 
@@ -70,9 +70,9 @@ def build(name):
 
 
 def compiled():
-    paper_gpu.plug_in()
+    simulated_gpu.plug_in()
     configs = [triton.Config({"BLOCK": 16, "STRAY": 0}, num_warps=warps) for warps in (4, 1)]
-    kernel = tunepool.autotune(configs, key=["size"])(paper_gpu.jit(add_one))
+    kernel = tunepool.autotune(configs, key=["size"])(simulated_gpu.jit(add_one))
     kernel[(1,)](torch.zeros(16), 10)
     return kernel.best_config.num_warps
 

@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tunepool import old_modules  # noqa: F401 - it installs an import hook
 from tunepool.version import __version__ as __version__
 
 if TYPE_CHECKING:

@@ -182,14 +182,17 @@ class Options:
     def timing(self) -> Timing:
         return Timing(self.timer, self.race)
 
-    def for_one_search(self, configs: list[Any]) -> "Options":
-        """Return the options of one of a kernel's many searches, which may run at the same time."""
-        options = self
-        if self.baseline is not None and self.baseline not in configs:  # it has been pruned
-            options = replace(options, baseline=None)
-        if isinstance(self.policy.strategy, Strategy):
-            options = replace(options, policy=replace(self.policy, strategy=copy.deepcopy(self.policy.strategy)))
-        return options
+    def for_configs(self, configs: list[Any]) -> "Options":
+        """Return the options for a search of these configs. A baseline that has been pruned from them is not timed."""
+        if self.baseline is None or self.baseline in configs:
+            return self
+        return replace(self, baseline=None)
+
+    def with_a_copy_of_the_strategy(self) -> "Options":
+        """Return options whose strategy can be used up without affecting the user's own instance."""
+        if not isinstance(self.policy.strategy, Strategy):
+            return self
+        return replace(self, policy=replace(self.policy, strategy=copy.deepcopy(self.policy.strategy)))
 
 
 DEFAULT_OPTIONS = Options()

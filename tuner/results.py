@@ -9,7 +9,7 @@ from typing import Any
 
 from tunepool.protocol.errors import BadState
 from tunepool.protocol.types import CUT_SHORT, Activity, Status
-from tunepool.runtime.build import build_files_in, build_from_files
+from tunepool.runtime.build import build_from_files
 
 FAILED_TIMING = (math.inf,) * 3  # as a list, this is how Triton's autotuner marks a config that it has skipped
 _LABEL_CHARACTERS = 200
@@ -50,13 +50,13 @@ class Result:
 
     # The rest is private.
     timeline: tuple[Activity, ...] = field(default=(), repr=False, compare=False)  # for reports
-    winner_files: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)  # as in its folder
+    built_files: dict[str, bytes] = field(default_factory=dict, repr=False, compare=False)  # for `built`
     kernel: Any = field(default=None, repr=False, compare=False)  # the winner, in a language where that is a new one
 
     @functools.cached_property
     def built(self) -> Any:
         """Return what `build` returned for `best`. It is unpickled when it is first asked for."""
-        return build_from_files(build_files_in(self.winner_files))
+        return build_from_files(self.built_files)
 
     @property
     def gain(self) -> float | None:

@@ -7,8 +7,9 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -26,6 +27,7 @@ LONGEST_GAP = 1.0  # seconds; see ConditionTimer
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_Value = TypeVar("_Value")
 _Startup = TypeVar("_Startup", bound=Startup)
 
 
@@ -161,3 +163,20 @@ class ForkSafeLock:
 
     def __exit__(self, *exception: object) -> None:
         self._by_process[os.getpid()].release()
+
+
+class cached_attribute(Generic[_Value]):
+    """This decorator is `functools.cached_property` without its lock.
+
+    Before Python 3.12 all instances of a class share that lock. One thread that waits for the GPU inside the property
+    would stall every other thread's search, and a child that is forked meanwhile would hang.
+    """
+
+    def __init__(self, compute: Callable[[Any], _Value]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: object, owner: type | None = None) -> _Value:
+        if instance is None:
+            return self  # type: ignore[return-value]
+        value = vars(instance)[self._compute.__name__] = self._compute(instance)
+        return value

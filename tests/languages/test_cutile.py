@@ -15,9 +15,9 @@ import numpy
 import pytest
 import torch
 
-import paper_cutile
+import simulated_cutile
 import tunepool
-from paper_cutile import ADDS_TWO, HANGS, NO_FLAW, OUT_OF_BOUNDS
+from simulated_cutile import ADDS_TWO, HANGS, NO_FLAW, OUT_OF_BOUNDS
 from support import PATIENCE, run_script, tunepool_command
 from tunepool.compat import autotune_launch, clear_autotune_cache, exhaustive_search
 
@@ -38,7 +38,7 @@ def tile_cache(tmp_path_factory):
 def device(request, monkeypatch, tile_cache):
     monkeypatch.setenv("CUDA_TILE_CACHE_DIR", tile_cache)
     if request.param == "cpu":
-        paper_cutile.install_in_caller(monkeypatch.setattr)
+        simulated_cutile.install_in_caller(monkeypatch.setattr)
     return request.param
 
 
@@ -51,7 +51,7 @@ def x(device, default_pool):
 def kernel_of(function, **hints):
     """Return a cuTile kernel that brings the simulated driver to the workers, unless there is a GPU."""
     if not torch.cuda.is_available():
-        function.driver_installer = paper_cutile.DriverInstaller()
+        function.driver_installer = simulated_cutile.DriverInstaller()
     return ct.kernel(function, **hints)
 
 
@@ -356,15 +356,15 @@ def test_an_error_in_args_fn_fails_only_its_config(x):
 
 def test_a_new_process_launches_the_stored_cubin_with_no_pool_and_no_compile(device, tmp_path):
     source = f"""
-        import cuda.tile as ct, cuda.tile._compile, paper_cutile, psutil, torch
+        import cuda.tile as ct, cuda.tile._compile, simulated_cutile, psutil, torch
         from tunepool.compat import autotune_launch
 
         def add_one(x, TILE: ct.Constant[int], FLAW: ct.Constant[int]):
             ct.store(x, (0,), ct.load(x, (0,), (TILE,)) + 1)
 
         if {device!r} == "cpu":
-            paper_cutile.install_in_caller()
-            add_one.driver_installer = paper_cutile.DriverInstaller()
+            simulated_cutile.install_in_caller()
+            add_one.driver_installer = simulated_cutile.DriverInstaller()
         cuda.tile._compile.compile_cubin = None
         x = torch.zeros(64, device={device!r})
         result = autotune_launch(None, lambda _: (1,), ct.kernel(add_one), lambda c: (x, c, 0), search_space=[64])
@@ -446,7 +446,7 @@ def test_bad_input_is_refused_with_its_cause(x, changes, error, message):
 @only_simulated
 def test_the_example_compiles_for_an_h100(x):
     example = runpy.run_path(str(EXAMPLE))
-    example["matmul"]._pyfunc.driver_installer = paper_cutile.DriverInstaller()
+    example["matmul"]._pyfunc.driver_installer = simulated_cutile.DriverInstaller()
     a = torch.zeros(256, 256, dtype=torch.float16)
     space = example["SPACE"][-2:]
     result = exhaustive_search(space, None, **example["launch_of"](a, a + 1, a + 2), quiet=True)

@@ -19,7 +19,7 @@ import triton.language as tl
 from triton.backends.nvidia.compiler import get_ptxas
 from triton.runtime.interpreter import InterpretedFunction
 
-import paper_gpu
+import simulated_gpu
 import tunepool
 from support import FAR, PATIENCE, Doorbell, Journal, segfault
 
@@ -300,7 +300,7 @@ def dying_compiler(monkeypatch, tmp_path):
         grep -q "reqntid 64" $file && kill -SEGV $PPID && exit
         cp $file {tmp_path}
     esac; done
-    exec {get_ptxas(paper_gpu.H100.arch).path} "$@"
+    exec {get_ptxas(simulated_gpu.H100.arch).path} "$@"
     """)
     ptxas.chmod(0o755)
     monkeypatch.setenv("TRITON_PTXAS_PATH", str(ptxas))
@@ -323,7 +323,9 @@ def test_a_persistent_kernel_compiles_for_an_h100_despite_a_compiler_that_dies(
 
     def simulate_an_h100(source):
         helion_candidate._helion_substitutes(launcher)["helion"].runtime.get_num_sm = lambda device: 132
-        triton.runtime.driver.set_active(paper_gpu.PaperDriver(lambda metadata: binaries.add(metadata.target.arch)))
+        triton.runtime.driver.set_active(
+            simulated_gpu.SimulatedDriver(lambda metadata: binaries.add(metadata.target.arch))
+        )
 
     journal = watch(simulate_an_h100)
     monkeypatch.setattr("helion._compat._supports_tensor_descriptor", lambda: True)

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-import paper_gpu
+import simulated_gpu
 import tunepool
 from support import FAR, PATIENCE, Journal, run_script, statuses
 from tunepool.runtime.build import call_build
@@ -323,7 +323,7 @@ def test_a_setting_that_changes_binaries_changes_the_identity(monkeypatch, name,
 def test_a_missing_nvcc_is_the_hosts_fault(monkeypatch):
     monkeypatch.setattr(tilelang.env, "CUDA_HOME", "")
     with pytest.raises(OSError, match="TileLang finds no nvcc"):
-        call_build(build_of(run_cell(LAZY)["double"], {"n": 64}), (CORRECT, paper_gpu.H100))
+        call_build(build_of(run_cell(LAZY)["double"], {"n": 64}), (CORRECT, simulated_gpu.H100))
 
 
 @needs_nvcc
@@ -331,14 +331,14 @@ def test_a_folder_that_nvcc_cannot_write_to_is_the_hosts_fault(tmp_path):
     (tmp_path / "file").touch()
     config = CORRECT | {"__pass_configs__": {"cuda.kernels_output_dir": str(tmp_path / "file" / "folder")}}
     with pytest.raises(OSError, match="Not a directory"):
-        call_build(build_of(run_cell(LAZY)["double"], {"n": 64}), (config, paper_gpu.H100))
+        call_build(build_of(run_cell(LAZY)["double"], {"n": 64}), (config, simulated_gpu.H100))
 
 
 @needs_nvcc
 def test_too_many_threads_are_too_large():
     factory = run_cell(LAZY.replace("- skipped)", "- skipped, threads=2048)"))["double"]
     with pytest.raises(tunepool.TooLarge, match="2048 threads"):
-        call_build(build_of(factory, {"n": 64}), (CORRECT, paper_gpu.H100))
+        call_build(build_of(factory, {"n": 64}), (CORRECT, simulated_gpu.H100))
 
 
 @pytest.mark.parametrize(
@@ -392,7 +392,7 @@ def test_the_example_compiles_for_an_h100_and_its_library_loads(cpu_pool, monkey
     sizes = {"m": 256, "n": 256, "k": 512}
     a = torch.zeros(256, 512).half()
     b = torch.zeros(512, 256).half()
-    paper_gpu.name_the_gpu(monkeypatch)
+    simulated_gpu.name_the_gpu(monkeypatch)
     with pytest.raises(tunepool.NoValidConfig) as raised:
         tune(example["gemm"], [example["FAULTY"], example["SPACE"][-1]], (a, b), fixed=sizes, pool=cpu_pool)
     assert statuses(raised.value) == ["error", "too_large"]

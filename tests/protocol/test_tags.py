@@ -4,9 +4,11 @@ The files `data/*_5f47eb7.*` were written by the release of that commit, which h
 """
 
 import functools
+import importlib
 import importlib.util
 import inspect
 import json
+import pickle
 import pickletools
 import sys
 from pathlib import Path
@@ -118,3 +120,18 @@ def test_a_users_wrapper_is_not_stored_as_the_tagged_function_whose_name_it_took
 def test_the_tags_of_messages_have_not_changed():
     current = [kind.__struct_config__.tag for kind in messages.Message.__subclasses__()]
     assert sorted(current) == MESSAGE_TAGS.split()
+
+
+def test_a_result_that_the_release_has_pickled_still_loads_and_can_be_exported(tmp_path):
+    result = pickle.loads((DATA / "result_5f47eb7.pickle").read_bytes())
+    assert isinstance(result, tunepool.Result)
+    assert (result.best.config, result.best.status) == ("fast", "ok")
+    assert result.built == tunepool.Files(name=b"fast")
+    assert result.gain > 1
+    exported = json.loads(tunepool.export.to_json(result, tmp_path / "result.json").read_text())
+    assert "compile" in {each["doing"] for each in exported["cases"][0]["timeline"]}
+
+
+def test_a_module_that_never_existed_is_still_missing():
+    with pytest.raises(ModuleNotFoundError):
+        importlib.import_module("tunepool.client.nothing")

@@ -18,7 +18,7 @@ from triton.language import target_info
 from triton.language.extra import libdevice
 
 import tunepool
-from paper_gpu import H100, PaperDriver
+from simulated_gpu import H100, SimulatedDriver
 from support import Journal, statuses
 from tunepool.options import Options, Timing
 from tunepool.runtime.triton import load
@@ -127,15 +127,21 @@ class PreparedCompiles(PreparedCallable):
         return launch
 
 
+def search_of_compiles(pool, kernel, recordings, compile_timeout=120):
+    workload = CompileOnly(fn=print, kernel=kernel, key=None, check=None, timing=Timing())
+    return Search(workload, Listed(recordings), Options(pool=pool, compile_timeout=compile_timeout))
+
+
 def compile_through(pool, kernel, recordings, compile_timeout=120):
     """Compile the recorded launches in the pool, and return the search's result."""
-    workload = CompileOnly(fn=print, kernel=kernel, key=None, check=None, timing=Timing())
-    return Search(workload, Listed(recordings), Options(pool=pool, compile_timeout=compile_timeout)).run()
+    return search_of_compiles(pool, kernel, recordings, compile_timeout).run()
 
 
 def binary_of(pool, kernel, recording):
     """Compile one recorded launch in the pool, and return its binary."""
-    return binary_from_files(compile_through(pool, kernel, [recording]).winner_files)
+    search = search_of_compiles(pool, kernel, [recording])
+    search.run()
+    return binary_from_files(search.winner_files)
 
 
 @pytest.fixture
@@ -289,7 +295,7 @@ def test_a_callables_kernels_go_to_the_compile_workers(cpu_pool, tmp_path):
     journal = Journal(tmp_path)
 
     def fn(tile):
-        triton.runtime.driver.set_active(PaperDriver())
+        triton.runtime.driver.set_active(SimulatedDriver())
         triton.knobs.compilation.listener = lambda **_: os.abort()  # A compile in this process would abort it.
         try:
             first = checked.warmup(torch.zeros(1), tile, grid=(1,))

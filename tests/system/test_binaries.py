@@ -6,19 +6,19 @@ from pathlib import Path
 import pytest
 from triton.backends.nvidia.compiler import get_ptxas
 
-from paper_gpu import H100
+from simulated_gpu import H100
 from support import PATIENCE, Journal, contents, start_script, tunepool_command
 
 pytestmark = pytest.mark.seam
 PRELUDE = """
-import paper_gpu, psutil, torch, triton, triton.language as tl, tunepool, tunepool.compat
+import simulated_gpu, psutil, torch, triton, triton.language as tl, tunepool, tunepool.compat
 SCALE = tl.constexpr(3)
 
 @triton.jit
 def scaled(value):
     return value * SCALE
 
-@paper_gpu.jit
+@simulated_gpu.jit
 def kernel(x, BLOCK: tl.constexpr):
     tl.store(x, scaled(tl.load(x)))
 """
@@ -35,7 +35,7 @@ def run(folder, body, home="home", **variables):
 @pytest.mark.slow
 def test_a_winner_loads_elsewhere_with_no_compile_and_no_pool_until_it_faults(tmp_path):
     body = """
-paper_gpu.plug_in(faulty_warps={})
+simulated_gpu.plug_in(faulty_warps={})
 configs = [triton.Config({{"BLOCK": 8}}, num_warps=warps) for warps in (4, 1, 2)]
 tunepool.autotune(configs, key=[])(kernel)[(5,)](torch.zeros(2))
 print("pool" if psutil.Process().children() else "no pool")
@@ -75,7 +75,7 @@ def test_autotune_launch_skips_a_slow_compile_for_that_call_alone(tmp_path):
     """)
     ptxas.chmod(0o755)
     body = """
-paper_gpu.plug_in()
+simulated_gpu.plug_in()
 
 def launch(space, **options):
     hints = lambda warps: {"num_warps": warps, "ptx_options": f"--opt-level={min(warps, 3)}"}
@@ -112,7 +112,7 @@ print(tunepool.tune(fn, range(1, 13), (torch.zeros(2),), key=0, check=None).best
 
 BINARY_LOGGING = """
 import os, support
-from paper_gpu import PaperDriver
+from simulated_gpu import SimulatedDriver
 
 def note_binaries():
     '''Make each process that loads a binary log its ptxas options, and whether the user's pass has run.'''
@@ -145,7 +145,7 @@ configs = [triton.Config({"BLOCK": 8}, num_warps=warps) for warps in (1, 2)]
 @pytest.mark.slow
 def test_a_compiler_hook_and_ptxas_options_reach_the_timed_and_the_launched_binary(tmp_path):
     body = """
-paper_gpu.plug_in()
+simulated_gpu.plug_in()
 del os.environ["PTXAS_OPTIONS"]  # Triton has read it by now, and the pool has not.
 for mark in (None, 1, 2):
     triton.knobs.runtime.add_stages_inspection_hook = mark and hook_of(mark)
@@ -162,7 +162,7 @@ for mark in (None, 1, 2):
 def test_a_compiler_hook_reaches_a_callables_kernels(tmp_path):
     body = """
 import pytest
-paper_gpu.name_the_gpu(pytest.MonkeyPatch())
+simulated_gpu.name_the_gpu(pytest.MonkeyPatch())
 for mark in (1, 2):
     triton.knobs.runtime.add_stages_inspection_hook = hook_of(mark)
     tunepool.tune(lambda warps, x: kernel[(1,)](x, 8, num_warps=warps), [1, 2], (torch.zeros(2),), key=1)
@@ -176,13 +176,13 @@ for mark in (1, 2):
 def test_a_replaced_function_of_tritons_language_is_compiled_in_and_a_replaced_stage_falls_back(tmp_path):
     body = """
 from triton.backends.nvidia.compiler import CUDABackend
-paper_gpu.plug_in()
+simulated_gpu.plug_in()
 
 @triton.jit
 def five(x):
     return x * 5.0
 
-@paper_gpu.jit
+@simulated_gpu.jit
 def absolute(x, BLOCK: tl.constexpr):
     tl.store(x, tl.abs(tl.load(x)))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-import paper_gpu
+import simulated_gpu
 import tunepool
 from support import Journal, act, statuses, tunepool_command
 
@@ -19,7 +19,7 @@ def test_build_target_gives_the_gpu_only_inside_build(cpu_pool, monkeypatch):
         return tunepool.tune(lambda built: None, [0], build=lambda _: tunepool.build_target(), pool=cpu_pool)
 
     assert tune().built is None
-    paper_gpu.name_the_gpu(monkeypatch)
+    simulated_gpu.name_the_gpu(monkeypatch)
     target = tune().built
     assert target.arch == 90
     assert target.shared_memory == 232_448

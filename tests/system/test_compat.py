@@ -254,3 +254,14 @@ def test_the_real_launch_is_on_the_stream_with_the_hints(x, as_given, monkeypatc
     result = launch(x, stream=as_given(stream))
     assert [each["stream"] for each in launches] == [stream.cuda_stream]
     assert result.kernel[result.grid](x, SIZE, 1024).metadata.num_warps == result.tuned_config.warps
+
+
+def test_a_seed_chooses_the_sample_if_the_stored_one_has_to_be_searched_again(x):
+    space = [Tile(block) for block in (16, 32, 64, 128, 256, 512, 1024, 2048)]
+    kernel = triton.jit(add_one)
+    of_seed_5 = timed(launch(x, kernel, space, max_iter=2, seed=5, force_retune=True))
+    of_seed_1 = timed(launch(x, kernel, space, max_iter=2, seed=1, force_retune=True))
+    assert of_seed_5 != of_seed_1
+    # A new kernel object makes this process look in the store, and another check makes that a miss.
+    again = launch(x, triton.jit(add_one), space, max_iter=2, seed=5, check=tunepool.Check(rtol=0.5))
+    assert timed(again) == of_seed_5

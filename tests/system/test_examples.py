@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-import paper_gpu
+import simulated_gpu
 import tunepool
 from support import PATIENCE, run_script, statuses
 
@@ -76,10 +76,10 @@ def test_a_moe_config_takes_two_compiles_for_an_h100_whatever_the_batch_size(tmp
     source = """
         import json, triton
         import fused_moe_sweep as moe
-        from paper_gpu import PaperDriver
+        from simulated_gpu import SimulatedDriver
 
         launched = {}
-        triton.runtime.driver.set_active(PaperDriver(lambda binary: launched.setdefault(binary.hash, binary.name)))
+        triton.runtime.driver.set_active(SimulatedDriver(lambda binary: launched.setdefault(binary.hash, binary.name)))
         for config in (moe.BASELINE, moe.BASELINE | {"BLOCK_SIZE_M": 16}):
             for tokens in (*moe.FULL.batch_sizes, 3):
                 moe.fused_moe(config, *moe.make_arguments(moe.FULL.layer, tokens, "meta"))
@@ -121,7 +121,7 @@ def test_build_gives_a_cubin_or_the_compilers_error(cpu_pool, monkeypatch):
         assert cubin.startswith(b"\x7fELF")
         assert b".text.transpose" in cubin
 
-    paper_gpu.name_the_gpu(monkeypatch)
+    simulated_gpu.name_the_gpu(monkeypatch)
     build = runpy.run_path(str(EXAMPLES / "cuda_cpp_build.py"))["build"]
     configs = [{"TILE": tile, "THREAD_ROWS": 8, "PADDING": 1} for tile in (32, 128)]
     result = tunepool.tune(is_cubin, configs, build=build, check=None, pool=cpu_pool)

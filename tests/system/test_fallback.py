@@ -154,3 +154,29 @@ def test_a_hook_or_timer_that_needs_the_callers_process_falls_back(device, pool,
     assert x.tolist() == [1] * SIZE
     assert "hook failed in the worker" in warnings(caplog)[0]
     assert "no process group here" in warnings(caplog)[0]
+
+
+class ReadOnce(tunepool.Strategy):
+    """This strategy gives each config once in its life, since `start` does not rewind it."""
+
+    def __init__(self):
+        self.given = 0
+
+    def ask(self, case, count):
+        configs = list(self.scope.space)[self.given : self.given + count]
+        self.given += len(configs)
+        return configs
+
+
+def test_the_fallback_gets_a_strategy_that_the_pools_search_has_not_used_up(device, pool, caplog):
+    caller = os.getpid()
+
+    def only_in_the_caller(arguments):
+        assert os.getpid() == caller
+
+    x = torch.zeros(SIZE, device=device)
+    kernel = tuned(pool, blocks(256, 512, 1024, pre_hook=only_in_the_caller), strategy=ReadOnce())
+    kernel[grid](x, SIZE)
+    assert len(warnings(caplog)) == 1
+    assert len(kernel.configs_timings) == 3
+    assert x.tolist() == [1] * SIZE

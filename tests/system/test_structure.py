@@ -1,14 +1,18 @@
 """The shape of the caller's side: how much of it one search enters, and that a workload is a value."""
 
+import functools
 import json
 import pickle
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import torch
 import triton
 import triton.language as tl
 
-from support import run_script
+from support import PATIENCE, run_script
 from tunepool.options import Options, Timing
 from tunepool.runtime.check import Check
 from tunepool.runtime.payload.code import CodePickler
@@ -97,3 +101,27 @@ def test_a_workload_that_is_pickled_and_loaded_has_the_results_of_the_original(d
     assert not first.cache_hit
     assert again.cache_hit
     assert again.best == first.best
+
+
+def test_a_search_that_is_held_up_while_it_pickles_holds_up_no_other_thread(device, pool):
+    is_pickling = threading.Event()
+    other_has_finished = threading.Event()
+
+    class SlowToPickle:
+        def __call__(self, actual, expected):
+            return True
+
+        def __reduce__(self):
+            is_pickling.set()
+            assert other_has_finished.wait(PATIENCE)
+            return functools.partial, (torch.equal,)
+
+    x = torch.ones(16, device=device)
+    held_up = replace(kernel_workload(x), key="held up", check=Check(compare=SlowToPickle()))
+    with ThreadPoolExecutor(1) as thread:
+        held_up_search = thread.submit(Search(held_up, Listed([16]), Options(pool=pool)).run)
+        assert is_pickling.wait(PATIENCE)
+        other = Search(replace(kernel_workload(x), key="other"), Listed([32]), Options(pool=pool)).run()
+        other_has_finished.set()
+        assert other.best.config == 32
+        assert held_up_search.result().best.config == 16

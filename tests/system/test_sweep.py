@@ -18,7 +18,7 @@ import torch
 import triton
 import triton.language as tl
 
-import paper_gpu
+import simulated_gpu
 import tunepool
 from kernels import SIZE, blocks, grid, tuned
 from support import PATIENCE, Doorbell, Journal, act, run_script, segfault, spin, start_script, statuses, survivors
@@ -148,9 +148,9 @@ def test_a_triton_binary_is_compiled_once_for_all_cases_and_devices(tmp_path):
     output, _ = run_script(
         tmp_path,
         """
-        import functools, paper_gpu, torch, triton.language as tl, tunepool
+        import functools, simulated_gpu, torch, triton.language as tl, tunepool
 
-        @paper_gpu.jit
+        @simulated_gpu.jit
         def kernel(x, size):
             tl.store(x, size)
 
@@ -171,7 +171,7 @@ def test_a_binary_is_loaded_once_for_all_cases(tmp_path):
     def store(x):
         tl.store(x, 1)
 
-    kernel = paper_gpu.jit(store)
+    kernel = simulated_gpu.jit(store)
     loaded = Journal(tmp_path)
 
     def fn(warps, x):

@@ -6,6 +6,8 @@ import pytest
 
 from support import run_script
 from tunepool.pool import local
+from tunepool.pool.remote import DaemonProvider
+from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.types import Device, Target
 
 # This is what the driver shows under CUDA_VISIBLE_DEVICES=3,1, where GPU 1 is a MIG instance.
@@ -54,3 +56,13 @@ def test_one_search_uses_one_model(monkeypatch):
     assert local.of_one_model(pool, "nvl") == (pool[3],)
     with pytest.raises(ValueError, match="'H100' matches several models"):
         local.of_one_model(pool, "H100")
+
+
+def test_a_client_that_names_no_model_leaves_its_own_gpu_alone(monkeypatch, tmp_path):
+    daemons_gpu = Device("GPU-1", "NVIDIA H100", Target(90, 1))
+    monkeypatch.setattr(local, "current_gpu", lambda: pytest.fail("CUDA was initialized in the client"))
+    monkeypatch.setattr(DaemonProvider, "_wait_for_device", lambda provider, model: daemons_gpu)
+    provider = DaemonProvider(Endpoint(f"ipc://{tmp_path}/socket"), tmp_path)
+    handle = provider.handle(None)
+    assert handle.devices == (daemons_gpu,)
+    assert provider.coordinator_for(handle) is provider

@@ -23,7 +23,7 @@ MIB = 1 << 20
 @pytest.fixture(scope="session")
 def fake_driver(tmp_path_factory):
     library = tmp_path_factory.mktemp("driver") / "libcuda.so"
-    source = Path(__file__).parents[1] / "paper_vmm.c"
+    source = Path(__file__).parents[1] / "simulated_vmm.c"
     headers = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
     subprocess.run(["cc", "-shared", "-fPIC", "-Werror", "-I", headers, "-o", library, source], check=True)
     return ctypes.CDLL(library)

@@ -269,7 +269,7 @@ def _new_search(call: _Call, configs: list[Config], prior_winners: list[Config])
     from tunepool.workloads.triton import TritonWorkload
 
     tuner = call.tuner
-    options = (settings_of(tuner).options or DEFAULT_OPTIONS).for_one_search(configs)
+    options = (settings_of(tuner).options or DEFAULT_OPTIONS).for_configs(configs)
     convention = AutotunerCall(
         tuner=tuner,
         args=call.args,
@@ -443,6 +443,9 @@ def _ask_subclass(call: _Call, configs: list[Config], state: _State) -> _Answer:
     try:
         timings = {config: call.tuner._bench(*call.args, config=config, **call.kwargs) for config in configs}
     finally:
+        # A later call of `_bench` about the same launch needs no new search.
+        outer.answer = loop.answer
+        outer.launch_hash = loop.launch_hash
         state.loop = outer
     if loop.failure is not None:
         raise loop.failure

@@ -1,6 +1,5 @@
 """`autotune_launch` has the calling convention that cuTile's users know, and takes its kernels and Triton's."""
 
-import functools
 import itertools
 import math
 import sys
@@ -17,6 +16,7 @@ from tunepool.log import logger
 from tunepool.options import RANDOM, Options, SearchPolicy, Timing
 from tunepool.pool.pool import also_in_daemon, current_home
 from tunepool.runtime.check import DEFAULT_CHECK, Check
+from tunepool.runtime.host.processes import cached_attribute
 from tunepool.runtime.payload.arguments import leaves_of
 from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.torch_modes import outside_torch_modes
@@ -63,7 +63,7 @@ class _LazyConfigs:
     def __init__(self, space: SpaceLike) -> None:
         self._space = space
 
-    @functools.cached_property
+    @cached_attribute
     def _opened(self) -> tuple[Any, Sequence[Any] | Iterator[Any]]:
         given = iterable_of(self._space)
         rest = iter(given)
@@ -120,7 +120,9 @@ def autotune_launch(
     """
     spec = LaunchSpec(grid_fn, args_fn, launch_args_fn, hints_fn)
     workload = _workload_of(kernel, spec, check)
-    options = _options(max_iter, seed, compiler_time_limit_sec, force_retune, check)
+    max_iter = plain_number(max_iter)
+    seed = plain_number(seed)
+    _check_options(max_iter, seed, compiler_time_limit_sec)
     configs = _LazyConfigs(search_space)
     on_gpu = not workload.is_interpreted and torch.cuda.is_available()
     with on_stream(stream) if on_gpu else nullcontext():
@@ -132,6 +134,10 @@ def autotune_launch(
             grid, launched = _launch(workload, spec, choice)
             return TunedResult(choice.config, grid, launched, list(choice.record), True, key)
         workload = replace(workload, key=key, origin=_origin(workload, key))
+        policy = SearchPolicy(RANDOM, max_trials=max_iter, seed=None if seed is None else int(seed))
+        options = Options(
+            policy=policy, keeps_sample=True, compile_timeout=compiler_time_limit_sec, force=force_retune, check=check
+        )
         with outside_torch_modes():
             search = Search(workload, configs.as_space(), options)
             result = search.run()
@@ -227,9 +233,7 @@ def _origin(workload: KernelWorkload, key: object) -> str:
     return prefix if key is None else f"{prefix}{fingerprint((key,))}/"
 
 
-def _options(max_iter: Any, seed: Any, compile_seconds: float, force: bool, check: Check | None) -> Options:
-    max_iter = plain_number(max_iter)
-    seed = plain_number(seed)
+def _check_options(max_iter: object, seed: object, compile_seconds: object) -> None:
     if isinstance(max_iter, bool) or not isinstance(max_iter, int):
         raise TypeError(f"max_iter must be an integer, not {max_iter!r}")
     if max_iter < 1:
@@ -237,8 +241,6 @@ def _options(max_iter: Any, seed: Any, compile_seconds: float, force: bool, chec
     if seed is not None and not isinstance(seed, int):
         raise TypeError(f"seed must be an integer or None, not {seed!r}")
     check_seconds("compiler_time_limit_sec", compile_seconds)
-    policy = SearchPolicy(RANDOM, max_trials=max_iter, seed=None if seed is None else int(seed))
-    return Options(policy=policy, keeps_sample=True, compile_timeout=compile_seconds, force=force, check=check)
 
 
 def _hashable(key: Hashable) -> Hashable:

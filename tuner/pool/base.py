@@ -33,8 +33,8 @@ class PoolProvider(abc.ABC):
         """Choose the devices of one search. Nothing is started, since the store may have its answer."""
 
     @abc.abstractmethod
-    def coordinator_for(self, devices: tuple[Device, ...]) -> Coordinator:
-        """Return a coordinator that has such devices. Start it or wait for it if need be."""
+    def coordinator_for(self, handle: "PoolHandle") -> Coordinator:
+        """Return a coordinator that has the handle's devices. Start it or wait for it if need be."""
 
     @abc.abstractmethod
     def close(self) -> None:
@@ -49,3 +49,4 @@ class PoolHandle:
     kind: PoolKind
     devices: tuple[Device, ...]  # all of one model; a daemon chooses among its own devices of that model
     home: Path
+    is_confirmed: bool = True  # False until a daemon has been asked whether it has such a device

@@ -287,7 +287,7 @@ class PrivatePoolProvider(PoolProvider):
                 devices = of_one_model(devices, model)[:1]
         return PoolHandle(self, PoolKind.PRIVATE, of_one_model(devices, model), self._home)
 
-    def coordinator_for(self, devices: tuple[Device, ...]) -> PrivatePoolProcesses:
+    def coordinator_for(self, handle: PoolHandle) -> PrivatePoolProcesses:
         return self.start()
 
     def close(self) -> None:

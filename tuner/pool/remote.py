@@ -66,14 +66,13 @@ class DaemonProvider(PoolProvider):
 
     def handle(self, model: str | None) -> PoolHandle:
         own = local.current_gpu() if model is not None and not model.startswith("cpu") else None
-        # The caller knows its own GPU, so a stored result for that needs no daemon.
-        device = own if own is not None and own.model == model else self._wait_for_device(model)
-        return PoolHandle(self, PoolKind.DAEMON, (device,), self._home)
+        if own is not None and own.model == model:  # a stored result for the caller's own GPU needs no daemon
+            return PoolHandle(self, PoolKind.DAEMON, (own,), self._home, is_confirmed=False)
+        return PoolHandle(self, PoolKind.DAEMON, (self._wait_for_device(model),), self._home)
 
-    def coordinator_for(self, devices: tuple[Device, ...]) -> "DaemonProvider":
-        (device,) = devices
-        if device.target is not None and device is local.current_gpu():  # then `handle` has not asked the daemon
-            self._wait_for_device(device.model)
+    def coordinator_for(self, handle: PoolHandle) -> "DaemonProvider":
+        if not handle.is_confirmed:
+            self._wait_for_device(handle.devices[0].model)
         return self
 
     def forget(self, problems: Sequence[Problem], trial: str | None = None) -> None:

@@ -3,6 +3,7 @@
 `install` loads this file, so it must not import torch.
 """
 
+import os
 import signal
 import sys
 import traceback
@@ -19,6 +20,7 @@ from tunepool.workloads.base import CannotIsolate, Fallback, FallbackReason, Wor
 
 _FRAMES_SHOWN = 3
 _announced: set[int] = set()  # the ids of kernels and autotuners, since a subclass may define equality
+os.register_at_fork(after_in_child=_announced.clear)
 
 
 def reason_or_raise(error: Exception, workload: Workload) -> FallbackReason:

@@ -28,6 +28,7 @@ class SampledSelection(Selection):
         self._samples_drawn = 1
         self._failed: list[Trial] = []
         self._is_from_the_store = False
+        self._has_begun = False
         self.positions = self._first_sample
 
     @property
@@ -40,8 +41,12 @@ class SampledSelection(Selection):
         self.positions = found or self._first_sample
 
     def begin(self) -> None:
+        if self._has_begun:
+            return
+        self._has_begun = True
         self._is_from_the_store = False
-        if len(self.positions) != self._size:  # the stored sample is from another `max_trials`
+        # A stored sample keeps its timings, so it is searched again unless the caller has asked for another.
+        if self.sweep.policy.seed is not None or len(self.positions) != self._size:
             self.positions = self._first_sample
         self._log_sample()
 

@@ -1,6 +1,5 @@
 """A `Search` takes a workload to its result. Every front end goes through it."""
 
-import functools
 import json
 import math
 import numbers
@@ -18,7 +17,9 @@ from tunepool.pool.pool import handle_for
 from tunepool.protocol.messages import SearchDone
 from tunepool.protocol.types import Blob, Outcome
 from tunepool.results import NoValidConfig, Result, label, no_valid_config
+from tunepool.runtime.build import build_files_in
 from tunepool.runtime.host import env
+from tunepool.runtime.host.processes import cached_attribute
 from tunepool.search import fallback
 from tunepool.search.crashes import CrashRecorder
 from tunepool.search.in_process import InProcessSearch
@@ -78,6 +79,7 @@ class Search:
         self.workload = workload
         self.crashes: CrashRecorder | None = None  # the caller may watch its launch of the winner with this
         self.fallback_reason: FallbackReason | None = None
+        self.winner_files: FolderContents = {}  # as in the winner's folder, once there is one
         self._space = space
         self._options = options
         self._prior_winners = tuple(prior_winners)
@@ -193,14 +195,14 @@ class Search:
         """Return what a sweep shows for a case that has ended with this error."""
         return replace(self._result(winner=None, cache_hit=False), error=str(error))
 
-    @functools.cached_property
+    @cached_attribute
     def store(self) -> ProblemStore:
         """Return the workload's entry in the store."""
         workload = self.workload
         problem = workload.problem_on(self._pool.devices[0])
         return ProblemStore(self._pool.home, problem, workload.is_stored, workload.title)
 
-    @functools.cached_property
+    @cached_attribute
     def _pool(self) -> PoolHandle:
         """Return the pool and the devices of this search. Choosing them starts nothing."""
         if self._case is not None:
@@ -226,12 +228,19 @@ class Search:
         """Return the configs to try. They are chosen when they are first needed."""
         if self._chosen is None:
             if self._case is None:
-                sweep = Sweep(self.workload, self._space, self._options, prior_winners=self._prior_winners)
+                sweep = self._new_sweep()
                 self._chosen = self._new_selection(sweep, 0, self.store)
             else:
                 self._chosen = self._new_selection(self._case.sweep, self._case.index, self.store)
             self._chosen.start_with_the_costliest(self.workload)
         return self._chosen
+
+    def _new_sweep(self) -> Sweep:
+        options = self._options
+        if self.workload.fallback is not Fallback.NEVER:
+            # A kernel's strategy serves each of its keys, perhaps at once, and after a pool's search the fallback too.
+            options = options.with_a_copy_of_the_strategy()
+        return Sweep(self.workload, self._space, options, prior_winners=self._prior_winners)
 
     def _new_selection(self, sweep: Sweep, case: int, store: ProblemStore | None) -> Selection:
         if self._options.keeps_sample:
@@ -244,7 +253,7 @@ class Search:
         """Return the result from the store or a pool, with the winner's binary ready for the caller's launch."""
         result = self.look_up() or self.run_in_pool()
         result = self._search_again_if_binary_is_stale(result)
-        kernel = self._launch_of(result).load(result.winner_files)
+        kernel = self._launch_of(result).load(self.winner_files)
         self.prepared.raise_if_isolation_failed(_in_order(self._session.outcomes), None)
         return replace(result, kernel=kernel)
 
@@ -253,7 +262,7 @@ class Search:
 
         That never happens with Triton. Other languages may read values that no fingerprint shows.
         """
-        difference = self._launch_of(result).difference(result.winner_files)
+        difference = self._launch_of(result).difference(self.winner_files)
         if not difference:
             return result
         logger.info("%s: searching again, since %s", self.workload.name, difference)
@@ -262,7 +271,7 @@ class Search:
         self._current = None
         self._concluded_at = None
         result = self.look_up() or self.run_in_pool()
-        difference = self._launch_of(result).difference(result.winner_files)
+        difference = self._launch_of(result).difference(self.winner_files)
         if difference:
             self.prepared.on_stale_binary(difference)
         return result
@@ -314,7 +323,8 @@ class Search:
         else:
             files = self._winner_folder(result, done.artifacts, done.reference_us)
             self.store.save_winner_folder(job.id, files)
-        return replace(result, winner_files=files)
+        self.winner_files = files
+        return replace(result, built_files=build_files_in(files)) if job.is_callable else result
 
     def _result(self, winner: int | None, cache_hit: bool) -> Result:
         session = self._session
@@ -384,10 +394,11 @@ class Search:
         return result
 
     def _run_in_process(self) -> Result:
-        sweep = Sweep(self.workload, self._space, self._options, prior_winners=self._prior_winners)
+        sweep = self._new_sweep()
         selection = self._new_selection(sweep, 0, store=None)
         if self._options.keeps_sample and self._chosen is not None:
-            selection.positions = self._chosen.positions
+            selection = self._chosen
+            selection.begin()
         self._in_process = InProcessSearch(self.workload, selection, self.known_bad)
         if self.crashes is not None and self._current is not None:
             self._in_process.record_crashes(self.crashes, self.prepared, self._ignore_before)

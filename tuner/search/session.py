@@ -1,6 +1,5 @@
 """A session is the client's side of the protocol. It sends one search's jobs, and collects the replies."""
 
-import functools
 import itertools
 import math
 import os
@@ -35,7 +34,7 @@ from tunepool.protocol.types import (
 )
 from tunepool.results import NoWorker, Trial
 from tunepool.runtime.host import env
-from tunepool.runtime.host.processes import POLL_SECONDS, import_path
+from tunepool.runtime.host.processes import POLL_SECONDS, cached_attribute, import_path
 from tunepool.runtime.output_names import path_of
 from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.payload.user_code import pack_noted
@@ -136,7 +135,7 @@ class Session:
             request = self._for_a_daemon(request)
             self._sync = StoreSync(self._store, ignore_before)
         began = time.time()
-        coordinator = self._pool.provider.coordinator_for(self._pool.devices)
+        coordinator = self._reach_coordinator()
         settled: set[int] = set()
         deaths_without_progress = 0
         while True:
@@ -147,6 +146,9 @@ class Session:
             settled |= self.trials.keys()
             coordinator = self._coordinator_after(coordinator, ending.how, deaths_without_progress)
             request = structs.replace(request, resumes=began)
+
+    def _reach_coordinator(self) -> Coordinator:
+        return self._pool.provider.coordinator_for(self._pool)
 
     def _coordinator_after(self, lost: Coordinator, ending: str, deaths_without_progress: int) -> Coordinator:
         """Return the coordinator with which to go on after losing one, or raise if that is no use."""
@@ -160,7 +162,7 @@ class Session:
             logger.warning("%s: the search goes on with a new connection, since %s", title, ending)
             return lost
         logger.warning("%s: the search goes on with a new pool, since %s", title, ending)
-        return self._pool.provider.coordinator_for(self._pool.devices)
+        return self._reach_coordinator()
 
     def _connect_and_run(self, coordinator: Coordinator, request: m.OpenSearch) -> m.SearchDone | _PoolDied:
         """Return the search's last message, or else how the pool died."""
@@ -265,7 +267,7 @@ class Session:
             wants_timeline=has_timeline,
         )
 
-    @functools.cached_property
+    @cached_attribute
     def _checking(self) -> Checking | None:
         check = self._prepared.check
         if check is None:

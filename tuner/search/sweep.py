@@ -1,6 +1,5 @@
 """The `Sweep` that all cases share, and each case's `Selection`, say which configs are tried."""
 
-import functools
 import itertools
 import random
 import threading
@@ -12,6 +11,7 @@ from typing import Any
 from tunepool.options import RANDOM, Options
 from tunepool.protocol.types import Outcome
 from tunepool.results import NoValidConfig, Trial, label
+from tunepool.runtime.host.processes import cached_attribute
 from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.search.strategy_runner import StrategyRunner
 from tunepool.store.records import ConfigSelection, SaveSelection, StoredResults
@@ -34,6 +34,7 @@ class Sweep:
         self.space = space
         self.policy = options.policy
         self.cases = cases
+        self.shared: dict[object, Any] = {}
         self.cancelled = threading.Event()
         self.is_by_majority = workload.check is not None and workload.check.reference is None
         self._baseline_config = options.baseline
@@ -100,7 +101,7 @@ class Sweep:
             return None
         return (self.policy.max_trials + (self.baseline is not None)) * self.cases
 
-    @functools.cached_property
+    @cached_attribute
     def strategy_id(self) -> str:
         """Return a hash of the strategy, the seed and the space, under which the strategy's choices are stored."""
         strategy = self.policy.strategy
@@ -122,7 +123,7 @@ class Sweep:
                     self._runner.tell(case, position, trial, stored=True)
             yield self._runner
 
-    @functools.cached_property
+    @cached_attribute
     def _runner(self) -> StrategyRunner:
         return StrategyRunner(
             self.policy,

@@ -15,6 +15,7 @@ from triton.runtime import Autotuner
 
 from tunepool.protocol.types import Outcome, Status
 from tunepool.results import FAILED_TIMING, NoValidConfig, is_failed_timing
+from tunepool.runtime.host.processes import cached_attribute
 from tunepool.runtime.payload.arguments import find_pointer_distance, find_raw_pointer, input_signature, leaves_of
 from tunepool.runtime.payload.entries import UserTimer
 from tunepool.runtime.timers import low_memory_do_bench
@@ -56,7 +57,7 @@ class AutotunerCall(CallingConvention):
         named = dict(zip(self.tuner.arg_names, self.args, strict=False)) | self.kwargs
         return {name: value for name, value in named.items() if name != "grid"}
 
-    @functools.cached_property
+    @cached_attribute
     def signature(self) -> str:
         """Return a hash of the inputs' sizes and indices, as they were before any hook ran on them."""
         return input_signature(self.inputs)

@@ -70,6 +70,7 @@ class Configs(Protocol):
 
     id: str  # it differs for each sweep
     space: "Space"
+    shared: dict[object, Any]  # a prepared workload keeps here what it makes once for all cases
 
     def config_at(self, position: int) -> Any: ...
 

@@ -178,9 +178,12 @@ class PreparedCallable(PreparedWorkload):
         build = self.workload.build
         if build is None:
             return None
-        if self.workload.stages_hook is not None:
-            build = functools.partial(self.workload.stages_hook.call_with, build)
-        return pack_for_build(build, "build")
+        if "build" not in self.configs.shared:
+            if self.workload.stages_hook is not None:
+                build = functools.partial(self.workload.stages_hook.call_with, build)
+            self.configs.shared["build"] = pack_for_build(build, "build")
+        packed: Blob = self.configs.shared["build"]
+        return packed
 
     def _name_args(self) -> dict[str, object]:
         args = self.workload.args
@@ -236,9 +239,12 @@ class _CallableLaunch(RecordedLaunch):
         prepared = self._prepared
         if prepared.packed_build is None:
             return ()
-        what = f"the config {prepared.configs.label_at(self._position)}"
-        request = pack_for_build((self._config, prepared.device.target), what)
-        return (Compile(self._build_id, Builder.PYTHON, prepared.packed_build, request),)
+        shared = prepared.configs.shared
+        if self._build_id not in shared:
+            what = f"the config {prepared.configs.label_at(self._position)}"
+            request = pack_for_build((self._config, prepared.device.target), what)
+            shared.setdefault(self._build_id, Compile(self._build_id, Builder.PYTHON, prepared.packed_build, request))
+        return (shared[self._build_id],)
 
     def description(self) -> tuple[str, Mapping[str, object]]:
         return source_of(self._prepared.workload.fn), {"config": self._config, "arguments": self._prepared.named_args}

@@ -21,6 +21,7 @@ from tunepool.protocol.errors import BadState, BadType
 from tunepool.protocol.types import Blob, Device, Outcome, Problem, Status, Target, digest, quantiles_ms
 from tunepool.results import NoValidConfig, Result, behind_the_winner, label
 from tunepool.runtime.check import Check
+from tunepool.runtime.host.processes import cached_attribute
 from tunepool.runtime.payload.arguments import find_raw_pointer, leaves_of
 from tunepool.runtime.payload.code import CannotSend
 from tunepool.runtime.payload.entries import Program, WorkloadPayload
@@ -249,7 +250,7 @@ class PreparedKernel(PreparedWorkload):
         self._recorder = workload.recorder(target)
         self._recorded: dict[int, RecordedKernel] = {}
 
-    @functools.cached_property
+    @cached_attribute
     def inputs(self) -> Exporter:
         holder = find_raw_pointer(leaves_of(self._arguments), on_gpu=self._target is not None)
         if holder is not None:
@@ -260,7 +261,7 @@ class PreparedKernel(PreparedWorkload):
         attributes = names_read_by((hooks, self.check, pre_run_hooks))
         return Exporter(self._arguments, lambda name: f"the argument {name}", attributes)
 
-    @functools.cached_property
+    @cached_attribute
     def payload(self) -> Blob:
         workload = self._workload
         inputs = self.inputs

@@ -11,6 +11,7 @@ from triton.runtime import KernelInterface
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from tunepool.protocol.types import Blob, Compile, Target
+from tunepool.runtime.host.processes import cached_attribute
 from tunepool.runtime.payload.entries import Runnable
 from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.triton.compile import (
@@ -45,7 +46,7 @@ class TritonWorkload(KernelWorkload):
             innermost = innermost.fn
         return str(innermost.__name__)
 
-    @property
+    @cached_attribute
     def kernel(self) -> Any:
         try:
             return innermost_kernel(self.fn)
@@ -54,7 +55,8 @@ class TritonWorkload(KernelWorkload):
 
     @property
     def arg_names(self) -> Sequence[str]:
-        return list(self.kernel.arg_names)
+        names: Sequence[str] = self.kernel.arg_names
+        return names
 
     @property
     def is_interpreted(self) -> bool:
@@ -107,7 +109,7 @@ class _SharedKernel:
     kernel: Any
     recorder: Recorder
 
-    @functools.cached_property
+    @cached_attribute
     def packed(self) -> Blob:
         return pack_kernel(self.kernel)
 

@@ -16,9 +16,9 @@ H100 = Target(90, 232_448)
 
 
 # The next three definitions are part of ids in `data/store_5f47eb7.zip`, so their names and code must not change.
-# PaperDriver is the fake driver. _Stowaway is a hook that travels with a kernel, and activates that driver in the
+# SimulatedDriver is the fake driver. _Stowaway is a hook that travels with a kernel, and activates that driver in the
 # worker that unpickles it.
-class PaperDriver(NamedGpu):
+class SimulatedDriver(NamedGpu):
     utils = types.SimpleNamespace(
         get_device_properties=lambda _: {"max_shared_mem": H100.shared_memory},
         load_binary=lambda name, cubin, *_: (name, cubin.index(b"\x7fELF"), 0, 0, 1024),
@@ -33,7 +33,7 @@ class PaperDriver(NamedGpu):
 def _in_the_worker():
     import time
 
-    triton.runtime.driver.set_active(PaperDriver(lambda metadata: time.sleep((metadata.num_warps - 1) ** 2 / 50)))
+    triton.runtime.driver.set_active(SimulatedDriver(lambda metadata: time.sleep((metadata.num_warps - 1) ** 2 / 50)))
     return lambda *_, **__: None
 
 
@@ -99,7 +99,7 @@ def plug_in(faulty_warps=None):
 
     event = types.SimpleNamespace(synchronize=synchronize)
     be_the_caller(setattr)
-    triton.runtime.driver.set_active(PaperDriver(launch))
+    triton.runtime.driver.set_active(SimulatedDriver(launch))
     triton.JITFunction._do_compile = None
     cuda_driver.synchronize = torch.cuda.synchronize = synchronize
     torch.cuda.current_stream = lambda: types.SimpleNamespace(record_event=lambda: event)

@@ -132,10 +132,10 @@ def install_driver(patch=setattr):
 
 def install_in_caller(patch=setattr):
     """Install the driver, and make this process tune its kernels for an H100 in the default pool."""
-    import paper_gpu
+    import simulated_gpu
 
     install_driver(patch)
-    paper_gpu.be_the_caller(patch)
+    simulated_gpu.be_the_caller(patch)
     patch(torch.cuda, "stream", lambda stream: contextlib.nullcontext())
     patch(torch.cuda, "mem_get_info", lambda: (0, 0))
 
@@ -145,4 +145,6 @@ class DriverInstaller:
 
     def __reduce__(self):
         # A compile worker has no torch, and needs no driver.
-        return exec, ("import sys\nif 'torch' in sys.modules: import paper_cutile; paper_cutile.install_driver()",)
+        return exec, (
+            "import sys\nif 'torch' in sys.modules: import simulated_cutile; simulated_cutile.install_driver()",
+        )
