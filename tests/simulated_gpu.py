@@ -15,10 +15,9 @@ from tunepool.runtime.triton.compile import NamedGpu
 H100 = Target(90, 232_448)
 
 
-# The next three definitions are part of ids in `data/store_5f47eb7.zip`, so their names and code must not change.
-# SimulatedDriver is the fake driver. _Stowaway is a hook that travels with a kernel, and activates that driver in the
-# worker that unpickles it.
 class SimulatedDriver(NamedGpu):
+    """This Triton driver loads real binaries, and reports each launch in place of making it."""
+
     utils = types.SimpleNamespace(
         get_device_properties=lambda _: {"max_shared_mem": H100.shared_memory},
         load_binary=lambda name, cubin, *_: (name, cubin.index(b"\x7fELF"), 0, 0, 1024),
@@ -37,7 +36,7 @@ def _in_the_worker():
     return lambda *_, **__: None
 
 
-class _Stowaway:
+class _DriverInstaller:
     """As a hook, it travels with the kernel."""
 
     def __call__(self, *_, **__):
@@ -50,7 +49,7 @@ class _Stowaway:
 def jit(fn):
     """Return a kernel that workers launch on the fake GPU, where fewer warps are faster."""
     kernel = triton.jit(fn)
-    kernel.add_pre_run_hook(_Stowaway())
+    kernel.add_pre_run_hook(_DriverInstaller())
     return kernel
 
 

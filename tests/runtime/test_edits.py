@@ -177,6 +177,7 @@ PyMODINIT_FUNC PyInit_native(void) { return PyModule_Create(&module); }
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.slow
 def test_a_rebuilt_extension_counts_however_it_is_reached(tmp_path):
     source = """
     import ctypes, pathlib, sys

@@ -103,7 +103,7 @@ def test_a_kill_at_any_moment_loses_nothing_and_blames_no_good_config(kill_round
     moment = rng.randint(1, rng.choice([30, 110, 300]))
     delay = rng.uniform(0, 0.2) ** 2
     targets_found = Doorbell(tmp_path, "found")
-    publish = ProblemStore.publish
+    publish = ProblemStore.save_winner_folder
     bell = Doorbell(tmp_path)
     steps = str(tmp_path / "steps")
     report = tmp_path / "report"
@@ -141,7 +141,7 @@ def test_a_kill_at_any_moment_loses_nothing_and_blames_no_good_config(kill_round
         report.unlink()
 
     with monkeypatch.context() as patch:
-        patch.setattr(ProblemStore, "publish", publish_after_the_test_has_found_its_targets)
+        patch.setattr(ProblemStore, "save_winner_folder", publish_after_the_test_has_found_its_targets)
         first = start_fork(client)
     worker = int(bell.wait())
     family = first.children(recursive=True)

@@ -243,7 +243,7 @@ def column_sums(x, parts, ROWS: tl.constexpr, BUG: tl.constexpr):
     tl.store(parts + tile * 32 + columns, total)
 
 
-@pytest.mark.parametrize("blank", [0.0, 7.0])
+@pytest.mark.parametrize("blank", [0.0, pytest.param(7.0, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("bug", ["drops", "shifts columns", "reverses tiles"])
 def test_partial_sums_follow_the_tile_and_are_still_judged(pool, device, blank, bug, caplog):
     tiles = (64, 4), (32, 4), (32, 2), (32, 1), (16, 4), (8, 4)
