@@ -29,7 +29,7 @@ import numpy
 import torch
 from triton import Config
 
-from tunepool.protocol.tags import tag_of
+from tunepool.protocol.tags import TAGS, tag_of
 from tunepool.protocol.types import digest
 from tunepool.runtime.payload.code import (
     LRU_CACHE_TYPE,
@@ -229,9 +229,12 @@ class _Walk:
 
 def _stored_name(definition: Any) -> tuple[str, str]:
     """Return the module and name by which a class or function counts. One of tunepool's own counts by its tag."""
-    tag = tag_of(definition)
+    module = definition.__module__
+    name = definition.__qualname__
+    # Every visited value comes through here for its type, so the usual case is one lookup.
+    tag = tag_of(definition) if "." in name else TAGS.get(f"{module}.{name}")
     if tag is None:
-        return definition.__module__, definition.__qualname__
+        return module, name
     module, name = tag.split(":")
     return f"tunepool.{module}", name
 
