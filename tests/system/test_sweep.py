@@ -431,6 +431,28 @@ def test_an_interrupt_ends_every_case_and_frees_the_pool(tmp_path):
     assert_the_sweep_has_ended(threads)
 
 
+def test_an_interrupt_that_is_delivered_to_another_thread_ends_the_sweep(tmp_path):
+    bell = Doorbell(tmp_path)
+
+    def ring_and_spin(config, case):
+        bell.ring()
+        spin()
+
+    def take_the_signal():
+        bell.wait()
+        signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)
+
+    threads = set(threading.enumerate())
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        threading.Thread(target=take_the_signal).start()
+        with pytest.raises(KeyboardInterrupt):
+            tunepool.sweep(ring_and_spin, [0], THREE_CASES, timeout=10 * PATIENCE)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert_the_sweep_has_ended(threads)
+
+
 @pytest.mark.slow
 def test_a_sweep_with_a_time_budget_survives_its_coordinator(tmp_path):
     def fn(config, case, journal=Journal(tmp_path), caller=os.getpid()):  # noqa: B008

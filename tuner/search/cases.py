@@ -13,6 +13,7 @@ from tunepool.pool.pool import handle_for
 from tunepool.protocol.errors import PoolKeepsDying
 from tunepool.protocol.types import Status
 from tunepool.results import NoValidConfig, NoWorker, Result, Trial, label
+from tunepool.runtime.host.processes import POLL_SECONDS
 from tunepool.search.search import Case, Search
 from tunepool.search.strategy_runner import CASES_AT_ONCE
 from tunepool.search.sweep import Sweep
@@ -68,7 +69,11 @@ def _run_on_threads(searches: dict[int, Search], sweep: Sweep) -> dict[int, Resu
         for thread in threads:
             thread.start()
         while len(results) < len(searches):
-            index, ending = endings.get()
+            try:
+                # A signal may be delivered to another thread. Python runs its handler only once this one wakes.
+                index, ending = endings.get(timeout=POLL_SECONDS)
+            except queue.Empty:
+                continue
             if isinstance(ending, BaseException):
                 raise ending
             results[index] = ending
