@@ -71,6 +71,7 @@ def announce_once(owner: object, name: str, cause: str) -> None:
 
 
 def refuse_if_strict(name: str, cause: str) -> None:
+    """Raise if TUNEPOOL_STRICT is set, which forbids tuning in this process."""
     if env.strict():
         raise BadState(f"cannot tune {name} in isolation, and TUNEPOOL_STRICT is set: {cause}")
 

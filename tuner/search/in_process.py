@@ -1,7 +1,7 @@
-"""If a launch cannot be isolated, its configs are timed in the caller's own process, on its own tensors.
+"""This module is the fallback search, which times configs in the caller's own process and on its own tensors.
 
-Ranks may depend on each other here, through a hook or a peer's addresses. So none waits for the store's lock, and none
-uses another's timings while that one runs.
+It is used when a launch cannot run in a worker. The ranks of a distributed program may then depend on each other,
+through a hook or a peer's addresses. So no rank waits for the store's lock, or uses the timings of one that still runs.
 """
 
 from dataclasses import replace
