@@ -29,7 +29,7 @@ from tunepool.protocol.types import (
     Versions,
 )
 
-VERSION = 6
+VERSION = 7
 TAG_FIELD = "type"
 HEARTBEAT_SECONDS = 0.25
 
@@ -70,7 +70,7 @@ class OpenSearch(Message, frozen=True, tag="OpenSearch"):
     since: float  # results that were stored before this time are ignored
     resumes: float | None  # when the search first began, if that was under a coordinator that has died
     published: tuple[str, ...]  # the trials whose winner's folder the client has
-    devices: tuple[str, ...]  # the ids of those to use; empty means all devices of the problem's model
+    devices: tuple[Device, ...]  # those that a private pool is to use; a daemon uses all of the problem's model
     environment: Environment
     program: Blob  # a pickled WorkloadPayload
     regions: tuple[Region, ...]

@@ -179,7 +179,7 @@ class SimulatedPool:
             since=0,
             resumes=None,
             published=tuple(stored.winners.values()),
-            devices=tuple(device.id for device in self.devices),
+            devices=tuple(self.devices),
             environment=Environment(owner or client, {}, {}, (), "/"),
             program=Blob(b""),
             regions=(),

@@ -74,7 +74,7 @@ def test_nesting_is_refused_by_its_limit(depth):
 @pytest.mark.parametrize(
     ("envelope", "words"),
     [
-        ([7, "Goodbye", {}], f"protocol 7, and this side speaks {VERSION}"),
+        ([99, "Goodbye", {}], f"protocol 99, and this side speaks {VERSION}"),
         ([VERSION, "Blob", {}], "unknown message type 'Blob'"),
         ([VERSION, "Release", {}], "missing required field `search`"),
         ([VERSION, "Release", {"search": 3}], "Expected `str`, got `int` - at `..search`"),

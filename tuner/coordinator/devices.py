@@ -46,7 +46,7 @@ def can_serve(group: WorkerGroup, search: ActiveSearch) -> bool:
     request = search.request
     if device is None or device.model != request.problem.model:
         return False
-    return not request.devices or device.id in request.devices
+    return not request.devices or device in request.devices
 
 
 @dataclass(frozen=True)

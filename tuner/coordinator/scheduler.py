@@ -81,6 +81,7 @@ class Scheduler:
         search = ActiveSearch(client, request, stored, self._effects, self.compiles.request, known_kernels)
         self.searches[request.search] = search
         self._devices.add_search(search)
+        self._add_requested_devices()
         for group in self.registry.groups:
             if group.out_of_service:
                 group.failed_starts = 0  # the cause may have passed
@@ -95,6 +96,7 @@ class Scheduler:
         elif isinstance(message, m.NodeJoined):
             self._validate_node(message)
             self.registry.add_node(peer, message)
+            self._add_requested_devices()
         elif isinstance(message, SearchMessage):
             self._from_client(message)
         else:  # a client's goodbye, or a late message from a worker or node that has been removed
@@ -231,6 +233,13 @@ class Scheduler:
         new_names = {f"{joined.name}/{device.id}" for device in joined.devices} - self.registry.devices.keys()
         if len(new_names) < len(joined.devices):
             raise ProtocolError("a node's name, and the ids of its devices, must be its own")
+
+    def _add_requested_devices(self) -> None:
+        """Give a private pool's node the devices that its searches name. Each rank of a job may see other GPUs."""
+        if self._config is None:
+            for node in self.registry.nodes.values():
+                for search in self.searches.values():
+                    self.registry.add_devices(node, search.request.devices)
 
     def _enforce_deadlines(self, read_up_to: float) -> None:
         self.registry.stop_overdue(read_up_to)

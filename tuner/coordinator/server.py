@@ -66,8 +66,7 @@ class Server:
                 busy = self.run_once(0 if busy else POLL_SECONDS)
                 if time.monotonic() - periodic_at > _PERIODIC_SECONDS:
                     periodic_at = time.monotonic()
-                    if self._config is not None:
-                        self._drop_disconnected_peers()
+                    self._drop_disconnected_peers()
                     for task in periodic:
                         task()
             self._perform(self._scheduler.shut_down())
@@ -206,10 +205,13 @@ class Server:
 
     def _drop_disconnected_peers(self) -> None:
         """Give up on the clients and nodes whose connections have ended. A worker's end is reported by its node."""
-        for peer in self._listener.peers:
-            if not self._scheduler.is_worker(peer) and not self._listener.is_connected(peer):
-                self._listener.disconnect(peer)
-                self._on_peer_lost(peer, "its connection has ended")
+        others = [peer for peer in self._listener.peers if not self._scheduler.is_worker(peer)]
+        gone = [peer for peer in others if not self._listener.is_connected(peer)]
+        if self._config is None and not all(map(self._listener.is_connected, self._scheduler.registry.nodes)):
+            return  # a private pool is replaced as a whole, and what is in flight must stay under suspicion
+        for peer in gone:
+            self._listener.disconnect(peer)
+            self._on_peer_lost(peer, "its connection has ended")
 
     def _on_peer_lost(self, peer: str, reason: str) -> None:
         self._admission.remove_client(peer)

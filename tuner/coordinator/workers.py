@@ -7,7 +7,7 @@ import enum
 import itertools
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from tunepool.coordinator.blame import WorkerFailure, diagnose_exit, diagnose_lost_node, diagnose_stall
@@ -273,13 +273,17 @@ class WorkerRegistry:
             group = WorkerGroup(node, node.name, device=None, capacity=joined.cores)
             self.compilers.append(group)
             node.groups.append(group)
-        for device in joined.devices:
-            name = f"{node.name}/{device.id}" if self.is_daemon else device.id
-            group = WorkerGroup(node, name, device, capacity=_WITH_ONE_STANDBY)
-            self.devices[name] = group
-            node.groups.append(group)
+        self.add_devices(node, joined.devices)
         self._effects.append(Send(peer, Welcome()))
         self._effects.append(Log(f"the node {node.name!a} has joined"))
+
+    def add_devices(self, node: Node, devices: Iterable[Device]) -> None:
+        """Give a node a group for each of these devices that it does not have yet."""
+        for device in devices:
+            name = f"{node.name}/{device.id}" if self.is_daemon else device.id
+            if name not in self.devices:
+                self.devices[name] = WorkerGroup(node, name, device, capacity=_WITH_ONE_STANDBY)
+                node.groups.append(self.devices[name])
 
     def on_heartbeat(self, node: Node) -> None:
         """Note that the node is alive. The time for which its heartbeats were missing counts against no worker."""

@@ -252,7 +252,7 @@ class Session:
             since=ignore_before,
             resumes=None,
             published=tuple(published),
-            devices=tuple(device.id for device in self._pool.devices),
+            devices=self._pool.devices,
             environment=environment,
             program=self._prepared.payload,
             regions=(),
