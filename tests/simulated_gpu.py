@@ -1,7 +1,10 @@
 """A fake H100: compiles and binaries are real, but the driver only reports what it is asked to launch."""
 
 import dataclasses
+import hashlib
+import os
 import types
+from pathlib import Path
 
 import torch
 import triton
@@ -15,18 +18,46 @@ from tunepool.runtime.triton.compile import NamedGpu
 H100 = Target(90, 232_448)
 
 
+def _load_binary(name, cubin, *_):
+    """Return what Triton's driver would, with the cubin itself as the handle of its function."""
+    assert cubin.startswith(b"\x7fELF")
+    return name, cubin, 0, 0, 1024
+
+
+def _note_launch(cubin):
+    """Save the cubin in the folder that SIMULATED_GPU_LAUNCHES names, if any, and add its name to the journal there."""
+    folder = os.environ.get("SIMULATED_GPU_LAUNCHES")
+    if folder:
+        file = Path(folder, hashlib.sha256(cubin).hexdigest())
+        if not file.exists():
+            file.write_bytes(cubin)
+        Journal(folder).add(file.name)
+
+
+def launches_in(folder):
+    """Return the cubin of each launch that was made while SIMULATED_GPU_LAUNCHES named this folder."""
+    return [Path(folder, name).read_bytes() for name in Journal(folder).read()]
+
+
 class SimulatedDriver(NamedGpu):
     """This Triton driver loads real binaries, and reports each launch in place of making it."""
 
     utils = types.SimpleNamespace(
         get_device_properties=lambda _: {"max_shared_mem": H100.shared_memory},
-        load_binary=lambda name, cubin, *_: (name, cubin.index(b"\x7fELF"), 0, 0, 1024),
+        load_binary=_load_binary,
         unload_module=lambda _: None,
     )
 
     def __init__(self, on_launch=None):
         super().__init__(H100)
-        self.launcher_cls = lambda source, metadata: lambda *_: on_launch(metadata)
+        self._on_launch = on_launch
+
+    def launcher_cls(self, source, metadata):
+        def launch(x, y, z, stream, cubin, *_):
+            _note_launch(cubin)
+            self._on_launch(metadata)
+
+        return launch
 
 
 def _in_the_worker():
