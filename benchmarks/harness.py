@@ -17,6 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -222,30 +223,44 @@ class DaemonKeys:
         }
 
 
-@contextmanager
-def daemon(node_devices: Sequence[str] = ()) -> Iterator[subprocess.Popen]:
-    """Run a daemon on loopback TCP as this process's default pool, and yield its coordinator's process.
+@dataclass(frozen=True)
+class Daemon:
+    """A Daemon is a running coordinator on loopback TCP."""
 
-    The daemon has one node if devices are given, and none otherwise.
-    """
-    exit_on_sigterm()
+    coordinator: subprocess.Popen
+    environment: Variables  # its own, which name its store
+    peer_variables: Variables  # those that lead a client to it
+
+
+@contextmanager
+def running_daemon(environment: Variables, node_devices: Sequence[str] = ()) -> Iterator[Daemon]:
+    """Run a daemon with these variables. It has one node if devices are given, and none otherwise."""
     with ExitStack() as stack:
         scratch = stack.enter_context(scratch_folder())
         keys = DaemonKeys(scratch)
 
-        serve = keys.serve_command("tcp://127.0.0.1:0")
         serve_log = scratch / "serve.log"
-        coordinator = stack.enter_context(_running(serve, empty_store_environment(scratch, "triton"), serve_log))
-        address = _wait_for_log(coordinator, serve_log, r"tcp://[\d.:]+")
+        coordinator = stack.enter_context(_running(keys.serve_command("tcp://127.0.0.1:0"), environment, serve_log))
+        peer_variables = keys.peer_variables(_wait_for_log(coordinator, serve_log, r"tcp://[\d.:]+"))
 
-        environment = empty_store_environment(scratch, "triton") | keys.peer_variables(address)
         if node_devices:
             node_log = scratch / "node.log"
             join = [*TUNEPOOL, "worker", "--devices", ",".join(node_devices)]
-            node = stack.enter_context(_running(join, environment, node_log))
+            node = stack.enter_context(_running(join, environment | peer_variables, node_log))
             _wait_for_log(node, node_log, "joined")
-        with using_environment(environment):
-            yield coordinator
+        yield Daemon(coordinator, environment, peer_variables)
+
+
+@contextmanager
+def daemon(node_devices: Sequence[str] = ()) -> Iterator[subprocess.Popen]:
+    """Run a daemon as this process's default pool, and yield its coordinator's process."""
+    exit_on_sigterm()
+    with (
+        scratch_folder() as scratch,
+        running_daemon(empty_store_environment(scratch, "triton"), node_devices) as running,
+        using_environment(empty_store_environment(scratch, "triton") | running.peer_variables),
+    ):
+        yield running.coordinator
 
 
 @contextmanager
@@ -280,6 +295,11 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
     for label, *figures in lines:
         cells = [label.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]
         print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def print_rows(rows: Sequence[dict[str, object]]) -> None:
+    """Print a table whose rows have their cells by their headings."""
+    print_table(list(rows[0]), [list(row.values()) for row in rows])
 
 
 if __name__ == "__main__":

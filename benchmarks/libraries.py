@@ -49,14 +49,18 @@ class Run:
 
 def run_op(scratch: Path, op: str, cache: str, with_tunepool: bool) -> Run:
     """Run the op in a new process. Runs with the same `cache` share binaries, and never a choice of config."""
+    python = [*TUNEPOOL, "run", "--", sys.executable] if with_tunepool else [sys.executable]
+    return run_job(scratch, op, python, fresh_environment(scratch, cache))
+
+
+def run_job(scratch: Path, op: str, python: list[str], environment: Variables) -> Run:
+    """Run the op in a new process, where `python` is the command that runs a script."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
     file = folder / "results.pt"
-    environment = fresh_environment(scratch, cache)
+    environment = dict(environment)
     environment["TUNEPOOL_STRICT"] = "1"  # a fallback fails the job
     environment["FLAGGEMS_CACHE_DIR"] = str(folder)  # FlagGems keeps its own choices there
-    command = [sys.executable, str(JOB), op, str(file)]
-    if with_tunepool:
-        command = [*TUNEPOOL, "run", "--", *command]
+    command = [*python, str(JOB), op, str(file)]
     began = time.perf_counter()
     process = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True)
     seconds = time.perf_counter() - began

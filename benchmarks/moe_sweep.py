@@ -5,6 +5,7 @@ Each part is a process of its own, which starts from empty caches and is timed f
 
 import argparse
 import math
+import os
 import random
 import statistics
 import sys
@@ -25,11 +26,14 @@ from harness import (
     Variables,
     argument_parser,
     describe_machine,
+    exit_on_sigterm,
     fresh_environment,
     load_figures,
+    print_rows,
     print_table,
     require_gpu,
     run_child,
+    running_daemon,
     save_figures,
     scratch_folder,
     tunepool_json,
@@ -46,11 +50,15 @@ CALLS_PER_SAMPLE = 10 if ON_GPU else 1
 WARM_UPS = 5 if ON_GPU else 0
 SAMPLES = 10 if ON_GPU else 1
 RETIMING_ROUNDS = 100 if ON_GPU else 1
+IDLE_SECONDS = 60
 
 
-def get_task(tiny: bool) -> moe.Task:
-    if not tiny:
+def get_task(size: str) -> moe.Task:
+    if size == "full":
         return moe.FULL
+    if size == "small":
+        axes = moe.AXES | {"BLOCK_SIZE_K": [64], "GROUP_SIZE_M": [1, 16], "num_stages": [2, 3]}
+        return moe.FULL._replace(batch_sizes=(16, 1024), space=tunepool.Space(axes, where=moe.is_plausible))
     # The interpreter takes its time for each program, so these configs have few.
     axes = {name: [value] for name, value in moe.BASELINE.items()} | {"BLOCK_SIZE_M": [16, 32, 64]}
     return moe.TINY._replace(batch_sizes=(1,), space=tunepool.Space(axes))
@@ -105,9 +113,9 @@ def warm_up() -> dict:
     return {}
 
 
-def serial_loop(tiny: bool, sample_size: int, seed: int) -> dict:
+def serial_loop(size: str, sample_size: int, seed: int) -> dict:
     """Return the seconds of each sampled config over all batch sizes. It is compiled only for the first of those."""
-    task = get_task(tiny)
+    task = get_task(size)
     others = [config for config in task.space if config != moe.BASELINE]
     sample = random.Random(seed).sample(others, min(sample_size, len(others)))
     # The baseline goes first and pays for what all configs share, which must not be scaled up.
@@ -128,9 +136,10 @@ def serial_loop(tiny: bool, sample_size: int, seed: int) -> dict:
     return {"totals": totals[1:], "first_calls": first_calls[1:], "left_out": len(others) - len(sample)}
 
 
-def sweep(tiny: bool, strategy: str, max_trials: int | None, seed: int, reports: str | None) -> dict:
-    with tunepool.Pool([POOL_DEVICE]):
-        results = moe.sweep(get_task(tiny), strategy=strategy, max_trials=max_trials, seed=seed)
+def sweep(size: str, strategy: str, max_trials: int | None, seed: int, reports: str | None) -> dict:
+    pool = tunepool.connect() if "TUNEPOOL_ADDRESS" in os.environ else tunepool.Pool([POOL_DEVICE])
+    with pool:
+        results = moe.sweep(get_task(size), strategy=strategy, max_trials=max_trials, seed=seed)
     errors = [result.error or "not verified" for result in results.values() if result.verified != "reference"]
     if errors:
         sys.exit("\n".join(errors))
@@ -138,6 +147,7 @@ def sweep(tiny: bool, strategy: str, max_trials: int | None, seed: int, reports:
         tunepool.export.to_html(results, Path(reports, f"{strategy}.html"))
     return {
         "winners": {tokens: result.best.config for tokens, result in results.items()},
+        "winner_us": {tokens: result.best.time_us for tokens, result in results.items()},
         "trials": sum(len(result.trials) for result in results.values()),
         "timed_here": sum(map(count_timed_here, results.values())),
     }
@@ -148,9 +158,9 @@ def count_timed_here(result: tunepool.Result) -> int:
     return len({each.subject for each in result.timeline if each.kind == "trial" and not each.failure})
 
 
-def retime_winners(tiny: bool, winners: dict[str, dict[str, dict]]) -> dict:
+def retime_winners(size: str, winners: dict[str, dict[str, dict]]) -> dict:
     """Sample the baseline and each strategy's winner in turn, and return their medians for each batch size."""
-    task = get_task(tiny)
+    task = get_task(size)
     rng = random.Random(0)
     medians = {}
     for tokens in task.batch_sizes:
@@ -176,7 +186,7 @@ def start_sweep(strategy: str, options: argparse.Namespace, environment: Variabl
     return Child(
         sweep,
         environment,
-        tiny=options.tiny,
+        size=options.size,
         strategy=strategy,
         max_trials=max_trials,
         seed=options.seed,
@@ -200,44 +210,65 @@ def kill_and_check_pool(child: Child) -> None:
         sys.exit(f"These processes outlived the sweep: {survivors}")
 
 
-def kill_and_resume(options: argparse.Namespace, environment: Variables) -> dict:
-    """Kill a sweep once half of its trials are stored, and run it again on the same store."""
-    task = get_task(options.tiny)
+def wait_until_idle(client_environment: Variables) -> None:
+    """Wait until the client's daemon has ended its searches, after which no trial is added to its store."""
+    deadline = time.monotonic() + IDLE_SECONDS
+    while tunepool_json(client_environment, "status")["searches"]:
+        if time.monotonic() > deadline:
+            sys.exit(f"The daemon still runs the sweep {IDLE_SECONDS} s after its client has ended.")
+
+
+def kill_and_resume(strategy: str, options: argparse.Namespace, environment: Variables, store: Variables) -> dict:
+    """Kill a sweep once half of its trials are stored, and run it again.
+
+    The sweep has the variables `environment`. Trials are counted in the store that the variables `store` name.
+    """
+    task = get_task(options.size)
     trials_per_case = len(list(task.space))
-    if options.resumed == "guided":
+    if strategy == "guided":
         trials_per_case = min(trials_per_case, options.max_trials)
     half = trials_per_case * len(task.batch_sizes) / 2
 
+    def count_final_trials() -> int:
+        if options.daemon:
+            wait_until_idle(environment)
+        return count_stored_trials(store)
+
     began = time.perf_counter()
-    with start_sweep(options.resumed, options, environment) as first:
-        while first.is_running() and count_stored_trials(environment) < half:
-            time.sleep(0.25)
+    with start_sweep(strategy, options, environment) as first:
+        while first.is_running() and count_stored_trials(store) < half:
+            time.sleep(0.05)
         killed_after = time.perf_counter() - began
         if first.is_running():
             kill_and_check_pool(first)
         elif first.process.returncode or not options.tiny:  # a tiny sweep can end between two looks at the store
             sys.exit(f"The sweep ended with status {first.process.returncode} before it could be killed.")
-    stored = count_stored_trials(environment)
+    stored = count_final_trials()
 
-    with start_sweep(options.resumed, options, environment) as second:
+    with start_sweep(strategy, options, environment) as second:
         figures = second.result()
-    timed_again = stored + figures["timed_here"] - count_stored_trials(environment)
-    return figures | {
-        "strategy": options.resumed,
-        "killed_after": killed_after,
-        "stored": stored,
-        "timed_again": timed_again,
-    }
+    timed_again = stored + figures["timed_here"] - count_final_trials()
+    return figures | {"killed_after": killed_after, "stored": stored, "timed_again": timed_again}
 
 
-def run_part(part: str, options: argparse.Namespace, figures: dict, environment: Variables) -> dict:
+def resume_from_empty_caches(strategy: str, options: argparse.Namespace, scratch: Path) -> dict:
+    environment = fresh_environment(scratch, f"resume-{strategy}")
+    if not options.daemon:
+        return kill_and_resume(strategy, options, environment, store=environment)
+    with running_daemon(fresh_environment(scratch, f"resume-{strategy}-node"), [POOL_DEVICE]) as daemon:
+        return kill_and_resume(strategy, options, environment | daemon.peer_variables, store=daemon.environment)
+
+
+def run_part(part: str, options: argparse.Namespace, figures: dict, scratch: Path) -> dict:
     if part == "resume":
-        return kill_and_resume(options, environment)
+        sweeps = {name: resume_from_empty_caches(name, options, scratch) for name in dict.fromkeys(options.resumed)}
+        return {"sweeps": sweeps, "pool": "a daemon" if options.daemon else "a private pool"}
+    environment = fresh_environment(scratch, part)
     if part == "serial":
-        return run_child(serial_loop, environment, tiny=options.tiny, sample_size=options.sample, seed=options.seed)
+        return run_child(serial_loop, environment, size=options.size, sample_size=options.sample, seed=options.seed)
     if part == "picks":
         winners = {strategy: figures[strategy]["winners"] for strategy in STRATEGIES}
-        return run_child(retime_winners, environment, tiny=options.tiny, winners=winners)
+        return run_child(retime_winners, environment, size=options.size, winners=winners)
     with start_sweep(part, options, environment) as child:
         return child.result()
 
@@ -284,15 +315,25 @@ def report_winners(figures: dict) -> None:
 
 
 def report_resume(resume: dict) -> None:
-    cells = {
-        "Resumed": resume["strategy"],
-        "Killed after": f"{resume['killed_after']:.1f} s",
-        "Trials stored by then": resume["stored"],
-        "The next process": f"{resume['process_seconds']:.1f} s",
-        "Trials that it timed": resume["timed_here"],
-        "Timed again": resume["timed_again"],
-    }
-    print_table(list(cells), [list(cells.values())])
+    sweeps = []
+    winners = []
+    for strategy, figures in resume["sweeps"].items():
+        sweeps.append(
+            {
+                "Resumed": strategy,
+                "Through": resume["pool"],
+                "Killed after": f"{figures['killed_after']:.1f} s",
+                "Trials stored by then": figures["stored"],
+                "The next process": f"{figures['process_seconds']:.1f} s",
+                "Trials that it timed": figures["timed_here"],
+                "Timed again": figures["timed_again"],
+            }
+        )
+        for tokens, config in figures["winners"].items():
+            time_us = figures["winner_us"][tokens]
+            winners.append({"Resumed winner": strategy, "Batch size": tokens, "Time": f"{time_us:.1f} us", **config})
+    print_rows(sweeps)
+    print_rows(winners)
 
 
 def report(figures: dict, task: moe.Task) -> None:
@@ -312,15 +353,21 @@ def main() -> None:
     parser.add_argument("--reports", type=Path, help="a folder for each sweep's HTML report, whose writing is timed")
     parser.add_argument("--sample", type=int, default=60, help="how many configs the serial loop tries")
     parser.add_argument("--max-trials", type=int, default=100, help="guided's budget for each batch size")
-    parser.add_argument("--resumed", choices=STRATEGIES, default="exhaustive", help="the sweep that is killed")
+    parser.add_argument("--resumed", nargs="+", choices=STRATEGIES, default=["exhaustive"], help="the sweeps to kill")
+    parser.add_argument("--daemon", action="store_true", help="run the sweeps that are killed through a daemon")
+    parser.add_argument("--small", action="store_true", help="sweep a tenth of the space on two batch sizes")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     if options.sample < 2:
         parser.error("--sample must be at least 2")
+    options.size = "small" if options.small else "full"
+    if options.tiny:
+        options.size = "tiny"
     figures = load_figures(options.figures)
     if "picks" in options.only and not {*STRATEGIES} <= {*figures, *options.only}:
         parser.error("picks needs the figures of exhaustive and guided: run them too, or give their --figures")
     require_gpu(options.tiny)
+    exit_on_sigterm()
     if options.reports:
         options.reports.mkdir(parents=True, exist_ok=True)
 
@@ -329,12 +376,14 @@ def main() -> None:
         if "resume" not in options.only:
             run_child(warm_up, fresh_environment(scratch, "warm-up"))
         for part in sorted(set(options.only), key=PARTS.index):
-            figures[part] = run_part(part, options, figures, fresh_environment(scratch, part))
+            figures[part] = run_part(part, options, figures, scratch)
             figures[part]["machine"] = describe_machine()
             if part in STRATEGIES:
                 figures.pop("picks", None)  # those times were of an earlier run's winners
             save_figures(options.figures, figures)
-    report(figures, get_task(options.tiny))
+    report(figures, get_task(options.size))
+    if "resume" in options.only and any(each["timed_again"] for each in figures["resume"]["sweeps"].values()):
+        sys.exit("A resumed sweep has not timed exactly the trials that its store lacked.")
 
 
 if __name__ == "__main__":

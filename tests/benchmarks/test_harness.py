@@ -14,6 +14,7 @@ SUPPORT_MODULES = {
     "faults",
     "harness",
     "library_job",
+    "other_environment",
     "searches",
     "soak_client",
     "stand_in_library",

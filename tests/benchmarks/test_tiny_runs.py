@@ -19,6 +19,17 @@ def test_checks_catch_each_bug_of_one_op():
     assert column(table, "Sound variants rejected") == ["0 of 2"] * 2
 
 
+def test_daemon_gives_a_client_in_another_environment_a_private_pools_results(device, unshare):
+    tables = run_tiny("daemon")
+    (times,) = tables["Op"]
+    assert min(number(times[name]) for name in ("Private pool", "Daemon", "Ratio")) > 0
+    (results,) = tables["Against the first private pool"]
+    assert results["Outcome"] == "passed"
+    assert results["Same status"] == "2 of 2"
+    assert results["Verified"] == "1 of 1"
+    assert results["Largest difference"] == "0.00% in 2 tensors"
+
+
 def test_growth_multiplies_one_size():
     (row,) = run_tiny("growth", "--only", "configs", "--times", 2)["Configs"]
     assert [row["Configs"], row["Cases"], row["Arguments"]] == ["4", "2", "1 MiB"]
@@ -68,6 +79,15 @@ def test_moe_sweep_runs_every_part(device):
     (resumed,) = tables["Resumed"]
     assert number(resumed["Trials stored by then"]) >= 2
     assert resumed["Timed again"] == "0"
+
+
+def test_moe_sweep_resumes_through_a_daemon(device):
+    tables = run_tiny("moe_sweep", "--only", "resume", "--daemon", "--resumed", "guided")
+    (resumed,) = tables["Resumed"]
+    assert resumed["Through"] == "a daemon"
+    assert number(resumed["Trials stored by then"]) >= 2
+    assert resumed["Timed again"] == "0"
+    assert column(tables["Resumed winner"], "Batch size") == ["1"]
 
 
 def test_neighbours_compares_both_periods_with_the_first(device):
