@@ -55,7 +55,7 @@ def tune_on_ray():
     import ray
 
     cluster = ray.init(num_cpus=2, num_gpus=1, include_dashboard=False, object_store_memory=100 << 20)
-    with tunepool.Pool(ray_address=cluster["gcs_address"]) as pool:
+    with tunepool.Pool(ray_address=cluster.address_info["gcs_address"]) as pool:
         kernel = tuned(pool, [CRASHER, *blocks(256, 512, 1024)])
         assert launch_on_zeros(kernel, "cuda") == [1]
         assert failed(kernel) == [CRASHER]
