@@ -26,7 +26,7 @@ class CoordinatorStartup(Startup):
 
     module: ClassVar[str] = "tunepool.coordinator"
 
-    owner: int  # the pid of the client; the pool ends when that process does
+    owner: int  # the pid of the client, or of its job's supervisor; the pool ends when that process does
     address: str
     home: str  # the folder of the store
     handover: str  # where the coordinator keeps the journal from which a successor resumes
@@ -44,6 +44,19 @@ class NodeStartup(Startup):
     cores: int | None = None  # None means all usable cores
     growth_mib: int = WORKER_GROWTH_MIB  # a worker whose memory grows by more is replaced
     folder: str | None = None  # the owner's temporary folder, which the node removes if it outlives the owner
+
+
+@dataclass(frozen=True)
+class JobSupervisorStartup(Startup):
+    """The first process under `tunepool run` that needs a pool starts the supervisor of the job's pool with these."""
+
+    module: ClassVar[str] = "tunepool.pool.job_supervisor"
+
+    devices: tuple[Device, ...]  # the pool adds any others that a search names
+    home: str  # the folder of the store
+    cores: tuple[int, ...]  # those that the whole job may use
+    path: tuple[str, ...]  # the import path of the pool's programs
+    temporary_folder: str  # where the pool's private folder is made
 
 
 @dataclass(frozen=True)

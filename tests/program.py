@@ -34,7 +34,7 @@ def main(index=0, unused_index=0):
     kernel = tunepool.autotune(configs, key=[])(triton.jit(work))
     x = torch.zeros(1, device=DEVICE)
     kernel[(1,)](x, torch.tensor([index, unused_index], device=DEVICE))
-    pool = "pool" if psutil.Process().children() else "no pool"
+    pool = "pool" if psutil.Process().children() or tunepool.pool.job._sockets else "no pool"
     os.write(1, f"{kernel.best_config.kwargs['NAME']}, {x.item():g}, {pool}\\n".encode())
 """
 

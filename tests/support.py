@@ -128,6 +128,12 @@ def tunepool_run(*command, stdin="", **options):
     return process.returncode, output, errors
 
 
+def torchrun(ranks):
+    """Return the command that runs a script as so many ranks, which meet over loopback."""
+    rendezvous = ("--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0")
+    return sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous
+
+
 def tunepool_command(home, *arguments, status=0):
     """Run a `tunepool` command in this process, on the store `home`, and return what it prints.
 

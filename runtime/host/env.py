@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
 from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import Versions
@@ -22,6 +23,10 @@ _IN_WORKER = "_TUNEPOOL_IN_WORKER"  # its value is the worker's scratch folder
 _STARTUP = "_TUNEPOOL_STARTUP"
 _FAULT_REPORT = "_TUNEPOOL_FAULT_REPORT"
 _FIRST_LAUNCHED_AT = "_TUNEPOOL_FIRST_LAUNCHED_AT"
+_JOB = "_TUNEPOOL_JOB"
+
+# The loader, Python, torch's allocator and the CUDA driver read these variables before a worker adopts a client's.
+_READ_AT_START = ("LD_", "PYTHON", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_MPS_")
 
 # Variables with these prefixes or names are the compiler's settings.
 _COMPILER_PREFIXES = (
@@ -174,6 +179,35 @@ def with_python_path(folder: Path) -> dict[str, str]:
     if others == [""]:  # an empty entry would add the working folder
         others = []
     return {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), *others])}
+
+
+class RunCommand(NamedTuple):
+    """A RunCommand describes one `tunepool run` command, whose processes are a job and share a pool on each host."""
+
+    id: str
+    host: str  # a digest of the host's name
+    cores: tuple[int, ...]  # those of that host on which the command was allowed to run
+
+
+def for_job(command: RunCommand) -> dict[str, str]:
+    """Return the variables that make a process part of this command's job."""
+    # Launchers such as DeepSpeed's pass variables on through a shell, so the value has no spaces or quotes.
+    return {_JOB: f"{command.id}:{command.host}:{','.join(map(str, command.cores))}"}
+
+
+def run_command() -> RunCommand | None:
+    """Return the `tunepool run` command under which this process runs, if any."""
+    described = os.environ.get(_JOB)
+    if not described:
+        return None
+    job, host, cores = described.split(":")
+    return RunCommand(job, host, tuple(map(int, cores.split(","))))
+
+
+def read_at_start() -> dict[str, str]:
+    """Return the variables that take effect when a pool starts, and that its workers cannot adopt from a client."""
+    variables = os.environ.items()
+    return {name: value for name, value in variables if name.startswith(_READ_AT_START) and name != "PYTHONPATH"}
 
 
 def for_attempt(checkpoint: Path, report: Path, first_launched: float | None) -> dict[str, str]:

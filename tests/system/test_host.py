@@ -83,7 +83,7 @@ def test_a_cleaned_temporary_folder_leads_to_a_new_pool(tmp_path_factory, monkey
     [
         (0, "FROZEN_SECONDS", "coordinator has been frozen"),
         pytest.param(1, "FROZEN_SECONDS", "node has been frozen", marks=pytest.mark.slow),
-        pytest.param(0, "_SILENT_SECONDS", "coordinator has not run", marks=pytest.mark.slow),
+        pytest.param(0, "SILENT_SECONDS", "coordinator has not run", marks=pytest.mark.slow),
     ],
 )
 def test_a_frozen_coordinator_or_node_leads_to_a_new_pool(monkeypatch, caplog, role, limit, words):

@@ -11,7 +11,7 @@ from triton.runtime import Autotuner
 
 import tunepool
 from kernels import CRASHER, SIZE, add_one, blocks, failed, grid, launch_on_zeros, tuned
-from support import FAR, Doorbell, Journal, start_tunepool_run, tunepool_run
+from support import FAR, Doorbell, Journal, start_tunepool_run, torchrun, tunepool_run
 
 
 def make_autotuner(kind, configs=None, reset_to_zero=None):
@@ -149,10 +149,7 @@ def test_run_protects_every_rank_of_an_unedited_program(device, tmp_path):
     os.write(1, f"rank {{os.environ['RANK']}}: {{x.item()}}\\n".encode())
     """
     (tmp_path / "train.py").write_text(textwrap.dedent(source))
-    torchrun = (sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1")
-    status, output, errors = tunepool_run(
-        "--", *torchrun, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "train.py", cwd=tmp_path
-    )
+    status, output, errors = tunepool_run("--", *torchrun(2), "train.py", cwd=tmp_path)
     assert status == 0, errors
     assert sorted(output.splitlines()) == ["rank 0: 2.0", "rank 1: 2.0"], errors
     assert "1 x crashed" in errors or "stored result" in errors

@@ -1,15 +1,17 @@
 """The command `tunepool run` starts a program whose Triton autotuners search through tunepool.
 
-It puts `boot/sitecustomize.py` on the program's path. With --checkpoint-dir it also supervises the program, and
-launches it again after a config has faulted in it.
+It puts `boot/sitecustomize.py` on the program's path, and gives its processes an id by which they share a pool. With
+--checkpoint-dir it also supervises the program, and launches it again after a config has faulted in it.
 """
 
 import os
 import resource
 import signal
+import socket
 import subprocess
 import tempfile
 import time
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, NoReturn
@@ -18,6 +20,7 @@ import typer
 
 from tunepool.cli.output import USAGE_ERROR, exit_on_store_error, fail, warn
 from tunepool.protocol.errors import BadValue
+from tunepool.protocol.types import digest
 from tunepool.runtime.host import env
 from tunepool.runtime.host.processes import FAULT_SIGNALS, describe_exit, die_with_parent
 from tunepool.store import journal
@@ -55,6 +58,8 @@ def run(
     if max_attempts is not None and checkpoint_dir is None:
         fail("--max-attempts needs --checkpoint-dir: without that, nothing is launched again", USAGE_ERROR)
     environment = env.with_python_path(Path(__file__).absolute().with_name("boot"))
+    cores = tuple(sorted(os.sched_getaffinity(0)))
+    environment |= env.for_job(env.RunCommand(uuid.uuid4().hex, digest(socket.gethostname()), cores))
     settings = settings_file or env.settings_file()
     if settings:
         settings_path = Path(settings).expanduser().absolute()

@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from tunepool.pool.base import PoolHandle, PoolProvider
+from tunepool.pool.base import Coordinator, PoolHandle, PoolProvider
 from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.errors import BadState, BadValue
 from tunepool.protocol.startup import CoordinatorStartup, NodeStartup, Startup
@@ -35,7 +35,7 @@ from tunepool.runtime.host.processes import (
 )
 
 _STOP_SECONDS = 30
-_SILENT_SECONDS = 60  # longer than a coordinator waits for a locked store
+SILENT_SECONDS = 60  # longer than a coordinator waits for a locked store
 _LAST_OUTPUT_CHARACTERS = 2000
 
 
@@ -173,7 +173,7 @@ class ProcessGroup:
             returncode = process.poll()
             if returncode is not None:
                 return f"the pool's {role} {describe_exit(returncode)}\n{self.last_output(role)}".strip()
-            if self._frozen[role].seconds(_is_stopped(process)) > FROZEN_SECONDS:
+            if self._frozen[role].seconds(is_stopped(process.pid)) > FROZEN_SECONDS:
                 return f"the pool's {role} has been frozen for {FROZEN_SECONDS} s"
         return None
 
@@ -227,26 +227,33 @@ class PrivatePoolProcesses(ProcessGroup):
         return Connection(self._endpoint, name)
 
     def _diagnose(self) -> str | None:
+        trouble = self._diagnose_silence() or super()._diagnose()
+        if trouble is not None and self.is_ours:
+            # Before any client hears of it: a coordinator that sees a client leave forgets what is in flight.
+            self._processes["coordinator"].kill()
+        return trouble
+
+    def _diagnose_silence(self) -> str | None:
         # The coordinator touches its socket's file as long as its loop runs.
         before = self._touched_at
         with contextlib.suppress(FileNotFoundError):  # the coordinator is starting, or will end for that reason
             self._touched_at = self.socket.stat().st_mtime_ns
-        if before is not None and self._silence.seconds(self._touched_at == before) > _SILENT_SECONDS:
-            return f"the pool's coordinator has not run for {_SILENT_SECONDS} s"
-        return super()._diagnose()
+        if before is not None and self._silence.seconds(self._touched_at == before) > SILENT_SECONDS:
+            return f"the pool's coordinator has not run for {SILENT_SECONDS} s"
+        return None
 
     def _hand_over(self, destination: str) -> None:
         if self.is_ours:
-            self._processes["coordinator"].kill()  # at an orderly end it would forget what is in flight
             self._end()
             with contextlib.suppress(FileNotFoundError):  # it had nothing to leave
                 shutil.move(self._handover, destination)
         self._clean_up()
 
 
-def _is_stopped(process: "subprocess.Popen[bytes]") -> bool:
-    with contextlib.suppress(psutil.NoSuchProcess):  # another thread has just reaped it
-        return psutil.Process(process.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+def is_stopped(pid: int) -> bool:
+    """Return whether a signal or a debugger has stopped the process."""
+    with contextlib.suppress(psutil.NoSuchProcess):  # it has just been reaped
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
     return False
 
 
@@ -267,15 +274,19 @@ class PrivatePoolProvider(PoolProvider):
         self._closed = False
         self._running: PrivatePoolProcesses | None = None
 
-    def start(self) -> PrivatePoolProcesses:
+    def start(self) -> Coordinator:
         with self._lock:
             if self._closed:
                 raise BadState("this pool is closed")
-            if self._running is None or not self._running.is_ours or self._running.trouble() is not None:
-                if any(device.target is not None for device in self._devices):
-                    cuda_driver.warn_if_under_mps()
-                self._running = PrivatePoolProcesses(self._devices, self._home, predecessor=self._running)
-            return self._running
+            if any(device.target is not None for device in self._devices):
+                cuda_driver.warn_if_under_mps()
+            return self._running_pool()
+
+    def _running_pool(self) -> Coordinator:
+        """Return the pool, after starting it if there is none or it has died."""
+        if self._running is None or not self._running.is_ours or self._running.trouble() is not None:
+            self._running = PrivatePoolProcesses(self._devices, self._home, predecessor=self._running)
+        return self._running
 
     def handle(self, model: str | None) -> PoolHandle:
         devices = self._devices
@@ -287,7 +298,7 @@ class PrivatePoolProvider(PoolProvider):
                 devices = of_one_model(devices, model)[:1]
         return PoolHandle(self, PoolKind.PRIVATE, of_one_model(devices, model), self._home)
 
-    def coordinator_for(self, handle: PoolHandle) -> PrivatePoolProcesses:
+    def coordinator_for(self, handle: PoolHandle) -> Coordinator:
         return self.start()
 
     def close(self) -> None:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from tunepool.pool.base import PoolHandle, PoolProvider
+from tunepool.pool.job import JobPoolProvider
 from tunepool.pool.local import PrivatePoolProvider
 from tunepool.pool.ray import RayProvider, ray_request
 from tunepool.pool.remote import PATIENCE, DaemonProvider
@@ -72,10 +73,13 @@ class _LazyPool(Pool):
 
     def __init__(self, endpoint: Endpoint | None, patience: float = PATIENCE) -> None:
         self._begin()
-        if endpoint is None:
-            self._provider = PrivatePoolProvider(env.devices(), self._home)
-        else:
+        job = env.run_command()
+        if endpoint is not None:
             self._provider = DaemonProvider(endpoint, self._home, patience)
+        elif job is not None:
+            self._provider = JobPoolProvider(job, env.devices(), self._home)
+        else:
+            self._provider = PrivatePoolProvider(env.devices(), self._home)
 
 
 def connect(
