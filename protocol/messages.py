@@ -222,6 +222,7 @@ class NodeJoined(Message, frozen=True, tag="NodeJoined"):
     cores: int
     versions: Versions
     name: str  # a node takes a new name for each connection
+    host: str = ""  # processes that see the same files have the same id
 
 
 class Welcome(Message, frozen=True, tag="Welcome"):
@@ -230,6 +231,18 @@ class Welcome(Message, frozen=True, tag="Welcome"):
 
 class Heartbeat(Message, frozen=True, tag="Heartbeat"):
     """A node tells the coordinator that it is alive, every `HEARTBEAT_SECONDS`."""
+
+
+class AskPackages(Message, frozen=True, tag="AskPackages"):
+    """The coordinator asks a node for its versions of the packages that a search needs, by their import names."""
+
+    packages: tuple[str, ...]
+
+
+class PackageVersions(Message, frozen=True, tag="PackageVersions"):
+    """A node answers `AskPackages`."""
+
+    versions: dict[str, str | None]  # None for a package that it lacks
 
 
 class NodeLeaving(Message, frozen=True, tag="NodeLeaving"):

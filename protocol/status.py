@@ -14,6 +14,7 @@ class NodeStatus:
     cores: int
     restarts: int  # how often its compile workers were restarted
     silent_seconds: float  # since the coordinator last heard from it
+    host: str  # processes that see the same files have the same id
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Totals:
 
 @dataclass(frozen=True)
 class CoordinatorInfo:
-    """An About describes the coordinator's own process."""
+    """A CoordinatorInfo describes the coordinator's own process."""
 
     versions: Versions
     addresses: tuple[str, ...]

@@ -1,10 +1,11 @@
 """These are the values that messages carry."""
 
+import dataclasses
 import enum
 import hashlib
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from msgspec import Struct, field
 from msgspec.structs import force_setattr
@@ -16,6 +17,7 @@ ABSENT = "absent"  # the reference leaves this output, such as a gradient, and t
 GROUP_SEPARATOR = "/"  # groups whose names are the same up to this character were made by one worker
 
 CUT_SHORT = "..."  # this ends a job's label that does not show all of its config
+UNKNOWN_VERSION = "of an unknown version"  # a package that states none; it is taken to match any
 ALLOCATORS_ALIGNMENT = 512  # torch aligns GPU allocations to this many bytes, and a config may rely on that
 
 # A set of an output's cells, as ascending pairs of flat indices: the first of each run, and the one after its last.
@@ -130,9 +132,21 @@ class Environment:
     client: str
     settings: dict[str, str]  # the compiler's environment variables
     variables: dict[str, str]  # all other variables; for a daemon, only those that the client has chosen
-    path: tuple[str, ...]  # the client's `sys.path`
-    folder: str  # the client's working folder
-    modules: Blob | None = None  # for a daemon, the source of the user's own modules that the code imports
+    path: tuple[str, ...]  # the client's `sys.path`; empty for a worker on another host
+    folder: str  # the client's working folder; empty for a worker on another host
+
+    # Only a daemon's client sets the rest.
+    modules: Blob | None = None  # the source of the user's own modules that the code imports
+    files: dict[str, Blob] = dataclasses.field(default_factory=dict)  # those that Triton's compiler may read, by alias
+    packages: dict[str, str] = dataclasses.field(default_factory=dict)  # the versions that a node needs, by import name
+    host: str = ""  # the id of the host on which `path` and `folder` hold
+
+    def without_paths(self) -> "Environment":
+        return replace(self, path=(), folder="", host="")
+
+    def on_host(self, host: str) -> "Environment":
+        """Return the environment as a worker on the host with this id gets it."""
+        return self if self.host in ("", host) else self.without_paths()
 
 
 @dataclass(frozen=True)
@@ -180,6 +194,7 @@ class Compile:
     builder: Builder
     code: Blob  # the kernel or the `build` function
     request: Blob  # the specialization, or the config and the target
+    files: dict[str, Blob] = dataclasses.field(default_factory=dict)  # those that its options name, by alias
 
 
 @dataclass(frozen=True)

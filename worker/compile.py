@@ -12,6 +12,7 @@ from tunepool.runtime.host import env
 from tunepool.runtime.host.processes import is_crash
 from tunepool.runtime.payload.code import CannotSend
 from tunepool.runtime.triton import compile as triton_compile
+from tunepool.runtime.triton import compiler_files
 from tunepool.worker import errors
 from tunepool.worker.loop import WorkerLoop
 from tunepool.worker.spec import SharedState, WorkerSpec
@@ -44,6 +45,7 @@ def run(spec: WorkerSpec, state: SharedState) -> NoReturn:
 def _build(request: Build, loop: WorkerLoop) -> Message:
     task = request.compile
     loop.adopt(request.environment)
+    compiler_files.receive(task.files)
     if task.builder is Builder.TRITON:
         env.tune_compilers_malloc()
     try:

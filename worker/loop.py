@@ -22,7 +22,7 @@ from tunepool.protocol.messages import (
     Run,
 )
 from tunepool.protocol.transport import Connection
-from tunepool.protocol.types import Environment
+from tunepool.protocol.types import Blob, Environment
 from tunepool.runtime.host import env
 from tunepool.runtime.host.files import own_folder
 from tunepool.runtime.host.processes import INTERNAL_ERROR
@@ -85,7 +85,9 @@ class WorkerLoop:
         self._connection = Connection(spec.endpoint, spec.name)
         self._stderr = os.dup(sys.stderr.fileno())  # the code being tuned may close or replace the stream
         self._growth_bytes = spec.growth_bytes
-        self._host_variables = {} if spec.endpoint.private else env.host_variables()
+        self._is_private = spec.endpoint.private
+        self._host_variables = {} if self._is_private else env.host_variables()
+        self._compiler_files: dict[str, Blob] = {}  # by alias
         self._lock = DeviceLock(spec.locks)
         self._modules_at_start = set(sys.modules)
         self._needs_restart = False
@@ -133,15 +135,25 @@ class WorkerLoop:
         env.adopt(self._host_variables | environment.variables | environment.settings)
         if environment.modules is not None:
             sent_modules.use(environment.modules)
-        sys.path[:] = dict.fromkeys([*environment.path, *sys.path])
+        if self._is_private:
+            sys.path[:] = dict.fromkeys([*environment.path, *sys.path])
+        else:  # the node's own packages come first, since those were compared with the client's
+            sys.path[:] = dict.fromkeys([*sys.path, *environment.path])
         if os.path.isdir(environment.folder) and os.access(environment.folder, os.X_OK):
             os.chdir(environment.folder)
+        self._compiler_files |= environment.files
+        self.set_up_triton()
+
+    def set_up_triton(self) -> None:
+        """Give Triton the client's settings and files, if it is imported. A cpu worker may import it only later."""
         triton = sys.modules.get("triton")
         if triton is not None:
+            from tunepool.runtime.triton import compiler_files
             from tunepool.runtime.triton.compile import adopt_ptxas_options
 
             triton.knobs.refresh_knobs()
             adopt_ptxas_options()
+            compiler_files.receive(self._compiler_files)
 
     def request_restart(self) -> None:
         """Ask to be replaced once the present request is answered."""

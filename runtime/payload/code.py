@@ -12,6 +12,7 @@ import io
 import linecache
 import marshal
 import os
+import pathlib
 import pickle
 import sys
 import threading
@@ -19,12 +20,13 @@ import types
 import weakref
 from collections.abc import Callable, Container
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
 from tunepool.protocol.types import Blob
 from tunepool.runtime.payload.user_code import (
+    imported_names,
     is_installed,
     is_local,
     is_local_function,
@@ -49,6 +51,43 @@ def module_contents(module: types.ModuleType) -> dict[str, Any]:
     return {name: value for name, value in vars(module).items() if not name.startswith("__") or name == "__file__"}
 
 
+class PickledFunction(NamedTuple):
+    """A PickledFunction describes a function that a pickle holds by value, without keeping its globals alive."""
+
+    id: int
+    code: types.CodeType
+    package: str | None
+
+
+@dataclass
+class References:
+    """References are what a pickle needs from the host that loads it, as far as its pickler has seen."""
+
+    modules: set[str] = dataclasses.field(default_factory=set)  # those that unpickling imports
+    functions: list[PickledFunction] = dataclasses.field(default_factory=list)
+    names: set[str] = dataclasses.field(default_factory=set)  # the globals and attributes that its code names
+    # A module travels whole, with functions that may never run. These are its members' names, by their ids.
+    member_names: dict[int, str] = dataclasses.field(default_factory=dict)
+    paths: set[str] = dataclasses.field(default_factory=set)  # those of its `pathlib` objects
+
+    def imports(self) -> set[str]:
+        """Return the modules that its functions import in their bodies, but for functions that nothing names."""
+        imports: set[str] = set()
+        for function in self.functions:
+            name = self.member_names.get(function.id)
+            if name is None or name in self.names:
+                imports.update(imported_names(function.code, function.package))
+        return imports
+
+
+class Pickled(Blob):
+    """A Pickled is a blob that a CodePickler has made. Only its bytes travel."""
+
+    def __init__(self, data: bytes, references: References) -> None:
+        super().__init__(data)
+        self.references = references
+
+
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """A CodePickler pickles the user's own functions, classes, modules, kernels and operators by value.
 
@@ -60,6 +99,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._with_text = with_text
         super().__init__(self._stream, protocol=pickle.HIGHEST_PROTOCOL)
         self._names_in_code: set[str] = set()
+        self._references = References()
         self._texts: dict[str, str] = {}  # by file; reusing the same object has it pickled only once
         self._names_kept: frozenset[str] | None = None  # the attributes of the user's modules to keep; None keeps all
         self._being_reduced: object = None  # if pickling fails, this is the object to blame
@@ -90,11 +130,25 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._stream.seek(0)
         self._stream.truncate()
         self.clear_memo()
+        self._references = References(names=self._names_in_code)
         self.dump(value)
-        return Blob(self._stream.getvalue())
+        return Pickled(self._stream.getvalue(), self._references)
 
     def reducer_override(self, value: Any) -> Any:
         self._being_reduced = value
+        reduced = self._reduce(value)
+        if isinstance(value, pathlib.PurePath):
+            self._references.paths.add(str(value))
+        elif reduced is NotImplemented:  # pickle goes on to name the value or its class
+            self._references.modules.add(str(getattr(value, "__module__", "builtins")))
+        elif isinstance(value, types.FunctionType):
+            function = PickledFunction(id(value), value.__code__, value.__globals__.get("__package__"))
+            self._references.functions.append(function)
+        elif reduced[0] in (importlib.import_module, _imported_operator):
+            self._references.modules.add(reduced[1][0])
+        return reduced
+
+    def _reduce(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):
             return self._reduce_code(value)
         if isinstance(value, types.FunctionType) and is_local_function(value):
@@ -150,6 +204,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         contents = module_contents(module)
         if imported and self._names_kept is not None:
             contents = {name: value for name, value in contents.items() if name in self._names_kept}
+        self._references.member_names |= {id(value): name for name, value in contents.items()}
         # The contents come as state, so that modules may refer to each other.
         return _blank_module, (module.__name__,), contents
 

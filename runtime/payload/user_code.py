@@ -20,7 +20,7 @@ import sys
 import sysconfig
 import types
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -140,8 +140,39 @@ def imported_code(names: list[str]) -> Iterator[types.CodeType]:
     return filter(None, (_try_compile(source.text) for source in _sources(names).values()))
 
 
+def imports_through_own_modules(imports: Iterable[str], functions: set[str]) -> set[str]:
+    """Return these names, and those that the user's own modules among them import in turn.
+
+    An import inside a function of such a module counts only if that function has one of the names in `functions`.
+    """
+    found = set(imports)
+    pending = list(found)
+    while pending:
+        for spec in _local_specs(pending.pop()):
+            code = _try_compile(_text_of(spec) or b"")
+            if code is None:
+                continue
+            names = set(_own_imports(code, spec.parent))
+            if spec.name in sys.modules:  # it has run here, which shows the imports that stand under a false condition
+                names &= sys.modules.keys()
+            for nested in code.co_consts:
+                if isinstance(nested, types.CodeType) and nested.co_name in functions:
+                    names.update(imported_names(nested, spec.parent))
+            pending += names - found
+            found |= names
+    return found
+
+
 def imported_names(code: types.CodeType, package: str | None) -> Iterator[str]:
     """Yield the absolute names that the code imports. A name that follows `from ... import` need not be a module."""
+    yield from _own_imports(code, package)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from imported_names(constant, package)
+
+
+def _own_imports(code: types.CodeType, package: str | None) -> Iterator[str]:
+    """Yield the names that the code imports outside the functions and classes that it defines."""
     if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:  # this is much quicker than disassembling
         deepest_level = len(package.split(".")) if package else 0
         instructions = instructions_of(code)
@@ -151,9 +182,6 @@ def imported_names(code: types.CodeType, package: str | None) -> Iterator[str]:
                 name = importlib.util.resolve_name("." * level.argval + instruction.argval, package)
                 yield name
                 yield from (f"{name}.{member}" for member in members.argval or ())
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from imported_names(constant, package)
 
 
 def instructions_of(code: types.CodeType) -> list[dis.Instruction]:
@@ -195,16 +223,23 @@ def _sources(names: list[str]) -> dict[str, Source]:
         for spec in _local_specs(pending.pop()):
             locations = spec.submodule_search_locations
             folders = None if locations is None else tuple(locations)
-            read = getattr(spec.loader, "get_data", None)  # the module may be in a zip file
+            text = None if spec.name in sources else _text_of(spec)
             if spec.origin is None:
                 sources[spec.name] = Source(None, b"", folders)
-            elif spec.name not in sources and read and spec.origin.endswith(".py"):
-                text = read(spec.origin)
+            elif text is not None:
                 sources[spec.name] = Source(spec.origin, text, folders)
                 new_names = sorted(_imports_of_text(text, spec.parent) - seen)
                 pending += new_names
                 seen.update(new_names)
     return sources
+
+
+def _text_of(spec: ModuleSpec) -> bytes | None:
+    """Return a module's source, or None if it has none."""
+    read = getattr(spec.loader, "get_data", None)  # the module may be in a zip file
+    if read is None or not str(spec.origin).endswith(".py"):
+        return None
+    return bytes(read(spec.origin))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -213,6 +248,7 @@ def _imports_of_text(text: bytes, package: str | None) -> frozenset[str]:
     return frozenset(imported_names(code, package) if code else ())
 
 
+@functools.lru_cache(maxsize=4096)
 def _try_compile(text: bytes) -> types.CodeType | None:
     try:
         return compile(text, "", "exec", dont_inherit=True)

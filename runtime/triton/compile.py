@@ -4,8 +4,10 @@ The binary must be the one that the caller would have got. So a worker also adop
 Triton's compiler by other means than environment variables.
 """
 
+import copy
 import dataclasses
 import json
+import os
 import pickle
 import re
 import tempfile
@@ -28,6 +30,7 @@ from tunepool.protocol.types import Blob, Builder, Compile, Target, digest
 from tunepool.runtime.host import env
 from tunepool.runtime.host.files import temporary_files_end_with_the_worker, worker_folder
 from tunepool.runtime.payload.code import CodePickler
+from tunepool.runtime.triton import compiler_files
 from tunepool.runtime.triton.early_refusal import refusing_early
 from tunepool.runtime.triton.kernels import KernelSnapshot, is_foreign_function, is_kernel, unhashed_constants
 
@@ -92,6 +95,18 @@ def adopt_ptxas_options() -> None:
     CUDAOptions.__init__.__defaults__ = tuple(defaults)
 
 
+def default_libdevice() -> str:
+    """Return the path of the libdevice that a launch in this process gets unless it names another."""
+    return str(dict(CUDAOptions().extern_libs)[compiler_files.LIBDEVICE])
+
+
+def _with_fields(options: Any, **fields: object) -> Any:
+    """Return a copy of Triton's options with other values. Unlike `dataclasses.replace`, this fills in no defaults."""
+    changed = copy.copy(options)
+    vars(changed).update(fields)
+    return changed
+
+
 def gpu_target(target: Target) -> GPUTarget:
     return GPUTarget("cuda", target.arch, 32)
 
@@ -126,7 +141,22 @@ class Specialization:
     @property
     def identity(self) -> tuple[object, ...]:
         """Return the parts that count in a fingerprint."""
-        return self.signature, self.constants, self.attributes, self.options.hash(), *self.hook_ids
+        return self.signature, self.constants, self.attributes, self._options_hash, *self.hook_ids
+
+    @property
+    def _ir_override(self) -> str | None:
+        """Return the path of the file that replaces a stage of the compile, if there is such a file."""
+        path: str | None = self.options.ir_override
+        return path if path and os.path.isfile(path) else None
+
+    @property
+    def _options_hash(self) -> str:
+        """Return a hash of the options and of the files that they name. Triton's has only an `ir_override`'s path."""
+        options = self.options
+        path = self._ir_override
+        if path is not None:
+            options = _with_fields(options, ir_override=compiler_files.read(path).name + Path(path).suffix)
+        return str(options.hash())
 
     @property
     def hook_ids(self) -> list[str]:
@@ -142,12 +172,30 @@ class Specialization:
 
     def compile_id(self, kernel: Any) -> str:
         """Return the id of the compile and of its artifact, which every process computes alike."""
-        return digest(self.source(kernel).hash(), self.options.hash(), repr(self.target), *self.hook_ids)
+        return digest(self.source(kernel).hash(), self._options_hash, repr(self.target), *self.hook_ids)
 
     def task(self, kernel: Any, packed_kernel: Blob) -> Compile:
         """Return the task for a compile worker. `packed_kernel` comes from `pack_kernel`."""
-        request = _CompilerPickler().pack(self, f"a constant argument or compiler hook of {kernel.__name__}")
-        return Compile(self.compile_id(kernel), Builder.TRITON, packed_kernel, request)
+        options, files = self._options_without_paths()
+        what = f"a constant argument or compiler hook of {kernel.__name__}"
+        request = _CompilerPickler().pack(dataclasses.replace(self, options=options), what)
+        return Compile(self.compile_id(kernel), Builder.TRITON, packed_kernel, request, files)
+
+    def _options_without_paths(self) -> tuple[Any, dict[str, Blob]]:
+        """Return the options with aliases in place of paths, and the files by those aliases.
+
+        The default libdevice is left out, since every worker of a search has the client's as its own default.
+        """
+        default = compiler_files.LIBDEVICE, default_libdevice()
+        libraries = {name: path for name, path in self.options.extern_libs if (name, path) != default}
+        paths = filter(None, [*libraries.values(), self._ir_override])
+        aliases = {path: compiler_files.alias_of(path) for path in paths}
+        options = _with_fields(
+            self.options,
+            extern_libs={name: aliases[path] for name, path in libraries.items()},
+            ir_override=aliases.get(self.options.ir_override, self.options.ir_override),
+        )
+        return options, {alias: compiler_files.read(path) for path, alias in aliases.items()}
 
 
 @dataclass(frozen=True)
@@ -194,6 +242,8 @@ def warm_up() -> None:
 def compile_binary(kernel: Any, specialization: Specialization) -> Blob:
     """Compile a kernel, and return its pickled Binary. Raise OutOfResources if it needs too much shared memory."""
     target = specialization.target
+    # Making the options anew gives them this host's paths.
+    specialization = dataclasses.replace(specialization, options=dataclasses.replace(specialization.options))
     # `tl.target_info` asks the driver, and without one it quietly answers "not CUDA".
     driver.set_active(NamedGpu(target))
     constants = unhashed_constants(kernel, *filter(is_kernel, specialization.constants.values()))

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from tunepool.coordinator.artifacts import KnownKernels
 from tunepool.coordinator.effects import Effect, Send
+from tunepool.coordinator.packages import Requirements
 from tunepool.coordinator.search import ActiveSearch
 from tunepool.protocol.messages import Message, OpenSearch
 from tunepool.protocol.types import Job, Outcome, Status
@@ -20,6 +21,7 @@ def answer_from_store(request: OpenSearch, jobs: Iterable[Job], stored: StoredRe
         effects=effects,
         request_compile=lambda search, task, depth: None,
         known_kernels=KnownKernels(),
+        requirements=Requirements({}),
     )
     for job in jobs:
         search.add(job)

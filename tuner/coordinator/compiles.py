@@ -10,7 +10,7 @@ from collections.abc import Container, Mapping
 from tunepool.coordinator.blame import MAX_ATTEMPTS, WorkerFailure
 from tunepool.coordinator.effects import Effect
 from tunepool.coordinator.fairness import claim_rank, slice_end
-from tunepool.coordinator.retries import NodeHealth, RetryQueue
+from tunepool.coordinator.retries import Eligibility, NodeHealth, RetryQueue
 from tunepool.coordinator.search import ActiveSearch
 from tunepool.coordinator.workers import CompileWork, Node, Worker, WorkerRegistry, worker_key
 from tunepool.protocol.messages import Build
@@ -46,7 +46,9 @@ class CompileDispatcher:
         identity = (wanted.id, wanted.code.name, request.compile_timeout, key)
         work = self._compiles.get(identity)
         if work is None:
-            work = CompileWork(Build(request.environment, wanted), request.compile_timeout, key, depth)
+            work = CompileWork(
+                Build(request.environment, wanted), request.compile_timeout, key, depth, search.requirements
+            )
             self._compiles[identity] = work
             self._enqueue(work)
         if search not in self._health:
@@ -114,6 +116,7 @@ class CompileDispatcher:
         self._clients = {}
         for work in queued:
             if work.wanted_by:
+                work.requirements = work.wanted_by[0].requirements
                 self._enqueue(work)
         for worker in self._registry.workers.values():
             if isinstance(worker.work, CompileWork) and not worker.work.wanted_by:
@@ -200,7 +203,8 @@ class CompileDispatcher:
         worker.key = key
         worker.client = work.order.environment.client
         worker.searches.update(search.request.search for search in work.wanted_by)
-        self._registry.assign(worker, work.order, work, work.timeout)
+        order = Build(work.order.environment.on_host(worker.group.node.host), work.order.compile)
+        self._registry.assign(worker, order, work, work.timeout)
 
     def _enqueue(self, work: CompileWork, *, first: bool = False) -> None:
         key = work.worker_key
@@ -209,7 +213,7 @@ class CompileDispatcher:
             self._clients[key] = work.order.environment.client
         # Jobs that are begun are finished first, so that the devices have trials to run while the rest compile.
         priority = math.inf if first else work.depth
-        self._queues[key].add(work, avoiding=work.failures, priority=priority)
+        self._queues[key].add(work, Eligibility(frozenset(work.failures), work.requirements), priority)
 
     def _queued_work(self) -> list[CompileWork]:
         """Return all waiting compiles, in an order that rebuilds the same queues if they are enqueued again."""
@@ -231,14 +235,14 @@ class _Demand:
         self._queues = queues
         self._cores_held = Counter(worker.key for worker in workers if not worker.is_idle and not worker.is_stopping)
         self._unserved = {
-            (key, avoided): len(heap) for key, queue in queues.items() for avoided, heap in queue.heaps.items()
+            (key, eligibility): len(heap) for key, queue in queues.items() for eligibility, heap in queue.heaps.items()
         }
 
     def reserve(self, key: str, node: Node) -> bool:
         """Set aside one of this key's compiles for a core of the node. Return False if none is left for it."""
-        for avoided in self._queues[key].open_to(node):
-            if self._unserved[key, avoided]:
-                self._unserved[key, avoided] -= 1
+        for eligibility in self._queues[key].open_to(node):
+            if self._unserved[key, eligibility]:
+                self._unserved[key, eligibility] -= 1
                 return True
         return False
 

@@ -7,7 +7,7 @@ from tunepool.coordinator.blame import MAX_ATTEMPTS, WorkerFailure
 from tunepool.coordinator.effects import Effect, Send
 from tunepool.coordinator.fairness import FairShare
 from tunepool.coordinator.race import Batch
-from tunepool.coordinator.retries import NodeHealth, RetryQueue
+from tunepool.coordinator.retries import Eligibility, NodeHealth, RetryQueue
 from tunepool.coordinator.search import ActiveSearch
 from tunepool.coordinator.workers import (
     DeviceWork,
@@ -41,12 +41,17 @@ _MAX_SENT_AHEAD = 16
 
 
 def can_serve(group: WorkerGroup, search: ActiveSearch) -> bool:
+    """Return whether the search has asked for the group's device, and its node has the packages that it needs."""
+    return has_the_device(group, search) and search.requirements.allow(group.node)
+
+
+def has_the_device(group: WorkerGroup, search: ActiveSearch) -> bool:
     """Return whether the group's device is one of those that the search has asked for."""
     device = group.device
     request = search.request
     if device is None or device.model != request.problem.model:
         return False
-    return not request.devices or device in request.devices
+    return not request.devices or any(each.id == device.id for each in request.devices)
 
 
 @dataclass(frozen=True)
@@ -245,7 +250,7 @@ class DeviceDispatcher:
         worker.searches.add(request.search)
         order = Load(
             search=request.search,
-            environment=request.environment,
+            environment=request.environment.on_host(worker.group.node.host),
             program=request.program,
             regions=request.regions,
             contents=placement.contents,
@@ -316,7 +321,7 @@ class DeviceDispatcher:
             elif placement.health.is_conclusive(retry.failures):
                 self._fail_batch(placement, retry)
             else:
-                placement.retries.add(retry, avoiding=retry.failures)
+                placement.retries.add(retry, Eligibility(frozenset(retry.failures), search.requirements))
 
     def _retry_with_more_room(self, worker: Worker, work: DeviceWork) -> None:
         """Try work that ran out of memory again, beside fewer other searches and in the end alone."""
@@ -415,7 +420,8 @@ class DeviceDispatcher:
         for search, placement in self._placements.items():
             if not search.request.steered:
                 continue
-            cores = sum(group.usable_capacity for group in self._registry.compilers)
+            compilers = [group for group in self._registry.compilers if search.requirements.allow(group.node)]
+            cores = sum(group.usable_capacity for group in compilers)
             workers = cores + len(list(self._usable_devices(placement)))
             if workers != placement.reported_workers:
                 placement.reported_workers = workers

@@ -1,16 +1,17 @@
 """A failure may be its host's doing, so the work is retried on other nodes before the failure counts.
 
-Without them, a node that lacks a package would fail most of a search, since it fails faster than the others work.
+Otherwise a node with a broken install would fail most of a search, since it fails faster than the others work.
 """
 
 import heapq
 import itertools
 from collections.abc import Collection, Iterator
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from msgspec import structs
 
 from tunepool.coordinator.effects import Effect, Send
+from tunepool.coordinator.packages import Requirements
 from tunepool.coordinator.workers import Node, NodeFailures
 from tunepool.protocol.messages import Notice
 from tunepool.protocol.types import Outcome
@@ -19,14 +20,24 @@ _MAX_NODES_TRIED = 8
 _Item = TypeVar("_Item")
 
 
-class RetryQueue(Generic[_Item]):
-    """A RetryQueue is a priority queue whose items may each have nodes to avoid.
+class Eligibility(NamedTuple):
+    """An Eligibility says which nodes may take a piece of work."""
 
-    Items that avoid the same nodes share a heap, in which the highest priority comes first, and then the oldest.
+    failed_on: frozenset[Node]
+    requirements: Requirements
+
+    def includes(self, node: Node) -> bool:
+        return node not in self.failed_on and self.requirements.allow(node)
+
+
+class RetryQueue(Generic[_Item]):
+    """A RetryQueue is a priority queue whose items are each for certain nodes only.
+
+    Items for the same nodes share a heap, in which the highest priority comes first, and then the oldest.
     """
 
     def __init__(self) -> None:
-        self.heaps: dict[frozenset[Node], list[tuple[float, int, _Item]]] = {}  # by the nodes to avoid; none is empty
+        self.heaps: dict[Eligibility, list[tuple[float, int, _Item]]] = {}  # none is empty
         self._arrivals = itertools.count()
 
     def __len__(self) -> int:
@@ -35,27 +46,28 @@ class RetryQueue(Generic[_Item]):
     def __iter__(self) -> Iterator[_Item]:
         return (item for heap in self.heaps.values() for _, _, item in sorted(heap))
 
-    def add(self, item: _Item, avoiding: Collection[Node], priority: float = 0) -> None:
-        heap = self.heaps.setdefault(frozenset(avoiding), [])
+    def add(self, item: _Item, eligibility: Eligibility, priority: float = 0) -> None:
+        heap = self.heaps.setdefault(eligibility, [])
         heapq.heappush(heap, (-priority, next(self._arrivals), item))
 
-    def open_to(self, node: Node) -> list[frozenset[Node]]:
+    def open_to(self, node: Node) -> list[Eligibility]:
         """Return the keys of the heaps that a node may take from, starting with those that the fewest nodes may."""
-        return sorted((avoided for avoided in self.heaps if node not in avoided), key=len, reverse=True)
+        keys = [eligibility for eligibility in self.heaps if eligibility.includes(node)]
+        return sorted(keys, key=lambda eligibility: len(eligibility.failed_on), reverse=True)
 
     def pop(self, node: Node) -> _Item:
         """Remove and return the next item for a node. There must be one."""
-        avoided = self.open_to(node)[0]
-        _, _, item = heapq.heappop(self.heaps[avoided])
-        if not self.heaps[avoided]:
-            del self.heaps[avoided]
+        eligibility = self.open_to(node)[0]
+        _, _, item = heapq.heappop(self.heaps[eligibility])
+        if not self.heaps[eligibility]:
+            del self.heaps[eligibility]
         return item
 
     def pop_exhausted(self, nodes: Collection[Node]) -> Iterator[_Item]:
-        """Remove and yield the items that have failed on every one of these nodes."""
-        exhausted = [avoided for avoided in self.heaps if avoided and avoided.issuperset(nodes)]
-        for avoided in exhausted:
-            for _, _, item in sorted(self.heaps.pop(avoided)):
+        """Remove and yield the items that have failed, and that none of these nodes may take."""
+        exhausted = [each for each in self.heaps if each.failed_on and not any(map(each.includes, nodes))]
+        for eligibility in exhausted:
+            for _, _, item in sorted(self.heaps.pop(eligibility)):
                 yield item
 
 

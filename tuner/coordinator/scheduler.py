@@ -11,8 +11,9 @@ from tunepool.coordinator.artifacts import KnownKernels
 from tunepool.coordinator.blame import WorkerFailure
 from tunepool.coordinator.compiles import CompileDispatcher
 from tunepool.coordinator.config import DaemonConfig
-from tunepool.coordinator.devices import DeviceDispatcher, can_serve
+from tunepool.coordinator.devices import DeviceDispatcher, can_serve, has_the_device
 from tunepool.coordinator.effects import Disconnect, Effect, Send
+from tunepool.coordinator.packages import PackageChecks
 from tunepool.coordinator.race import Batch, are_valid_samples
 from tunepool.coordinator.search import ActiveSearch
 from tunepool.coordinator.timeline import Timelines
@@ -53,6 +54,8 @@ class Scheduler:
         self.waiting_for_node: dict[ActiveSearch, float] = {}  # since when each has waited
         self._devices = DeviceDispatcher(self.registry, self._effects)
         self._timelines = Timelines(self._effects)
+        self._packages = PackageChecks(self._effects)
+        self._reported_nodes: defaultdict[ActiveSearch, set[Node]] = defaultdict(set)  # those that lack its packages
         # There is one for each client and sweep, which lasts as long as any of the sweep's searches.
         self._known_kernels: weakref.WeakValueDictionary[tuple[str, str], KnownKernels] = weakref.WeakValueDictionary()
         self._delayed_endings: list[_DelayedEnding] = []
@@ -78,7 +81,10 @@ class Scheduler:
         """Begin a search for the peer `client`, given what is stored about its problem."""
         sweep = (request.environment.client, request.sweep or request.search)
         known_kernels = self._known_kernels.setdefault(sweep, KnownKernels())
-        search = ActiveSearch(client, request, stored, self._effects, self.compiles.request, known_kernels)
+        requirements = self._packages.requirements_of(request.environment, list(self.registry.nodes.values()))
+        search = ActiveSearch(
+            client, request, stored, self._effects, self.compiles.request, known_kernels, requirements
+        )
         self.searches[request.search] = search
         self._devices.add_search(search)
         self._add_requested_devices()
@@ -96,6 +102,7 @@ class Scheduler:
         elif isinstance(message, m.NodeJoined):
             self._validate_node(message)
             self.registry.add_node(peer, message)
+            self._packages.on_node_joined(self.registry.nodes[peer])
             self._add_requested_devices()
         elif isinstance(message, SearchMessage):
             self._from_client(message)
@@ -133,6 +140,7 @@ class Scheduler:
             search.wait_for_known_kernels()
         self.compiles.deliver()
         self._start_exclusive_runs()
+        self._report_unfit_nodes()
         self._close_ended_searches()
 
         # Give out work.
@@ -174,6 +182,8 @@ class Scheduler:
     def _from_node(self, node: Node, message: m.Message) -> None:
         if isinstance(message, m.Heartbeat):
             self.registry.on_heartbeat(node)
+        elif isinstance(message, m.PackageVersions):
+            self._packages.on_versions(node, message.versions)
         elif isinstance(message, m.NodeLeaving):
             self.registry.drain_node(node)
         elif isinstance(message, m.WorkerExited):
@@ -257,6 +267,7 @@ class Scheduler:
             for search in self.searches.values():
                 if search.client in clients:
                     search.outages += 1
+        self._packages.on_node_removed(node)
         for worker, failure in self.registry.remove_node(node, reason):
             self._on_worker_failure(worker, failure)
 
@@ -271,6 +282,23 @@ class Scheduler:
             if now - group.needed_at >= IDLE_SECONDS:
                 for worker in group.workers:
                     self.registry.stop(worker)
+
+    def _unfit_nodes(self, search: ActiveSearch) -> dict[Node, str]:
+        """Return the nodes that would serve a search but for their packages, and how those differ."""
+        return {
+            node: mismatch
+            for node, mismatch in search.requirements.mismatches.items()
+            if mismatch and any(group.device is None or has_the_device(group, search) for group in node.groups)
+        }
+
+    def _report_unfit_nodes(self) -> None:
+        """Tell each client once of every node that its packages keep out of its search."""
+        for search in self.searches.values():
+            for node, mismatch in self._unfit_nodes(search).items():
+                if node not in self._reported_nodes[search]:
+                    self._reported_nodes[search].add(node)
+                    notice = m.Notice(f"the node {node.name} takes no part: {mismatch}", once=True)
+                    self._effects.append(Send(search.peer, notice))
 
     # Configs that may take down a node or the whole pool
 
@@ -332,6 +360,10 @@ class Scheduler:
         if not lack:
             self.waiting_for_node.pop(search, None)
             return ""
+        unfit = self._unfit_nodes(search)
+        if unfit and not self._may_get_its_node_back(search):
+            differences = (f"the node {node.name}: {mismatch}" for node, mismatch in unfit.items())
+            return "\n".join([f"no node with {lack} has this client's packages", *differences])
         if search not in self.waiting_for_node:
             self.waiting_for_node[search] = self.registry.now
             self._effects.append(Send(search.peer, m.Notice(f"waiting for a node with {lack}")))
@@ -339,13 +371,19 @@ class Scheduler:
             return ""
         return f"no node with {lack} has joined for {NODE_WAIT_SECONDS:g} s"
 
+    def _may_get_its_node_back(self, search: ActiveSearch) -> bool:
+        """Return whether a node with the search's packages has left, or may not have joined this coordinator yet."""
+        fit_nodes = [node for node, mismatch in search.requirements.mismatches.items() if not mismatch]
+        return search.request.resumes is not None or any(node.leaving for node in fit_nodes)
+
     def _missing_resource(self, search: ActiveSearch) -> str:
         """Return what a daemon's search needs now and no node offers, or an empty string."""
-        if self._config is None:
+        if self._config is None or search.requirements.unanswered:
             return ""
         if search.open_batches and not self._devices.has_a_device(search):
             return f"a device of the model {search.request.problem.model}"
-        if not self.registry.compilers and search.waits_for_a_compile:
+        has_cores = any(search.requirements.allow(group.node) for group in self.registry.compilers)
+        if not has_cores and search.waits_for_a_compile:
             return "cores to compile on"
         return ""
 
@@ -354,6 +392,7 @@ class Scheduler:
         search_id = search.request.search
         del self.searches[search_id]
         self.waiting_for_node.pop(search, None)
+        self._reported_nodes.pop(search, None)
         self._count_ending(search, last_message)
         search.close()
         self._timelines.flush(search)

@@ -18,6 +18,7 @@ from tunepool.coordinator.blame import MAX_ATTEMPTS, WorkerFailure
 from tunepool.coordinator.effects import Effect, Send
 from tunepool.coordinator.guard_pages import GuardPageCheck
 from tunepool.coordinator.in_flight import InFlightLog
+from tunepool.coordinator.packages import Requirements
 from tunepool.coordinator.race import FIRST_ROUND, STORE, Batch, Race, Reading
 from tunepool.coordinator.result_cache import ResultCache
 from tunepool.coordinator.vote import (
@@ -126,10 +127,12 @@ class ActiveSearch:
         effects: list[Effect],
         request_compile: Callable[["ActiveSearch", Compile, int], None],
         known_kernels: KnownKernels,
+        requirements: Requirements,
     ) -> None:
         self.peer = peer  # the connection that its messages go to
         self.client = request.environment.client  # the program behind that peer, which may have other searches
         self.request = request
+        self.requirements = requirements
         self.phase = SearchPhase.ADDING
         self.result: SearchDone | None = None
         self.reference_us: float | None = None

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from tunepool.coordinator.blame import WorkerFailure, diagnose_exit, diagnose_lost_node, diagnose_stall
 from tunepool.coordinator.effects import Disconnect, Effect, Log, Send
+from tunepool.coordinator.packages import Requirements
 from tunepool.coordinator.race import Batch
 from tunepool.coordinator.search import ActiveSearch
 from tunepool.protocol.messages import (
@@ -54,6 +55,7 @@ class Node:
     peer: str
     name: str
     heard_at: float  # the time of its last heartbeat
+    host: str = ""  # as in `NodeJoined`
     groups: list["WorkerGroup"] = field(default_factory=list)
     leaving: bool = False
 
@@ -109,6 +111,7 @@ class CompileWork:
     timeout: float
     worker_key: str
     depth: int  # how many kernels its job had launched before it needed this one
+    requirements: Requirements  # those of the first search that wants it
     wanted_by: list[ActiveSearch] = field(default_factory=list)
     result: Blob | Outcome | None = None
     workers_lost: int = 0
@@ -267,7 +270,7 @@ class WorkerRegistry:
 
     def add_node(self, peer: str, joined: NodeJoined) -> None:
         """Welcome a node, with a group for its cores and one for each of its devices."""
-        node = Node(peer, joined.name, heard_at=self.now)
+        node = Node(peer, joined.name, heard_at=self.now, host=joined.host)
         self.nodes[peer] = node
         if joined.cores:
             group = WorkerGroup(node, node.name, device=None, capacity=joined.cores)

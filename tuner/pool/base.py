@@ -36,6 +36,10 @@ class PoolProvider(abc.ABC):
     def coordinator_for(self, handle: "PoolHandle") -> Coordinator:
         """Return a coordinator that has the handle's devices. Start it or wait for it if need be."""
 
+    def has_a_node_here(self) -> bool:
+        """Return whether some of the pool's workers see this process's files. Call `coordinator_for` first."""
+        return True
+
     @abc.abstractmethod
     def close(self) -> None:
         """End the processes that belong to this client."""

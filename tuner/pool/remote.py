@@ -15,6 +15,7 @@ from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.status import PoolStatus
 from tunepool.protocol.transport import Connection, Disconnected, Refused
 from tunepool.protocol.types import Device, PoolKind, Problem
+from tunepool.runtime.host.addresses import host_id
 from tunepool.runtime.host.env import own_versions
 
 PATIENCE = 120.0
@@ -55,6 +56,7 @@ class DaemonProvider(PoolProvider):
         self._home = home
         self._patience = patience
         self._has_answered = False
+        self._hosts: set[str] = set()  # those of the nodes, as of the last status
 
     def start(self) -> PoolStatus:
         """Make sure that the daemon is there and accepts this process, and return its status."""
@@ -62,7 +64,11 @@ class DaemonProvider(PoolProvider):
         mismatch = status.coordinator.versions.mismatch(own_versions(), "client")
         if mismatch:
             raise Refused(f"cannot use the coordinator at {self._endpoint.address}: {mismatch}")
+        self._hosts = {node.host for node in status.nodes}
         return status
+
+    def has_a_node_here(self) -> bool:
+        return host_id() in self._hosts
 
     def handle(self, model: str | None) -> PoolHandle:
         own = local.current_gpu() if model is not None and not model.startswith("cpu") else None

@@ -37,8 +37,8 @@ from tunepool.runtime.host import env
 from tunepool.runtime.host.processes import POLL_SECONDS, cached_attribute, import_path
 from tunepool.runtime.output_names import path_of
 from tunepool.runtime.payload.fingerprint import fingerprint
-from tunepool.runtime.payload.user_code import pack_noted
 from tunepool.runtime.triton.compile import compiler_variables
+from tunepool.search.portable import portable_environment
 from tunepool.search.sweep import Selection
 from tunepool.store.records import MAX_CRASH_COUNT, StoredResults
 from tunepool.store.store import ProblemStore
@@ -131,11 +131,11 @@ class Session:
     def run(self, ignore_before: float, published: Iterable[str]) -> m.SearchDone:
         """Have the pool run the trials, and return its last message."""
         request = structs.replace(self._request(ignore_before, published), regions=self.locate_inputs())
+        began = time.time()
+        coordinator = self._reach_coordinator()
         if self._pool.kind is PoolKind.DAEMON:
             request = self._for_a_daemon(request)
             self._sync = StoreSync(self._store, ignore_before)
-        began = time.time()
-        coordinator = self._reach_coordinator()
         settled: set[int] = set()
         deaths_without_progress = 0
         while True:
@@ -282,15 +282,22 @@ class Session:
             raise BadValue(f"{limits.TOO_MANY_CONFIGS}, and this one has {len(positions):,}")
         # Pickling the configs shows which modules they import.
         self.make_jobs(positions or itertools.islice(self._sweep.order(), 1))
+        pickles = [request.program]
         if not self._selection.is_complete:
-            self._prepared.inputs.pack(self._sweep.space.parts, "a config")
-        variables = env.shared_variables()
-        compiler = request.environment.settings
-        settings = env.portable(compiler) | {name: compiler[name] for name in compiler.keys() & variables}
-        environment = replace(request.environment, settings=settings, variables=variables, modules=pack_noted())
+            pickles.append(self._prepared.inputs.pack(self._sweep.space.parts, "a config"))
+        environment = portable_environment(
+            request.environment,
+            pickles,
+            self._jobs_made(),
+            is_for_a_gpu=self._pool.devices[0].target is not None,
+            shares_host=self._pool.provider.has_a_node_here(),
+        )
         # The daemon's clock is not this host's. What has been found since a relaunch began is in `known`.
         ignore_before = math.inf if request.since else 0
         return structs.replace(request, environment=environment, pool=PoolKind.DAEMON, devices=(), since=ignore_before)
+
+    def _jobs_made(self) -> list[Job]:
+        return [job for job in self._made.values() if isinstance(job, Job)]
 
     def _named_job(self, position: int) -> Job | Outcome:
         """Return a config's job with nothing in it but its names, which is all that a stored result needs."""

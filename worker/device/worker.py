@@ -161,6 +161,7 @@ class DeviceWorker:
                 return
             from tunepool.runtime.triton.load import Interceptor
 
+            self._loop.set_up_triton()
             self._interceptor = Interceptor(self._loop.setting_up)
         if search is None:
             self._interceptor.artifacts = None

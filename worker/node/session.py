@@ -10,16 +10,19 @@ import zmq
 
 from tunepool.protocol.messages import (
     HEARTBEAT_SECONDS,
+    AskPackages,
     Dismissed,
     Heartbeat,
     NodeJoined,
     NodeLeaving,
+    PackageVersions,
     StartWorker,
     StopWorker,
     Welcome,
 )
 from tunepool.protocol.startup import NodeStartup
 from tunepool.protocol.transport import Connection, Disconnected, HandshakeFailed, Refused
+from tunepool.runtime.host.addresses import host_id
 from tunepool.runtime.host.env import own_versions
 from tunepool.runtime.host.processes import POLL_SECONDS, Lifetime
 from tunepool.worker.node import host
@@ -69,7 +72,7 @@ class NodeSession:
 
     def run(self) -> None:
         """Join, and then start and stop workers as the coordinator asks. Raise Disconnected if it is lost."""
-        self._connection.send(NodeJoined(self._startup.devices, self._cores, own_versions(), self._name))
+        self._connection.send(NodeJoined(self._startup.devices, self._cores, own_versions(), self._name, host_id()))
         sends_heartbeats = not self._startup.endpoint.private
         last_heartbeat = time.monotonic()
         while not self._must_end_now():
@@ -86,6 +89,8 @@ class NodeSession:
                     self._supervisor.start(message)
                 elif isinstance(message, StopWorker):
                     self._supervisor.stop(message.worker)
+                elif isinstance(message, AskPackages):
+                    self._connection.send(PackageVersions(self._supervisor.versions_of(message.packages)))
                 elif isinstance(message, Welcome):
                     self._log_joined()
                 elif isinstance(message, Dismissed):

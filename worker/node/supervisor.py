@@ -2,11 +2,13 @@
 
 import collections
 import contextlib
+import importlib
 import multiprocessing
 import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from tunepool.protocol.messages import StartWorker, WorkerExited
@@ -14,6 +16,7 @@ from tunepool.protocol.startup import NodeStartup
 from tunepool.protocol.types import digest
 from tunepool.runtime.host import env
 from tunepool.runtime.host.files import own_folder
+from tunepool.runtime.host.packages import version_of
 from tunepool.runtime.host.processes import adopt_orphans, describe_exit
 from tunepool.worker.node import host, output, reaping
 from tunepool.worker.spec import WorkerKind, WorkerSpec
@@ -66,11 +69,18 @@ class Supervisor:
             self._server_for(WorkerKind.COMPILE)
         for device in startup.devices:
             self._server_for(WorkerKind.of(device))
+        # The fork servers have imported torch for good, whatever is installed later.
+        self._imported_versions = {"torch": version_of("torch")}
 
     @property
     def pipes(self) -> dict[int, WorkerKind]:
         """Return the descriptors that become readable when `read_exits` has something to return for a kind."""
         return {server.pipe.fileno(): kind for kind, server in self._servers.items()}
+
+    def versions_of(self, packages: Iterable[str]) -> dict[str, str | None]:
+        """Return the version of each package that a new worker would get, or None for one that it could not import."""
+        importlib.invalidate_caches()
+        return {package: self._imported_versions.get(package) or version_of(package) for package in packages}
 
     def start(self, message: StartWorker) -> None:
         own_folder(Path(self._scratch))

@@ -1,0 +1,104 @@
+"""A daemon's workers may run on any host. This module works out what they need, and leaves out this host's paths."""
+
+import importlib.util
+import os
+import pickletools
+import re
+import sys
+import types
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from tunepool.protocol.types import Blob, Environment, Job
+from tunepool.runtime.host import env
+from tunepool.runtime.host.addresses import host_id
+from tunepool.runtime.host.packages import package_of, version_of
+from tunepool.runtime.payload.code import Pickled
+from tunepool.runtime.payload.user_code import imports_through_own_modules, is_installed, pack_noted
+from tunepool.runtime.triton import compiler_files
+from tunepool.runtime.triton.compile import default_libdevice
+
+# Triton's version is compared when a peer joins, and tunepool's protocol with each message. Only the pickles name
+# cloudpickle, and not the user's code.
+_NOT_COMPARED = ("triton", "tunepool", "cloudpickle", "__main__")
+_ANY_SUFFIX = re.compile("|".join(map(re.escape, compiler_files.SUFFIXES)).encode())
+
+
+def portable_environment(
+    own: Environment, pickles: Sequence[Blob], jobs: Sequence[Job], *, is_for_a_gpu: bool, shares_host: bool
+) -> Environment:
+    """Return this process's environment as a daemon's workers need it for these pickles and jobs.
+
+    The working folder and the import path stay in it only if the daemon has a node that `shares_host` with the client.
+    """
+    compiles = [task for job in jobs for task in job.compiles]
+    blobs = [*pickles, *(job.entry for job in jobs), *(blob for task in compiles for blob in (task.code, task.request))]
+    code = list({id(blob): blob for blob in blobs if isinstance(blob, Pickled)}.values())
+
+    files = {alias: contents for task in compiles for alias, contents in task.files.items()}
+    if is_for_a_gpu:
+        files[compiler_files.LIBDEVICE] = compiler_files.read(default_libdevice())
+        files |= {compiler_files.alias_of(path): compiler_files.read(path) for path in _compiler_files_named(code)}
+
+    variables = env.shared_variables()
+    chosen_settings = {name: own.settings[name] for name in own.settings.keys() & variables}
+    portable = replace(
+        own,
+        settings=env.portable(own.settings) | chosen_settings,
+        variables=variables,
+        modules=pack_noted(),
+        files=files,
+        packages=_packages_named(code),
+        host=host_id(),
+    )
+    return portable if shares_host else portable.without_paths()
+
+
+def _packages_named(code: Iterable[Pickled]) -> dict[str, str]:
+    """Return the versions of torch and of the installed packages that unpickling or running this code imports."""
+    modules: set[str] = set()
+    imports: set[str] = set()
+    names: set[str] = set()
+    for each in code:
+        modules |= each.references.modules
+        imports |= each.references.imports()
+        names |= each.references.names
+    modules |= imports_through_own_modules(imports, names)
+
+    importlib.invalidate_caches()
+    packages = {"torch"}
+    for module in modules:
+        top = module.partition(".")[0]
+        if top in _NOT_COMPARED or top in sys.stdlib_module_names:
+            continue
+        spec = package_of(module)
+        if spec is not None and spec.origin is not None and is_installed(spec.origin):
+            packages.add(spec.name)
+    versions = {package: version_of(package) for package in sorted(packages)}
+    return {package: version for package, version in versions.items() if version is not None}
+
+
+def _compiler_files_named(code: Iterable[Pickled]) -> set[str]:
+    """Return the paths in this code's values and constants that lead to a file which Triton's compiler could read."""
+    candidates: set[str] = set()
+    for each in code:
+        if not _ANY_SUFFIX.search(each.data):
+            continue
+        candidates |= each.references.paths
+        candidates.update(value for _, value, _ in pickletools.genops(each.data) if isinstance(value, str))
+        for function in each.references.functions:
+            folder = os.path.dirname(os.path.abspath(function.code.co_filename))
+            for text in _text_constants(function.code):
+                candidates |= {text, os.path.join(folder, text)}  # as in `Path(__file__).parent / "library.bc"`
+    return {path for path in candidates if path.endswith(compiler_files.SUFFIXES) and os.path.isfile(path)}
+
+
+def _text_constants(holder: object) -> Iterator[str]:
+    """Yield the strings among the constants of some code, including those of nested code and tuples."""
+    if isinstance(holder, str):
+        yield holder
+    elif isinstance(holder, types.CodeType):
+        yield from _text_constants(holder.co_consts)
+    elif isinstance(holder, tuple | frozenset):
+        for item in holder:
+            yield from _text_constants(item)
