@@ -1,4 +1,4 @@
-# Clients must have this image's minor version of Python, and its version of Triton.
+# Clients must have this image's minor version of Python, and its versions of torch, Triton and PACKAGES.
 ARG PYTHON_VERSION=3.12
 FROM python:${PYTHON_VERSION}-slim
 
@@ -11,7 +11,10 @@ RUN apt-get update \
 ARG TORCH_VERSION=2.11.0
 ARG TRITON_VERSION
 RUN pip install --no-cache-dir "torch==${TORCH_VERSION}" "triton${TRITON_VERSION:+==${TRITON_VERSION}}"
-RUN --mount=type=bind,target=/src,rw pip install --no-cache-dir "torch==${TORCH_VERSION}" "/src[metrics]"
+# A node takes no part in a search whose code imports a package that it lacks, or has in another version.
+ARG PACKAGES
+RUN --mount=type=bind,target=/src,rw \
+    pip install --no-cache-dir "torch==${TORCH_VERSION}" "/src[metrics]" ${PACKAGES}
 
 # A new volume takes its owner from the folder that it is mounted on.
 RUN useradd --create-home --uid 10001 --user-group tunepool \

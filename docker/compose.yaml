@@ -5,7 +5,7 @@ x-common: &common
   build:
     context: ..
     dockerfile: docker/Dockerfile
-    args: [PYTHON_VERSION, TORCH_VERSION, TRITON_VERSION]
+    args: [PACKAGES, PYTHON_VERSION, TORCH_VERSION, TRITON_VERSION]
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
   stop_grace_period: 40s # the coordinator drains for 25 s
@@ -54,6 +54,8 @@ services:
       TUNEPOOL_DEVICES: ${NODE_DEVICES:-all}
       TUNEPOOL_KEY: /keys/node/node.key_secret
       TUNEPOOL_SERVER_KEY: /keys/public/coordinator.key
+    # Status and warnings call a node by its host name, which would otherwise be the container's random id.
+    hostname: ${NODE_NAME:-node}
     restart: unless-stopped
     volumes:
       - node-secret:/keys/node:ro

@@ -180,11 +180,12 @@ class Host:
         return launches_in(self._launch_folder)
 
     def forget(self):
-        """Empty `compiles` and `launches`, and Triton's cache, which would hide a compile."""
+        """Empty `compiles` and `launches`, and also the store and Triton's cache, which would spare a search its work."""
         (self.home / "compiles").write_text("")
         Path(Journal(self._launch_folder).path).write_text("")
         for entry in self.home.glob(".triton/cache/*"):
             shutil.rmtree(entry)
+        tunepool_command(self.home / ".cache/tunepool", "results", "clear", "--all")
 
     def install(self, package, version):
         """Install a package whose `VERSION` is its version, as pip would."""
