@@ -170,6 +170,9 @@ def test_a_functions_kernels_are_compiled_on_another_node_with_the_clients_own_f
     (hosts.laptop.home / "tiles/__init__.py").write_text("from .sizes import BLOCK")
     (hosts.laptop.home / "tiles/sizes.py").write_text("BLOCK = 8")
     body = f"""
+import pytest
+simulated_gpu.name_the_gpu(pytest.MonkeyPatch())
+
 def by_global(warps, x):
     import tiles
     scaled[(1,)](x, tiles.BLOCK, num_warps=warps, extern_libs={{"own": LIBRARY}})
