@@ -180,7 +180,7 @@ class Host:
         return launches_in(self._launch_folder)
 
     def forget(self):
-        """Empty `compiles` and `launches`, and also the store and Triton's cache, which would spare a search its work."""
+        """Empty `compiles` and `launches`, and the store and Triton's cache, which would spare a search work."""
         (self.home / "compiles").write_text("")
         Path(Journal(self._launch_folder).path).write_text("")
         for entry in self.home.glob(".triton/cache/*"):
