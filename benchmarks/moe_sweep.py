@@ -4,6 +4,7 @@ Each part is a process of its own, which starts from empty caches and is timed f
 """
 
 import argparse
+import json
 import math
 import os
 import random
@@ -16,6 +17,7 @@ from pathlib import Path
 import psutil
 import torch
 import triton
+from typer.testing import CliRunner
 
 import tunepool
 from harness import (
@@ -39,6 +41,7 @@ from harness import (
     tunepool_json,
 )
 from searches import event_pair
+from tunepool.cli.app import app
 
 sys.path.insert(0, str(ROOT / "examples"))
 import fused_moe_sweep as moe
@@ -196,7 +199,12 @@ def start_sweep(strategy: str, options: argparse.Namespace, environment: Variabl
 
 def count_stored_trials(environment: Variables) -> int:
     """Return how many timed trials the store has, with those that a killed process left in its journal."""
-    return sum(result["timed"] for result in tunepool_json(environment, "results", "list"))
+    # The command runs in this process, since a sweep stores dozens of trials while a new process starts.
+    variables = {"TUNEPOOL_HOME": environment["TUNEPOOL_HOME"]}
+    listing = CliRunner().invoke(app, ["results", "list", "--json"], env=variables, catch_exceptions=False)
+    if listing.exit_code:
+        sys.exit(listing.output)
+    return sum(result["timed"] for result in json.loads(listing.stdout))
 
 
 def kill_and_check_pool(child: Child) -> None:
