@@ -4,8 +4,9 @@ A frame is the msgpack of `[version, tag, fields]`, and msgspec checks the field
 blob is written into its field. A large one is only named there, and a `Link` sends it ahead of the message in chunks.
 """
 
+import math
 import reprlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgpack
@@ -29,12 +30,18 @@ from tunepool.protocol.types import Blob
 
 INLINE_BLOB_BYTES = 2048  # a larger blob is sent in chunks
 CHUNK_BYTES = 4 << 20
+# No ping can pass a frame, so over a slow link each must arrive well within the heartbeat timeout.
+NETWORK_CHUNK_BYTES = 128 << 10
 
 _MESSAGE_TYPES: dict[object, type[Message]] = {kind.__struct_config__.tag: kind for kind in Message.__subclasses__()}
 _UNICODE_ERRORS = "surrogatepass"  # paths and environment variables may hold lone surrogates
 _TOO_DEEP = f"a message is nested deeper than the limit of {limits.NESTING} levels"
 _LONGEST_ERROR_TEXT = 500  # msgspec quotes the value that it refuses, however long that is
 _SHORT_FRAME_BYTES = 64  # a longer frame is none of the frequent messages, and is not worth hashing
+# In msgpack, a value's first byte gives its type.
+_LIST_TYPES = frozenset((*range(0x90, 0xA0), 0xDC, 0xDD))
+_DICT_TYPES = frozenset((*range(0x80, 0x90), 0xDE, 0xDF))
+_TEXT_TYPES = frozenset((*range(0xA0, 0xC0), 0xD9, 0xDA, 0xDB))
 
 # ZeroMQ delivers these frames together: a message, and after a Chunk its bytes, which are sent without being copied.
 Frames = Sequence[bytes | memoryview]
@@ -84,8 +91,7 @@ def decode(frame: bytes | memoryview, blobs: Mapping[str, Blob]) -> Message:
     try:
         return _message_in(envelope, blobs)
     except ProtocolError:
-        if _is_too_deep(envelope):  # a valid message is never too deep, so only invalid ones are measured
-            raise ProtocolError(_TOO_DEEP) from None
+        count_values(frame, limit=math.inf)  # if the message is too deep, this raises that as the cause
         raise
 
 
@@ -112,24 +118,50 @@ def _message_in(envelope: Any, blobs: Mapping[str, Blob]) -> Message:
         raise ProtocolError(f"malformed {tag}: {str(error)[:_LONGEST_ERROR_TEXT]}") from None
 
 
-def _is_too_deep(value: object) -> bool:
-    """Return whether the lists and dicts in a value are nested deeper than the limit."""
-    level = [value]
-    for _ in range(limits.NESTING):
-        below: list[object] = []
-        for item in level:
-            if isinstance(item, dict):
-                below += item.values()
-            elif isinstance(item, list):
-                below += item
-        level = below
-    return any(isinstance(item, list | dict) for item in level)
+def count_values(frame: bytes | memoryview, limit: float) -> int:
+    """Return how many values a frame holds, without making any of them. Long text counts as several.
+
+    Raise a ProtocolError if there are more than `limit`, if they are nested too deep, or if the frame is damaged.
+    """
+    unpacker = msgpack.Unpacker(max_buffer_size=len(frame))
+    unpacker.feed(frame)
+    count = 1
+    unread = [1]  # how many values are left at each level
+    try:
+        while unread and count <= limit:
+            if not unread[-1]:
+                unread.pop()
+                continue
+            unread[-1] -= 1
+            start = unpacker.tell()
+            kind = frame[start]
+            if kind in _LIST_TYPES or kind in _DICT_TYPES:
+                if len(unread) > limits.NESTING:
+                    raise ProtocolError(_TOO_DEEP)
+                unread.append(unpacker.read_array_header() if kind in _LIST_TYPES else 2 * unpacker.read_map_header())
+                count += unread[-1]
+            else:
+                unpacker.skip()
+                if kind in _TEXT_TYPES:
+                    count += (unpacker.tell() - start) // limits.BYTES_PER_VALUE
+    except (IndexError, ValueError, msgpack.UnpackException) as error:
+        raise ProtocolError(f"not a tunepool message: {type(error).__name__}") from error
+    if count > limit:
+        raise ProtocolError(f"a message holds more values than the limit of {limit:,}")
+    return count
+
+
+def size_on_the_wire(messages: Iterable[Message]) -> int:
+    """Return how many bytes it takes to send these messages over a new connection."""
+    link = Link()
+    return sum(len(part) for message in messages for frames in link.write(message) for part in frames)
 
 
 class Link:
     """A Link is one end of a connection. It remembers the large blobs that have crossed, so that each crosses once."""
 
-    def __init__(self) -> None:
+    def __init__(self, chunk_bytes: int = CHUNK_BYTES) -> None:
+        self._chunk_bytes = chunk_bytes
         self._sent: set[str] = set()
         self._received: dict[str, Blob] = {}
         self._chunks: list[bytes | memoryview] = []  # the parts so far of the blob that is arriving
@@ -140,7 +172,7 @@ class Link:
         for blob in blobs:
             if blob.name not in self._sent:
                 self._sent.add(blob.name)
-                yield from _chunks_of(blob)
+                yield from _chunks_of(blob, self._chunk_bytes)
         yield (frame,)
         # The blobs that came with these messages are not needed again.
         if isinstance(message, Load | Release) or (blobs and isinstance(message, StoreUpdates)):
@@ -155,7 +187,7 @@ class Link:
         message = decode(parts[0], self._received)
         expected = 2 if isinstance(message, Chunk) else 1
         if len(parts) != expected:
-            raise ProtocolError(f"{type(message).__name__} has {expected} frames, not {len(parts)}")
+            raise ProtocolError(f"{type(message).__name__} has {expected} frames, and this one has not")
         if isinstance(message, ForgetBlobs):
             self._received.clear()
             return None
@@ -167,9 +199,14 @@ class Link:
             return None
         return message
 
+    def forget_received(self) -> None:
+        """Drop all blobs that have arrived, whole or in part. Nothing more can be read after this."""
+        self._received.clear()
+        self._chunks.clear()
 
-def _chunks_of(blob: Blob) -> Iterator[Frames]:
-    for start in range(0, len(blob.data), CHUNK_BYTES):
-        end = start + CHUNK_BYTES
+
+def _chunks_of(blob: Blob, chunk_bytes: int) -> Iterator[Frames]:
+    for start in range(0, len(blob.data), chunk_bytes):
+        end = start + chunk_bytes
         header, _ = encode(Chunk(blob.name, last=end >= len(blob.data)))
         yield header, memoryview(blob.data)[start:end]

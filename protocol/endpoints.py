@@ -49,7 +49,7 @@ class Endpoint:
     address: str
     keys: KeyPair | None = None  # the peer's own keys, for TCP
     server_key: str | None = None  # the coordinator's public key, for TCP
-    private: bool = False  # the pool is a child of its one client, which watches its processes
+    private: bool = False  # the pool belongs to one program or job, which watches its processes
 
 
 def default_address() -> str:
@@ -128,12 +128,15 @@ def read_public(path: FilePath) -> str:
     return public.decode()
 
 
-def public_keys_in(folder: Path, on_error: Callable[[str], None]) -> set[str]:
-    """Return the public keys in a folder. A file that cannot be read is reported to `on_error` and skipped."""
-    keys = set()
-    for path in folder.glob(f"*{PUBLIC_SUFFIX}"):
+def public_keys_in(folder: Path, on_error: Callable[[str], None]) -> dict[str, str]:
+    """Return the public keys in a folder, each with its file's name less the suffix.
+
+    A file that cannot be read is reported to `on_error` and skipped.
+    """
+    keys: dict[str, str] = {}
+    for path in sorted(folder.glob(f"*{PUBLIC_SUFFIX}")):
         try:
-            keys.add(read_public(path))
+            keys.setdefault(read_public(path), path.stem)
         except ValueError as error:
             on_error(str(error))
     return keys

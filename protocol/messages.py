@@ -61,6 +61,18 @@ class Refusal(Message, frozen=True, tag="Refusal"):
 # Messages from a client to the coordinator.
 
 
+class ReserveRoom(Message, frozen=True, tag="ReserveRoom"):
+    """A daemon's client asks for room for a search, and sends nothing more until it gets `RoomReserved`."""
+
+    search: str
+    problem: Problem
+    client: str  # as in its Environment
+    sweep: str  # as in OpenSearch
+    size: int  # the bytes of its OpenSearch and of the jobs that it has made
+    inputs: int  # the bytes of those regions that CUDA IPC cannot reach
+    replaces: str = ""  # the search's id on a connection that has broken, which the coordinator may not know yet
+
+
 class OpenSearch(Message, frozen=True, tag="OpenSearch"):
     """A client begins a search, and sends all that its jobs have in common."""
 
@@ -116,6 +128,12 @@ class AskStatus(Message, frozen=True, tag="AskStatus"):
     """A client asks for a `StatusReport`."""
 
 
+class CancelSearch(Message, frozen=True, tag="CancelSearch"):
+    """An operator asks the coordinator to end any client's search. The answer is `CancelAnswer`."""
+
+    search: str
+
+
 class Forget(Message, frozen=True, tag="Forget"):
     """A client asks the coordinator to clear results from its store. The answer is `Forgotten`."""
 
@@ -130,6 +148,33 @@ class StatusReport(Message, frozen=True, tag="StatusReport"):
     """The coordinator answers `AskStatus` with a snapshot of the pool."""
 
     status: PoolStatus
+
+
+class CancelAnswer(Message, frozen=True, tag="CancelAnswer"):
+    """The coordinator answers `CancelSearch`."""
+
+    was_open: bool
+
+
+class RoomReserved(Message, frozen=True, tag="RoomReserved"):
+    """The coordinator tells a client to send the search for which it has asked for room."""
+
+
+class WaitsFor(str, enum.Enum):
+    """A queued search waits for one of these. Each value is shown to the user."""
+
+    ROOM = "room for its inputs"
+    SAME_KEY = "another client's search of the same key"
+    DEVICE = "a device"
+    CORE = "a core to compile on"
+
+
+class Queued(Message, frozen=True, tag="Queued"):
+    """The coordinator tells a daemon's client that its search waits for others, and again when its place changes."""
+
+    search: str
+    ahead: int  # how many searches it is behind; 0 once it waits no longer
+    waits_for: WaitsFor
 
 
 class Forgotten(Message, frozen=True, tag="Forgotten"):
@@ -210,6 +255,23 @@ class SearchFailed(Message, frozen=True, tag="SearchFailed"):
     reason: str
     # Loading the inputs or running the check has failed, other than for lack of memory. Both may run the user's code.
     in_users_code: bool = False
+
+
+class SearchCancelled(Message, frozen=True, tag="SearchCancelled"):
+    """The coordinator tells a client that an operator has ended its search."""
+
+    search: str
+    by: str  # who that was
+
+
+class StartOver(Message, frozen=True, tag="StartOver"):
+    """The coordinator ends a search that has outgrown its room. The client is to ask for more, on a new connection."""
+
+    search: str
+    size: int  # the bytes that it is known to need
+
+
+Ending = SearchDone | SearchFailed | SearchCancelled | StartOver
 
 
 # Messages between a node and the coordinator.

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from tunepool.protocol.types import Device, Versions
 
+SHORT_ID = 8  # the characters of a search's id that people are shown
+
 
 @dataclass(frozen=True)
 class NodeStatus:
@@ -48,12 +50,14 @@ class SearchStatus:
     name: str
     key: str
     model: str
-    client: str
+    client: str  # "KEY@HOST:PID:TOKEN", without the key's name over a Unix socket
     state: str  # "waiting", "no node", "screening" or "racing"
     configs: int
     done: int
     failed: int
     seconds: float
+    device_seconds: float
+    ahead: int  # how many searches it is queued behind
 
 
 @dataclass(frozen=True)

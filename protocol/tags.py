@@ -39,6 +39,7 @@ LOCATIONS = {
     "client.pool:connect": "tunepool.pool.pool.connect",
     "client.results:NoValidConfig": "tunepool.results.NoValidConfig",
     "client.results:Result": "tunepool.results.Result",
+    "results:SearchCancelled": "tunepool.results.SearchCancelled",
     "client.results:Trial": "tunepool.results.Trial",
     "protocol.jobs:Activity": "tunepool.protocol.types.Activity",
     "protocol.jobs:Doing": "tunepool.protocol.types.ActivityKind",

@@ -4,13 +4,14 @@ import zmq
 from zmq.utils.monitor import recv_monitor_message
 
 from tunepool.protocol import endpoints, limits
-from tunepool.protocol.codec import Frames, Link, ProtocolError
+from tunepool.protocol.codec import CHUNK_BYTES, NETWORK_CHUNK_BYTES, Frames, Link, ProtocolError
 from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.messages import Message, Refusal
 
 _HANDSHAKE_SECONDS = 10
 _PING_SECONDS = 2
 _SILENCE_SECONDS = 30  # a connection counts as lost when its pings have gone unanswered for this long
+_MOST_FRAMES = 16  # no valid message has this many, and any more would only take memory
 _NEVER_MS = 10**9
 # These flags are plain ints, since arithmetic on enums is slow.
 _NO_WAIT = int(zmq.NOBLOCK)
@@ -50,15 +51,24 @@ def send_parts(socket: "zmq.Socket[bytes]", parts: Frames) -> None:
     socket.send(last, _NO_WAIT, copy=not isinstance(last, memoryview))
 
 
-def receive_parts(socket: "zmq.Socket[bytes]") -> list[bytes] | None:
+def receive_frames(socket: "zmq.Socket[bytes]") -> list[zmq.Frame] | None:
     """Return the frames of the next message, or None if no message is waiting."""
     try:
-        frames = [socket.recv(_NO_WAIT, copy=False)]
+        frame = socket.recv(_NO_WAIT, copy=False)
     except zmq.Again:
         return None
-    while frames[-1].more:
-        frames.append(socket.recv(copy=False))
-    return [frame.bytes for frame in frames]
+    frames = [frame]
+    while frame.more:
+        frame = socket.recv(copy=False)
+        if len(frames) < _MOST_FRAMES:
+            frames.append(frame)
+    return frames
+
+
+def receive_parts(socket: "zmq.Socket[bytes]") -> list[bytes] | None:
+    """Return the bytes of each frame of the next message, or None if no message is waiting."""
+    frames = receive_frames(socket)
+    return None if frames is None else [frame.bytes for frame in frames]
 
 
 class Connection:
@@ -70,7 +80,7 @@ class Connection:
 
     def __init__(self, endpoint: Endpoint, name: str) -> None:
         self._endpoint = endpoint
-        self._link = Link()
+        self._link = Link(NETWORK_CHUNK_BYTES if endpoints.is_tcp(endpoint.address) else CHUNK_BYTES)
         self._monitor: zmq.Socket[bytes] | None = None  # it reports when a connection to a daemon ends
         self.broken = False
         self._socket = new_socket(zmq.DEALER)

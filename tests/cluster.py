@@ -1,6 +1,7 @@
 """A daemon and its nodes as real processes, over loopback TCP, each with a store and temporary files of its own."""
 
 import contextlib
+import json
 import os
 import re
 import signal
@@ -13,7 +14,7 @@ import psutil
 import pytest
 
 import tunepool
-from support import PATIENCE, survivors, tunepool_command
+from support import PATIENCE, start_fork, survivors, tunepool_command
 from tunepool.pool.remote import status_of
 from tunepool.runtime.host.addresses import endpoint_for
 
@@ -131,10 +132,12 @@ class Cluster:
         self.address = self.coordinator.says(r"listening on (tcp://[\d.:]+)")[1]
         return self.coordinator
 
-    def node(self, *flags, devices="cpu", cores=1, key="node", env=None, wrapper=(), joins=True):
+    def node(self, *flags, devices="cpu", cores=1, key="node", env=None, path=(), wrapper=(), joins=True):
         """Start a node, and wait until it has joined if `joins`. Its workers find its name in the variable NODE."""
         name = f"node-{len(self._services)}"
         variables = self.variables(key) | {"NODE": name} | (env or {})
+        if path:
+            variables["PYTHONPATH"] = os.pathsep.join([*map(str, path), os.environ.get("PYTHONPATH", "")])
         arguments = ("worker", "--devices", devices, "--cores", cores, *flags)
         node = self.start(name, *arguments, env=variables, wrapper=wrapper)
         node.name = name
@@ -148,6 +151,24 @@ class Cluster:
             if home is not None:
                 patch.setenv("TUNEPOOL_HOME", str(home))
             return tunepool.connect(self.address, key=self.key(key), server_key=self.server_key, **options)
+
+    @contextlib.contextmanager
+    def other_client(self, home, search, key="client"):
+        """Run `search` in a forked client with the store `home`. Its return value is saved in `home`/answer."""
+
+        def client():
+            with self.connect(key, home=home):
+                answer = search()
+            home.mkdir(exist_ok=True)
+            (home / "answer").write_text(json.dumps(answer))
+
+        process = start_fork(client)
+        try:
+            yield process
+        finally:
+            if process.is_running():
+                process.kill()
+                process.wait()
 
     @property
     def endpoint(self):

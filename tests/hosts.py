@@ -20,7 +20,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 import tunepool
 from cluster import Service, until
 from simulated_gpu import H100, launches_in
-from support import PATIENCE, Journal, start_script, tunepool_command
+from support import PATIENCE, Journal, install_package, start_script, tunepool_command
 from tunepool.pool.remote import status_of
 from tunepool.runtime.host.addresses import endpoint_for
 
@@ -189,14 +189,7 @@ class Host:
 
     def install(self, package, version):
         """Install a package whose `VERSION` is its version, as pip would."""
-        files = {
-            f"{package}.py": f"VERSION = {version!r}\n",
-            f"{package}-{version}.dist-info/METADATA": f"Metadata-Version: 2.1\nName: {package}\nVersion: {version}\n",
-        }
-        files[f"{package}-{version}.dist-info/RECORD"] = "".join(f"{name},,\n" for name in files)
-        for name, text in files.items():
-            (self.site_packages / name).parent.mkdir(exist_ok=True)
-            (self.site_packages / name).write_text(text)
+        install_package(self.site_packages, package, version, source=f"VERSION = {version!r}")
 
 
 class Hosts:

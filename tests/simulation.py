@@ -169,6 +169,7 @@ class SimulatedPool:
         sweep="",
         steered=False,
         finish=True,
+        packages=None,
     ):
         """Open a search, and queue its jobs. Searches of one `owner` come from the same program."""
         stored = stored or StoredResults()
@@ -180,7 +181,7 @@ class SimulatedPool:
             resumes=None,
             published=tuple(stored.winners.values()),
             devices=tuple(self.devices),
-            environment=Environment(owner or client, {}, {}, (), "/"),
+            environment=Environment(owner or client, {}, {}, (), "/", packages=packages or {}),
             program=Blob(b""),
             regions=(),
             timeout=timeout,
@@ -435,15 +436,17 @@ class SimulatedDaemon(SimulatedPool):
         self.links.clear()
         self.scheduler = Scheduler(DaemonConfig(heartbeat_timeout=HEARTBEAT_TIMEOUT))
         self.nodes = {}  # how many devices and cores each has
+        self.packages = {}  # the versions on each node
         self.node_of = {}  # by worker
         self.silent_until = {}  # by node or worker
         self.ended_at = {}  # by client
         self._node_numbers = itertools.count()
 
-    def join(self, devices=1, cores=1, model="model"):
+    def join(self, devices=1, cores=1, model="model", packages=None):
         """Have a new node join, and return its name."""
         name = f"node{next(self._node_numbers)}"
         self.nodes[name] = (devices, cores)
+        self.packages[name] = packages or {}
         offered = tuple(Device(f"gpu{n} of {name}", model) for n in range(devices))
         self.send(name, m.NodeJoined(offered, cores, own_versions(), name))
         return name
@@ -482,13 +485,18 @@ class SimulatedDaemon(SimulatedPool):
         self.silent_until[worker] = max(self.silent_until.get(worker, 0), done_at)
         if isinstance(message, m.StartWorker):
             self.node_of[worker] = peer
+        if isinstance(message, m.Build | m.Load):
+            installed = self.packages[self.node_of[peer]]
+            assert message.environment.packages.items() <= installed.items(), "a node without the packages took part"
         if isinstance(message, m.SearchDone | m.SearchFailed):
             self.ended_at[peer] = self.now
         if isinstance(message, m.Dismissed) and peer in self.nodes:
             devices, cores = self.nodes[peer]
             self._forget(peer)
             if message.reason != "it has left":
-                self.join(devices, cores)
+                self.join(devices, cores, packages=self.packages[peer])
+        elif isinstance(message, m.AskPackages):
+            self.send(peer, m.PackageVersions({name: self.packages[peer].get(name) for name in message.packages}))
         elif peer in self.nodes or not peer.startswith("node"):
             super().to_peer(peer, message)
 

@@ -159,6 +159,19 @@ def contents(folder):
     return {path.relative_to(folder): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
+def install_package(site, package, version, *, distribution=None, source=""):
+    """Put a package into a folder as pip would, and return the folder of its record."""
+    file = Path(*package.split("."), "__init__.py")
+    name = (distribution or package).replace("-", "_")
+    record = Path(site, f"{name}-{version}.dist-info")
+    for folder in (record, Path(site, file.parent)):
+        folder.mkdir(parents=True, exist_ok=True)
+    Path(site, file).write_text(source)
+    (record / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+    (record / "RECORD").write_text(f"{file},,\n")
+    return record
+
+
 def start_fork(function):
     """Call the function in a forked child, and return that process. The function returns its exit status, or None."""
     child = os.fork()

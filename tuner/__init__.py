@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from tunepool.api.install import install, uninstall
     from tunepool.api.tune import sweep, tune
     from tunepool.pool.pool import Pool, connect
-    from tunepool.results import NoValidConfig, Result, Trial
+    from tunepool.results import NoValidConfig, Result, SearchCancelled, Trial
     from tunepool.runtime.build import Files, TooLarge, build_target
     from tunepool.runtime.check import Check
     from tunepool.strategies.base import Strategy
@@ -24,6 +24,7 @@ __all__ = [
     "NoValidConfig",
     "Pool",
     "Result",
+    "SearchCancelled",
     "Space",
     "Strategy",
     "TooLarge",
@@ -54,6 +55,7 @@ _MODULES = {
     "connect": "pool.pool",
     "NoValidConfig": "results",
     "Result": "results",
+    "SearchCancelled": "results",
     "Trial": "results",
     "Space": "strategies.space",
     "Strategy": "strategies.base",

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from tunepool.protocol.messages import Queued
 from tunepool.protocol.types import Status
 from tunepool.results import Result, Trial, failures_by_cause, indented, label
 
@@ -52,7 +53,29 @@ class Progress:
         self._bar: rich.progress.Progress | None = None
         self._done: dict[int, int] = {}  # by case
         self._failed: dict[int, int] = {}
+        self._places: dict[int, Queued] = {}  # of the cases that wait for other searches
         self._lock = threading.Lock()
+
+    def set_place(self, case: int, place: Queued | None) -> None:
+        """Note behind how many searches a case is queued, if any. Of a sweep's cases, the foremost is announced."""
+        with self._lock:
+            before = self._queue_text()
+            if place is not None and place.ahead:
+                self._places[case] = place
+            else:
+                self._places.pop(case, None)
+            text = self._queue_text()
+            # A sweep's cases move up all the time, and its progress lines show that.
+            if text and text != before and (len(self._done) == 1 or not before):
+                logger.warning("%s: %s", self._name, text)
+
+    def _queue_text(self) -> str:
+        if not self._places:
+            return ""
+        place = min(self._places.values(), key=lambda place: place.ahead)
+        searches = "1 search" if place.ahead == 1 else f"{place.ahead} searches"
+        cases = "" if len(self._done) == 1 else f"{len(self._places)} of {len(self._done)} cases "
+        return f"{cases}queued behind {searches}, waiting for {place.waits_for.value}"
 
     def update(self, case: int, done: int, failed: int, *, show: bool = True) -> None:
         """Set how many of a case's configs have been tried and have failed, and show the totals if it is time to."""
@@ -90,15 +113,19 @@ class Progress:
             logger.warning("%s: there is no gain to report, since the baseline is %s", title, result.baseline.status)
 
     def _show(self, done: int, failed: int) -> None:
-        racing = ["racing"] if done == self._total else []
+        activity = ["racing"] if done == self._total else []
+        if self._places:
+            activity = [self._queue_text()]
         if self._bar is None and sys.stderr and sys.stderr.isatty() and _terminal.acquire(blocking=False):
             self._bar = self._start_bar()
         if self._bar is not None:
-            state = [f"{failed} failed", *racing] if failed else racing
+            state = [f"{failed} failed", *activity] if failed else activity
             self._bar.update(self._bar.task_ids[0], completed=done, state=", ".join(state))
         else:
             count = done if self._total is None else f"{done} of {self._total}"
-            logger.info("tuning %s: %s", self._name, ", ".join([f"{count} configs tried", f"{failed} failed", *racing]))
+            logger.info(
+                "tuning %s: %s", self._name, ", ".join([f"{count} configs tried", f"{failed} failed", *activity])
+            )
             self._next_line = time.monotonic() + _LINE_SECONDS
 
     def _start_bar(self) -> "rich.progress.Progress":

@@ -76,6 +76,10 @@ class NoValidConfig(ValueError):
         self.trials = list(trials)
 
 
+class SearchCancelled(BadState):
+    """Somebody has ended the search with `tunepool cancel`. It is a RuntimeError, and never leads to the fallback."""
+
+
 class NoWorker(BadState):
     """No worker could start, take the inputs or run the check. That is no config's doing."""
 

@@ -297,7 +297,7 @@ def other_variables() -> dict[str, str]:
 
 def portable(compiler_settings: Mapping[str, str]) -> dict[str, str]:
     """Return the compiler's settings that mean the same on another host."""
-    return {name: value for name, value in compiler_settings.items() if not _is_path_setting(name)}
+    return {name: value for name, value in compiler_settings.items() if not _is_path_setting(name, value)}
 
 
 def shared_variables() -> dict[str, str]:
@@ -308,7 +308,8 @@ def shared_variables() -> dict[str, str]:
 
 def host_variables() -> dict[str, str]:
     """Return the node's variables that a daemon's worker keeps. The client makes all other compiler settings."""
-    return other_variables() | {name: value for name, value in compiler_settings().items() if _is_path_setting(name)}
+    paths = {name: value for name, value in compiler_settings().items() if _is_path_setting(name, value)}
+    return other_variables() | paths
 
 
 def adopt(wanted: Mapping[str, str]) -> None:
@@ -325,8 +326,8 @@ def _is_compiler_setting(name: str) -> bool:
     return name.startswith(_COMPILER_PREFIXES) or name in _COMPILER_NAMES
 
 
-def _is_path_setting(setting: str) -> bool:
-    return setting == "CC" or setting.endswith(("_PATH", "_DIR", "_HOME"))
+def _is_path_setting(name: str, value: str) -> bool:
+    return name == "CC" or name.endswith(("_PATH", "_PATHS", "_DIR", "_DIRS", "_HOME")) or value.startswith("/")
 
 
 # The versions of Python and Triton.

@@ -135,9 +135,12 @@ def imported_hashes(code: types.CodeType, package: str | None) -> dict[str, str]
     return {name: hashlib.sha256(source.text).hexdigest() for name, source in sources.items() if source.file}
 
 
-def imported_code(names: list[str]) -> Iterator[types.CodeType]:
-    """Yield the code of the user's own modules that have these names, and of those that they import in turn."""
-    return filter(None, (_try_compile(source.text) for source in _sources(names).values()))
+def imported_files(names: list[str]) -> Iterator[tuple[str, types.CodeType]]:
+    """Yield the file and the code of the user's own modules that have these names, and of those that they import."""
+    for source in _sources(names).values():
+        code = _try_compile(source.text)
+        if source.file is not None and code is not None:
+            yield source.file, code
 
 
 def imports_through_own_modules(imports: Iterable[str], functions: set[str]) -> set[str]:
@@ -420,7 +423,7 @@ def _outside_references(function: types.FunctionType) -> Iterator[_Reference]:
     named = {name: function.__globals__[name] for name in names if name in function.__globals__}
     named |= {name: sys.modules[name] for name in imported if name in sys.modules}
     yield from _with_members(named, names)
-    yield from (("", code) for code in imported_code(imported))  # this process may never import them
+    yield from (("", code) for _, code in imported_files(imported))  # this process may never import them
 
 
 def _with_members(named: dict[str, object], names: list[str]) -> Iterator[_Reference]:

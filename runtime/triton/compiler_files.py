@@ -66,6 +66,11 @@ def _local_path(path: str | None) -> str | None:
         return path
     contents = _received.get(path) or _received.get(alias_of(path))
     if contents is None:
+        if LIBDEVICE in _received and path.endswith(SUFFIXES) and not os.path.exists(path):
+            raise FileNotFoundError(
+                f"{path} is not on this host, and the client has not sent it. If the client has this file, compute its "
+                "path there, and keep that in a global, an argument or a config"
+            )
         return path
     cache = get_cache_manager(contents.name)
     name = f"file{Path(path).suffix}"

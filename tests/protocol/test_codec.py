@@ -64,6 +64,24 @@ def test_any_frames_are_a_message_or_a_protocol_error(parts):
     assert_read_or_refused(parts)
 
 
+def values_in(data):
+    if isinstance(data, dict):
+        return 1 + sum(map(values_in, [*data, *data.values()]))
+    return 1 + sum(map(values_in, data)) if isinstance(data, list) else 1
+
+
+@seeded
+@given(any_data)
+def test_the_values_in_a_frame_are_counted_exactly(data):
+    frame = msgpack.packb(data, unicode_errors="surrogatepass")
+    count = codec.count_values(frame, limit=10**6)
+    assert values_in(data) <= count <= values_in(data) + len(frame) // limits.BYTES_PER_VALUE
+    with pytest.raises(codec.ProtocolError, match="more values than the limit"):
+        codec.count_values(frame, limit=count - 1)
+    with pytest.raises(codec.ProtocolError, match="not a tunepool message"):
+        codec.count_values(frame[:-1], limit=10**6)
+
+
 @pytest.mark.parametrize("depth", [limits.NESTING + 1, 900, 100_000])
 def test_nesting_is_refused_by_its_limit(depth):
     for frame in (b"\x91" * depth + b"\x00", b"\x93" + b"\x91" * depth + b"\x00\x00\x00"):

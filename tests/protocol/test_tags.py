@@ -30,10 +30,11 @@ BUILT_VALUES = {
     "target": Target(90, 232448),
 }
 MESSAGE_TAGS = """
-    AddJobs AskStatus Build Built Chunk CompileWanted ContentsWanted Dismissed Failed Fatal FinishSearch Forget
-    ForgetBlobs Forgotten Goodbye Heartbeat Load NodeJoined NodeLeaving Notice OpenSearch Progress Ready Refusal
-    RegionContents Release RestartRequested Run SearchDone SearchFailed StartWorker StatusReport StopWorker
-    StoreUpdates Straggling Timed Timeline TrialDone Welcome WorkerCount WorkerExited
+AddJobs AskPackages AskStatus Build Built CancelAnswer CancelSearch Chunk CompileWanted ContentsWanted Dismissed
+Failed Fatal FinishSearch Forget ForgetBlobs Forgotten Goodbye Heartbeat Load NodeJoined NodeLeaving Notice OpenSearch
+PackageVersions Progress Queued Ready Refusal RegionContents Release ReserveRoom RestartRequested RoomReserved Run
+SearchCancelled SearchDone SearchFailed StartOver StartWorker StatusReport StopWorker StoreUpdates Straggling Timed
+Timeline TrialDone Welcome WorkerCount WorkerExited
 """
 
 

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from importlib import resources
 from pathlib import Path
 
@@ -20,7 +20,7 @@ import zmq
 import tunepool
 from cluster import Cluster, until
 from kernels import SIZE, add_one, blocks, failed, grid, tuned
-from support import FAR, PATIENCE, Doorbell, Journal, act, segfault, start_fork, statuses, tunepool_command
+from support import FAR, PATIENCE, Doorbell, Journal, act, segfault, statuses, tunepool_command
 from tunepool.compat import autotune_launch, clear_autotune_cache
 from tunepool.protocol import codec, limits
 from tunepool.protocol import messages as m
@@ -40,25 +40,6 @@ def daemon(tmp_path_factory, private_caches):
         cluster.compile_node = cluster.node(devices="none", cores=2)
         cluster.device_node.says("joined")
         yield cluster
-
-
-@contextmanager
-def other_client(daemon, home, search):
-    """Run `search` in a forked client with the store `home`. Its return value is saved in `home`/answer."""
-
-    def client():
-        with daemon.connect(home=home):
-            answer = search()
-        home.mkdir(exist_ok=True)
-        (home / "answer").write_text(json.dumps(answer))
-
-    process = start_fork(client)
-    try:
-        yield process
-    finally:
-        if process.is_running():
-            process.kill()
-            process.wait()
 
 
 def states(daemon):
@@ -131,7 +112,7 @@ def test_the_same_request_is_one_search_and_each_store_gets_its_trials(daemon, t
         result = tunepool.tune(shared, [1, 1.01, 1.02, 20], key=0, force=force)
         return [result.cache_hit, result.best.config, [trial.time_us for trial in result.trials]]
 
-    with other_client(daemon, tmp_path / "a", search) as first, other_client(daemon, tmp_path / "b", search) as second:
+    with daemon.other_client(tmp_path / "a", search) as first, daemon.other_client(tmp_path / "b", search) as second:
         bell.wait()
         until(lambda: sorted(states(daemon)) == ["screening", "waiting"])
         gate.ring()
@@ -200,7 +181,7 @@ def test_a_small_search_overtakes_a_large_one_and_is_unharmed_by_its_crashes_and
         act(config * colorsys.ONE_THIRD)
 
     with (
-        other_client(daemon, tmp_path / "other", lambda: tunepool.tune(breaks_a_module, range(10_000))),
+        daemon.other_client(tmp_path / "other", lambda: tunepool.tune(breaks_a_module, range(10_000))),
         daemon.connect(),
     ):
         bell.wait()
@@ -223,7 +204,7 @@ def test_a_client_that_dies_has_its_work_cancelled_and_its_trials_kept(daemon, t
     def search():
         return statuses(tunepool.tune(fn, [20, 60, 1], key=0, timeout=600))
 
-    with other_client(daemon, tmp_path / "other", search):
+    with daemon.other_client(tmp_path / "other", search):
         worker = int(bell.wait())
     until(lambda: not states(daemon) and worker not in [process.pid for process in daemon.device_node.family])
     before = len(journal.read())
@@ -294,7 +275,7 @@ def test_a_worker_that_leaks_memory_is_replaced(daemon):
 
 def test_a_request_over_a_limit_is_refused_with_that_limit_named(daemon, monkeypatch):
     with daemon.connect():
-        with pytest.raises(ConnectionError, match=r"80.0 MiB more.* limit of 64.0 MiB"):
+        with pytest.raises(ConnectionError, match=r"80.0 MiB of inputs.* limit of 64.0 MiB"):
             tunepool.tune(act, [0], (torch.empty(20 << 20),))
         monkeypatch.setattr(limits, "MESSAGE_BYTES", 100)
         with pytest.raises(ConnectionError, match="bytes is over the limit"):
@@ -380,7 +361,7 @@ def test_status_and_metrics_show_a_search_under_way(daemon, tmp_path, monkeypatc
         page = opener.open(url).read().decode()
         return page if "queued_batches 2.0" in page else None
 
-    with other_client(daemon, tmp_path / "other", lambda: tunepool.tune(fn, [segfault, "stuck", 0, 1], timeout=600)):
+    with daemon.other_client(tmp_path / "other", lambda: tunepool.tune(fn, [segfault, "stuck", 0, 1], timeout=600)):
         bell.wait()
         until(lambda: daemon.status().queue.batches == 2)
         text = tunepool_command(tmp_path, "status")

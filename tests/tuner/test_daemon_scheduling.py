@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from simulation import EXPECTED_STATUS, HEARTBEAT_TIMEOUT, SimulatedDaemon, job_of
+from tunepool.coordinator.missing_nodes import NODE_WAIT_SECONDS
 from tunepool.coordinator.race import SCREENING
-from tunepool.coordinator.scheduler import NODE_WAIT_SECONDS
 from tunepool.protocol import messages as m
 from tunepool.protocol.types import Outcome, Status
 from tunepool.store.records import InFlight, SaveInFlight, StoredResults
@@ -70,6 +70,51 @@ def test_no_number_of_disrupted_nodes_marks_a_good_config_bad(seed):
     daemon.run(disrupting_nodes(daemon, times=100))
     assert not daemon.stored_faults()
     assert isinstance(daemon.ending("client"), m.SearchDone)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_each_search_uses_only_the_nodes_that_have_its_packages_and_hears_of_the_others(seed):
+    daemon = SimulatedDaemon(seed)
+    versions = [{"lib": "1"}, {"lib": "2"}, {}]
+    nodes = [daemon.join(packages=packages) for packages in versions]
+    daemon.run()
+    for client, packages in zip("abc", versions, strict=True):
+        search(daemon, client, ["good", "bad source", "raise", "lazy"] * 2, packages=packages)
+    daemon.run(seconds=daemon.rng.uniform(0, 3))
+    daemon.freeze(daemon.rng.choice(nodes), daemon.rng.uniform(0, 2 * HEARTBEAT_TIMEOUT))
+    daemon.run()
+    for client in "abc":
+        assert daemon.statuses(client) == ["ok", "compile_error", "error", "ok"] * 2
+    assert {notice.text for notice in daemon.received("a", m.Notice)} >= {
+        "the node node1 takes no part: it has lib 2, and this client has lib 1",
+        "the node node2 takes no part: it lacks lib 1",
+    }
+    assert not any("no part" in notice.text for notice in daemon.received("c", m.Notice))
+
+
+@pytest.mark.parametrize(("unfit", "lack"), [({"cores": 0}, "a device"), ({"devices": 0}, "cores")])
+def test_a_search_fails_at_once_if_the_only_nodes_that_could_serve_it_lack_its_packages(unfit, lack):
+    daemon = SimulatedDaemon(0)
+    daemon.join(**unfit)
+    daemon.join(**{"devices": 0, "cores": 0} | dict.fromkeys(unfit, 1), packages={"lib": "1"})
+    daemon.run()
+    search(daemon, "client", ["good"], packages={"lib": "1"})
+    daemon.run(seconds=5)
+    assert f"no node with {lack}" in daemon.ending("client").reason
+    assert "node0: it lacks lib 1" in daemon.ending("client").reason
+
+
+def test_a_reply_that_comes_as_late_again_after_a_cut_link_is_no_timeout():
+    daemon = SimulatedDaemon(0)
+    node = daemon.join()
+    search(daemon, "client", ["good"] * 20, timeout=1)
+    daemon.run(seconds=3)
+    (worker,) = (each for each in daemon.scheduler.registry.workers.values() if each.work and each.group.device)
+    daemon.scheduler.handle(worker.name, m.Progress(m.Phase.RUNNING), daemon.now)
+    daemon.freeze(node, 4)
+    daemon.freeze(worker.name, 8)
+    daemon.run()
+    assert daemon.statuses("client") == ["ok"] * 20
 
 
 def test_the_late_replies_of_a_lost_node_are_ignored():

@@ -2,6 +2,8 @@
 
 import dataclasses
 import itertools
+import struct
+import tracemalloc
 from contextlib import ExitStack, closing, contextmanager
 
 import msgpack
@@ -16,7 +18,7 @@ from support import PATIENCE
 from tunepool.coordinator.config import DaemonConfig
 from tunepool.coordinator.listener import Listener
 from tunepool.coordinator.server import Server
-from tunepool.protocol import limits
+from tunepool.protocol import codec, limits
 from tunepool.protocol import messages as m
 from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.transport import Connection, Refused, send_parts
@@ -28,6 +30,7 @@ from tunepool.protocol.types import (
     Outcome,
     PoolKind,
     Region,
+    SamplingPlan,
     Status,
     TimingMode,
     Versions,
@@ -100,6 +103,9 @@ class SteppedServer:
             while self._unread:
                 self._server.run_once(0.01)
             self._server.run_once(0)
+
+    def check_peers(self):
+        self._server.check_peers()
 
     def start_worker(self, node):
         """Connect the worker that the node is told to start next, and return its connection once it is ready."""
@@ -181,7 +187,127 @@ def test_inputs_over_the_limit_are_refused_before_they_are_sent(server):
     job = dataclasses.replace(JOBS.jobs[0], compiles=())
     client = server.connect(open_with(regions=(Region(MemoryKind.HOST, 0, 1 << 40),)), m.AddJobs("search", (job,)))
     server.send(server.start_worker(node), m.ContentsWanted("search"))
-    assert_refused(server, client, "1,024.0 GiB more")
+    assert_refused(server, client, "1,024.0 GiB of inputs")
+
+
+def filled(item, header=b"\xdd", size=8 << 20):
+    """Return the msgpack of a list, or with another header a dict, that repeats an item to about that size."""
+    count = size // len(item)
+    return header + struct.pack(">I", count) + item * count
+
+
+def in_a_search(published):
+    """Return the frame of a valid OpenSearch, with this msgpack in place of one of its lists."""
+    frame, _ = codec.encode(open_with(published=("here",)))
+    return frame.replace(b"\x91\xa4here", published)
+
+
+WIDE_FRAMES = {
+    "lists": lambda: filled(b"\x90"),
+    "dicts": lambda: filled(b"\x80"),
+    "numbers": lambda: filled(b"\xd0\x80"),
+    "pairs": lambda: filled(b"\xa1k\x90", header=b"\xdf"),
+    "many short lists": lambda: filled(filled(b"\x90", size=1000)),
+    "strings in a valid message": lambda: in_a_search(filled(b"\xa2ab")),
+    "text that widens": lambda: in_a_search(msgpack.packb(["\U0001f600" + "a" * (32 << 20)])),
+    "lengths without items": lambda: b"\xdd\x00\x70\x00\x00" * 1000 + bytes(8 << 20),
+}
+
+
+@pytest.mark.parametrize("shape", [*WIDE_FRAMES, "frames", "journal lines", "empty lines"])
+def test_a_message_takes_little_more_memory_than_its_size(server, shape):
+    connection = server.connect()
+    if shape in WIDE_FRAMES:
+        message = [WIDE_FRAMES[shape]()]
+        size = len(message[0])
+    elif shape == "frames":
+        message = [b""] * 100_000
+        size = 2 * len(message)
+    else:
+        size = 6 << 20
+        lines = b"\n" * size if shape == "empty lines" else b"[" + b"[]," * (size // 3) + b"[]]\n"
+        message = open_with(known=Blob(lines))
+    tracemalloc.start()
+    try:
+        server.send(connection, message)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 3 * size + (2 << 20)
+    assert_refused(server, connection, "values|not a tunepool message")
+
+
+def test_a_worker_may_answer_a_large_batch_with_more_values(tmp_path):
+    def accepts(listener, answer):
+        connection.send(answer)
+        listener.wait(PATIENCE)
+        return listener.receive().content == answer
+
+    endpoint = Endpoint(f"ipc://{tmp_path}/socket", private=True)
+    answer = m.Timed(((1.0,) * 90,) * 6000, ({},) * 6000)
+    with closing(Listener(PATIENCE)) as listener, closing(Connection(endpoint, "worker")) as connection:
+        listener.bind(endpoint.address)
+        assert not accepts(listener, answer)
+        listener.send("worker", m.Run("search", (m.Task(0, Blob(b""), {}),) * 6000, SamplingPlan(90, 1, 1)))
+        assert accepts(listener, answer)
+
+
+def reserve(search, mib, **changes):
+    return m.ReserveRoom(search, PROBLEM, "client", "", size=1000, inputs=mib << 20, **changes)
+
+
+def test_a_search_waits_for_room_and_is_told_its_place(server):
+    first, second, third = (server.connect(reserve(name, 6)) for name in ("first", "second", "third"))
+    expect(first, m.RoomReserved)
+    server.check_peers()
+    assert [expect(client, m.Queued).ahead for client in (second, third)] == [1, 2]
+    assert [(search.state, search.ahead) for search in server.status().searches] == [("waiting", n) for n in range(3)]
+    server.send(first, m.Goodbye())
+    expect(second, m.RoomReserved)
+    server.check_peers()
+    assert [expect(client, m.Queued).ahead for client in (second, third)] == [0, 1]
+
+
+def test_a_search_whose_inputs_find_no_room_starts_over_without_suspects(server):
+    node = server.connect(NODE)
+    server.connect(reserve("other", 6))
+    request = open_with(regions=(Region(MemoryKind.GPU, 0, 6 << 20),))
+    client = server.connect(reserve("search", 0), request, JOBS)
+    device, _compiler = (server.start_worker(node) for _ in range(2))
+    server.send(device, m.ContentsWanted("search"))
+    server.send(node, m.Heartbeat())
+    received = list(itertools.takewhile(lambda message: not isinstance(message, m.StartOver), iter(client.receive, 0)))
+    lines = b"".join(message.lines.data for message in received if isinstance(message, m.StoreUpdates))
+    assert lines
+    assert merged(PROBLEM, StoredResults(), lines)[0].crash_count(JOBS.jobs[0].id) == 0
+    assert not any(isinstance(message, m.ContentsWanted) for message in received)
+    status = server.status()
+    assert ([search.id for search in status.searches], status.totals.refusals) == (["other"], 0)
+
+
+def test_a_client_that_connects_again_does_not_wait_for_its_own_broken_connection(server):
+    server.connect(reserve("search", 6), OPEN, JOBS)
+    again = server.connect(reserve("again", 6, replaces="search"))
+    expect(again, m.RoomReserved)
+    assert [search.id for search in server.status().searches] == ["again"]
+
+
+@pytest.mark.parametrize("search", ["running", "same key", "being sent", "no room"])
+def test_a_search_can_be_cancelled_at_every_stage(server, search):
+    clients = {name: server.connect(reserve(name, 1), open_with(search=name)) for name in ("running", "same key")}
+    clients |= {name: server.connect(reserve(name, 6)) for name in ("being sent", "no room")}
+    for was_open in (True, False):
+        assert expect(server.connect(m.CancelSearch(search)), m.CancelAnswer).was_open is was_open
+    assert expect(clients.pop(search), m.SearchCancelled).by == "a process on this host"
+    assert [each.id for each in server.status().searches] == list(clients)
+
+
+def test_a_peers_text_cannot_forge_a_line_of_the_log(server, caplog):
+    caplog.set_level("INFO", "tunepool")
+    problem = structs.replace(PROBLEM, name="kernel\nrefused admin\x1b[2J")
+    server.connect(open_with(problem=problem), m.Goodbye())
+    (line,) = (message for message in caplog.messages if "device seconds" in message)
+    assert line.isprintable()
 
 
 def test_a_stored_timing_without_samples_is_timed_again(server):

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from tunepool.cli.cancel import cancel
 from tunepool.cli.daemon import keygen, serve, worker
 from tunepool.cli.demo import demo
 from tunepool.cli.results import report, results
@@ -14,7 +15,7 @@ from tunepool.version import __version__
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command(context_settings={"allow_interspersed_args": False})(run)
-for command in (serve, worker, status, keygen, report):
+for command in (serve, worker, status, cancel, keygen, report):
     app.command()(command)
 app.add_typer(results, name="results")
 

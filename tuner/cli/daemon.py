@@ -100,6 +100,10 @@ def serve(
     drain_timeout: Annotated[
         float, typer.Option(metavar="SECONDS", min=0, help="Let open searches go on for this long after SIGTERM.")
     ] = DRAIN_SECONDS,
+    max_timeout: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="Give a launch at most this long, whatever timeout its client asks for."),
+    ] = None,
     max_queued_mib: Annotated[
         int, typer.Option(metavar="MIB", min=1, help="Hold at most this many MiB of clients' inputs and code at once.")
     ] = limits.QUEUED_BYTES >> 20,
@@ -109,6 +113,8 @@ def serve(
     logging.basicConfig(format=LOG_FORMAT, level=logging.INFO)
     if math.isnan(heartbeat_timeout) or math.isnan(drain_timeout):
         raise ValueError("a timeout must be a number of seconds")
+    if max_timeout is not None and not max_timeout > 0:
+        raise ValueError(f"--max-timeout must be a positive number of seconds, not {max_timeout:g}")
     addresses = tuple(map(endpoints.check_address, listen or [endpoints.default_address()]))
     if devices is None:
         devices = env.devices()
@@ -116,7 +122,7 @@ def serve(
         addresses=addresses,
         allow_list=_allow_list(key, allow, uses_tcp=any(map(endpoints.is_tcp, addresses))),
         home=env.home(),
-        config=DaemonConfig(heartbeat_timeout, drain_timeout, max_queued_mib << 20),
+        config=DaemonConfig(heartbeat_timeout, drain_timeout, max_queued_mib << 20, max_timeout or math.inf),
         devices=_local_devices(devices) if ray is None else (),
         cores=cores,
         growth_mib=max_worker_growth_mib,
@@ -141,7 +147,7 @@ def _allow_list(key: Path | None, allow: Path | None, uses_tcp: bool) -> KeyAllo
     if not allow.is_dir():
         raise ValueError(f"--allow must be a folder of {PUBLIC_SUFFIX} files, and {allow} is none")
     allow_list = KeyAllowList(read_pair(secret), allow)
-    if not allow_list.keys_in_folder():
+    if not allow_list.read():
         logging.warning("nobody can connect by TCP until a %s file is put into %s", PUBLIC_SUFFIX, allow)
     return allow_list
 

@@ -13,9 +13,9 @@ import typer
 
 from tunepool.cli.daemon import ConnectOption, KeyOption, ServerKeyOption
 from tunepool.cli.output import exit_on_setup_error, print_table, printable, warn
-from tunepool.pool.remote import status_of
+from tunepool.pool.remote import status_of, statuses_of
 from tunepool.protocol import limits
-from tunepool.protocol.status import PoolStatus
+from tunepool.protocol.status import SHORT_ID, PoolStatus
 from tunepool.protocol.transport import Disconnected
 from tunepool.runtime.host.addresses import endpoint_for
 
@@ -46,15 +46,21 @@ def status(
         _print_searches(pool)
 
     endpoint = endpoint_for(connect, key, server_key)
-    show(status_of(endpoint))
-    while watch:
-        time.sleep(_WATCH_SECONDS)
+    if not watch:
+        show(status_of(endpoint))
+        return
+    has_answered = False
+    while True:
         try:
-            pool = status_of(endpoint)
-        except Disconnected as error:  # The daemon may be restarting.
-            warn(str(error))
-        else:
-            show(pool)
+            for pool in statuses_of(endpoint):
+                has_answered = True
+                show(pool)
+                time.sleep(_WATCH_SECONDS)
+        except Disconnected as error:
+            if not has_answered:
+                raise
+            warn(str(error))  # The daemon may be restarting.
+            time.sleep(_WATCH_SECONDS)
 
 
 def _print_summary(pool: PoolStatus) -> None:
@@ -92,18 +98,22 @@ def _print_devices(pool: PoolStatus) -> None:
 def _print_searches(pool: PoolStatus) -> None:
     rows = [
         [
+            search.id[:SHORT_ID],
             search.name,
             search.key[:_KEY_CHARACTERS],
             search.model,
             search.client.rpartition(":")[0],
-            search.state,
+            f"{search.state} behind {search.ahead}" if search.ahead else search.state,
             f"{search.done}/{search.configs}",
             search.failed,
             _duration(search.seconds),
+            f"{search.device_seconds:.1f}",
         ]
         for search in pool.searches
     ]
-    _print_section(["search", "key", "model", "client", "state", "done", "failed", "age"], rows)
+    _print_section(
+        ["search", "name", "key", "model", "client", "state", "done", "failed", "age", "device seconds"], rows
+    )
 
 
 def _print_section(headings: list[str], rows: Sequence[Sequence[object]], notes: Sequence[str] = ()) -> None:

@@ -4,7 +4,6 @@ So the same request from several clients is run once, and the others find its tr
 """
 
 import itertools
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -37,17 +36,15 @@ class PendingSearch:
 
 
 class AdmissionQueue:
-    """An AdmissionQueue checks what clients send, limits the memory held for them, and says when a search may begin."""
+    """An AdmissionQueue checks what clients send, and says when a search may begin."""
 
     def __init__(self, config: DaemonConfig | None) -> None:
         self.searches: dict[str, PendingSearch] = {}  # by id
-        self.queued_bytes = 0
         self._config = config
         self._by_problem: dict[str, list[PendingSearch]] = {}  # oldest first
-        self._bytes_by_client: Counter[str] = Counter()
 
-    def add(self, client: str, request: m.OpenSearch, now: float) -> bool:
-        """Queue a new search, and return whether another of the same problem is ahead of it."""
+    def add(self, client: str, request: m.OpenSearch, now: float) -> None:
+        """Queue a new search."""
         if self._config is not None:
             mismatch = self._config.versions.mismatch(request.versions, "client")
             if mismatch:
@@ -58,9 +55,7 @@ class AdmissionQueue:
             raise ProtocolError("a search's timeouts must be positive")
         pending = PendingSearch(client, request, since=request.since, opened_at=now)
         self.searches[request.search] = pending
-        queue = self._by_problem.setdefault(request.problem.id, [])
-        queue.append(pending)
-        return len(queue) > 1
+        self._by_problem.setdefault(request.problem.id, []).append(pending)
 
     def accept(self, client: str, message: SearchMessage) -> bool:
         """Check a client's message, and return whether its search is admitted. If it waits, the message is kept."""
@@ -85,29 +80,15 @@ class AdmissionQueue:
             return False
         return True
 
-    def charge(self, client: str, size: int) -> None:
-        """Count bytes that a client has sent against the daemon's limit, until that client leaves."""
-        self.require_room(size)
-        self._bytes_by_client[client] += size
-        self.queued_bytes += size
-
-    def require_room(self, size: int) -> None:
-        """Raise a ProtocolError if so many more bytes would exceed the daemon's limit."""
-        if self._config is None or self.queued_bytes + size <= self._config.queued_bytes:
-            return
-        held = limits.format_bytes(self.queued_bytes)
-        limit = limits.format_bytes(self._config.queued_bytes)
-        raise ProtocolError(
-            f"{limits.format_bytes(size)} more, on top of the {held} that it holds for its clients, is over its "
-            f"limit of {limit} (--max-queued-mib). An `args` function makes inputs in the worker, and sends none"
-        )
+    def count_ahead(self, pending: PendingSearch) -> int:
+        """Return how many earlier searches of the same problem a search has to wait for."""
+        return sum(not pending.may_overtake(each) for each in self._earlier_than(pending))
 
     def admissible(self) -> Iterator[PendingSearch]:
         """Yield the waiting searches that may begin now."""
-        for queue in self._by_problem.values():
-            for place, pending in enumerate(queue):
-                if pending.admitted_at is None and all(map(pending.may_overtake, itertools.islice(queue, place))):
-                    yield pending
+        for pending in self.searches.values():
+            if pending.admitted_at is None and all(map(pending.may_overtake, self._earlier_than(pending))):
+                yield pending
 
     def running_beside(self, pending: PendingSearch) -> PendingSearch | None:
         """Return another search of the same problem that has been admitted, if there is one."""
@@ -129,9 +110,8 @@ class AdmissionQueue:
             for waiter in queue:  # one forced search serves all that were forced together
                 waiter.since = min(waiter.since, pending.since, pending.admitted_at)
 
-    def remove_client(self, client: str) -> None:
-        """Take out all of a client's searches, and release the bytes that it was charged."""
-        self.queued_bytes -= self._bytes_by_client.pop(client, 0)
-        for search, pending in list(self.searches.items()):
-            if pending.peer == client:
-                self.remove(search, completed=False)
+    def searches_of(self, client: str) -> list[PendingSearch]:
+        return [pending for pending in self.searches.values() if pending.peer == client]
+
+    def _earlier_than(self, pending: PendingSearch) -> Iterator[PendingSearch]:
+        return itertools.takewhile(lambda each: each is not pending, self._by_problem[pending.request.problem.id])

@@ -106,11 +106,7 @@ class CompileDispatcher:
         for work in self._compiles.values():
             if search in work.wanted_by:
                 work.wanted_by.remove(search)
-        self._compiles = {
-            identity: work
-            for identity, work in self._compiles.items()
-            if work.wanted_by or (work.result is not None and work.sweep in open_sweeps)
-        }
+        self.drop_unwanted(open_sweeps)
         queued = self._queued_work()
         self._queues = {}
         self._clients = {}
@@ -121,6 +117,14 @@ class CompileDispatcher:
         for worker in self._registry.workers.values():
             if isinstance(worker.work, CompileWork) and not worker.work.wanted_by:
                 self._registry.stop(worker)
+
+    def drop_unwanted(self, open_sweeps: Container[str]) -> None:
+        """Forget the compiles that no search wants, but for the results that a later case of a sweep may want."""
+        self._compiles = {
+            identity: work
+            for identity, work in self._compiles.items()
+            if work.wanted_by or (work.result is not None and work.sweep in open_sweeps)
+        }
 
     def stuck_searches(self) -> dict[ActiveSearch, str]:
         """Return the searches that wait for a compile when no compile worker can start, with the reason."""

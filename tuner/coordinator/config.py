@@ -1,5 +1,6 @@
 """These are the settings of a daemon's coordinator."""
 
+import math
 import resource
 from dataclasses import dataclass, field
 
@@ -21,11 +22,12 @@ def _max_workers() -> int:
 class DaemonConfig:
     """A DaemonConfig holds the timeouts and limits that a daemon applies to its clients and nodes.
 
-    A private pool has none, since its one client is its owner and its one node never changes.
+    A private pool has none, since its clients are one user's job and its one node never changes.
     """
 
     heartbeat_timeout: float = HEARTBEAT_TIMEOUT  # a peer that is silent for longer is lost
     drain_seconds: float = DRAIN_SECONDS  # how long open searches may go on after a request to shut down
     queued_bytes: int = limits.QUEUED_BYTES  # the most that is held for all clients together
+    max_timeout: float = math.inf  # the longest timeout for a launch that a client gets
     versions: Versions = field(default_factory=own_versions)  # every client and node must have the same
     workers: int = field(default_factory=_max_workers)  # the most on all nodes together

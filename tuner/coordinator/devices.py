@@ -84,6 +84,7 @@ class _Placement:
     check_error: Outcome | None = None  # what the user's check has raised
     reported_workers: int | None = None  # the last WorkerCount that the client was sent
     last_batch_was_quick: bool = False
+    device_seconds: float = 0  # of the orders that have ended
 
     def can_use(self, group: WorkerGroup) -> bool:
         """Return whether the search wants a device now, and this one can load its inputs."""
@@ -153,9 +154,17 @@ class DeviceDispatcher:
         keys = self._worker_keys()
         self._fair_share.set_clients(keys)
         self._input_cache.keep_only(keys)
-        for worker in self._registry.workers.values():
-            if isinstance(worker.work, DeviceWork) and worker.work.search is search:
-                self._registry.stop(worker)
+        for worker in self._workers_busy_with(search):
+            self._registry.stop(worker)
+
+    def device_seconds(self, search: ActiveSearch, now: float) -> float:
+        """Return for how long a search has held devices, added up over all of them."""
+        under_way = sum(now - worker.began_at for worker in self._workers_busy_with(search))
+        return self._placements[search].device_seconds + under_way
+
+    def _workers_busy_with(self, search: ActiveSearch) -> list[Worker]:
+        workers = self._registry.workers.values()
+        return [worker for worker in workers if isinstance(worker.work, DeviceWork) and worker.work.search is search]
 
     def on_contents(self, search: ActiveSearch, contents: tuple[Blob, ...]) -> None:
         """Take the inputs' bytes from the client, so that the devices that wait for them can load again."""
@@ -268,9 +277,9 @@ class DeviceDispatcher:
     def on_reply(self, worker: Worker, work: DeviceWork, reply: Message) -> None:
         """Act on a device worker's reply to a Load or a Run."""
         placement = self._placements[work.search]
-        seconds = self._registry.now - worker.began_at
-        self._fair_share.charge(placement.worker_key, seconds)
-        placement.last_batch_was_quick = isinstance(work, RunWork) and seconds < _QUICK_SECONDS
+        self._charge(placement, worker)
+        own_seconds = self._registry.now - (worker.first_report_at or worker.began_at)
+        placement.last_batch_was_quick = isinstance(work, RunWork) and own_seconds < _QUICK_SECONDS
 
         out_of_memory = isinstance(reply, Failed) and reply.outcome.status is Status.OUT_OF_MEMORY
         if out_of_memory and work.loaded_searches == 1:  # so other searches' inputs were not the cause
@@ -287,6 +296,12 @@ class DeviceDispatcher:
             self._take_back_next(worker)
         else:
             self._registry.begin_next(worker)
+
+    def _charge(self, placement: _Placement, worker: Worker) -> None:
+        """Count the time of a worker's order, which has just ended, towards its search and its client's share."""
+        seconds = self._registry.now - worker.began_at
+        placement.device_seconds += seconds
+        self._fair_share.charge(placement.worker_key, seconds)
 
     def _on_load_reply(self, worker: Worker, placement: _Placement, reply: Message) -> None:
         if isinstance(reply, Failed):
@@ -348,7 +363,7 @@ class DeviceDispatcher:
             return
         self._take_back_next(worker)
         if not failure.is_external:
-            self._fair_share.charge(placement.worker_key, self._registry.now - worker.began_at)
+            self._charge(placement, worker)
         if isinstance(work, RunWork):
             placement.nodes_lost_loading.clear()
             work.search.on_worker_failure(work.batch, failure)

@@ -7,12 +7,14 @@ import weakref
 from collections import defaultdict
 from typing import NamedTuple
 
+from tunepool.coordinator import log
 from tunepool.coordinator.artifacts import KnownKernels
 from tunepool.coordinator.blame import WorkerFailure
 from tunepool.coordinator.compiles import CompileDispatcher
 from tunepool.coordinator.config import DaemonConfig
-from tunepool.coordinator.devices import DeviceDispatcher, can_serve, has_the_device
-from tunepool.coordinator.effects import Disconnect, Effect, Send
+from tunepool.coordinator.devices import DeviceDispatcher, can_serve
+from tunepool.coordinator.effects import Disconnect, Effect, Log, Send
+from tunepool.coordinator.missing_nodes import NodeWaits
 from tunepool.coordinator.packages import PackageChecks
 from tunepool.coordinator.race import Batch, are_valid_samples
 from tunepool.coordinator.search import ActiveSearch
@@ -25,7 +27,6 @@ from tunepool.protocol.types import Outcome, Status
 from tunepool.store.records import StoredResults
 
 IDLE_SECONDS = 10.0  # how long workers are kept when no search has use for them
-NODE_WAIT_SECONDS = 600.0  # how long a daemon's search waits for a node that it needs
 _OUTAGES_BEFORE_TAKING_TURNS = 2
 
 SearchMessage = m.AddJobs | m.FinishSearch | m.RegionContents  # what a client sends about a search that is open
@@ -51,11 +52,13 @@ class Scheduler:
         self.registry = WorkerRegistry(self._effects, config.heartbeat_timeout if config else None)
         self.compiles = CompileDispatcher(self.registry, self._effects)
         self.searches: dict[str, ActiveSearch] = {}  # by id
-        self.waiting_for_node: dict[ActiveSearch, float] = {}  # since when each has waited
+        self.served_at: dict[ActiveSearch, float] = {}  # when a worker last held its work, or else when it began
+        self._began_at: dict[ActiveSearch, float] = {}
+        self._expected_sweeps: set[str] = set()
         self._devices = DeviceDispatcher(self.registry, self._effects)
+        self.node_waits = NodeWaits(self.registry, self._devices, self._effects)
         self._timelines = Timelines(self._effects)
         self._packages = PackageChecks(self._effects)
-        self._reported_nodes: defaultdict[ActiveSearch, set[Node]] = defaultdict(set)  # those that lack its packages
         # There is one for each client and sweep, which lasts as long as any of the sweep's searches.
         self._known_kernels: weakref.WeakValueDictionary[tuple[str, str], KnownKernels] = weakref.WeakValueDictionary()
         self._delayed_endings: list[_DelayedEnding] = []
@@ -86,11 +89,26 @@ class Scheduler:
             client, request, stored, self._effects, self.compiles.request, known_kernels, requirements
         )
         self.searches[request.search] = search
+        self._began_at[search] = self.served_at[search] = self.registry.now
         self._devices.add_search(search)
         self._add_requested_devices()
         for group in self.registry.groups:
             if group.out_of_service:
                 group.failed_starts = 0  # the cause may have passed
+
+    def end(self, ending: m.SearchCancelled | m.StartOver) -> None:
+        """End an open search early, with this last message. That casts no suspicion on what it has in flight."""
+        self._close(self.searches[ending.search], ending)
+
+    def expect_sweeps(self, sweeps: set[str]) -> None:
+        """Say which sweeps have cases that are yet to be opened, so that their artifacts are kept."""
+        has_lost_one = not self._expected_sweeps <= sweeps
+        self._expected_sweeps = sweeps
+        if has_lost_one:
+            self.compiles.drop_unwanted(self._open_sweeps())
+
+    def device_seconds(self, search: ActiveSearch, now: float) -> float:
+        return self._devices.device_seconds(search, now)
 
     def handle(self, peer: str, message: m.Message, now: float) -> None:
         """Take one message from a worker, node or client. If it raises a ProtocolError, nothing has changed."""
@@ -140,7 +158,7 @@ class Scheduler:
             search.wait_for_known_kernels()
         self.compiles.deliver()
         self._start_exclusive_runs()
-        self._report_unfit_nodes()
+        self.node_waits.report_unfit_nodes(self.searches.values())
         self._close_ended_searches()
 
         # Give out work.
@@ -283,29 +301,13 @@ class Scheduler:
                 for worker in group.workers:
                     self.registry.stop(worker)
 
-    def _unfit_nodes(self, search: ActiveSearch) -> dict[Node, str]:
-        """Return the nodes that would serve a search but for their packages, and how those differ."""
-        return {
-            node: mismatch
-            for node, mismatch in search.requirements.mismatches.items()
-            if mismatch and any(group.device is None or has_the_device(group, search) for group in node.groups)
-        }
-
-    def _report_unfit_nodes(self) -> None:
-        """Tell each client once of every node that its packages keep out of its search."""
-        for search in self.searches.values():
-            for node, mismatch in self._unfit_nodes(search).items():
-                if node not in self._reported_nodes[search]:
-                    self._reported_nodes[search].add(node)
-                    notice = m.Notice(f"the node {node.name} takes no part: {mismatch}", once=True)
-                    self._effects.append(Send(search.peer, notice))
-
     # Configs that may take down a node or the whole pool
 
     def _log_in_flight(self) -> None:
         """Tell each search which of its batches and compiles the workers hold, so that it can write them down."""
         batches: defaultdict[ActiveSearch, list[Batch]] = defaultdict(list)
         compile_ids: defaultdict[ActiveSearch, list[str]] = defaultdict(list)
+        loading = set()
         total = 0
         for worker in self.registry.workers.values():
             work = worker.work
@@ -315,12 +317,16 @@ class Scheduler:
                 if worker.next_work is not None:
                     batches[work.search].append(worker.next_work.batch)
                     total += 1
+            elif isinstance(work, LoadWork):
+                loading.add(work.search)
             elif isinstance(work, CompileWork) and work.wanted_by:
                 total += 1
                 for search in work.wanted_by:
                     compile_ids[search].append(work.order.compile.id)
                     search.on_still_compiling(work.order.compile.id, self.registry.now - worker.began_at)
         for search in self.searches.values():
+            if batches[search] or compile_ids[search] or search in loading:
+                self.served_at[search] = self.registry.now
             alone = len(batches[search]) + len(compile_ids[search]) == total
             search.log_in_flight(batches[search], compile_ids[search], alone)
 
@@ -339,7 +345,7 @@ class Scheduler:
 
     def _busy_searches(self) -> list[ActiveSearch]:
         """Return the searches that have work, and the nodes to do it."""
-        return [each for each in self.searches.values() if each.open_batches and each not in self.waiting_for_node]
+        return [each for each in self.searches.values() if each.open_batches and each not in self.node_waits.since]
 
     # The end of a search
 
@@ -350,54 +356,20 @@ class Scheduler:
             if search.result is not None:
                 self._close(search, search.result)
                 continue
-            reason = stuck.get(search) or self._wait_for_node(search)
+            reason = stuck.get(search) or self.node_waits.check(search)
             if reason:
                 self._close(search, m.SearchFailed(search_id, reason, self._devices.failed_in_users_code(search)))
 
-    def _wait_for_node(self, search: ActiveSearch) -> str:
-        """Keep track of a search that waits for a node. Return why it fails if it has waited too long, or else ""."""
-        lack = self._missing_resource(search)
-        if not lack:
-            self.waiting_for_node.pop(search, None)
-            return ""
-        unfit = self._unfit_nodes(search)
-        if unfit and not self._may_get_its_node_back(search):
-            differences = (f"the node {node.name}: {mismatch}" for node, mismatch in unfit.items())
-            return "\n".join([f"no node with {lack} has this client's packages", *differences])
-        if search not in self.waiting_for_node:
-            self.waiting_for_node[search] = self.registry.now
-            self._effects.append(Send(search.peer, m.Notice(f"waiting for a node with {lack}")))
-        if self.registry.now - self.waiting_for_node[search] < NODE_WAIT_SECONDS:
-            return ""
-        return f"no node with {lack} has joined for {NODE_WAIT_SECONDS:g} s"
-
-    def _may_get_its_node_back(self, search: ActiveSearch) -> bool:
-        """Return whether a node with the search's packages has left, or may not have joined this coordinator yet."""
-        fit_nodes = [node for node, mismatch in search.requirements.mismatches.items() if not mismatch]
-        return search.request.resumes is not None or any(node.leaving for node in fit_nodes)
-
-    def _missing_resource(self, search: ActiveSearch) -> str:
-        """Return what a daemon's search needs now and no node offers, or an empty string."""
-        if self._config is None or search.requirements.unanswered:
-            return ""
-        if search.open_batches and not self._devices.has_a_device(search):
-            return f"a device of the model {search.request.problem.model}"
-        has_cores = any(search.requirements.allow(group.node) for group in self.registry.compilers)
-        if not has_cores and search.waits_for_a_compile:
-            return "cores to compile on"
-        return ""
-
-    def _close(self, search: ActiveSearch, last_message: m.SearchDone | m.SearchFailed | None) -> None:
-        """End a search, and free all that it holds. A search that is cancelled has no last message."""
+    def _close(self, search: ActiveSearch, last_message: m.Ending | None) -> None:
+        """End a search, and free all that it holds. A search whose client has left has no last message."""
         search_id = search.request.search
         del self.searches[search_id]
-        self.waiting_for_node.pop(search, None)
-        self._reported_nodes.pop(search, None)
+        self.node_waits.remove_search(search)
         self._count_ending(search, last_message)
         search.close()
         self._timelines.flush(search)
-        open_sweeps = {other.request.sweep for other in self.searches.values() if other.request.sweep}
-        self.compiles.remove_search(search, open_sweeps)
+        del self.served_at[search]
+        self.compiles.remove_search(search, self._open_sweeps())
         self._devices.remove_search(search)
         stopped = self._free_scarce_memory(search)
         for worker in self.registry.workers.values():
@@ -407,15 +379,31 @@ class Scheduler:
         if last_message is not None:
             self._delayed_endings.append(_DelayedEnding(Send(search.peer, last_message), stopped))
 
-    def _count_ending(self, search: ActiveSearch, last_message: m.SearchDone | m.SearchFailed | None) -> None:
+    def _open_sweeps(self) -> set[str]:
+        sweeps = self._expected_sweeps | {search.request.sweep for search in self.searches.values()}
+        return sweeps - {""}
+
+    def _count_ending(self, search: ActiveSearch, last_message: m.Ending | None) -> None:
+        """Add a search that has ended to the totals and to the log."""
         counters = self.registry.counters
-        if last_message is None:
-            counters.searches["cancelled"] += 1
-        elif isinstance(last_message, m.SearchDone):
+        if isinstance(last_message, m.SearchDone):
             counters.searches["done"] += 1
-        else:
+        elif isinstance(last_message, m.SearchFailed):
             counters.searches["failed"] += 1
-        counters.trials.update(status.value for status in search.statuses)
+        else:
+            counters.searches["cancelled"] += 1
+        statuses = search.statuses
+        counters.trials.update(status.value for status in statuses)
+        line = log.search_ended(
+            search.request.search,
+            search.request.problem,
+            search.client,
+            last_message,
+            seconds=self.registry.now - self._began_at.pop(search),
+            trials=len(statuses),
+            device_seconds=self.device_seconds(search, self.registry.now),
+        )
+        self._effects.append(Log(line))
 
     def _free_scarce_memory(self, closed: ActiveSearch) -> set[str]:
         """Stop the workers on devices that are short of memory and that only this search used. Return their names."""

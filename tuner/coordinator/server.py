@@ -7,10 +7,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tunepool.coordinator.admission import AdmissionQueue, PendingSearch
+from tunepool.coordinator import log
+from tunepool.coordinator.admission import PendingSearch
 from tunepool.coordinator.config import DaemonConfig
 from tunepool.coordinator.effects import Disconnect, Effect, Log, Persist, Send
+from tunepool.coordinator.intake import Intake
 from tunepool.coordinator.listener import Arrival, Listener
+from tunepool.coordinator.room import NoRoom
 from tunepool.coordinator.scheduler import Scheduler, SearchMessage
 from tunepool.coordinator.status import pool_status
 from tunepool.protocol import messages as m
@@ -29,12 +32,20 @@ _MESSAGES_PER_STEP = 512  # so that a flood of jobs keeps no device waiting
 _PERIODIC_SECONDS = 0.5
 _GC_THRESHOLD = 50_000  # new objects between collections, since the scheduler makes many objects and no cycles
 _KEPT_IN_MEMORY = (m.OpenSearch, m.AddJobs, m.RegionContents)  # these count towards a daemon's limit on queued bytes
-_WAITING = "waiting for another client's search of the same key"
+# A connection is logged with its purpose, which its first message shows. The connections of workers are not logged.
+_PURPOSES = {
+    m.ReserveRoom: "to search",
+    m.OpenSearch: "to search",
+    m.AskStatus: "for the status",
+    m.CancelSearch: "to cancel a search",
+    m.Forget: "to clear results",
+    m.NodeJoined: "as a node",
+}
 _DRAINING = "the coordinator is shutting down; waiting for the next one"
 
 
 class Server:
-    """A Server connects a Scheduler and an AdmissionQueue to the sockets, the store and the clock.
+    """A Server connects a Scheduler and an Intake to the sockets, the store and the clock.
 
     A private pool's server has no `config`. `addresses` are only shown in the status.
     """
@@ -47,7 +58,9 @@ class Server:
         self._config = config
         self._addresses = tuple(addresses)
         self._scheduler = Scheduler(config)
-        self._admission = AdmissionQueue(config)
+        self._intake = Intake(listener, self._scheduler, config)
+        self._admission = self._intake.admission
+        self._logged_peers: set[str] = set()
         self._started_at = time.monotonic()
         self._woke_at = self._started_at
         self._drain_deadline: float | None = None  # set once a daemon has been told to shut down
@@ -66,7 +79,7 @@ class Server:
                 busy = self.run_once(0 if busy else POLL_SECONDS)
                 if time.monotonic() - periodic_at > _PERIODIC_SECONDS:
                     periodic_at = time.monotonic()
-                    self._drop_disconnected_peers()
+                    self.check_peers()
                     for task in periodic:
                         task()
             self._perform(self._scheduler.shut_down())
@@ -80,6 +93,7 @@ class Server:
         read_all = self._read_messages()
         # No deadline is judged while anything is unread, since that delay is this loop's own.
         read_up_to = self._woke_at if read_all else None
+        self._intake.share_room()
         self._perform(self._scheduler.step(time.monotonic(), read_up_to))
         if self._scheduler.is_idle and not self._admission.searches:
             self._store.drop_handover()
@@ -88,12 +102,20 @@ class Server:
             self._admit(pending)
         return bool(admitted) or not read_all
 
+    def check_peers(self) -> None:
+        """Drop the peers that are gone or whose keys are, and tell the clients that wait of their places."""
+        self._drop_disconnected_peers()
+        if self._config is not None:
+            self._refuse_removed_keys()
+            self._intake.report_places()
+            self._logged_peers.intersection_update(self._listener.peers)
+
     def status(self) -> PoolStatus:
         """Return what `tunepool status` shows."""
         now = time.monotonic()
         config = self._config or DaemonConfig()
         about = CoordinatorInfo(config.versions, self._addresses, now - self._started_at, self._is_draining)
-        return pool_status(self._scheduler, self._admission, about, now)
+        return pool_status(self._intake.room, self._admission, self._scheduler, about, now)
 
     def _should_stop(self, lifetime: Lifetime) -> bool:
         """Return whether to stop serving. A daemon first drains: it admits no search, and finishes those it has."""
@@ -129,6 +151,8 @@ class Server:
                 self._route(arrival)
             except ProtocolError as error:
                 self._refuse(arrival.peer, str(error))
+            except NoRoom as error:
+                self._intake.start_over(arrival.peer, error.size)
         return False
 
     def _route(self, arrival: Arrival) -> None:
@@ -139,16 +163,27 @@ class Server:
             if content is not None:
                 self._scheduler.handle(peer, content, time.monotonic())
             return
-        is_kept = content is None or isinstance(content, _KEPT_IN_MEMORY)
-        self._admission.charge(peer, size if is_kept else 0)
+        if size and (content is None or isinstance(content, _KEPT_IN_MEMORY)):
+            self._intake.room.charge(peer, size)
         if content is not None:
+            self._log_connection(peer, content)
             self._from_client(peer, content)
 
+    def _log_connection(self, peer: str, message: m.Message) -> None:
+        if self._config is not None and type(message) in _PURPOSES and peer not in self._logged_peers:
+            self._logged_peers.add(peer)
+            logger.info("%s has connected %s", log.escaped(self._listener.describe(peer)), _PURPOSES[type(message)])
+
     def _from_client(self, peer: str, message: m.Message) -> None:
-        if isinstance(message, m.OpenSearch):
-            waits = self._admission.add(peer, message, time.monotonic())
-            if self._config is not None and (waits or self._is_draining):
-                self._listener.send(peer, m.Notice(_DRAINING if self._is_draining else _WAITING))
+        if isinstance(message, m.ReserveRoom):
+            self._intake.reserve(peer, message)
+        elif isinstance(message, m.OpenSearch):
+            self._intake.open(peer, message)
+            if self._is_draining:
+                self._listener.send(peer, m.Notice(_DRAINING))
+        elif isinstance(message, m.CancelSearch):
+            was_open = self._intake.end_early(m.SearchCancelled(message.search, by=self._listener.describe(peer)))
+            self._listener.send(peer, m.CancelAnswer(was_open))
         elif isinstance(message, SearchMessage):
             if self._admission.accept(peer, message):
                 self._scheduler.handle(peer, message, time.monotonic())
@@ -161,7 +196,7 @@ class Server:
                 raise ProtocolError(str(error)) from error
             self._listener.send(peer, m.Forgotten())
         else:  # a goodbye, a node that joins, or a late message from a worker or node that has been removed
-            self._admission.remove_client(peer)
+            self._intake.remove(peer)
             self._scheduler.handle(peer, message, time.monotonic())
 
     def _admit(self, pending: PendingSearch) -> None:
@@ -197,8 +232,14 @@ class Server:
 
     # Peers that are lost
 
+    def _refuse_removed_keys(self) -> None:
+        peers = self._listener.check_keys()
+        # A node goes before its workers, so that their work counts as lost with it and no config is suspected.
+        for peer in sorted(peers, key=self._scheduler.is_worker):
+            self._refuse(peer, f"the key {self._listener.key_name(peer)} has been removed from its --allow folder")
+
     def _refuse(self, peer: str, reason: str) -> None:
-        logger.warning("refused %a: %.1000a", peer, reason)  # both are escaped, since they may hold a peer's own text
+        logger.warning("refused %s: %s", log.escaped(self._listener.describe(peer)), log.escaped(reason))
         self._scheduler.registry.counters.refusals += 1
         self._listener.refuse(peer, reason)
         self._on_peer_lost(peer, f"it was refused: {reason}")
@@ -214,7 +255,7 @@ class Server:
             self._on_peer_lost(peer, "its connection has ended")
 
     def _on_peer_lost(self, peer: str, reason: str) -> None:
-        self._admission.remove_client(peer)
+        self._intake.remove(peer)
         self._scheduler.on_peer_lost(peer, reason)
 
     # Effects
@@ -257,11 +298,11 @@ class Server:
             self._listener.send(pending.peer, m.StoreUpdates(pending.request.search, Blob(b"".join(its_lines))))
 
     def _send(self, peer: str, message: m.Message) -> None:
-        if isinstance(message, m.SearchDone | m.SearchFailed):
+        if isinstance(message, m.Ending):
             self._admission.remove(message.search, completed=isinstance(message, m.SearchDone))
             self._flush_store(peer)
-        elif isinstance(message, m.ContentsWanted):
-            self._refuse_if_too_large(peer, message.search)
+        elif isinstance(message, m.ContentsWanted) and not self._make_room_for_inputs(peer, message.search):
+            return
         self._listener.send(peer, message)
 
     def _flush_store(self, client: str) -> None:
@@ -271,12 +312,17 @@ class Server:
                 logger.error("%s", error)
             self._listener.send(client, m.Notice(error, is_error=True))
 
-    def _refuse_if_too_large(self, client: str, search: str) -> None:
-        """Refuse a client whose inputs would exceed the daemon's limit, before it has sent them all in vain."""
+    def _make_room_for_inputs(self, client: str, search: str) -> bool:
+        """Hold room for a search's inputs before its client sends them, and return True. Otherwise end the search."""
         pending = self._admission.searches.get(search)
         if pending is None:
-            return
+            return False
         try:
-            self._admission.require_room(sum(region.size for region in pending.request.regions))
+            self._intake.room.expect(client, sum(region.size for region in pending.request.regions))
         except ProtocolError as error:
             self._refuse(client, str(error))
+        except NoRoom as error:
+            self._intake.start_over(client, error.size)
+        else:
+            return True
+        return False

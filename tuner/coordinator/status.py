@@ -1,8 +1,10 @@
 """This module takes a snapshot of the coordinator's state, as `tunepool status` shows it."""
 
 from tunepool.coordinator.admission import AdmissionQueue, PendingSearch
+from tunepool.coordinator.room import Reservation, Room
 from tunepool.coordinator.scheduler import Scheduler
 from tunepool.coordinator.search import ActiveSearch, SearchPhase
+from tunepool.coordinator.waiting import queued_searches
 from tunepool.coordinator.workers import Counters, Node, Worker, WorkerGroup, WorkerState
 from tunepool.protocol.status import (
     CoordinatorInfo,
@@ -17,18 +19,23 @@ from tunepool.protocol.status import (
 from tunepool.protocol.types import Status
 
 
-def pool_status(scheduler: Scheduler, admission: AdmissionQueue, about: CoordinatorInfo, now: float) -> PoolStatus:
+def pool_status(
+    room: Room, admission: AdmissionQueue, scheduler: Scheduler, about: CoordinatorInfo, now: float
+) -> PoolStatus:
     """Return the state of every node, device, worker and search."""
     registry = scheduler.registry
     nodes = registry.nodes.values()
     ready_batches = sum(len(search.ready) for search in scheduler.searches.values())
+    ahead = {search: place.ahead for search, place in queued_searches(room, admission, scheduler, now).items()}
+    searches = [_search(scheduler, pending, ahead, now) for pending in admission.searches.values()]
+    searches += [_announced_search(reservation, ahead, now) for reservation in room.unused_reservations()]
     return PoolStatus(
         coordinator=about,
         nodes=tuple(_node(node, now) for node in nodes),
         devices=tuple(_device(group) for node in nodes for group in node.groups if group.device is not None),
         workers=tuple(_worker(worker) for worker in registry.workers.values()),
-        searches=tuple(_search(scheduler, pending, now) for pending in admission.searches.values()),
-        queue=Queue(compiles=scheduler.compiles.queued, batches=ready_batches, bytes=admission.queued_bytes),
+        searches=tuple(searches),
+        queue=Queue(compiles=scheduler.compiles.queued, batches=ready_batches, bytes=room.used),
         totals=_totals(registry.counters),
     )
 
@@ -80,7 +87,7 @@ def _worker_state(worker: Worker) -> str:
     return WorkerState.STOPPING.value if worker.is_stopping else worker.state.value
 
 
-def _search(scheduler: Scheduler, pending: PendingSearch, now: float) -> SearchStatus:
+def _search(scheduler: Scheduler, pending: PendingSearch, ahead: dict[str, int], now: float) -> SearchStatus:
     request = pending.request
     search = scheduler.searches.get(request.search)
     statuses = [] if search is None else search.statuses
@@ -90,18 +97,38 @@ def _search(scheduler: Scheduler, pending: PendingSearch, now: float) -> SearchS
         key=request.problem.key,
         model=request.problem.model,
         client=request.environment.client,
-        state=_search_state(scheduler, search),
+        state="waiting" if request.search in ahead else _search_state(scheduler, search),
         configs=pending.configs,
         done=len(statuses),
         failed=sum(status is not Status.OK for status in statuses),
         seconds=now - pending.opened_at,
+        device_seconds=0.0 if search is None else scheduler.device_seconds(search, now),
+        ahead=ahead.get(request.search, 0),
+    )
+
+
+def _announced_search(reservation: Reservation, ahead: dict[str, int], now: float) -> SearchStatus:
+    request = reservation.request
+    return SearchStatus(
+        id=request.search,
+        name=request.problem.name,
+        key=request.problem.key,
+        model=request.problem.model,
+        client=request.client,
+        state="waiting",
+        configs=0,
+        done=0,
+        failed=0,
+        seconds=now - reservation.asked_at,
+        device_seconds=0.0,
+        ahead=ahead.get(request.search, 0),
     )
 
 
 def _search_state(scheduler: Scheduler, search: ActiveSearch | None) -> str:
     if search is None or search.client in scheduler.registry.paused_clients:
         return "waiting"
-    if search in scheduler.waiting_for_node:
+    if search in scheduler.node_waits.since:
         return "no node"
     return "racing" if search.phase in (SearchPhase.RACING, SearchPhase.DONE) else "screening"
 

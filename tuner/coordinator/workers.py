@@ -199,6 +199,7 @@ class Worker:
     # These describe the order that it is carrying out.
     work: Work | None = None
     began_at: float = 0
+    first_report_at: float | None = None  # unlike `began_at`, this leaves out the round trip to the worker
     timeout: float = SETUP_SECONDS  # for the compile, or for each launch
     phase: Phase = Phase.SETUP  # as it has last reported
     next_work: RunWork | None = None  # an order that was sent ahead, and that it begins as soon as it has replied
@@ -289,10 +290,14 @@ class WorkerRegistry:
                 node.groups.append(self.devices[name])
 
     def on_heartbeat(self, node: Node) -> None:
-        """Note that the node is alive. The time for which its heartbeats were missing counts against no worker."""
-        missing_for = self.now - node.heard_at - 2 * HEARTBEAT_SECONDS
-        if missing_for > 0:
-            node.postpone_deadlines(missing_for)
+        """Note that the node is alive. The time for which its heartbeats were missing counts against no worker.
+
+        If its link was down, a worker's own connection may stay silent for as long again, since TCP doubles its pause
+        each time that it has resent in vain. So that time is given twice.
+        """
+        silence = self.now - node.heard_at
+        if silence > 2 * HEARTBEAT_SECONDS:
+            node.postpone_deadlines(2 * silence - 2 * HEARTBEAT_SECONDS)
         node.heard_at = self.now
 
     def note_pause(self, seconds: float, now: float) -> None:
@@ -387,6 +392,11 @@ class WorkerRegistry:
 
     def on_progress(self, worker: Worker, phase: Phase) -> None:
         """Restart the worker's clock, with the timeout that belongs to the phase."""
+        if worker.first_report_at is None:
+            worker.first_report_at = self.now
+        self._restart_clock(worker, phase)
+
+    def _restart_clock(self, worker: Worker, phase: Phase) -> None:
         worker.phase = phase
         if phase is Phase.RUNNING:
             worker.deadline = self.now + worker.timeout
@@ -411,7 +421,8 @@ class WorkerRegistry:
         worker.enter(_STATE_OF_WORK[type(work)])
         worker.work = work
         worker.began_at = self.now
-        self.on_progress(worker, Phase.SETUP)
+        worker.first_report_at = None
+        self._restart_clock(worker, Phase.SETUP)
 
     def _send(self, worker: Worker, order: Build | Load | Run) -> None:
         if isinstance(order, Run):

@@ -92,7 +92,7 @@ def _endpoint_for_ray_nodes(addresses: list[str], allow_list: KeyAllowList, own_
     if host in ("*", "0.0.0.0", "::"):
         host = own_host
     node_keys = KeyPair.new()
-    allow_list.add(node_keys.public)
+    allow_list.add(node_keys.public, "ray")
     return Endpoint(_tcp_address(host, port), node_keys, allow_list.server_keys.public)
 
 

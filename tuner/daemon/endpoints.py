@@ -16,24 +16,20 @@ class KeyAllowList:
     """A KeyAllowList holds the public keys that may connect over TCP, and the daemon's own key pair."""
 
     def __init__(self, server_keys: KeyPair, folder: Path | None) -> None:
-        """`folder` holds the allowed keys. It is read for each connection, so a change to it needs no restart."""
+        """`folder` holds the allowed keys. It is read again and again, so a change to it needs no restart."""
         self.server_keys = server_keys
         self._folder = folder
-        self._added_keys: set[str] = set()
+        self._added_keys: dict[str, str] = {}
         self._logged_errors: set[str] = set()
 
-    def add(self, key: str) -> None:
+    def add(self, key: str, name: str) -> None:
         """Allow a public key that is not in the folder, such as that of the nodes which the daemon starts."""
-        self._added_keys.add(key)
+        self._added_keys[key] = name
 
-    def allows(self, key: str) -> bool:
-        return key in self._added_keys or key in self.keys_in_folder()
-
-    def keys_in_folder(self) -> set[str]:
-        """Read the folder's public keys. A file that cannot be read is logged once."""
-        if self._folder is None:
-            return set()
-        return public_keys_in(self._folder, self._log_once)
+    def read(self) -> dict[str, str]:
+        """Return the public keys that are allowed now, with their names. A file that cannot be read is logged once."""
+        in_folder = {} if self._folder is None else public_keys_in(self._folder, self._log_once)
+        return in_folder | self._added_keys
 
     def _log_once(self, text: str) -> None:
         if text not in self._logged_errors:
@@ -53,7 +49,7 @@ class Endpoints:
         try:
             if is_tcp(address):
                 assert allow_list is not None
-                return self._listener.bind_tcp(address, allow_list.server_keys, allow_list.allows)
+                return self._listener.bind_tcp(address, allow_list.server_keys, allow_list.read)
             self._lock_socket_path(address)
             self._listener.bind(address)
             return address

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import TypeVar
@@ -31,20 +31,37 @@ def new_name() -> str:
 
 
 def ask(connection: Connection, question: m.Message, kind: type[_Answer]) -> _Answer:
+    """Send one request, and return its reply."""
+    connection.send(question)
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    while (left := deadline - time.monotonic()) > 0:
+        answer = connection.receive(left)
+        if isinstance(answer, kind):
+            return answer
+    raise Disconnected(f"the coordinator has not answered for {_ANSWER_SECONDS:g} s")
+
+
+def _ask_once(connection: Connection, question: m.Message, kind: type[_Answer]) -> _Answer:
     """Send one request, return its reply, and close the connection."""
     with closing(connection):
-        connection.send(question)
-        deadline = time.monotonic() + _ANSWER_SECONDS
-        while (left := deadline - time.monotonic()) > 0:
-            answer = connection.receive(left)
-            if isinstance(answer, kind):
-                return answer
-    raise Disconnected(f"the coordinator has not answered for {_ANSWER_SECONDS:g} s")
+        return ask(connection, question, kind)
+
+
+def statuses_of(endpoint: Endpoint) -> Iterator[PoolStatus]:
+    """Yield a daemon's latest status whenever the next is wanted, over one connection. Raise if that is lost."""
+    with closing(Connection(endpoint, new_name())) as connection:
+        while True:
+            yield ask(connection, m.AskStatus(), m.StatusReport).status
 
 
 def status_of(endpoint: Endpoint) -> PoolStatus:
     """Return a daemon's status. Raise at once if it does not answer."""
-    return ask(Connection(endpoint, new_name()), m.AskStatus(), m.StatusReport).status
+    return _ask_once(Connection(endpoint, new_name()), m.AskStatus(), m.StatusReport).status
+
+
+def cancel_search(endpoint: Endpoint, search: str) -> bool:
+    """End the search with this id on a daemon, and return whether it was open."""
+    return _ask_once(Connection(endpoint, new_name()), m.CancelSearch(search), m.CancelAnswer).was_open
 
 
 class DaemonProvider(PoolProvider):
@@ -115,7 +132,7 @@ class DaemonProvider(PoolProvider):
         while True:
             connection = self.connect(new_name())
             try:
-                return ask(connection, question, kind)
+                return _ask_once(connection, question, kind)
             except Disconnected:
                 if time.monotonic() > give_up_at:
                     raise

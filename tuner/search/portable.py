@@ -14,13 +14,14 @@ from tunepool.runtime.host import env
 from tunepool.runtime.host.addresses import host_id
 from tunepool.runtime.host.packages import package_of, version_of
 from tunepool.runtime.payload.code import Pickled
-from tunepool.runtime.payload.user_code import imports_through_own_modules, is_installed, pack_noted
+from tunepool.runtime.payload.user_code import imported_files, imports_through_own_modules, is_installed, pack_noted
 from tunepool.runtime.triton import compiler_files
 from tunepool.runtime.triton.compile import default_libdevice
 
 # Triton's version is compared when a peer joins, and tunepool's protocol with each message. Only the pickles name
 # cloudpickle, and not the user's code.
 _NOT_COMPARED = ("triton", "tunepool", "cloudpickle", "__main__")
+_MOST_PATH_PARTS = 4
 _ANY_SUFFIX = re.compile("|".join(map(re.escape, compiler_files.SUFFIXES)).encode())
 
 
@@ -81,16 +82,28 @@ def _packages_named(code: Iterable[Pickled]) -> dict[str, str]:
 def _compiler_files_named(code: Iterable[Pickled]) -> set[str]:
     """Return the paths in this code's values and constants that lead to a file which Triton's compiler could read."""
     candidates: set[str] = set()
+    imports: set[str] = set()
     for each in code:
-        if not _ANY_SUFFIX.search(each.data):
-            continue
-        candidates |= each.references.paths
-        candidates.update(value for _, value, _ in pickletools.genops(each.data) if isinstance(value, str))
-        for function in each.references.functions:
-            folder = os.path.dirname(os.path.abspath(function.code.co_filename))
-            for text in _text_constants(function.code):
-                candidates |= {text, os.path.join(folder, text)}  # as in `Path(__file__).parent / "library.bc"`
+        imports |= each.references.imports()
+        if _ANY_SUFFIX.search(each.data):
+            candidates |= each.references.paths
+            candidates.update(value for _, value, _ in pickletools.genops(each.data) if isinstance(value, str))
+            for function in each.references.functions:
+                candidates.update(_paths_in(function.code, function.code.co_filename))
+    for file, module in imported_files(sorted(imports)):
+        candidates.update(_paths_in(module, file))
     return {path for path in candidates if path.endswith(compiler_files.SUFFIXES) and os.path.isfile(path)}
+
+
+def _paths_in(code: types.CodeType, file: str) -> Iterator[str]:
+    """Yield the paths that some code may make of its constants, as in `Path(__file__).parent / "lib" / "math.bc"`."""
+    folder = os.path.dirname(os.path.abspath(file))
+    texts = list(_text_constants(code))
+    for end, text in enumerate(texts, 1):
+        if text.endswith(compiler_files.SUFFIXES):
+            yield text
+            for start in range(max(0, end - _MOST_PATH_PARTS), end):
+                yield os.path.join(folder, *(part.lstrip("/") for part in texts[start:end]))
 
 
 def _text_constants(holder: object) -> Iterator[str]:

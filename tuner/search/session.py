@@ -18,6 +18,7 @@ from tunepool.options import Options
 from tunepool.pool.base import Coordinator, PoolHandle
 from tunepool.protocol import limits
 from tunepool.protocol import messages as m
+from tunepool.protocol.codec import size_on_the_wire
 from tunepool.protocol.errors import BadState, BadValue, PoolKeepsDying
 from tunepool.protocol.transport import Connection, Disconnected
 from tunepool.protocol.types import (
@@ -32,7 +33,7 @@ from tunepool.protocol.types import (
     Status,
     digest,
 )
-from tunepool.results import NoWorker, Trial
+from tunepool.results import NoWorker, SearchCancelled, Trial
 from tunepool.runtime.host import env
 from tunepool.runtime.host.processes import POLL_SECONDS, cached_attribute, import_path
 from tunepool.runtime.output_names import path_of
@@ -54,6 +55,10 @@ _warned_once: set[tuple[str, str]] = set()  # the kernel or sweep, and the warni
 
 class Cancelled(Exception):
     """The sweep that this search belongs to is being ended."""
+
+
+class _OutOfRoom(Exception):
+    """The daemon has ended the search for lack of room, and will take it again with a larger reservation."""
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,8 @@ class Session:
         self._made: dict[int, Job | Outcome] = {}  # by position
         self._regions: tuple[Region, ...] | None = None
         self._sync: StoreSync | None = None
+        self._last_search_id = ""
+        self._room_needed = 0  # the bytes that a daemon has found this search to need
         self.timeline: list[Activity] = []
         self._forget_trials()
 
@@ -139,7 +146,10 @@ class Session:
         settled: set[int] = set()
         deaths_without_progress = 0
         while True:
-            ending = self._connect_and_run(coordinator, request)
+            try:
+                ending = self._connect_and_run(coordinator, request)
+            except _OutOfRoom:
+                continue
             if isinstance(ending, m.SearchDone):
                 return ending
             deaths_without_progress = deaths_without_progress + 1 if self.trials.keys() <= settled else 0
@@ -181,6 +191,8 @@ class Session:
                 with suppress(Disconnected):  # the coordinator ends the search for that reason too
                     connection.send(m.Goodbye())
             connection.close(_GOODBYE_SECONDS if is_alive else 0)
+            self._last_search_id = request.search
+            self.progress.set_place(self._selection.case, None)
             self._selection.pause()
             if self._sync is not None:
                 self._sync.save()
@@ -188,6 +200,8 @@ class Session:
     def _exchange_messages(
         self, coordinator: Coordinator, connection: Connection, request: m.OpenSearch
     ) -> m.SearchDone | _PoolDied:
+        if request.pool is PoolKind.DAEMON and not self._wait_for_room(coordinator, connection, request):
+            return _PoolDied(str(coordinator.trouble()))
         connection.send(request)
         self._send_jobs(connection, request, self._selection.chosen_so_far())
         is_adding = True
@@ -214,6 +228,31 @@ class Session:
             self.progress.update(self._selection.case, len(self.trials), len(self.failed))
             if isinstance(message, m.SearchDone):
                 return message
+
+    def _wait_for_room(self, coordinator: Coordinator, connection: Connection, request: m.OpenSearch) -> bool:
+        """Wait until a daemon has room for the search, and return True. Return False if the pool is closed first."""
+        jobs = (m.AddJobs(request.search, (job,)) for job in self._jobs_made())
+        size = size_on_the_wire([request, *jobs])
+        inputs = sum(region.size for region in request.regions if region.ipc is None)
+        reservation = m.ReserveRoom(
+            search=request.search,
+            problem=request.problem,
+            client=request.environment.client,
+            sweep=request.sweep,
+            size=size,
+            inputs=max(inputs, self._room_needed - size),
+            replaces=self._last_search_id,
+        )
+        connection.send(reservation)
+        while coordinator.trouble() is None:
+            self._raise_if_cancelled()
+            self.progress.update(self._selection.case, done=0, failed=0)
+            message = connection.receive(POLL_SECONDS)
+            if isinstance(message, m.RoomReserved):
+                return True
+            if message is not None:
+                self._on_message(message)
+        return False
 
     def _send_more_jobs(self, connection: Connection, request: m.OpenSearch) -> bool:
         """Send any newly chosen configs, or say that there are no more. Return whether there may be more."""
@@ -357,6 +396,14 @@ class Session:
             self._on_notice(message)
         elif isinstance(message, m.SearchFailed):
             raise NoWorker(self._workload.title, message.reason, message.in_users_code)
+        elif isinstance(message, m.Queued):
+            self.progress.set_place(self._selection.case, message)
+        elif isinstance(message, m.StartOver):
+            self._room_needed = message.size
+            raise _OutOfRoom
+        elif isinstance(message, m.SearchCancelled):
+            text = f"the search of {self._workload.title} was cancelled by {message.by}, with `tunepool cancel`"
+            raise SearchCancelled(f"{text}. Its finished trials are stored" if self._store.in_use else text)
 
     def _on_outcome(self, position: int, outcome: Outcome, compile_seconds: float = 0, is_stored: bool = False) -> None:
         trial = self._sweep.trial_at(position, outcome, compile_seconds)

@@ -99,7 +99,8 @@ class Sweep:
             return len(self.fixed) * self.cases
         if self.policy.max_trials is None:
             return None
-        return (self.policy.max_trials + (self.baseline is not None)) * self.cases
+        trials = min(self.policy.max_trials, self.space.size)
+        return (trials + (self.baseline is not None)) * self.cases
 
     @cached_attribute
     def strategy_id(self) -> str:

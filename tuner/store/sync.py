@@ -12,6 +12,7 @@ from typing import NoReturn
 
 from msgspec import structs
 
+from tunepool.protocol import limits
 from tunepool.protocol.codec import ProtocolError
 from tunepool.protocol.types import Blob, Problem
 from tunepool.store import journal
@@ -21,6 +22,7 @@ from tunepool.store.store import ProblemStore
 
 # These changes are stored on both sides. An in-flight entry is stored only by the coordinator that made it.
 RESULTS = (SaveRecord, EraseRecord, SaveWinner)
+_LEAST_BYTES_PER_VALUE = 8  # lines that are denser would take far more memory than their size
 
 
 class StoreSync:
@@ -84,6 +86,10 @@ def _load_lines(problem: Problem, lines: bytes) -> StoredResults:
     """Return what an empty store would hold about the problem after the changes in these lines."""
     if not lines:
         return StoredResults()
+    # Each value in JSON follows one of these characters. Real lines have far more bytes than this for each.
+    values = sum(lines.count(character) for character in b",[{\n")
+    if values > limits.MESSAGE_VALUES + len(lines) // _LEAST_BYTES_PER_VALUE:
+        raise ProtocolError(f"a peer's trials are damaged: they hold {values:,} values in {len(lines):,} bytes")
     try:
         with closing(Database(None)) as database:
             database.apply(_parse(lines))
