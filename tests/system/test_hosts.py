@@ -48,6 +48,8 @@ def shared_hosts(tmp_path_factory, private_caches):
         hosts.network.delay(DELAY_SECONDS)
         for node in hosts.nodes:
             node.variables["PTXAS_OPTIONS"] = "--opt-level=1"
+            # Triton reads that on import, which a GPU's worker has done before it meets a client, and a cpu's has not.
+            (node.site_packages / "triton_early.pth").write_text("import triton\n")
         hosts.laptop.variables["TUNEPOOL_STRICT"] = "1"
         yield hosts
 
@@ -158,6 +160,7 @@ autotune(exponential, blocks(2, ir_override=PTX))
     assert factors_in(hosts.laptop.launches) == [(OWN_LIBRARY,), (OWN_LIBDEVICE,), (OWN_PTX,)]
     assert set(factors_in(hosts.nodes[0].launches)) == {(OWN_LIBRARY,), (OWN_LIBDEVICE,), (OWN_PTX,)}
     assert set(hosts.laptop.launches) <= set(hosts.nodes[0].launches)
+    assert not any("--opt-level=1" in arguments for arguments in on_nodes(hosts, "compiles"))  # This client has none.
 
     # A file with the same path and other bytes is another file.
     (hosts.laptop.home / "library.ll").write_text(LIBRARY.format(name="scale", factor=EDITED_LIBRARY))
