@@ -42,6 +42,8 @@ from harness import (
 )
 from searches import event_pair
 from tunepool.cli.app import app
+from tunepool.pool.remote import status_of
+from tunepool.runtime.host.addresses import endpoint_for
 
 sys.path.insert(0, str(ROOT / "examples"))
 import fused_moe_sweep as moe
@@ -227,7 +229,7 @@ def wait_until_idle(client_environment: Variables) -> None:
 
 
 def kill_and_resume(strategy: str, options: argparse.Namespace, environment: Variables, store: Variables) -> dict:
-    """Kill a sweep once half of its trials are stored, and run it again.
+    """Kill a sweep once half of its trials have ended, and run it again.
 
     The sweep has the variables `environment`. Trials are counted in the store that the variables `store` name.
     """
@@ -237,6 +239,14 @@ def kill_and_resume(strategy: str, options: argparse.Namespace, environment: Var
         trials_per_case = min(trials_per_case, options.max_trials)
     half = trials_per_case * len(task.batch_sizes) / 2
 
+    def count_trials_so_far() -> int:
+        if not options.daemon:
+            return count_stored_trials(store)
+        # The daemon's database is behind its searches, by enough to matter in a short sweep.
+        keys = environment["TUNEPOOL_KEY"], environment["TUNEPOOL_SERVER_KEY"]
+        status = status_of(endpoint_for(environment["TUNEPOOL_ADDRESS"], *keys))
+        return sum(status.totals.trials.values()) + sum(search.done for search in status.searches)
+
     def count_final_trials() -> int:
         if options.daemon:
             wait_until_idle(environment)
@@ -244,7 +254,7 @@ def kill_and_resume(strategy: str, options: argparse.Namespace, environment: Var
 
     began = time.perf_counter()
     with start_sweep(strategy, options, environment) as first:
-        while first.is_running() and count_stored_trials(store) < half:
+        while first.is_running() and count_trials_so_far() < half:
             time.sleep(0.05)
         killed_after = time.perf_counter() - began
         if first.is_running():

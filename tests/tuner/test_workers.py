@@ -3,6 +3,7 @@
 import pytest
 
 from simulation import compile_of
+from tunepool.coordinator.packages import Requirements
 from tunepool.coordinator.workers import SETUP_SECONDS, CompileWork, WorkerRegistry, WorkerState
 from tunepool.protocol import messages as m
 from tunepool.protocol.types import Device, Environment
@@ -38,7 +39,8 @@ def killed(worker):
 def test_only_time_spent_running_counts_against_a_config(registry, phase, deadline, status):
     worker = ready_worker(registry, registry.compilers[0])
     order = m.Build(Environment("client", {}, {}, (), "/"), compile_of("good", 0))
-    registry.assign(worker, order, CompileWork(order, timeout=5, worker_key="key", depth=0), timeout=5)
+    work = CompileWork(order, timeout=5, worker_key="key", depth=0, requirements=Requirements({}))
+    registry.assign(worker, order, work, timeout=5)
     assert worker.state is WorkerState.COMPILING
 
     registry.now = 1000

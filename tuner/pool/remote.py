@@ -21,6 +21,7 @@ from tunepool.runtime.host.env import own_versions
 PATIENCE = 120.0
 _FIRST_CONTACT_SECONDS = 2.0  # a daemon that has never answered is more likely misspelt than restarting
 _SETTLING_SECONDS = 5.0  # for which nodes may still be joining a coordinator that has just started
+_CONFIRMED_SECONDS = 60.0
 _RETRY_SECONDS = 0.1
 _ANSWER_SECONDS = 60.0
 _Answer = TypeVar("_Answer", bound=m.Message)
@@ -73,6 +74,7 @@ class DaemonProvider(PoolProvider):
         self._home = home
         self._patience = patience
         self._has_answered = False
+        self._confirmed_until: dict[str, float] = {}  # for how long each model is taken to be there
         self._hosts: set[str] = set()  # those of the nodes, as of the last status
 
     def start(self) -> PoolStatus:
@@ -94,8 +96,11 @@ class DaemonProvider(PoolProvider):
         return PoolHandle(self, PoolKind.DAEMON, (self._wait_for_device(model),), self._home)
 
     def coordinator_for(self, handle: PoolHandle) -> "DaemonProvider":
-        if not handle.is_confirmed:
-            self._wait_for_device(handle.devices[0].model)
+        model = handle.devices[0].model
+        # Asking takes a connection and its round trips, and a library has many small searches in a row.
+        if not handle.is_confirmed and time.monotonic() > self._confirmed_until.get(model, 0):
+            self._wait_for_device(model)
+            self._confirmed_until[model] = time.monotonic() + _CONFIRMED_SECONDS
         return self
 
     def forget(self, problems: Sequence[Problem], trial: str | None = None) -> None:
