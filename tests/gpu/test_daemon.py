@@ -1,14 +1,17 @@
 """A daemon serves its clients from a node on a real GPU, over loopback TCP."""
 
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
 import torch
 import triton
 
+import tunepool
 from cluster import Cluster
 from kernels import SIZE, blocks, failed, grid, tuned
-from support import FAR, PATIENCE, start_script
+from support import FAR, PATIENCE, Doorbell, run_script, start_script, statuses, tunepool_command
 
 pytestmark = pytest.mark.gpu
 
@@ -53,3 +56,59 @@ def test_a_client_without_a_gpu_and_one_whose_configs_fault_are_served_at_once(c
     assert x.unique().tolist() == [1]
     assert failed(kernel) == faulting
     assert output.splitlines() == [f"['ok', 'ok', 'ok'] True majority {hit}" for hit in (False, True)], errors
+
+
+LIBRARY = """
+target triple = "nvptx64-nvidia-cuda"
+define float @scale(float %x) alwaysinline {
+  %y = fmul float %x, 1234.5
+  ret float %y
+}
+"""
+
+
+def test_a_kernel_links_a_library_whose_path_only_the_client_can_open(cluster_with_gpu, tmp_path):
+    source = """
+    import os, torch, triton, triton.language as tl, tunepool
+
+    @tl.core.extern
+    def scale(value, _semantic=None):
+        symbols = {(tl.float32,): ("scale", tl.float32)}
+        return tl.core.extern_elementwise("", "", [value], symbols, is_pure=True, _semantic=_semantic)
+
+    @tunepool.autotune([triton.Config({}, num_warps=warps) for warps in (1, 2, 4)], key=[])
+    @triton.jit
+    def scaled(x):
+        offsets = tl.arange(0, 128)
+        tl.store(x + offsets, scale(tl.load(x + offsets)))
+
+    descriptor = os.dup2(os.open("library.ll", os.O_RDONLY), 900)
+    x = torch.ones(128, device="cuda")
+    scaled[(1,)](x, extern_libs={"own": f"/proc/self/fd/{descriptor}"})
+    print(x.unique().tolist())
+    """
+    (tmp_path / "library.ll").write_text(LIBRARY)
+    variables = cluster_with_gpu.variables() | {"TUNEPOOL_STRICT": "1", "PTXAS_OPTIONS": "--opt-level=2"}
+    output, errors = run_script(tmp_path, source, env=variables)
+    assert output.strip() == "[1234.5]"
+    assert "3 of 3 configs timed" in errors
+
+
+def test_cancelling_a_search_frees_the_gpu_in_the_middle_of_a_launch(cluster_with_gpu, tmp_path, monkeypatch):
+    bell = Doorbell(tmp_path)
+
+    def holds_the_gpu(config):
+        torch.cuda._sleep(8 * 10**9)  # It ends by itself within a few seconds.
+        bell.ring()
+        signal.pause()
+
+    for name, value in cluster_with_gpu.variables().items():
+        monkeypatch.setenv(name, value)
+    with ThreadPoolExecutor() as threads:
+        search = threads.submit(tunepool.tune, holds_the_gpu, [0], timeout=600)
+        bell.wait()
+        tunepool_command(tmp_path, "cancel", "holds_the_gpu")
+        with pytest.raises(tunepool.SearchCancelled):
+            search.result(PATIENCE)
+    result = tunepool.tune(lambda config, x: x * 2, [0], (torch.ones(8, device="cuda"),))
+    assert statuses(result) == ["ok"]
