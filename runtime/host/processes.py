@@ -1,5 +1,6 @@
 """This file helps to start a pool's programs, to watch them, and to tell how they ended."""
 
+import contextlib
 import ctypes
 import json
 import os
@@ -8,6 +9,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 from types import FrameType
 from typing import Any, Generic, TypeVar
 
@@ -27,6 +29,9 @@ LONGEST_GAP = 1.0  # seconds; see ConditionTimer
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+# Some builds of Python, such as conda's, lack the functions for these system calls.
+_PIDFD_SEND_SIGNAL = 424
+_PIDFD_OPEN = 434
 _Value = TypeVar("_Value")
 _Startup = TypeVar("_Startup", bound=Startup)
 
@@ -102,6 +107,37 @@ def die_with_parent(parent: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os.kill(os.getpid(), signal.SIGKILL)
+
+
+def is_stopped(pid: int) -> bool:
+    """Return whether a signal or a debugger has stopped the process."""
+    try:
+        description = Path(f"/proc/{pid}/stat").read_bytes()
+    except (FileNotFoundError, ProcessLookupError):  # it has just been reaped
+        return False
+    after_name = description.rpartition(b") ")[2]
+    return after_name.startswith((b"T", b"t"))
+
+
+def kill_unless_ended(pid: int, has_ended: Callable[[], bool]) -> None:
+    """Kill a process that is not a child of this one, and never another that has taken over its pid.
+
+    `has_ended` must know of that process's end by other means than its pid. This raises OSError before Linux 5.3.
+    """
+    with contextlib.suppress(ProcessLookupError):
+        pidfd = _system_call(_PIDFD_OPEN, pid, 0)
+        try:
+            if not has_ended():  # so it still had the pid when the pidfd was opened
+                _system_call(_PIDFD_SEND_SIGNAL, pidfd, signal.SIGKILL, 0, 0)
+        finally:
+            os.close(pidfd)
+
+
+def _system_call(*arguments: int) -> int:
+    result: int = ctypes.CDLL(None, use_errno=True).syscall(*map(ctypes.c_long, arguments))
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
 
 
 def is_crash(returncode: int) -> bool:

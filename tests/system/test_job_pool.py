@@ -3,8 +3,10 @@
 import logging
 import multiprocessing
 import os
+import resource
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import time
@@ -16,11 +18,13 @@ import psutil
 import pytest
 
 import tunepool
+from cluster import until
 from support import (
     PATIENCE,
     Doorbell,
     Journal,
     act,
+    in_a_fork,
     is_gone,
     start_fork,
     start_tunepool_run,
@@ -33,7 +37,7 @@ from tunepool.pool.local import cpu
 from tunepool.pool.pool import handle_for
 from tunepool.protocol.types import digest
 from tunepool.runtime.host import env
-from tunepool.runtime.host.processes import FROZEN_SECONDS
+from tunepool.runtime.host.processes import FROZEN_SECONDS, is_stopped, kill_unless_ended
 
 
 class Rank:
@@ -217,6 +221,51 @@ def test_ranks_that_join_while_others_leave_all_get_a_pool(job):
     assert job.pool_folders == []
 
 
+def test_the_last_rank_is_let_go_if_another_joins_at_that_moment(job):
+    leaver = job_pool.JobPoolProvider(env.run_command(), "cpu", env.home())
+    leaver.start()
+    supervisor = leaver._membership._supervisor
+    connection = leaver._membership._connection
+    with job_pool.JobSocket() as newcomer:
+        os.kill(supervisor, signal.SIGSTOP)
+        until(lambda: is_stopped(supervisor))
+        connection.shutdown(socket.SHUT_WR)
+        newcomer.connect(job_pool._socket_name(env.run_command(), env.home()))
+        os.kill(supervisor, signal.SIGCONT)
+        connection.settimeout(PATIENCE)
+        assert connection.recv(1) == b""
+        pool = family(supervisor)
+    leaver.close()
+    assert survivors(pool) == []
+
+
+def test_a_rank_that_closes_its_descriptors_joins_again_and_keeps_the_files_that_it_then_opens(job):
+    def put_a_file_in_place_of_the_connection():
+        descriptor = handle_for(None, None).provider._membership._connection.fileno()
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+        return descriptor
+
+    rank, other = job.rank(), job.rank()
+    supervisor = other.call(join)
+    rank.call(join)
+    descriptor = rank.call(put_a_file_in_place_of_the_connection)
+    assert rank.call(lambda: in_a_fork(lambda: os.write(descriptor, b""))) == 0
+    assert rank.call(join) == supervisor
+    assert rank.call(lambda: os.readlink(f"/proc/self/fd/{descriptor}")) == os.devnull
+    rank.call(lambda: os.close(handle_for(None, None).provider._membership._connection.fileno()))
+    assert rank.call(join) == supervisor
+    rank.exit()
+    other.exit()
+
+
+def test_a_process_that_has_taken_over_the_supervisors_pid_is_not_killed():
+    for has_ended, ending in ((lambda: True, signal.SIGTERM), (lambda: False, signal.SIGKILL)):
+        with subprocess.Popen(["sleep", "600"]) as process:
+            kill_unless_ended(process.pid, has_ended)
+            process.terminate()
+            assert process.wait() == -ending
+
+
 def test_processes_whose_pools_would_differ_do_not_share_one(job, tmp_path, monkeypatch):
     def name():
         return job_pool._socket_name(env.run_command(), env.home())
@@ -235,7 +284,12 @@ def test_processes_whose_pools_would_differ_do_not_share_one(job, tmp_path, monk
     (tmp_path / "own").mkdir()
     (tmp_path / "own" / "triton.py").touch()
     monkeypatch.syspath_prepend(tmp_path / "own")
-    assert len(names | {name()}) == len(changes) + 3
+    names.add(name())
+    rank = job.rank()
+    for change in (lambda: os.umask(0o707), lambda: resource.setrlimit(resource.RLIMIT_AS, (1 << 45, 1 << 45))):
+        rank.call(change)
+        names.add(rank.call(name))
+    assert len(names) == len(changes) + 5
 
 
 def test_a_pool_that_a_rank_opens_is_its_own(job):
@@ -244,10 +298,10 @@ def test_a_pool_that_a_rank_opens_is_its_own(job):
 
 
 def test_a_supervisor_that_cannot_start_gives_its_reason(job, tmp_path, monkeypatch):
-    (tmp_path / "psutil.py").write_text("raise ImportError('psutil is broken today')")
+    (tmp_path / "msgspec.py").write_text("raise ImportError('msgspec is broken today')")
     with monkeypatch.context() as patch:
         patch.syspath_prepend(tmp_path)
-        with pytest.raises(ConnectionError, match=r"(?s)supervisor exited with status 1.*psutil is broken today"):
+        with pytest.raises(ConnectionError, match=r"(?s)supervisor exited with status 1.*msgspec is broken today"):
             search()
     monkeypatch.setattr(tempfile, "tempdir", "/dev/null/tmp")
     with pytest.raises(ConnectionError, match=r"(?s)supervisor has failed.*Not a directory: '/dev/null/tmp'"):
@@ -351,6 +405,28 @@ def test_a_pause_of_the_whole_job_and_one_ranks_interrupt_cost_another_rank_noth
     assert rank.warnings == ""
     assert interrupted.call(search) == ["ok"]
     assert interrupted.call(join) == supervisor
+
+
+@pytest.mark.slow
+def test_eight_ranks_finish_although_one_hangs_in_a_build_and_one_in_a_launch(job):
+    def build(config):
+        if config == "hangs in build":
+            signal.pause()
+        return config
+
+    def fn(config):
+        if config == "hangs in launch":
+            signal.pause()
+
+    ranks = [job.rank() for _ in range(8)]
+    # The sound ranks wait for a core and for the device for longer than their own deadlines.
+    ranks[0].begin(lambda: search(fn, ["hangs in build", 0], build=build, key=0, compile_timeout=6))
+    ranks[1].begin(lambda: search(fn, ["hangs in launch", 0], build=build, key=1, timeout=6))
+    for key, rank in enumerate(ranks[2:], start=2):
+        rank.begin(lambda key=key: search(fn, [0, 1], build=build, key=key, timeout=3, compile_timeout=3))
+    assert [rank.result() for rank in ranks] == [["compile_timeout", "ok"], ["timeout", "ok"]] + [["ok", "ok"]] * 6
+    assert [rank.warnings for rank in ranks[2:]] == [""] * 6
+    assert len({rank.call(join) for rank in ranks}) == 1
 
 
 TRAINING = """

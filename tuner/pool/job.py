@@ -10,8 +10,9 @@ import errno
 import json
 import multiprocessing.util
 import os
+import re
+import resource
 import select
-import signal
 import socket
 import subprocess
 import sys
@@ -24,7 +25,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from tunepool.pool.job_supervisor import REQUEST, PoolReport, peer_is_this_user
-from tunepool.pool.local import SILENT_SECONDS, PrivatePoolProvider, is_stopped
+from tunepool.pool.local import SILENT_SECONDS, PrivatePoolProvider
 from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.startup import JobSupervisorStartup
 from tunepool.protocol.transport import Connection
@@ -39,6 +40,8 @@ from tunepool.runtime.host.processes import (
     describe_exit,
     environment_of,
     import_path,
+    is_stopped,
+    kill_unless_ended,
 )
 
 _JOIN_ATTEMPTS = 10  # a supervisor may be just ending, or be killed with the process that is starting it
@@ -46,8 +49,10 @@ _RETRY_SECONDS = 0.01
 _REPORT_BYTES = 1 << 16
 # Workers import these packages before they take over a client's import path.
 _PRELOADED_PACKAGES = ("tunepool", "torch", "triton", "numpy", "cloudpickle")
+# Workers inherit these limits, under which a config can fail that would otherwise run.
+_LIMITS = (resource.RLIMIT_AS, resource.RLIMIT_CPU, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE, resource.RLIMIT_STACK)
 
-_sockets: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
+_sockets: "weakref.WeakSet[JobSocket]" = weakref.WeakSet()
 
 
 class JobPoolProvider(PrivatePoolProvider):
@@ -111,7 +116,7 @@ class SharedPool:
 class Membership:
     """A Membership is a process's connection to the supervisor. The job's pool lasts as long as any is open."""
 
-    def __init__(self, connection: socket.socket) -> None:
+    def __init__(self, connection: "JobSocket") -> None:
         self._connection = connection
         self._lock = ForkSafeLock()
         self._pool: SharedPool | None = None
@@ -126,7 +131,7 @@ class Membership:
     @property
     def is_open(self) -> bool:
         """Return False once this process has left or the supervisor is gone, and in a forked child."""
-        return self._connection.fileno() >= 0
+        return self._connection.is_open
 
     def ask_for_pool(self) -> SharedPool | None:
         """Return the running pool, or None if the supervisor is gone. The supervisor replaces a pool that has died."""
@@ -145,14 +150,12 @@ class Membership:
     def read_reports(self) -> None:
         """Take in what the supervisor has sent, and notice if it has ended or is frozen."""
         with self._lock:
-            while self.is_open and self._has_input(0):
+            while self.is_open and self._has_event(select.POLLIN):
                 self._read_report()
             if not self.is_open or self._supervisor is None:
                 return
             if self._frozen.seconds(is_stopped(self._supervisor)) > FROZEN_SECONDS:
-                with contextlib.suppress(ProcessLookupError):  # another member has killed it
-                    os.kill(self._supervisor, signal.SIGKILL)
-                self._close(f"the pool's supervisor has been frozen for {FROZEN_SECONDS} s")
+                self._kill_frozen(self._supervisor)
 
     def leave(self) -> None:
         """Leave the pool. If this is its last member, wait until its processes and files are gone."""
@@ -166,6 +169,15 @@ class Membership:
             self._wait_until(lambda: False)
             self._close("the pool was closed")
 
+    def _kill_frozen(self, supervisor: int) -> None:
+        """Kill the supervisor, which holds the socket's name that its successor needs."""
+        ending = f"the pool's supervisor has been frozen for {FROZEN_SECONDS} s"
+        try:
+            kill_unless_ended(supervisor, has_ended=lambda: self._has_event(select.POLLHUP))
+        except OSError as error:
+            ending += f", and its process {supervisor} cannot be killed: {error}"
+        self._close(ending)
+
     def _leave_unless_threads_run(self) -> None:
         """Leave the pool, unless a thread that the process still waits for may be searching in it."""
         if all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate()):
@@ -177,13 +189,13 @@ class Membership:
         while self.is_open and not condition():
             if waiting.seconds(True) > SILENT_SECONDS:
                 return False
-            self._has_input(POLL_SECONDS)
+            self._has_event(select.POLLIN, POLL_SECONDS)
             self.read_reports()
         return True
 
-    def _has_input(self, within_seconds: float) -> bool:
+    def _has_event(self, event: int, within_seconds: float = 0) -> bool:
         poller = select.poll()  # `select` fails on descriptors from 1024 up
-        poller.register(self._connection, select.POLLIN)
+        poller.register(self._connection, event)
         return bool(poller.poll(within_seconds * 1000))
 
     def _read_report(self) -> None:
@@ -213,26 +225,51 @@ class Membership:
         atexit.unregister(self.leave)
 
 
+class JobSocket(socket.socket):
+    """A JobSocket is a Unix socket that keeps messages apart, and that a forked child does not inherit."""
+
+    def __init__(self) -> None:
+        super().__init__(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._file = os.fstat(self.fileno())
+        _sockets.add(self)
+        self.setblocking(True)  # the program may have set a default timeout
+
+    @property
+    def is_open(self) -> bool:
+        """Return whether the socket is open. A program may close all descriptors, and use this one's number again."""
+        with contextlib.suppress(OSError):  # the descriptor is closed
+            if os.path.samestat(os.fstat(self.fileno()), self._file):
+                return True
+        self.detach()
+        return False
+
+    def close(self) -> None:
+        if self.is_open:
+            super().close()
+
+
 def _socket_name(job: env.RunCommand, home: Path) -> str:
     """Return the name of the supervisor's socket. Processes get different names if one's pool would not do for another.
 
-    A pool inherits its user, its Python, its view of files and processes, and its cgroup's devices and limits.
+    A pool inherits its user, its Python, its view of files and processes, its cgroup, its limits and its umask.
     """
     specs = [PathFinder.find_spec(name) for name in _PRELOADED_PACKAGES]
     packages = [spec and spec.origin for spec in specs]
     namespaces = [os.readlink(path) for kind in ("mnt", "pid") for path in Path("/proc/self/ns").glob(kind)]
     cgroups = [path.read_bytes() for path in Path("/proc/self").glob("cgroup")]
+    limits = [resource.getrlimit(kind) for kind in _LIMITS]
+    umask = re.findall(rb"^Umask:.*", Path("/proc/self/status").read_bytes(), re.MULTILINE)  # `os.umask` would set it
     python = sys.executable, packages, env.interpreting(), sorted(env.read_at_start().items())
-    identity = job.id, os.geteuid(), str(home), python, namespaces, cgroups
+    identity = job.id, os.geteuid(), str(home), python, namespaces, cgroups, limits, umask
     return f"\0tunepool-job-{digest(ascii(identity))}"
 
 
-def _connect(name: str, start_supervisor: Callable[[socket.socket], None]) -> socket.socket:
+def _connect(name: str, start_supervisor: Callable[[socket.socket], None]) -> JobSocket:
     """Return a connection to the supervisor of that name. If there is none, start it on a socket that listens."""
     waiting = ConditionTimer()
     while waiting.seconds(True) < SILENT_SECONDS:
-        with _new_socket() as listener, contextlib.ExitStack() as on_failure:
-            connection = on_failure.enter_context(_new_socket())
+        with JobSocket() as listener, contextlib.ExitStack() as on_failure:
+            connection = on_failure.enter_context(JobSocket())
             is_first = _try_to_listen(listener, name)
             try:
                 connection.connect(name)
@@ -257,14 +294,6 @@ def _try_to_listen(listener: socket.socket, name: str) -> bool:
         raise
     listener.listen(socket.SOMAXCONN)
     return True
-
-
-def _new_socket() -> socket.socket:
-    """Return a socket that keeps messages apart, and that a forked child does not inherit."""
-    new = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-    _sockets.add(new)
-    new.setblocking(True)  # the program may have set a default timeout
-    return new
 
 
 def _close_inherited_sockets() -> None:

@@ -52,7 +52,7 @@ class JobSupervisor:
         self._listener = listener
         self._members: dict[int, socket.socket] = {}  # by descriptor
         self._users: set[socket.socket] = set()  # the members that have been given the current pool's address
-        self._last_to_leave: socket.socket | None = None
+        self._leaving: list[socket.socket] = []  # former members, which wait for their connections to be closed
         self._pool: PrivatePoolProcesses | None = None
         self._poller = select.poll()
         self._poller.register(listener, select.POLLIN)
@@ -63,6 +63,8 @@ class JobSupervisor:
         try:
             self._accept_members()  # the first has connected before it started this program
             while self._members and not lifetime.over:
+                while self._leaving:  # the pool goes on, so they need not wait for its end
+                    self._leaving.pop().close()
                 ready = self._poller.poll(POLL_SECONDS * 1000)
                 self._report_death()
                 for descriptor, _ in ready:
@@ -102,16 +104,10 @@ class JobSupervisor:
             self._remove(member)
 
     def _remove(self, member: socket.socket) -> None:
-        """Forget a member. It waits for its connection to be closed, so the last one's stays open until the end."""
         self._poller.unregister(member)
         del self._members[member.fileno()]
         self._users.discard(member)
-        if self._last_to_leave is not None:
-            self._last_to_leave.close()
-        if self._members:
-            member.close()
-        else:
-            self._last_to_leave = member
+        self._leaving.append(member)
 
     def _running_pool(self) -> PrivatePoolProcesses:
         if self._pool is None or self._report_death():

@@ -13,14 +13,12 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-
-import psutil
+from typing import TYPE_CHECKING
 
 from tunepool.pool.base import Coordinator, PoolHandle, PoolProvider
 from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.errors import BadState, BadValue
 from tunepool.protocol.startup import CoordinatorStartup, NodeStartup, Startup
-from tunepool.protocol.transport import Connection
 from tunepool.protocol.types import Device, PoolKind
 from tunepool.runtime.backends import cuda_driver
 from tunepool.runtime.host import env
@@ -32,7 +30,11 @@ from tunepool.runtime.host.processes import (
     command_of,
     describe_exit,
     environment_of,
+    is_stopped,
 )
+
+if TYPE_CHECKING:
+    from tunepool.protocol.transport import Connection
 
 _STOP_SECONDS = 30
 SILENT_SECONDS = 60  # longer than a coordinator waits for a locked store
@@ -223,7 +225,10 @@ class PrivatePoolProcesses(ProcessGroup):
         node = NodeStartup(self.owner, self._endpoint, devices, folder=self.folder)
         self.start({"coordinator": coordinator, "node": node})
 
-    def connect(self, name: str) -> Connection:
+    def connect(self, name: str) -> "Connection":
+        # A job's first search waits while its supervisor imports this file, and a supervisor never connects.
+        from tunepool.protocol.transport import Connection
+
         return Connection(self._endpoint, name)
 
     def _diagnose(self) -> str | None:
@@ -248,13 +253,6 @@ class PrivatePoolProcesses(ProcessGroup):
             with contextlib.suppress(FileNotFoundError):  # it had nothing to leave
                 shutil.move(self._handover, destination)
         self._clean_up()
-
-
-def is_stopped(pid: int) -> bool:
-    """Return whether a signal or a debugger has stopped the process."""
-    with contextlib.suppress(psutil.NoSuchProcess):  # it has just been reaped
-        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
-    return False
 
 
 class PrivatePoolProvider(PoolProvider):
