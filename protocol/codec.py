@@ -147,7 +147,7 @@ def count_values(frame: bytes | memoryview, limit: float) -> int:
     except (IndexError, ValueError, msgpack.UnpackException) as error:
         raise ProtocolError(f"not a tunepool message: {type(error).__name__}") from error
     if count > limit:
-        raise ProtocolError(f"a message holds more values than the limit of {limit:,}")
+        raise ProtocolError(f"a message holds more values than the limit of {limit:,}, counting long text as several")
     return count
 
 
@@ -187,7 +187,7 @@ class Link:
         message = decode(parts[0], self._received)
         expected = 2 if isinstance(message, Chunk) else 1
         if len(parts) != expected:
-            raise ProtocolError(f"{type(message).__name__} has {expected} frames, and this one has not")
+            raise ProtocolError(f"this {type(message).__name__} has the wrong number of frames: it needs {expected}")
         if isinstance(message, ForgetBlobs):
             self._received.clear()
             return None

@@ -9,7 +9,6 @@ import re
 import socket
 import stat
 import struct
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -126,20 +125,6 @@ def read_public(path: FilePath) -> str:
     """Read the public key from a public or secret key file."""
     public, _ = _read_key_file(path)
     return public.decode()
-
-
-def public_keys_in(folder: Path, on_error: Callable[[str], None]) -> dict[str, str]:
-    """Return the public keys in a folder, each with its file's name less the suffix.
-
-    A file that cannot be read is reported to `on_error` and skipped.
-    """
-    keys: dict[str, str] = {}
-    for path in sorted(folder.glob(f"*{PUBLIC_SUFFIX}")):
-        try:
-            keys.setdefault(read_public(path), path.stem)
-        except ValueError as error:
-            on_error(str(error))
-    return keys
 
 
 def _read_key_file(path: FilePath) -> tuple[bytes, bytes | None]:

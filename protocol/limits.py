@@ -8,6 +8,7 @@ VALUES_PER_TASK = 1000  # a worker that was sent more than 500 jobs at once may 
 NESTING = 16  # levels of lists and dicts in one message
 CONFIGS_PER_SEARCH = 100_000
 QUEUED_BYTES = 16 << 30  # the default limit for all clients together
+COMPILE_SECONDS = 120  # the default `compile_timeout`, which no daemon shortens
 WORKERS_PER_NODE = 4096  # the node's cores plus its devices
 
 TOO_MANY_CONFIGS = f"a daemon takes at most {CONFIGS_PER_SEARCH:,} configs in one search"

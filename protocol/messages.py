@@ -69,7 +69,7 @@ class ReserveRoom(Message, frozen=True, tag="ReserveRoom"):
     client: str  # as in its Environment
     sweep: str  # as in OpenSearch
     size: int  # the bytes of its OpenSearch and of the jobs that it has made
-    inputs: int  # the bytes of those regions that CUDA IPC cannot reach
+    inputs: int  # the bytes that it expects to send besides, such as regions that CUDA IPC cannot reach
     replaces: str = ""  # the search's id on a connection that has broken, which the coordinator may not know yet
 
 

@@ -139,6 +139,7 @@ class Environment:
     modules: Blob | None = None  # the source of the user's own modules that the code imports
     files: dict[str, Blob] = dataclasses.field(default_factory=dict)  # those that Triton's compiler may read, by alias
     packages: dict[str, str] = dataclasses.field(default_factory=dict)  # the versions that a node needs, by import name
+    optional_packages: tuple[str, ...] = ()  # those of them that the code may never import, so a node may lack them
     host: str = ""  # the id of the host on which `path` and `folder` hold
 
     def without_paths(self) -> "Environment":

@@ -53,6 +53,7 @@ class Progress:
         self._bar: rich.progress.Progress | None = None
         self._done: dict[int, int] = {}  # by case
         self._failed: dict[int, int] = {}
+        self._has_been_queued = False
         self._places: dict[int, Queued] = {}  # of the cases that wait for other searches
         self._lock = threading.Lock()
 
@@ -65,8 +66,10 @@ class Progress:
             else:
                 self._places.pop(case, None)
             text = self._queue_text()
-            # A sweep's cases move up all the time, and its progress lines show that.
-            if text and text != before and (len(self._done) == 1 or not before):
+            # Later waits, and a sweep's cases moving up, show only in the progress lines.
+            has_moved = bool(before) and text != before and len(self._done) == 1
+            if text and (has_moved or not self._has_been_queued):
+                self._has_been_queued = True
                 logger.warning("%s: %s", self._name, text)
 
     def _queue_text(self) -> str:

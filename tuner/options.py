@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tunepool.pool.pool import Pool
 from tunepool.protocol.errors import BadValue
+from tunepool.protocol.limits import COMPILE_SECONDS
 from tunepool.protocol.types import Device, TimingMode
 from tunepool.runtime.check import DEFAULT_CHECK, Check
 from tunepool.runtime.validation import check_seconds, make_numbers_plain
@@ -144,7 +145,7 @@ class Options:
     policy: SearchPolicy = field(default_factory=SearchPolicy)
     baseline: Any = None
     timeout: float = 30
-    compile_timeout: float = 120
+    compile_timeout: float = COMPILE_SECONDS
     force: bool = False
     pool: Pool | None = None
     gpu: str | None = None

@@ -1,6 +1,7 @@
 """This file finds the versions of installed packages without importing them, alike on a client and on its nodes."""
 
 import importlib.util
+import logging
 import re
 import sys
 from importlib import metadata
@@ -31,24 +32,30 @@ def package_of(module: str) -> ModuleSpec | None:
 
 def version_of(package: str) -> str | None:
     """Return the version of the package with this import name, or None if this process cannot import it."""
-    spec = package_of(package)
-    if spec is None or spec.origin is None:
-        return None
-    version = _recorded_version(spec.name, Path(spec.origin)) or _version_in_source(Path(spec.origin))
+    try:
+        spec = package_of(package)
+        if spec is None or spec.origin is None:
+            return None
+        version = _recorded_version(spec.name, Path(spec.origin)) or _version_in_source(Path(spec.origin))
+    except (ImportError, OSError, ValueError) as error:  # a damaged install must not end a node
+        logging.getLogger("tunepool").warning("cannot find the version of %s, so any will do: %s", package, error)
+        return UNKNOWN_VERSION
     return _HARDWARE_LABEL.sub("", version) or UNKNOWN_VERSION
 
 
 def _recorded_version(package: str, file: Path) -> str:
     """Return the version of the distribution that has installed this file of a package, or "" if none has."""
-    depth = package.count(".") + file.name.startswith("__init__.")
-    site = file.parents[min(depth, len(file.parents) - 1)]
+    folders_deep = package.count(".")
+    if file.name.startswith("__init__."):
+        folders_deep += 1
+    site = file.parents[min(folders_deep, len(file.parents) - 1)]
     for distribution in metadata.distributions(name=package, path=[str(site)]):
         return distribution.version or ""
     # The distribution has another name, as scikit-learn has for `sklearn`.
-    entry = f"\n{file.relative_to(site)},"
-    for distribution in metadata.distributions(path=[str(site)]):
-        if entry in "\n" + (distribution.read_text("RECORD") or ""):
-            return distribution.version or ""
+    entry = b"\n" + bytes(file.relative_to(site)) + b","
+    for record in site.glob("*.dist-info/RECORD"):
+        if entry in b"\n" + record.read_bytes():
+            return metadata.Distribution.at(record.parent).version or ""
     # An editable install keeps its record apart from its code.
     for distribution in metadata.distributions(name=package):
         if '"editable": true' in (distribution.read_text("direct_url.json") or ""):

@@ -26,7 +26,6 @@ import cloudpickle
 
 from tunepool.protocol.types import Blob
 from tunepool.runtime.payload.user_code import (
-    imported_names,
     is_installed,
     is_local,
     is_local_function,
@@ -54,9 +53,10 @@ def module_contents(module: types.ModuleType) -> dict[str, Any]:
 class PickledFunction(NamedTuple):
     """A PickledFunction describes a function that a pickle holds by value, without keeping its globals alive."""
 
-    id: int
+    name: str
     code: types.CodeType
     package: str | None
+    is_member: bool  # it may have come along with its module or class, though nothing calls it
 
 
 @dataclass
@@ -65,19 +65,7 @@ class References:
 
     modules: set[str] = dataclasses.field(default_factory=set)  # those that unpickling imports
     functions: list[PickledFunction] = dataclasses.field(default_factory=list)
-    names: set[str] = dataclasses.field(default_factory=set)  # the globals and attributes that its code names
-    # A module travels whole, with functions that may never run. These are its members' names, by their ids.
-    member_names: dict[int, str] = dataclasses.field(default_factory=dict)
     paths: set[str] = dataclasses.field(default_factory=set)  # those of its `pathlib` objects
-
-    def imports(self) -> set[str]:
-        """Return the modules that its functions import in their bodies, but for functions that nothing names."""
-        imports: set[str] = set()
-        for function in self.functions:
-            name = self.member_names.get(function.id)
-            if name is None or name in self.names:
-                imports.update(imported_names(function.code, function.package))
-        return imports
 
 
 class Pickled(Blob):
@@ -100,6 +88,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self._stream, protocol=pickle.HIGHEST_PROTOCOL)
         self._names_in_code: set[str] = set()
         self._references = References()
+        self._member_names: dict[int, str] = {}  # of the modules that are pickled by value, by the members' ids
         self._texts: dict[str, str] = {}  # by file; reusing the same object has it pickled only once
         self._names_kept: frozenset[str] | None = None  # the attributes of the user's modules to keep; None keeps all
         self._being_reduced: object = None  # if pickling fails, this is the object to blame
@@ -130,7 +119,8 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._stream.seek(0)
         self._stream.truncate()
         self.clear_memo()
-        self._references = References(names=self._names_in_code)
+        self._references = References()
+        self._member_names.clear()
         self.dump(value)
         return Pickled(self._stream.getvalue(), self._references)
 
@@ -142,11 +132,22 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif reduced is NotImplemented:  # pickle goes on to name the value or its class
             self._references.modules.add(str(getattr(value, "__module__", "builtins")))
         elif isinstance(value, types.FunctionType):
-            function = PickledFunction(id(value), value.__code__, value.__globals__.get("__package__"))
-            self._references.functions.append(function)
+            self._note_function(value)
         elif reduced[0] in (importlib.import_module, _imported_operator):
-            self._references.modules.add(reduced[1][0])
+            _rebuild, (module, *_) = reduced
+            self._references.modules.add(module)
         return reduced
+
+    def _note_function(self, function: types.FunctionType) -> None:
+        scope, _, _ = function.__qualname__.rpartition(".")
+        is_method = bool(scope) and not scope.endswith("<locals>")
+        pickled = PickledFunction(
+            name=self._member_names.get(id(function), function.__name__),
+            code=function.__code__,
+            package=function.__globals__.get("__package__"),
+            is_member=is_method or id(function) in self._member_names,
+        )
+        self._references.functions.append(pickled)
 
     def _reduce(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):
@@ -204,7 +205,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         contents = module_contents(module)
         if imported and self._names_kept is not None:
             contents = {name: value for name, value in contents.items() if name in self._names_kept}
-        self._references.member_names |= {id(value): name for name, value in contents.items()}
+        self._member_names |= {id(value): name for name, value in contents.items()}
         # The contents come as state, so that modules may refer to each other.
         return _blank_module, (module.__name__,), contents
 

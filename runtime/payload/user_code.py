@@ -20,7 +20,7 @@ import sys
 import sysconfig
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
@@ -143,39 +143,24 @@ def imported_files(names: list[str]) -> Iterator[tuple[str, types.CodeType]]:
             yield source.file, code
 
 
-def imports_through_own_modules(imports: Iterable[str], functions: set[str]) -> set[str]:
-    """Return these names, and those that the user's own modules among them import in turn.
-
-    An import inside a function of such a module counts only if that function has one of the names in `functions`.
-    """
-    found = set(imports)
-    pending = list(found)
-    while pending:
-        for spec in _local_specs(pending.pop()):
-            code = _try_compile(_text_of(spec) or b"")
-            if code is None:
-                continue
-            names = set(_own_imports(code, spec.parent))
-            if spec.name in sys.modules:  # it has run here, which shows the imports that stand under a false condition
-                names &= sys.modules.keys()
-            for nested in code.co_consts:
-                if isinstance(nested, types.CodeType) and nested.co_name in functions:
-                    names.update(imported_names(nested, spec.parent))
-            pending += names - found
-            found |= names
-    return found
+def own_modules_along(name: str) -> Iterator[tuple[types.CodeType, str | None]]:
+    """Yield the code and the package of each of the user's own modules that importing this name runs."""
+    for spec in _local_specs(name):
+        code = _try_compile(_text_of(spec) or b"")
+        if code is not None:
+            yield code, spec.parent
 
 
 def imported_names(code: types.CodeType, package: str | None) -> Iterator[str]:
     """Yield the absolute names that the code imports. A name that follows `from ... import` need not be a module."""
-    yield from _own_imports(code, package)
+    yield from (name for _, name in imports_at(code, package))
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from imported_names(constant, package)
 
 
-def _own_imports(code: types.CodeType, package: str | None) -> Iterator[str]:
-    """Yield the names that the code imports outside the functions and classes that it defines."""
+def imports_at(code: types.CodeType, package: str | None) -> Iterator[tuple[int, str]]:
+    """Yield the offset and the name of each import in the code, but for those in the code that is nested in it."""
     if dis.opmap["IMPORT_NAME"] in code.co_code[::2]:  # this is much quicker than disassembling
         deepest_level = len(package.split(".")) if package else 0
         instructions = instructions_of(code)
@@ -183,8 +168,8 @@ def _own_imports(code: types.CodeType, package: str | None) -> Iterator[str]:
         for level, members, instruction in zip(instructions, instructions[1:], instructions[2:], strict=False):
             if instruction.opname == "IMPORT_NAME" and level.argval <= deepest_level:
                 name = importlib.util.resolve_name("." * level.argval + instruction.argval, package)
-                yield name
-                yield from (f"{name}.{member}" for member in members.argval or ())
+                yield instruction.offset, name
+                yield from ((instruction.offset, f"{name}.{member}") for member in members.argval or ())
 
 
 def instructions_of(code: types.CodeType) -> list[dis.Instruction]:

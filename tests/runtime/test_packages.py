@@ -87,23 +87,71 @@ def test_a_package_is_named_by_a_module_a_function_an_instance_or_an_import(fold
     assert packages_of(lambda: None) == {}
 
 
-@pytest.mark.parametrize("how", ["as a global", "in the body", "in the body, and here"])
-def test_only_those_imports_of_the_users_own_modules_count_that_can_run(folder, how):
-    for name in ("at_the_top", "when_called", "for_plots"):
-        install_package(folder, name, "1.0")
-    source = "import at_the_top\ndef compute():\n    import when_called\ndef plot():\n    import for_plots\n"
-    if how != "in the body":  # Only running a module shows which of its conditions hold.
-        source += "if __name__ == '__main__':\n    import for_plots\n"
-    (folder / "own_tools.py").write_text(source)
-    tools = None if how == "in the body" else importlib.import_module("own_tools")
+OWN_TOOLS = """
+import at_the_top
 
-    def imports_it():
+try:
+    import tried
+except ImportError:
+    import in_its_place
+
+def compute():
+    _inner()
+
+def _inner():
+    import when_called
+
+def plot():
+    import if_verbose
+
+def unused():
+    import never
+
+class Model:
+    def __call__(self):
+        import implicitly
+
+    def train(self):
+        import never
+"""
+NEEDED = {"at_the_top", "when_called"}
+OPTIONAL = {"if_verbose", "implicitly"}
+
+
+@pytest.mark.parametrize("as_a_global", [False, True])
+def test_a_node_needs_only_what_is_sure_to_be_imported_and_unused_code_does_not_count(folder, as_a_global):
+    for name in {*NEEDED, *OPTIONAL, "tried", "in_its_place", "never"}:
+        install_package(folder, name, "1.0")
+    (folder / "own_tools.py").write_text(OWN_TOOLS)
+    import own_tools as tools
+
+    def uses_the_global(verbose):
+        tools.compute()
+        if verbose:
+            tools.plot()
+
+    def imports_it(verbose):
         import own_tools
 
         own_tools.compute()
+        if verbose:
+            own_tools.plot()
 
-    workload = (lambda: tools.compute()) if how == "as a global" else imports_it
-    assert packages_of(workload).keys() == {"at_the_top", "when_called"}
+    environment = portable(uses_the_global if as_a_global else imports_it)
+    optional = set(environment.optional_packages)
+    needed = environment.packages.keys() - optional - {"torch"}
+    if as_a_global:  # The module travels with all that it has imported here.
+        assert (needed, optional) == (NEEDED | {"tried"}, OPTIONAL)
+    else:
+        assert (needed, optional) == (NEEDED, OPTIONAL | {"tried", "in_its_place"})
+
+
+def test_a_damaged_install_is_reported_and_spoils_no_other(folder, caplog):
+    (install_package(folder, "damaged", "1.0") / "METADATA").write_bytes(b"Version: \xe9")
+    (install_package(folder, "neighbour", "1.0") / "RECORD").write_bytes(b"\xe9")
+    install_package(folder, "renamed", "2.0", distribution="zz-other")
+    assert (version_of("damaged"), version_of("renamed")) == (UNKNOWN_VERSION, "2.0")
+    assert "cannot find the version of damaged" in caplog.text
 
 
 def test_paths_stay_at_home_unless_a_node_shares_the_host():

@@ -1,11 +1,12 @@
 """A daemon with one device, as the team that shares it sees it: queues, limits, cancelling, keys and the log."""
 
+import errno
 import json
 import logging
 import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import numpy
 import pytest
@@ -15,9 +16,12 @@ import triton
 import tunepool
 from cluster import Cluster, until
 from kernels import SIZE, grid, tuned
+from simulation import PROBLEM
 from support import PATIENCE, Doorbell, Journal, act, install_package, spin, statuses, tunepool_command
+from tunepool.daemon.endpoints import KeyAllowList
 from tunepool.pool.remote import ask
 from tunepool.protocol import messages as m
+from tunepool.protocol.endpoints import KeyPair
 from tunepool.protocol.transport import Connection, Refused
 from tunepool.runtime.host.addresses import endpoint_for
 
@@ -108,26 +112,38 @@ def test_a_cancelled_autotuner_raises_and_does_not_fall_back(daemon, tmp_path, m
     assert not x.any()
 
 
-def test_cancelling_one_case_ends_its_sweep_and_an_unclear_name_cancels_nothing(daemon, tmp_path):
+@pytest.mark.parametrize("by", ["name", "id"])
+def test_cancelling_a_case_ends_its_sweep(daemon, tmp_path, by):
     def stuck(config, size):
         signal.pause()
 
-    assert "no open search has the id or name 'stuck'" in tunepool_command(tmp_path, "cancel", "stuck", status=1)
     with ThreadPoolExecutor() as threads:
         sweep = threads.submit(tunepool.sweep, stuck, [0], {"a": (1,), "b": (2,)})
-        first, second = until(lambda: (searches := daemon.status().searches)[1:] and searches)
-        refusal = tunepool_command(tmp_path, "cancel", "stuck", status=1)
-        assert all(words in refusal for words in ("matches 2 searches", first.id[:8], second.id[:8]))
-        assert "no open search" in tunepool_command(tmp_path, "cancel", "", status=1)
-        tunepool_command(tmp_path, "cancel", second.id)
+        until(lambda: len(daemon.status().searches) == 2)
+        tunepool_command(tmp_path, "cancel", getattr(daemon.status().searches[1], by))
         with pytest.raises(tunepool.SearchCancelled):
             sweep.result(PATIENCE)
+
+
+def test_an_unclear_name_cancels_nothing(daemon, tmp_path):
+    with ExitStack() as stack:
+        for search, client in [("aa-1", "one"), ("aa-2", "other")]:
+            connection = stack.enter_context(closing(Connection(daemon.endpoint, search)))
+            ask(connection, m.ReserveRoom(search, PROBLEM, client, "", 0, 0), m.RoomReserved)
+        for unclear in ("aa", PROBLEM.name):
+            refusal = tunepool_command(tmp_path, "cancel", unclear, status=1)
+            assert all(words in refusal for words in ("matches 2 searches", "aa-1", "aa-2"))
+        for unknown in ("", "bb"):
+            assert "no open search has the id or name" in tunepool_command(tmp_path, "cancel", unknown, status=1)
+        assert len(daemon.status().searches) == 2
 
 
 @pytest.mark.slow
 def test_a_launch_gets_no_more_than_the_daemons_longest_timeout(cluster, caplog):
     cluster.serve("--max-timeout", 0.5, devices="cpu")
     with cluster.connect():
+        assert statuses(tunepool.tune(act, [0])) == ["ok"]
+        assert "--max-timeout" not in caplog.text
         result = tunepool.tune(act, [spin, 0], timeout=10**6)
     assert statuses(result) == ["timeout", "ok"]
     assert "the daemon gives a launch 0.5 s (--max-timeout), and not 1e+06 s" in caplog.text
@@ -239,6 +255,19 @@ def test_a_removed_keys_connection_is_closed_even_if_its_peer_would_keep_it(daem
         with pytest.raises(Refused, match="has been removed"):
             connection.receive()
         assert connection._monitor.poll(PATIENCE * 1000)
+
+
+def test_keys_stay_allowed_while_their_folder_cannot_be_read(daemon, monkeypatch, caplog):
+    def fail(folder):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    allow_list = KeyAllowList(KeyPair.new(), daemon.folder / "allowed")
+    keys = allow_list.read()
+    assert {"client", "node"} <= set(keys.values())
+    with monkeypatch.context() as patch:
+        patch.setattr("os.listdir", fail)
+        assert allow_list.read() == allow_list.read() == keys
+    assert caplog.text.count("Too many open files") == 1
 
 
 def test_the_log_has_a_line_for_each_refusal(daemon):

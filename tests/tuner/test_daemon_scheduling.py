@@ -6,9 +6,11 @@ import pytest
 
 from simulation import EXPECTED_STATUS, HEARTBEAT_TIMEOUT, SimulatedDaemon, job_of
 from tunepool.coordinator.missing_nodes import NODE_WAIT_SECONDS
+from tunepool.coordinator.packages import Requirements
 from tunepool.coordinator.race import SCREENING
+from tunepool.coordinator.workers import Node
 from tunepool.protocol import messages as m
-from tunepool.protocol.types import Outcome, Status
+from tunepool.protocol.types import UNKNOWN_VERSION, Outcome, Status
 from tunepool.store.records import InFlight, SaveInFlight, StoredResults
 
 
@@ -102,6 +104,16 @@ def test_a_search_fails_at_once_if_the_only_nodes_that_could_serve_it_lack_its_p
     daemon.run(seconds=5)
     assert f"no node with {lack}" in daemon.ending("client").reason
     assert "node0: it lacks lib 1" in daemon.ending("client").reason
+
+
+@pytest.mark.parametrize(("found", "takes_part"), [(None, True), ("1", True), (UNKNOWN_VERSION, True), ("2", False)])
+def test_a_node_may_lack_an_optional_package_but_not_have_another_version(found, takes_part):
+    node = Node("peer", "name", heard_at=0)
+    requirements = Requirements({"lib": "1"}, optional=["lib"])
+    requirements.unanswered.add(node)
+    assert not requirements.allow(node)
+    requirements.on_versions(node, {"lib": found})
+    assert requirements.allow(node) is takes_part
 
 
 def test_a_reply_that_comes_as_late_again_after_a_cut_link_is_no_timeout():

@@ -42,7 +42,7 @@ def test_every_search_that_fits_alone_is_served_and_the_limit_is_never_passed(se
         else:
             chunk = min(needs[peer] - sent[peer], 4 * MIB)
             try:
-                room.charge(peer, chunk)
+                room.count_received(peer, chunk)
                 sent[peer] += chunk
             except NoRoom as error:
                 room.release(peer)
@@ -69,4 +69,4 @@ def test_inputs_over_the_limit_are_refused_only_once_a_worker_needs_them():
     room = Room(20 * MIB)
     assert ask(room, "stored", MIB, inputs=30 * MIB) == ["stored"]
     with pytest.raises(ProtocolError, match=r"30.0 MiB of inputs and code is over its limit of 20.0 MiB"):
-        room.expect("stored", 30 * MIB)
+        room.hold_for("stored", 30 * MIB)

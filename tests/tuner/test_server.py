@@ -212,9 +212,14 @@ WIDE_FRAMES = {
     "text that widens": lambda: in_a_search(msgpack.packb(["\U0001f600" + "a" * (32 << 20)])),
     "lengths without items": lambda: b"\xdd\x00\x70\x00\x00" * 1000 + bytes(8 << 20),
 }
+WIDE_LINES = {
+    "empty lines": lambda: b"\n" * (6 << 20),
+    "a line of lists": lambda: b"[" + b"[]," * (2 << 20) + b"[]]\n",
+    "a line of dicts and spaces": lambda: b"[" + b'{"":0},'.ljust(48) * (1 << 17) + b"0]\n",
+}
 
 
-@pytest.mark.parametrize("shape", [*WIDE_FRAMES, "frames", "journal lines", "empty lines"])
+@pytest.mark.parametrize("shape", [*WIDE_FRAMES, "frames", *WIDE_LINES])
 def test_a_message_takes_little_more_memory_than_its_size(server, shape):
     connection = server.connect()
     if shape in WIDE_FRAMES:
@@ -224,8 +229,8 @@ def test_a_message_takes_little_more_memory_than_its_size(server, shape):
         message = [b""] * 100_000
         size = 2 * len(message)
     else:
-        size = 6 << 20
-        lines = b"\n" * size if shape == "empty lines" else b"[" + b"[]," * (size // 3) + b"[]]\n"
+        lines = WIDE_LINES[shape]()
+        size = len(lines)
         message = open_with(known=Blob(lines))
     tracemalloc.start()
     try:
@@ -234,7 +239,7 @@ def test_a_message_takes_little_more_memory_than_its_size(server, shape):
     finally:
         tracemalloc.stop()
     assert peak < 3 * size + (2 << 20)
-    assert_refused(server, connection, "values|not a tunepool message")
+    assert_refused(server, connection, "values|not a tunepool message|a line is over")
 
 
 def test_a_worker_may_answer_a_large_batch_with_more_values(tmp_path):
@@ -300,6 +305,13 @@ def test_a_search_can_be_cancelled_at_every_stage(server, search):
         assert expect(server.connect(m.CancelSearch(search)), m.CancelAnswer).was_open is was_open
     assert expect(clients.pop(search), m.SearchCancelled).by == "a process on this host"
     assert [each.id for each in server.status().searches] == list(clients)
+
+
+def test_a_compile_gets_the_longest_timeout_or_the_default_whichever_is_longer(tmp_path_factory):
+    with stepped_server(tmp_path_factory, max_timeout=2) as server:
+        server.connect(open_with(timeout=10**9, compile_timeout=10**9))
+        request = server._server._scheduler.searches["search"].request
+    assert (request.timeout, request.compile_timeout) == (2, 120)
 
 
 def test_a_peers_text_cannot_forge_a_line_of_the_log(server, caplog):

@@ -160,3 +160,14 @@ def test_a_strategy_is_told_early_of_configs_that_disagree_with_most():
     ]
     assert provisional_losers([right, elsewhere] * 10) == []
     assert provisional_losers([OutputCheck(f"a/{layout % 3}") for layout in range(20)]) == []
+
+
+def test_the_time_for_which_a_case_has_no_pool_is_not_taken_from_its_budget():
+    run = Run(SearchPolicy(strategy="random", time_budget=4))
+    first, *_ = run.runner.more(0)
+    run.runner.tell(0, first, Trial({"n": first}, Status.OK, 1.0))
+    run.now = 1
+    run.runner.close(0)
+    run.now = 100
+    run.runner.open(0)
+    assert run.runner.spent(0) == 0.25

@@ -29,15 +29,19 @@ def cancel(
     """End a search on a daemon at once. Its finished trials are kept, and its client gets an error."""
     endpoint = endpoint_for(connect, key, server_key)
     found = _find(search, status_of(endpoint).searches)
-    if not cancel_search(endpoint, found.id):
-        raise ValueError(f"the search {_describe(found)} has just ended")
-    typer.echo(f"Cancelled {_describe(found)}.")
+    cancelled = [each for each in found if cancel_search(endpoint, each.id)]
+    if not cancelled:
+        raise ValueError(f"the search {_describe(found[0])} has just ended")
+    for each in cancelled:
+        typer.echo(f"Cancelled {_describe(each)}.")
 
 
-def _find(wanted: str, searches: Sequence[SearchStatus]) -> SearchStatus:
-    """Return the one search that has this name, or an id that begins so. Raise a ValueError if there is not one."""
+def _find(wanted: str, searches: Sequence[SearchStatus]) -> list[SearchStatus]:
+    """Return one client's searches of this name, or the one search whose id begins so. Else raise a ValueError."""
     # A name comes first, since one such as "add" may also be the beginning of another search's id.
     matches = [search for search in searches if search.name == wanted]
+    if len({search.client for search in matches}) == 1:
+        return matches
     if wanted and not matches:
         matches = [search for search in searches if search.id.startswith(wanted)]
     if not matches:
@@ -45,7 +49,7 @@ def _find(wanted: str, searches: Sequence[SearchStatus]) -> SearchStatus:
     if len(matches) > 1:
         listed = "".join(f"\n  {_describe(search)}" for search in matches)
         raise ValueError(f"{wanted!r} matches {len(matches)} searches, so give the id of one:{listed}")
-    return matches[0]
+    return matches
 
 
 def _describe(search: SearchStatus) -> str:

@@ -102,7 +102,10 @@ def serve(
     ] = DRAIN_SECONDS,
     max_timeout: Annotated[
         float | None,
-        typer.Option(metavar="SECONDS", help="Give a launch at most this long, whatever timeout its client asks for."),
+        typer.Option(
+            metavar="SECONDS",
+            help="Give a launch at most this long, whatever its client asks for, and a compile this long or 120 s.",
+        ),
     ] = None,
     max_queued_mib: Annotated[
         int, typer.Option(metavar="MIB", min=1, help="Hold at most this many MiB of clients' inputs and code at once.")

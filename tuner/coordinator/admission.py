@@ -12,6 +12,7 @@ from tunepool.coordinator.scheduler import SearchMessage
 from tunepool.protocol import limits
 from tunepool.protocol import messages as m
 from tunepool.protocol.codec import ProtocolError
+from tunepool.protocol.types import Status
 from tunepool.store.records import InFlight
 
 _FAR_LARGER = 4  # times as many configs
@@ -30,6 +31,7 @@ class PendingSearch:
     configs: int = 0
     all_added: bool = False
     in_flight: dict[str, InFlight] = field(default_factory=dict)  # the stored crash counts when it was admitted
+    warnings: dict[Status, str] = field(default_factory=dict)  # for its client, once a trial ends with that status
 
     def may_overtake(self, earlier: "PendingSearch") -> bool:
         return self.all_added and self.configs * _FAR_LARGER < earlier.configs
@@ -43,8 +45,8 @@ class AdmissionQueue:
         self._config = config
         self._by_problem: dict[str, list[PendingSearch]] = {}  # oldest first
 
-    def add(self, client: str, request: m.OpenSearch, now: float) -> None:
-        """Queue a new search."""
+    def add(self, client: str, request: m.OpenSearch, now: float) -> PendingSearch:
+        """Queue a new search, and return its place."""
         if self._config is not None:
             mismatch = self._config.versions.mismatch(request.versions, "client")
             if mismatch:
@@ -56,6 +58,7 @@ class AdmissionQueue:
         pending = PendingSearch(client, request, since=request.since, opened_at=now)
         self.searches[request.search] = pending
         self._by_problem.setdefault(request.problem.id, []).append(pending)
+        return pending
 
     def accept(self, client: str, message: SearchMessage) -> bool:
         """Check a client's message, and return whether its search is admitted. If it waits, the message is kept."""

@@ -31,3 +31,8 @@ class DaemonConfig:
     max_timeout: float = math.inf  # the longest timeout for a launch that a client gets
     versions: Versions = field(default_factory=own_versions)  # every client and node must have the same
     workers: int = field(default_factory=_max_workers)  # the most on all nodes together
+
+    @property
+    def max_compile_timeout(self) -> float:
+        """Return the longest timeout for a compile that a client gets. A sound one takes far longer than a launch."""
+        return max(self.max_timeout, limits.COMPILE_SECONDS)

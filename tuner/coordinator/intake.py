@@ -10,10 +10,11 @@ from tunepool.coordinator import log
 from tunepool.coordinator.admission import AdmissionQueue, PendingSearch
 from tunepool.coordinator.config import DaemonConfig
 from tunepool.coordinator.listener import Listener
-from tunepool.coordinator.room import Reservation, Room
+from tunepool.coordinator.room import Reservation, ReservationState, Room
 from tunepool.coordinator.scheduler import Scheduler
 from tunepool.coordinator.waiting import queued_searches
 from tunepool.protocol import messages as m
+from tunepool.protocol.types import Status
 
 logger = logging.getLogger(__name__)
 
@@ -51,15 +52,25 @@ class Intake:
     def open(self, peer: str, request: m.OpenSearch) -> None:
         """Queue a new search, under its client's full name and with no more time than this daemon gives."""
         environment = replace(request.environment, client=self._client_name(peer, request.environment.client))
-        request = structs.replace(request, environment=environment)
-        if self._config is not None and request.timeout > self._config.max_timeout:
-            allowed = self._config.max_timeout
-            text = f"the daemon gives a launch {allowed:g} s (--max-timeout), and not {request.timeout:g} s"
-            self._listener.send(peer, m.Notice(text, once=True))
-            request = structs.replace(request, timeout=allowed)
-        self.admission.add(peer, request, time.monotonic())
+        allowed = structs.replace(request, environment=environment)
+        if self._config is not None:
+            allowed = structs.replace(
+                allowed,
+                timeout=min(request.timeout, self._config.max_timeout),
+                compile_timeout=min(request.compile_timeout, self._config.max_compile_timeout),
+            )
+        pending = self.admission.add(peer, allowed, time.monotonic())
+        timeouts = [
+            (Status.TIMEOUT, "launch", request.timeout, allowed.timeout),
+            (Status.COMPILE_TIMEOUT, "compile", request.compile_timeout, allowed.compile_timeout),
+        ]
+        for status, work, wanted, given in timeouts:
+            if given < wanted:
+                pending.warnings[status] = (
+                    f"the daemon gives a {work} {given:g} s (--max-timeout), and not {wanted:g} s"
+                )
         if peer in self.room.reservations:
-            self.room.reservations[peer].is_used = True
+            self.room.reservations[peer].state = ReservationState.USED
 
     def report_places(self) -> None:
         """Tell each client whose search waits for others of its place, if that has changed."""
@@ -109,7 +120,7 @@ class Intake:
         for pending in self.admission.searches_of(peer):
             self._drop_pending(pending, ending=None)
         reservation = self.room.reservations.get(peer)
-        if reservation is not None and not reservation.is_used:
+        if reservation is not None and reservation.state is not ReservationState.USED:
             self._drop_reservation(reservation, ending=None)
         self.room.release(peer)
 

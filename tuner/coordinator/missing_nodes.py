@@ -31,7 +31,7 @@ class NodeWaits:
                     notice = m.Notice(f"the node {node.name} takes no part: {mismatch}", once=True)
                     self._effects.append(Send(search.peer, notice))
 
-    def check(self, search: ActiveSearch) -> str:
+    def wait_or_give_up(self, search: ActiveSearch) -> str:
         """Keep track of a search that waits for a node. Return why it fails if it has waited too long, or else ""."""
         lack = self._missing_resource(search)
         if not lack:
@@ -54,8 +54,7 @@ class NodeWaits:
 
     def _may_get_its_node_back(self, search: ActiveSearch) -> bool:
         """Return whether a node with the search's packages has left, or may not have joined this coordinator yet."""
-        fit_nodes = [node for node, mismatch in search.requirements.mismatches.items() if not mismatch]
-        return search.request.resumes is not None or any(node.leaving for node in fit_nodes)
+        return search.request.resumes is not None or any(node.leaving for node in search.requirements.fit_nodes)
 
     def _missing_resource(self, search: ActiveSearch) -> str:
         """Return what a daemon's search needs now and no node offers, or an empty string."""
@@ -73,5 +72,5 @@ class NodeWaits:
         return {
             node: mismatch
             for node, mismatch in search.requirements.mismatches.items()
-            if mismatch and any(group.device is None or has_the_device(group, search) for group in node.groups)
+            if any(group.device is None or has_the_device(group, search) for group in node.groups)
         }

@@ -1,7 +1,7 @@
 """A node takes part in a search only if it has the installed packages that the client's code needs."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 from tunepool.coordinator.effects import Effect, Send
@@ -15,14 +15,16 @@ if TYPE_CHECKING:
 class Requirements:
     """Requirements are the versions of packages that some searches need, with what each node has said about them."""
 
-    def __init__(self, packages: Mapping[str, str]) -> None:
+    def __init__(self, packages: Mapping[str, str], optional: Collection[str] = ()) -> None:
         self.packages = packages
+        self._optional = optional  # a node may lack these, but not have other versions
         self.unanswered: set[Node] = set()
-        self.mismatches: dict[Node, str] = {}  # how each node that has answered differs; "" if it does not
+        self.fit_nodes: set[Node] = set()
+        self.mismatches: dict[Node, str] = {}  # how each of the other nodes that have answered differs
 
     def allow(self, node: "Node") -> bool:
         """Return whether the node is known to have all the packages."""
-        return not self.packages or self.mismatches.get(node) == ""
+        return not self.packages or node in self.fit_nodes
 
     def on_versions(self, node: "Node", versions: Mapping[str, str | None]) -> None:
         """Compare a node's versions with those that are needed, if they answer the question that it was asked."""
@@ -33,10 +35,14 @@ class Requirements:
         for package, needed in self.packages.items():
             found = versions[package]
             if found is None:
-                differences.append(f"it lacks {package} {needed}")
+                if package not in self._optional:
+                    differences.append(f"it lacks {package} {needed}")
             elif found != needed and UNKNOWN_VERSION not in (found, needed):
                 differences.append(f"it has {package} {found}, and this client has {package} {needed}")
-        self.mismatches[node] = "; ".join(differences)
+        if differences:
+            self.mismatches[node] = "; ".join(differences)
+        else:
+            self.fit_nodes.add(node)
 
 
 class PackageChecks:
@@ -52,10 +58,10 @@ class PackageChecks:
 
     def requirements_of(self, environment: Environment, nodes: "list[Node]") -> Requirements:
         """Return a new search's requirements, and ask the nodes about them unless that has been done."""
-        key = environment.client, frozenset(environment.packages.items())
+        key = environment.client, frozenset(environment.packages.items()), environment.optional_packages
         requirements = self._in_use.get(key)
         if requirements is None:
-            requirements = Requirements(environment.packages)
+            requirements = Requirements(environment.packages, environment.optional_packages)
             self._in_use[key] = requirements
             for node in nodes:
                 self._ask(node, requirements)

@@ -1,10 +1,11 @@
 """A daemon holds its clients' inputs and code in memory, up to a limit. This module shares out that room.
 
 A client reserves room before it sends a search, and waits while there is none. A search that outgrows its reservation
-takes more if some is free. If not, it gives up all that it holds and asks again. So no search ever waits while it holds
-room, and no two can wait for each other. This does no I/O.
+takes more if some is free. If not, it gives up all that it holds and asks again. So no search waits for more room
+while it holds some, and no two can wait for each other. This does no I/O.
 """
 
+import enum
 from dataclasses import dataclass
 
 from tunepool.protocol import limits
@@ -23,6 +24,14 @@ class NoRoom(Exception):
         self.size = size
 
 
+class ReservationState(enum.Enum):
+    """A reservation goes through these states in turn."""
+
+    WAITING = enum.auto()
+    GRANTED = enum.auto()  # its search is being sent
+    USED = enum.auto()  # its search has arrived
+
+
 @dataclass(eq=False)
 class Reservation:
     """A Reservation is a client's request for room, which lasts until that client leaves."""
@@ -31,8 +40,11 @@ class Reservation:
     request: ReserveRoom
     size: int
     asked_at: float
-    is_granted: bool = False
-    is_used: bool = False  # its search has been opened
+    state: ReservationState = ReservationState.WAITING
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.state is ReservationState.WAITING
 
 
 class Room:
@@ -47,8 +59,10 @@ class Room:
 
     def ask(self, peer: str, request: ReserveRoom, now: float) -> None:
         """Queue a request for room. Raise a ProtocolError if it could never be granted."""
-        if peer in self.reservations or request.size < 0 or request.inputs < 0:
-            raise ProtocolError("a connection reserves room once, and for no less than nothing")
+        if peer in self.reservations:
+            raise ProtocolError("this connection has asked for room already")
+        if request.size < 0 or request.inputs < 0:
+            raise ProtocolError("a reservation's size is negative")
         self._require_within_limit(request.size)
         size = request.size + request.inputs
         if self._limit is not None:
@@ -64,26 +78,28 @@ class Room:
         holds up the small ones, nor waits for any that came after it.
         """
         granted = []
+        # This is what the reservations behind the one at hand hold.
         held_by_later = sum(self._held.get(peer, 0) for peer in self.reservations)
+        # This is what may still be granted without taking room that an earlier, waiting one needs.
         room_to_pass = float("inf")
         for reservation in self.reservations.values():
             held_by_later -= self._held.get(reservation.peer, 0)
-            if reservation.is_granted:
+            if not reservation.is_waiting:
                 continue
             if reservation.size <= room_to_pass and self._try_to_hold(reservation.peer, reservation.size):
-                reservation.is_granted = True
+                reservation.state = ReservationState.GRANTED
                 granted.append(reservation)
                 room_to_pass -= reservation.size
             elif self._limit is not None:
                 room_to_pass = min(room_to_pass, self._limit - reservation.size - held_by_later)
         return granted
 
-    def charge(self, peer: str, size: int) -> None:
-        """Count bytes that a client has sent. Raise as `expect` does."""
-        self.expect(peer, size)
+    def count_received(self, peer: str, size: int) -> None:
+        """Count bytes that a client has sent. Raise NoRoom, or a ProtocolError if they could never fit."""
+        self.hold_for(peer, size)
         self._received[peer] = self._received.get(peer, 0) + size
 
-    def expect(self, peer: str, size: int) -> None:
+    def hold_for(self, peer: str, size: int) -> None:
         """Hold room for so many more bytes from a client. Raise NoRoom, or a ProtocolError if they could never fit."""
         total = self._received.get(peer, 0) + size
         self._require_within_limit(total)
@@ -98,7 +114,7 @@ class Room:
 
     def unused_reservations(self) -> list[Reservation]:
         """Return the reservations whose searches have not arrived, since they wait for room or are being sent."""
-        return [reservation for reservation in self.reservations.values() if not reservation.is_used]
+        return [each for each in self.reservations.values() if each.state is not ReservationState.USED]
 
     def _try_to_hold(self, peer: str, total: int) -> bool:
         more = total - self._held.get(peer, 0)

@@ -356,7 +356,7 @@ class Scheduler:
             if search.result is not None:
                 self._close(search, search.result)
                 continue
-            reason = stuck.get(search) or self.node_waits.check(search)
+            reason = stuck.get(search) or self.node_waits.wait_or_give_up(search)
             if reason:
                 self._close(search, m.SearchFailed(search_id, reason, self._devices.failed_in_users_code(search)))
 

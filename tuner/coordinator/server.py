@@ -164,7 +164,7 @@ class Server:
                 self._scheduler.handle(peer, content, time.monotonic())
             return
         if size and (content is None or isinstance(content, _KEPT_IN_MEMORY)):
-            self._intake.room.charge(peer, size)
+            self._intake.room.count_received(peer, size)
         if content is not None:
             self._log_connection(peer, content)
             self._from_client(peer, content)
@@ -303,6 +303,10 @@ class Server:
             self._flush_store(peer)
         elif isinstance(message, m.ContentsWanted) and not self._make_room_for_inputs(peer, message.search):
             return
+        elif isinstance(message, m.TrialDone) and message.search in self._admission.searches:
+            warning = self._admission.searches[message.search].warnings.pop(message.outcome.status, None)
+            if warning is not None:
+                self._listener.send(peer, m.Notice(warning, once=True))
         self._listener.send(peer, message)
 
     def _flush_store(self, client: str) -> None:
@@ -318,7 +322,7 @@ class Server:
         if pending is None:
             return False
         try:
-            self._intake.room.expect(client, sum(region.size for region in pending.request.regions))
+            self._intake.room.hold_for(client, sum(region.size for region in pending.request.regions))
         except ProtocolError as error:
             self._refuse(client, str(error))
         except NoRoom as error:

@@ -11,8 +11,9 @@ from tunepool.coordinator.search import ActiveSearch
 from tunepool.coordinator.workers import WorkerGroup
 from tunepool.protocol.messages import Queued, WaitsFor
 
-# Clients that share a device take turns all the time. Only a wait that is longer than a turn is worth reporting.
+# Clients that share a device take turns all the time. Only a wait beyond one turn of each other is reported.
 _LONGER_THAN_A_TURN = 3.0
+_MOST_TURNS = 3  # a longer wait is reported however many clients there are
 
 
 def queued_searches(room: Room, admission: AdmissionQueue, scheduler: Scheduler, now: float) -> dict[str, Queued]:
@@ -22,9 +23,9 @@ def queued_searches(room: Room, admission: AdmissionQueue, scheduler: Scheduler,
 
 
 def _waiting_for_room(room: Room) -> Iterator[Queued]:
-    ahead = sum(reservation.is_granted for reservation in room.reservations.values())
+    ahead = sum(not reservation.is_waiting for reservation in room.reservations.values())
     for reservation in room.reservations.values():
-        if not reservation.is_granted:
+        if reservation.is_waiting:
             yield Queued(reservation.request.search, ahead, WaitsFor.ROOM)
             ahead += 1
 
@@ -43,10 +44,11 @@ def _waiting_for_workers(scheduler: Scheduler, now: float) -> Iterator[Queued]:
     served_at: defaultdict[str, float] = defaultdict(float)  # by client
     for search, moment in scheduler.served_at.items():
         served_at[search.client] = max(served_at[search.client], moment)
+    patience = _LONGER_THAN_A_TURN * min(max(1, len(served_at) - 1), _MOST_TURNS)
     needs = {
         search: _groups_needed(scheduler, search)
         for search in scheduler.searches.values()
-        if now - served_at[search.client] > _LONGER_THAN_A_TURN
+        if now - served_at[search.client] > patience
     }
     for search, groups in needs.items():
         holders = {worker.client for group in groups for worker in group.workers if worker.work is not None}

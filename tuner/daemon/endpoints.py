@@ -1,15 +1,25 @@
 """This module opens the sockets on which a daemon listens, and decides which keys may connect over TCP."""
 
+import contextlib
 import logging
+import os
 from pathlib import Path
+from typing import NamedTuple
 
 import zmq
 
 from tunepool.coordinator.listener import Listener
-from tunepool.protocol.endpoints import KeyPair, is_tcp, public_keys_in, require_private_folder, socket_path
+from tunepool.protocol.endpoints import PUBLIC_SUFFIX, KeyPair, is_tcp, read_public, require_private_folder, socket_path
 from tunepool.runtime.host.files import Lock
 
 logger = logging.getLogger(__name__)
+
+
+class _KeyFile(NamedTuple):
+    """A _KeyFile is one file of the allowed folder, as it was when it was last read."""
+
+    key: str  # empty if the file is damaged or cannot be read
+    version: object
 
 
 class KeyAllowList:
@@ -20,6 +30,7 @@ class KeyAllowList:
         self.server_keys = server_keys
         self._folder = folder
         self._added_keys: dict[str, str] = {}
+        self._files: dict[str, _KeyFile] = {}  # by the key's name, as they were last read
         self._logged_errors: set[str] = set()
 
     def add(self, key: str, name: str) -> None:
@@ -28,8 +39,39 @@ class KeyAllowList:
 
     def read(self) -> dict[str, str]:
         """Return the public keys that are allowed now, with their names. A file that cannot be read is logged once."""
-        in_folder = {} if self._folder is None else public_keys_in(self._folder, self._log_once)
-        return in_folder | self._added_keys
+        if self._folder is not None:
+            try:
+                self._files = self._read_folder(self._folder)
+            except (FileNotFoundError, PermissionError) as error:
+                self._files = {}
+                self._log_once(f"cannot read the allowed keys, so none is allowed: {error}")
+            except OSError as error:  # such as a lack of descriptors, which is no reason to end every connection
+                self._log_once(f"cannot read the allowed keys, so they stay as they were: {error}")
+        # If two files have the same key, the first one names it.
+        names = {file.key: name for name, file in sorted(self._files.items(), reverse=True) if file.key}
+        return names | self._added_keys
+
+    def _read_folder(self, folder: Path) -> dict[str, _KeyFile]:
+        """Return the folder's key files. One that has not changed is not opened again."""
+        files = {}
+        for file_name in os.listdir(folder):
+            path = folder / file_name
+            if path.suffix == PUBLIC_SUFFIX:
+                with contextlib.suppress(FileNotFoundError):  # it has just been removed, or is a dangling link
+                    files[path.stem] = self._read_file(path)
+        return files
+
+    def _read_file(self, path: Path) -> _KeyFile:
+        found = path.stat()
+        version = found.st_ino, found.st_size, found.st_ctime_ns
+        known = self._files.get(path.stem)
+        if known is not None and known.key and known.version == version:
+            return known
+        try:
+            return _KeyFile(read_public(path), version)
+        except ValueError as error:
+            self._log_once(str(error))
+            return _KeyFile("", version)
 
     def _log_once(self, text: str) -> None:
         if text not in self._logged_errors:

@@ -22,6 +22,7 @@ PATIENCE = 120.0
 _FIRST_CONTACT_SECONDS = 2.0  # a daemon that has never answered is more likely misspelt than restarting
 _SETTLING_SECONDS = 5.0  # for which nodes may still be joining a coordinator that has just started
 _CONFIRMED_SECONDS = 60.0
+_PROBLEMS_PER_MESSAGE = 1000
 _RETRY_SECONDS = 0.1
 _ANSWER_SECONDS = 60.0
 _Answer = TypeVar("_Answer", bound=m.Message)
@@ -105,7 +106,8 @@ class DaemonProvider(PoolProvider):
 
     def forget(self, problems: Sequence[Problem], trial: str | None = None) -> None:
         """Clear these problems from the daemon's store, or only one trial's verdicts."""
-        self._ask(m.Forget(tuple(problems), trial), m.Forgotten)
+        for start in range(0, len(problems), _PROBLEMS_PER_MESSAGE):
+            self._ask(m.Forget(tuple(problems[start : start + _PROBLEMS_PER_MESSAGE]), trial), m.Forgotten)
 
     def connect(self, name: str) -> Connection:
         """Return a new connection. Wait for a coordinator that is being restarted."""

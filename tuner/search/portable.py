@@ -1,7 +1,7 @@
 """A daemon's workers may run on any host. This module works out what they need, and leaves out this host's paths."""
 
-import importlib.util
 import os
+import pickle
 import pickletools
 import re
 import sys
@@ -13,8 +13,9 @@ from tunepool.protocol.types import Blob, Environment, Job
 from tunepool.runtime.host import env
 from tunepool.runtime.host.addresses import host_id
 from tunepool.runtime.host.packages import package_of, version_of
-from tunepool.runtime.payload.code import Pickled
-from tunepool.runtime.payload.user_code import imported_files, imports_through_own_modules, is_installed, pack_noted
+from tunepool.runtime.payload.code import Pickled, PickledFunction
+from tunepool.runtime.payload.imports import Imports
+from tunepool.runtime.payload.user_code import imported_files, is_installed, pack_noted
 from tunepool.runtime.triton import compiler_files
 from tunepool.runtime.triton.compile import default_libdevice
 
@@ -22,7 +23,9 @@ from tunepool.runtime.triton.compile import default_libdevice
 # cloudpickle, and not the user's code.
 _NOT_COMPARED = ("triton", "tunepool", "cloudpickle", "__main__")
 _MOST_PATH_PARTS = 4
-_ANY_SUFFIX = re.compile("|".join(map(re.escape, compiler_files.SUFFIXES)).encode())
+_END_OF_A_PICKLED_PATH = re.compile(
+    b"|".join(re.escape(suffix.encode() + pickle.MEMOIZE) for suffix in compiler_files.SUFFIXES)
+)
 
 
 def portable_environment(
@@ -33,13 +36,20 @@ def portable_environment(
     The working folder and the import path stay in it only if the daemon has a node that `shares_host` with the client.
     """
     compiles = [task for job in jobs for task in job.compiles]
-    blobs = [*pickles, *(job.entry for job in jobs), *(blob for task in compiles for blob in (task.code, task.request))]
-    code = list({id(blob): blob for blob in blobs if isinstance(blob, Pickled)}.values())
+    blobs = [*pickles, *(job.entry for job in jobs)]
+    for task in compiles:
+        blobs += [task.code, task.request]
+    code = [blob for blob in dict.fromkeys(blobs) if isinstance(blob, Pickled)]
+    functions = list(dict.fromkeys(function for each in code for function in each.references.functions))
+    imports = Imports(functions)
 
+    needed = _versions({"torch", *imports.certain}.union(*(each.references.modules for each in code)))
+    optional = _versions(imports.possible - imports.certain)
     files = {alias: contents for task in compiles for alias, contents in task.files.items()}
     if is_for_a_gpu:
+        paths = _compiler_files_named(code, functions, imports)
+        files |= {compiler_files.alias_of(path): compiler_files.read(path) for path in paths}
         files[compiler_files.LIBDEVICE] = compiler_files.read(default_libdevice())
-        files |= {compiler_files.alias_of(path): compiler_files.read(path) for path in _compiler_files_named(code)}
 
     variables = env.shared_variables()
     chosen_settings = {name: own.settings[name] for name in own.settings.keys() & variables}
@@ -49,48 +59,37 @@ def portable_environment(
         variables=variables,
         modules=pack_noted(),
         files=files,
-        packages=_packages_named(code),
+        packages=optional | needed,
+        optional_packages=tuple(sorted(optional.keys() - needed.keys())),
         host=host_id(),
     )
     return portable if shares_host else portable.without_paths()
 
 
-def _packages_named(code: Iterable[Pickled]) -> dict[str, str]:
-    """Return the versions of torch and of the installed packages that unpickling or running this code imports."""
-    modules: set[str] = set()
-    imports: set[str] = set()
-    names: set[str] = set()
-    for each in code:
-        modules |= each.references.modules
-        imports |= each.references.imports()
-        names |= each.references.names
-    modules |= imports_through_own_modules(imports, names)
-
-    importlib.invalidate_caches()
-    packages = {"torch"}
+def _versions(modules: Iterable[str]) -> dict[str, str]:
+    """Return the versions of torch and of the installed packages that these modules belong to."""
+    packages = set()
     for module in modules:
         top = module.partition(".")[0]
         if top in _NOT_COMPARED or top in sys.stdlib_module_names:
             continue
         spec = package_of(module)
-        if spec is not None and spec.origin is not None and is_installed(spec.origin):
+        if spec is not None and spec.origin is not None and (top == "torch" or is_installed(spec.origin)):
             packages.add(spec.name)
     versions = {package: version_of(package) for package in sorted(packages)}
     return {package: version for package, version in versions.items() if version is not None}
 
 
-def _compiler_files_named(code: Iterable[Pickled]) -> set[str]:
+def _compiler_files_named(code: Iterable[Pickled], functions: Iterable[PickledFunction], imports: Imports) -> set[str]:
     """Return the paths in this code's values and constants that lead to a file which Triton's compiler could read."""
     candidates: set[str] = set()
-    imports: set[str] = set()
     for each in code:
-        imports |= each.references.imports()
-        if _ANY_SUFFIX.search(each.data):
-            candidates |= each.references.paths
+        candidates |= each.references.paths
+        if _END_OF_A_PICKLED_PATH.search(each.data):  # this is far quicker than reading the pickle
             candidates.update(value for _, value, _ in pickletools.genops(each.data) if isinstance(value, str))
-            for function in each.references.functions:
-                candidates.update(_paths_in(function.code, function.code.co_filename))
-    for file, module in imported_files(sorted(imports)):
+    for function in functions:
+        candidates.update(_paths_in(function.code, function.code.co_filename))
+    for file, module in imported_files(sorted(imports.possible)):
         candidates.update(_paths_in(module, file))
     return {path for path in candidates if path.endswith(compiler_files.SUFFIXES) and os.path.isfile(path)}
 

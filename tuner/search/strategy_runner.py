@@ -40,6 +40,7 @@ class _CaseState:
     # If the strategy last had no config for this case, this is the runner's `_update_count` at that time.
     exhausted_at: int | None = None
     is_open: bool = False
+    closed_at: float | None = None
 
 
 class StrategyRunner:
@@ -81,12 +82,15 @@ class StrategyRunner:
         """Start a case with the configs that it tries in any event: the baseline, and those of an interrupted run."""
         state = self._cases[case]
         state.is_open = True
+        if state.closed_at is not None:  # waiting for a pool or for room uses up none of its time
+            state.deadline += self._clock() - state.closed_at
         for position in positions:
             self._choose(state, position)
 
     def close(self, case: int) -> None:
         """Stop a case, so that the others neither wait for it nor share the pool with it."""
         self._cases[case].is_open = False
+        self._cases[case].closed_at = self._clock()
         self._update_count += 1
 
     def spent(self, case: int) -> float:

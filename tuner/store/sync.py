@@ -4,6 +4,7 @@ The client (`StoreSync`) sends what it has stored when it opens a search. The da
 (`merged`), and sends back the records that the client lacks, followed by each new result.
 """
 
+import io
 import sqlite3
 import time
 from contextlib import closing
@@ -22,7 +23,8 @@ from tunepool.store.store import ProblemStore
 
 # These changes are stored on both sides. An in-flight entry is stored only by the coordinator that made it.
 RESULTS = (SaveRecord, EraseRecord, SaveWinner)
-_LEAST_BYTES_PER_VALUE = 8  # lines that are denser would take far more memory than their size
+_LEAST_BYTES_PER_VALUE = 8  # real lines have more
+_LONGEST_LINE = 4 << 20
 
 
 class StoreSync:
@@ -86,16 +88,23 @@ def _load_lines(problem: Problem, lines: bytes) -> StoredResults:
     """Return what an empty store would hold about the problem after the changes in these lines."""
     if not lines:
         return StoredResults()
-    # Each value in JSON follows one of these characters. Real lines have far more bytes than this for each.
-    values = sum(lines.count(character) for character in b",[{\n")
-    if values > limits.MESSAGE_VALUES + len(lines) // _LEAST_BYTES_PER_VALUE:
-        raise ProtocolError(f"a peer's trials are damaged: they hold {values:,} values in {len(lines):,} bytes")
+    _require_little_memory(lines)
     try:
         with closing(Database(None)) as database:
             database.apply(_parse(lines))
             return database.load(problem.id)
     except (sqlite3.Error, ValueError, OverflowError) as error:
         raise ProtocolError(f"a peer's trials are damaged: {error}") from error
+
+
+def _require_little_memory(lines: bytes) -> None:
+    """Raise a ProtocolError if parsing these lines could take far more memory than their size."""
+    # Each value in JSON follows one of these characters, and a dict takes as much memory as several other values.
+    values = sum(map(lines.count, b",[\n")) + 4 * lines.count(b"{")
+    if values > limits.MESSAGE_VALUES + len(lines) // _LEAST_BYTES_PER_VALUE:
+        raise ProtocolError(f"a peer's trials are damaged: they hold {values:,} values in {len(lines):,} bytes")
+    if any(len(line) > _LONGEST_LINE for line in io.BytesIO(lines)):
+        raise ProtocolError(f"a peer's trials are damaged: a line is over {limits.format_bytes(_LONGEST_LINE)} long")
 
 
 def _parse(lines: bytes) -> list[Change]:
