@@ -11,7 +11,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
 
 from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import Versions
@@ -181,27 +180,14 @@ def with_python_path(folder: Path) -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": os.pathsep.join([str(folder), *others])}
 
 
-class RunCommand(NamedTuple):
-    """A RunCommand describes one `tunepool run` command, whose processes are a job and share a pool on each host."""
-
-    id: str
-    host: str  # a digest of the host's name
-    cores: tuple[int, ...]  # those of that host on which the command was allowed to run
+def for_job(job: str) -> dict[str, str]:
+    """Return the variables that make a process part of the job with this id, which shares a pool on each host."""
+    return {_JOB: job}
 
 
-def for_job(command: RunCommand) -> dict[str, str]:
-    """Return the variables that make a process part of this command's job."""
-    # Launchers such as DeepSpeed's pass variables on through a shell, so the value has no spaces or quotes.
-    return {_JOB: f"{command.id}:{command.host}:{','.join(map(str, command.cores))}"}
-
-
-def run_command() -> RunCommand | None:
-    """Return the `tunepool run` command under which this process runs, if any."""
-    described = os.environ.get(_JOB)
-    if not described:
-        return None
-    job, host, cores = described.split(":")
-    return RunCommand(job, host, tuple(map(int, cores.split(","))))
+def job(variables: Mapping[str, str] = os.environ) -> str | None:
+    """Return the id of the `tunepool run` command under which this process runs, or one with those variables."""
+    return variables.get(_JOB) or None
 
 
 def read_at_start() -> dict[str, str]:

@@ -31,11 +31,11 @@ from support import (
     statuses,
     survivors,
     torchrun,
+    tunepool_run,
 )
 from tunepool.pool import job as job_pool
 from tunepool.pool.local import cpu
 from tunepool.pool.pool import handle_for
-from tunepool.protocol.types import digest
 from tunepool.runtime.host import env
 from tunepool.runtime.host.processes import FROZEN_SECONDS, is_stopped, kill_unless_ended
 
@@ -101,8 +101,7 @@ class Job:
 @pytest.fixture
 def job(tmp_path_factory, monkeypatch):
     job = Job(tmp_path_factory.mktemp("t"))
-    command = env.RunCommand(uuid.uuid4().hex, digest(socket.gethostname()), tuple(os.sched_getaffinity(0)))
-    variables = {"TMPDIR": str(job.temporary), "TUNEPOOL_DEVICES": "cpu", **env.for_job(command)}
+    variables = {"TMPDIR": str(job.temporary), "TUNEPOOL_DEVICES": "cpu", **env.for_job(uuid.uuid4().hex)}
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(tempfile, "tempdir", str(job.temporary))
@@ -210,7 +209,7 @@ def test_a_forked_child_joins_by_itself_and_keeps_no_dead_parents_pool(job, tmp_
 def test_ranks_that_join_while_others_leave_all_get_a_pool(job):
     def come_and_go():
         for _ in range(5):
-            provider = job_pool.JobPoolProvider(env.run_command(), "cpu", env.home())
+            provider = job_pool.JobPoolProvider(env.job(), "cpu", env.home())
             assert provider.start().trouble() is None
             provider.close()
 
@@ -222,7 +221,7 @@ def test_ranks_that_join_while_others_leave_all_get_a_pool(job):
 
 
 def test_the_last_rank_is_let_go_if_another_joins_at_that_moment(job):
-    leaver = job_pool.JobPoolProvider(env.run_command(), "cpu", env.home())
+    leaver = job_pool.JobPoolProvider(env.job(), "cpu", env.home())
     leaver.start()
     supervisor = leaver._membership._supervisor
     connection = leaver._membership._connection
@@ -230,7 +229,7 @@ def test_the_last_rank_is_let_go_if_another_joins_at_that_moment(job):
         os.kill(supervisor, signal.SIGSTOP)
         until(lambda: is_stopped(supervisor))
         connection.shutdown(socket.SHUT_WR)
-        newcomer.connect(job_pool._socket_name(env.run_command(), env.home()))
+        newcomer.connect(job_pool._socket_name(env.job(), env.home()))
         os.kill(supervisor, signal.SIGCONT)
         connection.settimeout(PATIENCE)
         assert connection.recv(1) == b""
@@ -268,7 +267,7 @@ def test_a_process_that_has_taken_over_the_supervisors_pid_is_not_killed():
 
 def test_processes_whose_pools_would_differ_do_not_share_one(job, tmp_path, monkeypatch):
     def name():
-        return job_pool._socket_name(env.run_command(), env.home())
+        return job_pool._socket_name(env.job(), env.home())
 
     usual = name()
     for variable in ("RANK", "CUDA_VISIBLE_DEVICES", "TUNEPOOL_DEVICES", "TRITON_CACHE_DIR", "PYTHONPATH"):
@@ -278,7 +277,7 @@ def test_processes_whose_pools_would_differ_do_not_share_one(job, tmp_path, monk
 
     names = {usual}
     changes = {"TUNEPOOL_HOME": "/elsewhere", "TRITON_INTERPRET": "1", "LD_PRELOAD": "a.so", "PYTHONOPTIMIZE": "1"}
-    for variable, value in (changes | env.for_job(env.run_command()._replace(id="another"))).items():
+    for variable, value in (changes | env.for_job("another")).items():
         monkeypatch.setenv(variable, value)
         names.add(name())
     (tmp_path / "own").mkdir()
@@ -290,6 +289,12 @@ def test_processes_whose_pools_would_differ_do_not_share_one(job, tmp_path, monk
         rank.call(change)
         names.add(rank.call(name))
     assert len(names) == len(changes) + 5
+
+
+def test_the_supervisor_starts_without_the_slow_imports():
+    program = "import sys, tunepool.pool.job_supervisor; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert {"tunepool.protocol.messages", "psutil", "numpy"}.isdisjoint(modules)
 
 
 def test_a_pool_that_a_rank_opens_is_its_own(job):
@@ -310,7 +315,7 @@ def test_a_supervisor_that_cannot_start_gives_its_reason(job, tmp_path, monkeypa
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to act as another user")
 def test_neither_end_talks_to_another_user(job):
-    name = job_pool._socket_name(env.run_command(), env.home())
+    name = job_pool._socket_name(env.job(), env.home())
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as theirs:
         theirs.bind(name)
         assert start_fork(lambda: (os.seteuid(1), theirs.listen())[1]).wait(PATIENCE) == 0
@@ -494,3 +499,10 @@ def test_a_stored_result_starts_no_pool_for_the_job(program):
     program.write({"best": 1, "second": 3})
     under_run = (sys.executable, "-m", "tunepool", "run", "--")
     assert [program.run(*under_run) for _ in range(2)] == [(0, "best, 1, pool"), (0, "best, 1, no pool")]
+
+
+def test_a_command_that_confines_itself_to_some_cores_confines_its_pool():
+    core = min(os.sched_getaffinity(0))
+    program = "from tunepool.pool import job; print(job._cores_of(job.env.job()))"
+    status, output, errors = tunepool_run("--", "taskset", "--cpu-list", str(core), sys.executable, "-c", program)
+    assert (status, output) == (0, f"({core},)\n"), errors

@@ -7,7 +7,6 @@ It puts `boot/sitecustomize.py` on the program's path, and gives its processes a
 import os
 import resource
 import signal
-import socket
 import subprocess
 import tempfile
 import time
@@ -20,7 +19,6 @@ import typer
 
 from tunepool.cli.output import USAGE_ERROR, exit_on_store_error, fail, warn
 from tunepool.protocol.errors import BadValue
-from tunepool.protocol.types import digest
 from tunepool.runtime.host import env
 from tunepool.runtime.host.processes import FAULT_SIGNALS, describe_exit, die_with_parent
 from tunepool.store import journal
@@ -58,8 +56,7 @@ def run(
     if max_attempts is not None and checkpoint_dir is None:
         fail("--max-attempts needs --checkpoint-dir: without that, nothing is launched again", USAGE_ERROR)
     environment = env.with_python_path(Path(__file__).absolute().with_name("boot"))
-    cores = tuple(sorted(os.sched_getaffinity(0)))
-    environment |= env.for_job(env.RunCommand(uuid.uuid4().hex, digest(socket.gethostname()), cores))
+    environment |= env.for_job(uuid.uuid4().hex)
     settings = settings_file or env.settings_file()
     if settings:
         settings_path = Path(settings).expanduser().absolute()

@@ -3,10 +3,12 @@
 import abc
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from tunepool.protocol.transport import Connection
 from tunepool.protocol.types import Device, PoolKind
+
+if TYPE_CHECKING:  # a job's first search waits while its supervisor imports this file
+    from tunepool.protocol.transport import Connection
 
 
 class Coordinator(Protocol):
@@ -14,7 +16,7 @@ class Coordinator(Protocol):
 
     closed: bool  # the client itself has ended the pool
 
-    def connect(self, name: str) -> Connection:
+    def connect(self, name: str) -> "Connection":
         """Return a new connection. Its name must never be used again."""
 
     def trouble(self) -> str | None:

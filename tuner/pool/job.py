@@ -24,6 +24,8 @@ from collections.abc import Callable
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+import psutil
+
 from tunepool.pool.job_supervisor import REQUEST, PoolReport, peer_is_this_user
 from tunepool.pool.local import SILENT_SECONDS, PrivatePoolProvider
 from tunepool.protocol.endpoints import Endpoint
@@ -58,7 +60,7 @@ _sockets: "weakref.WeakSet[JobSocket]" = weakref.WeakSet()
 class JobPoolProvider(PrivatePoolProvider):
     """This provider joins the job's pool when a search first needs it, and starts that pool if nobody has."""
 
-    def __init__(self, job: env.RunCommand, names: str | None, home: Path) -> None:
+    def __init__(self, job: str, names: str | None, home: Path) -> None:
         super().__init__(names, home)
         self._job = job
         self._membership: Membership | None = None
@@ -79,7 +81,7 @@ class JobPoolProvider(PrivatePoolProvider):
 
     def _start_supervisor(self, listener: socket.socket) -> None:
         """Start the supervisor, and wait until it has detached itself from this process."""
-        cores = self._job.cores if self._job.host == digest(socket.gethostname()) else ()
+        cores = _cores_of(self._job)
         startup = JobSupervisorStartup(self._devices, str(self._home), cores, import_path(), tempfile.gettempdir())
         started = subprocess.run(
             command_of(startup),
@@ -248,7 +250,18 @@ class JobSocket(socket.socket):
             super().close()
 
 
-def _socket_name(job: env.RunCommand, home: Path) -> str:
+def _cores_of(job: str) -> tuple[int, ...]:
+    """Return the cores of the job's first process on this host. A launcher may pin each rank to a few of them."""
+    process = psutil.Process()
+    ancestors = [*reversed(process.parents()), process]
+    for ancestor in ancestors:
+        with contextlib.suppress(psutil.Error):  # it is another user's, or has just ended
+            if env.job(ancestor.environ()) == job:
+                return tuple(ancestor.cpu_affinity())
+    return tuple(os.sched_getaffinity(os.getppid()))  # the job's variable was set after its processes had started
+
+
+def _socket_name(job: str, home: Path) -> str:
     """Return the name of the supervisor's socket. Processes get different names if one's pool would not do for another.
 
     A pool inherits its user, its Python, its view of files and processes, its cgroup, its limits and its umask.
@@ -260,7 +273,7 @@ def _socket_name(job: env.RunCommand, home: Path) -> str:
     limits = [resource.getrlimit(kind) for kind in _LIMITS]
     umask = re.findall(rb"^Umask:.*", Path("/proc/self/status").read_bytes(), re.MULTILINE)  # `os.umask` would set it
     python = sys.executable, packages, env.interpreting(), sorted(env.read_at_start().items())
-    identity = job.id, os.geteuid(), str(home), python, namespaces, cgroups, limits, umask
+    identity = job, os.geteuid(), str(home), python, namespaces, cgroups, limits, umask
     return f"\0tunepool-job-{digest(ascii(identity))}"
 
 

@@ -73,7 +73,7 @@ class _LazyPool(Pool):
 
     def __init__(self, endpoint: Endpoint | None, patience: float = PATIENCE) -> None:
         self._begin()
-        job = env.run_command()
+        job = env.job()
         if endpoint is not None:
             self._provider = DaemonProvider(endpoint, self._home, patience)
         elif job is not None:
