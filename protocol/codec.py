@@ -138,8 +138,9 @@ def count_values(frame: bytes | memoryview, limit: float) -> int:
             if kind in _LIST_TYPES or kind in _DICT_TYPES:
                 if len(unread) > limits.NESTING:
                     raise ProtocolError(_TOO_DEEP)
-                unread.append(unpacker.read_array_header() if kind in _LIST_TYPES else 2 * unpacker.read_map_header())
-                count += unread[-1]
+                items = unpacker.read_array_header() if kind in _LIST_TYPES else 2 * unpacker.read_map_header()
+                unread.append(items)
+                count += items
             else:
                 unpacker.skip()
                 if kind in _TEXT_TYPES:

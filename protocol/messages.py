@@ -148,6 +148,7 @@ class StatusReport(Message, frozen=True, tag="StatusReport"):
     """The coordinator answers `AskStatus` with a snapshot of the pool."""
 
     status: PoolStatus
+    hosts: tuple[str, ...]  # those of the nodes, as in `NodeJoined`; they are no part of what users are shown
 
 
 class CancelAnswer(Message, frozen=True, tag="CancelAnswer"):

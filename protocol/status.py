@@ -16,7 +16,6 @@ class NodeStatus:
     cores: int
     restarts: int  # how often its compile workers were restarted
     silent_seconds: float  # since the coordinator last heard from it
-    host: str  # processes that see the same files have the same id
 
 
 @dataclass(frozen=True)

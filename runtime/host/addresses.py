@@ -1,7 +1,6 @@
 """This file finds a daemon's endpoint from arguments and environment variables, and tells one host from another."""
 
 import os
-from pathlib import Path
 
 from tunepool.protocol.endpoints import (
     Endpoint,
@@ -16,11 +15,12 @@ from tunepool.protocol.endpoints import (
 from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import digest
 from tunepool.runtime.host import env
+from tunepool.runtime.host.files import boot_id
 
 
 def host_id() -> str:
     """Return an id that two processes share only if they see the same files. Each container is a host of its own."""
-    return digest(Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/mnt"))
+    return digest(boot_id(), os.readlink("/proc/self/ns/mnt"))
 
 
 def endpoint_for(address: str | None, key: FilePath | None = None, server_key: FilePath | None = None) -> Endpoint:

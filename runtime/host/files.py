@@ -97,7 +97,12 @@ def _temporary_parent() -> str:
 
 def _lock_name() -> str:
     """Return the name of a private folder's lock on this host. Hosts that share a folder may not see others' locks."""
-    return "lock-" + Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"lock-{boot_id()}"
+
+
+def boot_id() -> str:
+    """Return the id that the kernel has drawn at its start. A machine's containers all have the same."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
 
 
 class Lock:

@@ -188,7 +188,8 @@ class Server:
             if self._admission.accept(peer, message):
                 self._scheduler.handle(peer, message, time.monotonic())
         elif isinstance(message, m.AskStatus):
-            self._listener.send(peer, m.StatusReport(self.status()))
+            hosts = tuple(node.host for node in self._scheduler.registry.nodes.values())
+            self._listener.send(peer, m.StatusReport(self.status(), hosts))
         elif isinstance(message, m.Forget):
             try:
                 self._store.forget(message.problems, message.trial)

@@ -48,7 +48,6 @@ def _node(node: Node, now: float) -> NodeStatus:
         cores=sum(group.capacity for group in compilers),
         restarts=sum(group.restarts for group in compilers),
         silent_seconds=now - node.heard_at,
-        host=node.host,
     )
 
 

@@ -80,11 +80,12 @@ class DaemonProvider(PoolProvider):
 
     def start(self) -> PoolStatus:
         """Make sure that the daemon is there and accepts this process, and return its status."""
-        status = self._ask(m.AskStatus(), m.StatusReport).status
+        report = self._ask(m.AskStatus(), m.StatusReport)
+        status = report.status
         mismatch = status.coordinator.versions.mismatch(own_versions(), "client")
         if mismatch:
             raise Refused(f"cannot use the coordinator at {self._endpoint.address}: {mismatch}")
-        self._hosts = {node.host for node in status.nodes}
+        self._hosts = set(report.hosts)
         return status
 
     def has_a_node_here(self) -> bool:
