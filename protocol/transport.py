@@ -80,7 +80,7 @@ class Connection:
 
     def __init__(self, endpoint: Endpoint, name: str) -> None:
         self._endpoint = endpoint
-        self._link = Link(NETWORK_CHUNK_BYTES if endpoints.is_tcp(endpoint.address) else CHUNK_BYTES)
+        self._link = Link(CHUNK_BYTES if endpoint.keys is None else NETWORK_CHUNK_BYTES)  # only TCP has keys
         self._monitor: zmq.Socket[bytes] | None = None  # it reports when a connection to a daemon ends
         self.broken = False
         self._socket = new_socket(zmq.DEALER)

@@ -119,7 +119,7 @@ class _Walk:
             return repr(value) + (_shared_library_hash(value) if is_constant else "")
         if id(value) not in self._seen or (is_constant and _is_small_array(value)):
             self._seen[id(value)] = value, "cycle"
-            _, type_name = _stored_name(type(value))
+            _, type_name = stored_name(type(value))
             self._seen[id(value)] = value, digest(type_name, *self._hashes_of_parts(value, is_constant))
         _, found = self._seen[id(value)]
         if is_constant and has_order and _is_unsorted_dict(value):
@@ -173,7 +173,7 @@ class _Walk:
 
     def _library_name(self, definition: Any) -> tuple[object, ...]:
         """Return the parts of an installed class or function."""
-        module, name = _stored_name(definition)
+        module, name = stored_name(definition)
         return self._name_and_release(module), name
 
     def _enum_member_parts(self, member: enum.Enum) -> Iterator[object]:
@@ -227,7 +227,7 @@ class _Walk:
         return (*parts, metaclass) if is_local(metaclass.__module__) else parts
 
 
-def _stored_name(definition: Any) -> tuple[str, str]:
+def stored_name(definition: Any) -> tuple[str, str]:
     """Return the module and name by which a class or function counts. One of tunepool's own counts by its tag."""
     module = definition.__module__
     name = definition.__qualname__

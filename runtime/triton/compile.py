@@ -227,8 +227,13 @@ def pack_kernel(kernel: Any) -> Blob:
 
 def compiler_identity(target: Target) -> str:
     """Return a hash of the compiler's version and of the settings that change a binary."""
+    return digest(triton.__version__, *backend_and_variables(target))
+
+
+def backend_and_variables(target: Target) -> tuple[str, str]:
+    """Return the texts by which Triton's own caches tell backends and compiler settings apart."""
     settings = triton._C.libtriton.get_cache_invalidating_env_vars()
-    return digest(triton.__version__, make_backend(gpu_target(target)).hash(), repr(sorted(settings.items())))
+    return make_backend(gpu_target(target)).hash(), repr(sorted(settings.items()))
 
 
 def warm_up() -> None:

@@ -20,6 +20,8 @@ import triton.language as tl
 from triton.runtime import Autotuner
 from triton.runtime.jit import ConstexprFunction, JITCallable, JITFunction
 
+from tunepool.protocol.types import digest
+
 _JIT_OPTIONS = ("version", "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
 _Path = tuple[str, ...]  # the attributes that are taken from a name in turn: ("math", "exp") for `tl.math.exp`
@@ -291,6 +293,17 @@ def full_source(kernel: Any) -> str:
             constants.append(f"# {name} = {value!r}\n")
     header = "".join(dict.fromkeys(constants))
     return "\n\n".join(filter(None, [header, *functions]))
+
+
+def source_id(kernel: Any) -> str:
+    """Return a hash of a kernel's source, helpers and plain constants. Its decorators and Triton do not count."""
+    parts = []
+    for name, value, _ in _dependencies({"": kernel}, {}):
+        if isinstance(value, KernelSnapshot):
+            parts.append(value.source.strip())
+        elif isinstance(value, int | float | str):
+            parts.append(f"{name} = {value!r}")
+    return digest(*sorted(parts))
 
 
 def unhashed_constants(*kernels: Any) -> list[str]:

@@ -31,6 +31,7 @@ from tunepool.store.records import (
 )
 from tunepool.store.schema import FORMAT
 from tunepool.store.store import ProblemStore, Store
+from tunepool.store.tuned_keys import tuned_keys
 from tunepool.store.winners import Winners
 
 DATA = Path(__file__).parents[1] / "data"
@@ -115,6 +116,15 @@ def test_a_store_of_format_6_has_the_whole_chain_of_exceptions(tmp_path):
     with closing(sqlite3.connect(tmp_path / "trials.sqlite")) as connection:
         connection.executescript((DATA / "store_format_6.sql").read_text())
     assert exceptions_in(tmp_path) == EXCEPTIONS_AFTER_UPGRADE | {"'wrapped'": ("ValueError", "KeyError")}
+
+
+def test_a_store_of_format_7_has_an_autotuners_key_and_winner_as_objects(tmp_path):
+    with closing(sqlite3.connect(tmp_path / "trials.sqlite")) as connection:
+        connection.executescript((DATA / "store_format_7.sql").read_text())
+    (tuned,) = tuned_keys(Store(tmp_path, pytest.fail), [only_problem(tmp_path)])
+    assert tuned.key == {"size": 10}
+    assert tuned.autotuner.dtypes == {"x": "torch.float32"}
+    assert tuned.winners == [{"BLOCK": 32, "num_warps": 4, "num_ctas": 1, "num_stages": 3}]
 
 
 def test_the_current_format_has_a_file_that_later_versions_must_open():

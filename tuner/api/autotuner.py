@@ -50,6 +50,7 @@ class _Call:
     key: tuple[Any, ...]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]  # with `grid` and `warmup`
+    launch_hash: str = ""  # the end of the key, if a subclass's own loop makes the call
 
     @property
     def name(self) -> str:
@@ -278,6 +279,7 @@ def _new_search(call: _Call, configs: list[Config], prior_winners: list[Config])
         post_hook=None if _is_tritons_hook(tuner.post_hook) else tuner.post_hook,
         tritons_bench=_tritons("_bench"),
         expected_errors=_expected_errors(tuner),
+        launch_hash=call.launch_hash,
     )
     user_timer = convention.user_timer
     # The user's own timer overrules `timer` and `race`, which `install` or a settings file may set for many kernels.
@@ -465,12 +467,12 @@ def _call_keyed_by_its_launch(tuner: Autotuner, args: tuple[Any, ...], kwargs: d
 
     launch = fingerprint((args, {name: value for name, value in kwargs.items() if name != "grid"}))
     key = tuning_key(tuner, args, kwargs, settings_of(tuner).buckets)
-    return _Call(tuner, (*key, launch), args, kwargs)
+    return _Call(tuner, (*key, launch), args, kwargs, launch)
 
 
 def _timing_of(config: Config, call: _Call, loop: _BenchLoop) -> Any:
     """Return a config's timing from the loop's search, which runs now unless it has covered this config and launch."""
-    launch = call.key[-1]
+    launch = call.launch_hash
     if loop.answer is None or loop.launch_hash != launch or config not in loop.answer.configs:
         configs = _likely_configs(call) if loop.configs is None else loop.configs
         is_listed = config in configs

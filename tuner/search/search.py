@@ -27,10 +27,11 @@ from tunepool.search.sampled import SampledSelection
 from tunepool.search.session import Cancelled, Session
 from tunepool.search.steered import SteeredSelection
 from tunepool.search.sweep import Selection, Sweep
-from tunepool.store.records import StoredResults
+from tunepool.store.records import Description, StoredResults
 from tunepool.store.store import ProblemStore
 from tunepool.store.winners import RESULT, FolderContents, Winner
-from tunepool.strategies.space import Space
+from tunepool.strategies.space import Space, parameters_of
+from tunepool.tables.loader import plain
 from tunepool.workloads.base import Fallback, FallbackReason, PreparedWorkload, RecordedLaunch, Workload
 
 # These are files in a winner's folder.
@@ -296,6 +297,7 @@ class Search:
             done = session.run(self._ignore_before, self._winner_folders)
         if done.winner is not None:
             return self._conclude(done)
+        self._describe()
         trials = list(_in_order(session.trials).values())
         is_from_the_store = done.cache_hit and bool(session.sent)
         error = no_valid_config(self.workload.title, trials, is_from_the_store, self._options.policy.has_budget)
@@ -312,6 +314,7 @@ class Search:
         if prepared.check is not None and not done.unverified_reason:
             result = replace(result, verified="majority" if prepared.check.reference is None else "reference")
         self._report(result, done.unverified_reason)
+        self._describe()
         self._selection.conclude(_in_order(session.trials))
         if self.crashes is not None:
             self.crashes.some_config_has_run = done.artifacts is not None and not done.cache_hit
@@ -325,6 +328,15 @@ class Search:
             self.store.save_winner_folder(job.id, files)
         self.winner_files = files
         return replace(result, built_files=build_files_in(files)) if job.is_callable else result
+
+    def _describe(self) -> None:
+        """Store the key and the tried configs as plain values, for the exports and for frozen programs."""
+        if not self.store.in_use:
+            return
+        sweep = self._selection.sweep
+        configs = {job.id: plain(parameters_of(sweep.config_at(position))) for position, job in self._session.sent}
+        key, autotuner = self.workload.describe(self._pool.devices[0], self._space)
+        self.store.describe(Description(plain(key), configs, autotuner))
 
     def _result(self, winner: int | None, cache_hit: bool) -> Result:
         session = self._session
@@ -374,7 +386,7 @@ class Search:
         }
         return {
             _SOURCE: source.encode(errors="backslashreplace"),
-            _LAUNCH: json.dumps(_describe(parameters), indent=2).encode(),
+            _LAUNCH: json.dumps(_described(parameters), indent=2).encode(),
             **launch.binaries(artifacts),
             RESULT: json.dumps(summary, indent=2).encode(),
         }
@@ -416,7 +428,7 @@ def _in_order(by_position: Mapping[int, Any]) -> dict[int, Any]:
     return dict(sorted(by_position.items()))
 
 
-def _describe(value: Any, depth: int = _DEEPEST_DESCRIBED) -> object:
+def _described(value: Any, depth: int = _DEEPEST_DESCRIBED) -> object:
     """Return a launch's parameters in a form for JSON. A tensor's values are left out, since they may be private."""
     if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
         return value
@@ -424,11 +436,11 @@ def _describe(value: Any, depth: int = _DEEPEST_DESCRIBED) -> object:
         strides = value.stride() if value.layout is torch.strided and not value.is_nested else None
         return {"dtype": str(value.dtype), "shape": strides and list(value.shape), "strides": strides}
     if depth and isinstance(value, Mapping) and len(value) <= _MOST_ITEMS_DESCRIBED:
-        return {str(name): _describe(item, depth - 1) for name, item in value.items()}
+        return {str(name): _described(item, depth - 1) for name, item in value.items()}
     if depth and isinstance(value, list | tuple) and len(value) <= _MOST_ITEMS_DESCRIBED:
-        return [_describe(item, depth - 1) for item in value]
+        return [_described(item, depth - 1) for item in value]
     if hasattr(value, "all_kwargs"):  # a triton.Config
-        return _describe(value.all_kwargs(), depth - 1)
+        return _described(value.all_kwargs(), depth - 1)
     if isinstance(value, numbers.Number) or type(value).__module__ in ("torch", "triton.language.core"):
         return str(value)
     return f"<{getattr(value, '__name__', type(value).__name__)}>"

@@ -112,6 +112,7 @@ def _open_database(path: Path, contents: bytes, stack: ExitStack) -> tuple[Datab
         problems = database.problems()
         for problem in problems:
             database.load(problem.id)  # This raises if a row is malformed.
+            database.description(problem.id)
             if not re.fullmatch(_ID, problem.id):  # The id will become the name of a folder.
                 raise ValueError(f"{problem.id!r} is no id")
     except UnknownFormat as error:

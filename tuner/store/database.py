@@ -3,6 +3,7 @@
 import functools
 import json
 import sqlite3
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from tunepool.store.records import (
     WHOLE_SEARCH,
     Change,
     ConfigSelection,
+    Description,
     EraseRecord,
     InFlight,
     Record,
@@ -95,6 +97,22 @@ class Database:
                 selections=selections,
                 concluded_at=self._last_saved("winners", problem),
             )
+
+    def description(self, problem: str) -> Description | None:
+        """Return a problem's description. One that was stored in format 6 or earlier, or by a daemon, has none."""
+        row = self._connection.execute("SELECT description FROM descriptions WHERE problem = ?", (problem,)).fetchone()
+        if row is None:
+            return None
+        try:
+            return msgspec.convert(json.loads(row[0]), Description)
+        except (TypeError, msgspec.ValidationError) as error:
+            raise ValueError(f"a description is malformed: {error}") from error
+
+    def describe(self, problem: Problem, description: Description) -> None:
+        """Store a problem's description, in place of any earlier one."""
+        with self._transaction():
+            self._insert("problems", astuple(problem))
+            self._insert("descriptions", (problem.id, json.dumps(msgspec.to_builtins(description)), time.time()))
 
     def apply(self, changes: Sequence[Change]) -> None:
         """Make all of the changes, or none."""

@@ -3,6 +3,7 @@
 import enum
 import time
 from dataclasses import dataclass, field
+from typing import Any
 
 import msgspec
 from msgspec import Struct
@@ -61,6 +62,42 @@ class ConfigSelection(Struct, frozen=True):
     fingerprints: tuple[str, ...] = ()  # the hashes of the configs that were at those positions
     chosen_by: str = ""  # a hash of the strategy, the seed and the space
     spent: str = ""  # the budget with which the search ended; empty if it was interrupted
+
+
+class TritonCacheEntry(Struct, frozen=True):
+    """These are the texts from which Triton makes the name of one key's entry in its own autotune cache.
+
+    The hash of Triton's own files is not among them, since it is slow to compute.
+    """
+
+    backend: str
+    kernel: str  # Triton's hash of it
+    variables: str
+    key: str
+    configs: list[str]  # those that pruning has left, in their order
+
+
+class AutotunerDescription(Struct, frozen=True):
+    """An AutotunerDescription has what is needed to use a Triton autotuner's result without its search."""
+
+    module: str  # in which the kernel is defined
+    source: str  # a hash of the kernel's source, which is the same under every Triton
+    build: str  # a hash of the code and the compiler; problems that agree in it can use each other's binaries
+    dtypes: dict[str, str]  # by argument
+    tritons_key: list[Any]  # the key as Triton makes it, without buckets
+    classes: list[str]  # the autotuner's class, and its bases down to Triton's `Autotuner`, with their modules
+    has_own_loop: bool  # a subclass asks for each config's timing, and chooses by itself
+    has_pre_hook: bool  # one of the configs has
+    is_plain: bool  # the key and the configs' values come back from JSON as they were
+    cache_entry: TritonCacheEntry | None  # None under Triton's interpreter
+
+
+class Description(Struct, frozen=True):
+    """A description has a problem's key and configs as JSON values. A client stores it, and no search depends on it."""
+
+    key: Any  # an autotuner's is by argument, as in the launch that was tuned
+    configs: dict[str, dict[str, Any]]  # each trial's parameters, by its id
+    autotuner: AutotunerDescription | None = None
 
 
 @dataclass(frozen=True)

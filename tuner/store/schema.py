@@ -47,8 +47,16 @@ _FORMAT_6 = (
     WHERE status IN ('compile_error', 'too_large', 'error', 'out_of_memory')
         AND instr(detail, ':') > 1 AND substr(detail, 1, instr(detail, ':') - 1) NOT GLOB '*[^A-Za-z0-9_]*'""",
 )
+_FORMAT_7 = ("CREATE TABLE descriptions (problem TEXT PRIMARY KEY, description TEXT NOT NULL, saved_at REAL NOT NULL)",)
 # UPGRADES[n] turns format n into format n + 1. An empty file has format 0.
-UPGRADES = (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4, _FORMAT_5, _FORMAT_6)
+UPGRADES = (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4, _FORMAT_5, _FORMAT_6, _FORMAT_7)
 FORMAT = len(UPGRADES)
 # This maps each table to the column that holds the problem's id.
-TABLES = {"problems": "id", "trials": "problem", "winners": "problem", "suspects": "problem", "samples": "problem"}
+TABLES = {
+    "problems": "id",
+    "trials": "problem",
+    "winners": "problem",
+    "suspects": "problem",
+    "samples": "problem",
+    "descriptions": "problem",
+}

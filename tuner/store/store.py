@@ -14,13 +14,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
+from msgspec import structs
+
 from tunepool.protocol.types import Device, Problem, digest
 from tunepool.runtime.host import env
 from tunepool.runtime.host.files import Lock
 from tunepool.store import journal, winners
 from tunepool.store.database import FILE_NAME, Database
 from tunepool.store.errors import StoreError, UnknownFormat
-from tunepool.store.records import Change, StoredResults
+from tunepool.store.records import Change, Description, StoredResults
 from tunepool.store.winners import FolderContents, Winner, Winners, as_store_error
 
 logger = logging.getLogger("tunepool")
@@ -132,6 +134,23 @@ class ProblemStore:
                 self._store.apply(changes)
                 return True
         return False
+
+    def description(self) -> Description | None:
+        """Return the problem's description, if it has one."""
+        if self.in_use:
+            with self._logging_errors(), self._store.opened("read") as database:
+                return database.description(self.problem.id)
+        return None
+
+    def describe(self, description: Description) -> None:
+        """Store a description, with the configs of the earlier one added. Nothing is written if nothing is new."""
+        earlier = self.description()
+        if earlier is not None:
+            description = structs.replace(description, configs=earlier.configs | description.configs)
+        is_writable = os.access(self.home / FILE_NAME, os.W_OK) and os.access(self.home, os.W_OK)
+        if self.in_use and is_writable and description != earlier:  # a read-only store still serves hits
+            with self._logging_errors(), self._store.opened("write") as database:
+                database.describe(self.problem, description)
 
     def winner_folders(self) -> dict[str, Winner]:
         """Return the winners whose folders are intact, by trial."""

@@ -18,6 +18,7 @@ from tunepool.results import FAILED_TIMING, NoValidConfig, is_failed_timing
 from tunepool.runtime.host.processes import cached_attribute
 from tunepool.runtime.payload.arguments import find_pointer_distance, find_raw_pointer, input_signature, leaves_of
 from tunepool.runtime.payload.entries import UserTimer
+from tunepool.runtime.payload.fingerprint import stored_name
 from tunepool.runtime.timers import low_memory_do_bench
 from tunepool.runtime.torch_modes import without_traces
 from tunepool.runtime.triton.kernels import is_kernel, snapshot_of
@@ -25,6 +26,7 @@ from tunepool.runtime.triton.launch import Hook, HookFailed, Hooks
 from tunepool.runtime.triton.record import Recorder
 from tunepool.workloads.base import CannotIsolate, Configs, Fallback, InProcessTimer
 from tunepool.workloads.kernel import (
+    AutotunerKey,
     CallingConvention,
     ConfigLaunch,
     KernelWorkload,
@@ -48,6 +50,7 @@ class AutotunerCall(CallingConvention):
     post_hook: Hook | None
     tritons_bench: Callable[..., Any]  # Triton's own `Autotuner._bench`, for the fallback
     expected_errors: tuple[type[Exception], ...] = ()
+    launch_hash: str = ""  # as in `AutotunerKey`
 
     fallback = Fallback.ON_ANY_ERROR
 
@@ -56,6 +59,19 @@ class AutotunerCall(CallingConvention):
         """Return the arguments by name. The grid is not among them: it is evaluated in the caller."""
         named = dict(zip(self.tuner.arg_names, self.args, strict=False)) | self.kwargs
         return {name: value for name, value in named.items() if name != "grid"}
+
+    @property
+    def autotuner_key(self) -> AutotunerKey:
+        tuner = self.tuner
+        named = {name: value for name, value in self.inputs.items() if name in tuner.arg_names}
+        classes = [kind for kind in type(tuner).__mro__ if issubclass(kind, Autotuner)]
+        return AutotunerKey(
+            names=tuple(tuner.keys),
+            values={name: named[name] for name in tuner.keys if name in named},
+            dtypes={name: str(value.dtype) for name, value in named.items() if hasattr(value, "dtype")},
+            launch_hash=self.launch_hash,
+            classes=tuple(".".join(stored_name(kind)) for kind in classes),
+        )
 
     @cached_attribute
     def signature(self) -> str:

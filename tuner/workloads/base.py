@@ -6,7 +6,7 @@ a `RecordedLaunch`. This file must not import torch, since the fallback needs it
 
 import abc
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from tunepool.runtime.check import Check
     from tunepool.runtime.payload.entries import Runnable
     from tunepool.runtime.payload.tensors import Exporter
+    from tunepool.store.records import AutotunerDescription
     from tunepool.store.winners import FolderContents
     from tunepool.strategies.space import Space
 
@@ -133,6 +134,10 @@ class Workload(abc.ABC):
     def name_in_settings(self) -> str:
         """Return the name by which a settings file reaches it, or "" if none can."""
         return ""
+
+    def describe(self, device: Device, configs: Iterable[Any]) -> tuple[object, "AutotunerDescription | None"]:
+        """Return its key as people should read it, and what the exports need if it is a Triton autotuner's."""
+        return self.key, None
 
     # Only a workload that falls back needs the rest.
 

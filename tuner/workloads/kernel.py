@@ -66,11 +66,36 @@ class SearchLaunches:
     check: Check | None
 
 
+@dataclass(frozen=True)
+class AutotunerKey:
+    """An AutotunerKey is the key of one call of a Triton autotuner, with the names of its parts."""
+
+    names: tuple[str, ...]  # the autotuner's `keys`
+    values: dict[str, Any]  # of those arguments, before any buckets
+    dtypes: dict[str, str]  # by argument
+    launch_hash: str  # a subclass with a loop of its own may have a finer key, so all arguments count; else empty
+    classes: tuple[str, ...]  # as in `AutotunerDescription`
+
+    def values_in(self, buckets: Mapping[str, Callable[[Any], object]]) -> dict[str, Any]:
+        """Return the values, with its bucket in place of each that has buckets."""
+        return {name: buckets[name](value) if name in buckets else value for name, value in self.values.items()}
+
+    def as_tuple(self, buckets: Mapping[str, Callable[[Any], object]]) -> tuple[Any, ...]:
+        """Return the key as the autotuner's cache has it."""
+        values = self.values_in(buckets)
+        return (*[values[name] for name in self.names if name in values], *self.dtypes.values())
+
+
 class CallingConvention(abc.ABC):
     """A calling convention says how a config becomes a kernel's arguments, in one kind of front end."""
 
     fallback: ClassVar[Fallback]
     expected_errors: tuple[type[Exception], ...] = ()
+
+    @property
+    def autotuner_key(self) -> AutotunerKey | None:
+        """Return the launch's key in full, if the launch is that of a Triton autotuner."""
+        return None
 
     @abc.abstractmethod
     def make(self, workload: "KernelWorkload", configs: Configs, planned: Sequence[int]) -> SearchLaunches:

@@ -2,20 +2,22 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from triton.compiler.errors import CompilationError
 from triton.runtime import KernelInterface
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from tunepool.protocol.types import Blob, Compile, Target
+from tunepool.protocol.types import Blob, Compile, Device, Target, digest
 from tunepool.runtime.host.processes import cached_attribute
 from tunepool.runtime.payload.entries import Runnable
 from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.triton.compile import (
     StagesHook,
+    backend_and_variables,
     binaries_to_files,
     binary_from_files,
     compiler_identity,
@@ -23,9 +25,11 @@ from tunepool.runtime.triton.compile import (
     pack_kernel,
     replaced_stage,
 )
-from tunepool.runtime.triton.kernels import full_source, innermost_kernel, is_interpreted
+from tunepool.runtime.triton.kernels import full_source, innermost_kernel, is_interpreted, source_id
 from tunepool.runtime.triton.record import Recorder, install_binary
+from tunepool.store.records import AutotunerDescription, TritonCacheEntry
 from tunepool.store.winners import FolderContents
+from tunepool.tables.loader import plain
 from tunepool.workloads.base import CannotIsolate
 from tunepool.workloads.kernel import ConfigLaunch, KernelWorkload, RecordedKernel
 
@@ -62,12 +66,39 @@ class TritonWorkload(KernelWorkload):
     def is_interpreted(self) -> bool:
         return is_interpreted(self.kernel)
 
-    @property
+    @cached_attribute
     def code_id(self) -> str:
         return fingerprint(self.kernel)
 
     def compiler_id(self, target: Target) -> str:
         return compiler_identity(target)
+
+    def describe(self, device: Device, configs: Iterable[Any]) -> tuple[object, AutotunerDescription | None]:
+        key = self.convention.autotuner_key
+        if key is None:
+            return self.key, None
+        configs = list(configs)
+        target = self.target_on(device)
+        tritons_key = key.as_tuple(buckets={})
+        values = [*tritons_key, *(value for config in configs for value in config.all_kwargs().values())]
+        return key.values, AutotunerDescription(
+            module=str(self.kernel.fn.__module__),
+            source=source_id(self.kernel),
+            build=digest(self.code_id, "interpreter" if target is None else self.compiler_id(target)),
+            dtypes=key.dtypes,
+            tritons_key=plain(tritons_key),
+            classes=list(key.classes),
+            has_own_loop=bool(key.launch_hash),
+            has_pre_hook=any(config.pre_hook for config in configs),
+            is_plain=all(type(plain(value)) is type(value) for value in values),
+            cache_entry=None if target is None else self._cache_entry(target, tritons_key, configs),
+        )
+
+    def _cache_entry(self, target: Target, key: tuple[Any, ...], configs: list[Any]) -> TritonCacheEntry:
+        backend, variables = backend_and_variables(target)
+        # A tensor in the key would be read for its text, and Triton finds no such key again.
+        text = "" if any(map(torch.is_tensor, key)) else str(key)
+        return TritonCacheEntry(backend, self.kernel.cache_key, variables, text, list(map(str, configs)))
 
     def shared_code(self, target: Target | None) -> tuple[Any, StagesHook | None]:
         if target is None:

@@ -1,0 +1,1 @@
+"""A table is a small JSON file of winning configs, which a library ships and which needs no store."""
