@@ -7,7 +7,8 @@ import typer
 from tunepool.cli.cancel import cancel
 from tunepool.cli.daemon import keygen, serve, worker
 from tunepool.cli.demo import demo
-from tunepool.cli.results import report, results
+from tunepool.cli.report import report
+from tunepool.cli.results import results
 from tunepool.cli.run import run
 from tunepool.cli.status import status
 from tunepool.version import __version__

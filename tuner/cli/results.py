@@ -1,19 +1,19 @@
-"""The command `tunepool results` works on stored results, and `tunepool report` makes a page of exported ones.
+"""The command `tunepool results` works on stored results.
 
 What these commands call a result is a `Problem` in the store: one kernel, key and GPU model.
 """
 
 import json
 import math
-import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from tunepool.cli.chosen import MIN_ID_LENGTH, ChosenArgument, find_problems, home_store, load_results
 from tunepool.cli.output import (
     USAGE_ERROR,
     exit_on_setup_error,
@@ -28,22 +28,11 @@ from tunepool.protocol.types import Problem
 from tunepool.runtime.host import env
 from tunepool.store import archive, overview
 from tunepool.store.clearing import forget_problems, forget_trial
-from tunepool.store.records import StoredResults
-from tunepool.store.store import Store
 
 results = typer.Typer(no_args_is_help=True, help="List, show, clear, export or import the results in TUNEPOOL_HOME.")
 
-ChosenArgument = Annotated[
-    list[str] | None,
-    typer.Argument(
-        metavar="[RESULT]...",
-        help="Choose results by their kernel's name, or by the first four or more characters of their id.",
-        show_default=False,
-    ),
-]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the output as JSON.")]
 _PRINTED_ID_LENGTH = 8
-_MIN_ID_LENGTH = 4
 _SECONDS_PER_DAY = 86_400
 
 
@@ -51,7 +40,7 @@ _SECONDS_PER_DAY = 86_400
 @exit_on_store_error()
 def list_results(chosen: ChosenArgument = None, as_json: JsonOption = False) -> None:
     """Print one line for each result, which is one kernel, key and GPU model."""
-    summaries = [overview.summary(problem, stored, used_at) for problem, stored, used_at in _load(chosen)]
+    summaries = [overview.summary(problem, stored, used_at) for problem, stored, used_at in load_results(chosen)]
     if as_json:
         _print_json(summaries)
     elif not summaries:
@@ -82,7 +71,10 @@ def _summary_row(summary: dict[str, Any]) -> list[object]:
 @exit_on_store_error()
 def show(chosen: ChosenArgument = None, as_json: JsonOption = False) -> None:
     """Print every trial of each result, with the reason for each one that failed."""
-    found = [overview.details(env.home(), problem, stored, used_at, warn) for problem, stored, used_at in _load(chosen)]
+    found = [
+        overview.details(env.home(), problem, stored, used_at, warn)
+        for problem, stored, used_at in load_results(chosen)
+    ]
     if as_json:
         _print_json(found)
     elif not found:
@@ -150,25 +142,27 @@ def clear(
 
 def _clear_results(chosen: list[str] | None, older_than: float | None, as_json: bool) -> None:
     # Problems without trials are cleared too, but they are not counted, since `list` does not show them.
-    listed = set(_find_problems(chosen))
-    problems = _find_problems(chosen, with_empty=not chosen)
+    listed = set(find_problems(chosen))
+    problems = find_problems(chosen, with_empty=not chosen)
     if older_than is not None:
         if math.isnan(older_than):
             fail("--older-than must be a number of days", USAGE_ERROR)
         cutoff = time.time() - older_than * _SECONDS_PER_DAY
-        problems = [problem for problem, used_at in overview.last_used(_store(), problems).items() if used_at < cutoff]
+        problems = [
+            problem for problem, used_at in overview.last_used(home_store(), problems).items() if used_at < cutoff
+        ]
     # A result that is old in this store may be in daily use by the daemon's other clients.
     with also_in_daemon(problems if older_than is None else []):
-        forget_problems(_store(), (problem.id for problem in problems))
+        forget_problems(home_store(), (problem.id for problem in problems))
     _print_done("cleared", [problem for problem in problems if problem in listed], as_json)
 
 
 def _clear_trial(chosen: list[str] | None, id_prefix: str, as_json: bool) -> None:
-    if len(id_prefix) < _MIN_ID_LENGTH:
-        fail(f"give at least {_MIN_ID_LENGTH} characters of the trial's id", USAGE_ERROR)
+    if len(id_prefix) < MIN_ID_LENGTH:
+        fail(f"give at least {MIN_ID_LENGTH} characters of the trial's id", USAGE_ERROR)
     matches = [
         (problem, stored, trial)
-        for problem, stored, _ in _load(chosen)
+        for problem, stored, _ in load_results(chosen)
         for trial in overview.trials(stored)
         if trial["id"].startswith(id_prefix)
     ]
@@ -179,7 +173,7 @@ def _clear_trial(chosen: list[str] | None, id_prefix: str, as_json: bool) -> Non
         fail(f"{id_prefix!r} matches trials of {', '.join(problem_ids)}: name one result")
     problem, stored, trial = matches[0]
     with also_in_daemon([problem], trial["id"]):
-        forget_trial(_store(), problem, stored, trial["id"])
+        forget_trial(home_store(), problem, stored, trial["id"])
     if as_json:
         _print_json({"cleared": [problem.id], "trial": trial})
     else:
@@ -194,10 +188,10 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Write the chosen results, or by default all of them, to an archive that another store can import."""
-    problems = _find_problems(chosen)
+    problems = find_problems(chosen)
     if not problems:
         fail(f"nothing is stored in {env.home()}")
-    archive.write(_store(), problems, file, warn)
+    archive.write(home_store(), problems, file, warn)
     _print_done("exported", problems, as_json)
 
 
@@ -208,67 +202,7 @@ def import_results(
     as_json: JsonOption = False,
 ) -> None:
     """Add the results in an archive to the store. If the archive is damaged, nothing changes."""
-    _print_done("imported", archive.read_into(_store(), file), as_json)
-
-
-def report(
-    file: Annotated[
-        Path, typer.Argument(metavar="FILE.json", help="Read this file, which tunepool.export.to_json wrote.")
-    ],
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE.html", help="Write the page here. The default is beside the JSON file."
-        ),
-    ] = None,
-) -> None:
-    """Make an HTML report from results that were exported as JSON."""
-    # The other commands should not wait for these imports.
-    from tunepool.reports.json_file import read_cases
-    from tunepool.reports.page import write_page
-
-    try:
-        cases = read_cases(file)
-        output = (output or file.with_suffix(".html")).expanduser()
-        if os.path.realpath(output) == os.path.realpath(file):
-            raise ValueError(f"the page would overwrite {file}: give it another name with -o")
-        write_page(cases, output)
-    except (ValueError, OSError) as error:
-        fail(printable(str(error)))
-    typer.echo(printable(f"Wrote {output}."))
-
-
-def _store() -> Store:
-    return Store(env.home(), warn)
-
-
-def _find_problems(chosen: list[str] | None, with_empty: bool = False) -> list[Problem]:
-    """Return the problems that the user has chosen, or by default all. `with_empty` adds those without trials."""
-    with _store().opened("read") as database:
-        problems = database.problems(with_empty=with_empty)
-    if not chosen:
-        return problems
-    matches = {problem for name in chosen for problem in _matching(name, problems)}
-    return [problem for problem in problems if problem in matches]
-
-
-def _matching(name: str, problems: list[Problem]) -> list[Problem]:
-    """Return all problems of the kernel with this name, or else the one whose id begins with it. Exit if none does."""
-    by_name = [problem for problem in problems if problem.name == name]
-    if by_name:
-        return by_name
-    by_id = [problem for problem in problems if len(name) >= _MIN_ID_LENGTH and problem.id.startswith(name)]
-    if len(by_id) != 1:
-        fail(f"{len(by_id) or 'no'} results in {env.home()} have the name or id {name!r}")
-    return by_id
-
-
-def _load(chosen: list[str] | None) -> Iterator[tuple[Problem, StoredResults, float]]:
-    """Yield each chosen problem, with all that is stored about it and the time of its last use."""
-    last_used = overview.last_used(_store(), _find_problems(chosen))
-    with _store().opened("read") as database:
-        for problem, used_at in last_used.items():
-            yield problem, database.load(problem.id), used_at
+    _print_done("imported", archive.read_into(home_store(), file), as_json)
 
 
 def _format_time(microseconds: float | None) -> str:
