@@ -80,6 +80,10 @@ LOCATIONS = {
     "protocol.triton.kernels:_blank": "tunepool.runtime.triton.kernels._blank_kernel",
     "protocol.triton.kernels:_imported": "tunepool.runtime.triton.kernels._imported",
     "protocol.triton.kernels:_put_together": "tunepool.runtime.triton.kernels._restore_kernel",
+    # A recording holds these too.
+    "api.buckets:_UpperBounds": "tunepool.api.buckets._UpperBounds",
+    "runtime.payload.tensors:_set_attributes": "tunepool.runtime.payload.tensors._set_attributes",
+    "runtime.payload.tensors:_stripped_tensor": "tunepool.runtime.payload.tensors._stripped_tensor",
 }
 TAGS = {location: tag for tag, location in LOCATIONS.items()}
 

@@ -2,14 +2,12 @@
 
 import pickle
 import re
-import types
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
 import msgpack
 
-from tunepool.protocol import tags
 from tunepool.protocol.types import Blob, Target
 from tunepool.runtime.payload.code import CannotSend, CodePickler
 
@@ -58,7 +56,7 @@ def call_build(build: Callable[[Any], object], request: tuple[object, Target | N
         _target.reset(token)
     if type(built) is Files:
         return _pack_files(built)
-    return _StoredPickler().pack(built, "the result of build")
+    return CodePickler(by_tags=True).pack(built, "the result of build")
 
 
 def _pack_files(files: Files) -> Blob:
@@ -104,15 +102,3 @@ def build_from_files(files: Mapping[str, bytes]) -> Any:
 def build_files_in(folder: Mapping[str, bytes]) -> dict[str, bytes]:
     """Return the files of a winner's folder that `build_to_files` gave."""
     return {name: data for name, data in folder.items() if name == _PICKLE_FILE or name.startswith(_FILE_PREFIX)}
-
-
-class _StoredPickler(CodePickler):
-    """This pickler names tunepool's own classes and functions by their tags, since its pickles go into the store."""
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type | types.FunctionType):
-            tag = tags.tag_of(value)
-            # A local function cannot be looked up, and `functools.wraps` may have given the user's function our name.
-            if tag is not None and "<" not in tag and tags.find(tag) is value:
-                return tags.find, (tag,)
-        return super().reducer_override(value)

@@ -64,6 +64,11 @@ class TorchModes:
             yield
 
 
+def is_capturing() -> bool:
+    """Return whether a CUDA graph is being captured, so that nothing may wait for the GPU or read its memory."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
 @contextmanager
 def outside_torch_modes() -> Iterator[None]:
     """Suspend this thread's dispatch and function modes, except the one that sets the default device.

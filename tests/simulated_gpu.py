@@ -10,6 +10,7 @@ import torch
 import triton
 
 from support import Journal
+from tunepool.pool import local
 from tunepool.pool.pool import handle_for
 from tunepool.protocol.types import Target
 from tunepool.runtime.backends import cuda_driver
@@ -104,6 +105,7 @@ def be_the_caller(patch):
     from tunepool.workloads.kernel import KernelWorkload
 
     patch(KernelWorkload, "required_model", lambda workload: "H100")
+    patch(KernelWorkload, "own_device", lambda workload: dataclasses.replace(local.cpu(0), target=H100))
     patch(search, "handle_for", _handle_for_a_kernel)
     patch(torch.cuda, "synchronize", lambda: None)
     patch(torch.cuda, "current_device", lambda: 0)

@@ -6,7 +6,7 @@ import math
 import sys
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from tunepool.protocol.messages import Queued
@@ -148,6 +148,21 @@ class Progress:
         return bar
 
 
+class ProgressPart(Progress):
+    """A progress part is one search of several that are no cases of one sweep, and still share one display."""
+
+    def __init__(self, whole: Progress, index: int) -> None:
+        super().__init__(name="", total=None, quiet=True)
+        self._whole = whole
+        self._index = index
+
+    def set_place(self, case: int, place: Queued | None) -> None:
+        self._whole.set_place(self._index, place)
+
+    def update(self, case: int, done: int, failed: int, *, show: bool = True) -> None:
+        self._whole.update(self._index, done, failed, show=show)
+
+
 def log_failures(name: str, trials: Sequence[Trial]) -> None:
     """Log the failed trials, grouped by their causes."""
     for group in failures_by_cause(trials):
@@ -167,6 +182,13 @@ def _describe_failures(name: str, group: list[Trial]) -> str:
     if len(shown) < len(group):
         lines.append(f"  and {len(group) - len(shown)} more")
     return "\n".join([*lines, indented("\n".join(detail))])
+
+
+def key_text(key: object) -> str:
+    """Return a key's plain values as a message shows them."""
+    if isinstance(key, Mapping):
+        return ", ".join(f"{name}={value}" for name, value in key.items()) or "no key"
+    return str(key)
 
 
 def advice_to_ignore(paths: Iterable[str | int], kernel: str) -> str:

@@ -183,6 +183,10 @@ class Options:
     def timing(self) -> Timing:
         return Timing(self.timer, self.race)
 
+    def timing_with(self, user_timer: "UserTimer | None") -> Timing:
+        """Return the timing of an autotuner. Its own timer overrules these options, which may be for many kernels."""
+        return self.timing if user_timer is None else Timing(user_timer=user_timer)
+
     def for_configs(self, configs: list[Any]) -> "Options":
         """Return the options for a search of these configs. A baseline that has been pruned from them is not timed."""
         if self.baseline is None or self.baseline in configs:

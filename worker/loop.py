@@ -146,13 +146,11 @@ class WorkerLoop:
 
     def set_up_triton(self) -> None:
         """Give Triton the client's settings and files, if it is imported. A cpu worker may import it only later."""
-        triton = sys.modules.get("triton")
-        if triton is not None:
+        if "triton" in sys.modules:
             from tunepool.runtime.triton import compiler_files
-            from tunepool.runtime.triton.compile import adopt_ptxas_options
+            from tunepool.runtime.triton.compile import reread_compiler_settings
 
-            triton.knobs.refresh_knobs()
-            adopt_ptxas_options()
+            reread_compiler_settings()
             compiler_files.receive(self._compiler_files)
 
     def request_restart(self) -> None:

@@ -16,6 +16,11 @@ from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import Versions
 
 SETTINGS_FILE = "TUNEPOOL_SETTINGS"
+FROZEN = "TUNEPOOL_FROZEN"
+RECORDING = "TUNEPOOL_RECORD"
+RECORDING_LIMIT = "TUNEPOOL_RECORD_LIMIT"
+TABLE = "TUNEPOOL_TABLE"
+DEFAULT_RECORDING_MIB = 8192
 
 # Only tunepool's own processes set these variables.
 _IN_WORKER = "_TUNEPOOL_IN_WORKER"  # its value is the worker's scratch folder
@@ -97,6 +102,45 @@ def server_key() -> str | None:
 def settings_file() -> str | None:
     """Return the file that gives options to kernels by their names."""
     return os.environ.get(SETTINGS_FILE) or None
+
+
+def frozen() -> bool:
+    """Return whether this process must not search. One that records is frozen too."""
+    return _switch(FROZEN) or recording() is not None
+
+
+def recording() -> Path | None:
+    """Return the folder in which launches without a result are saved."""
+    return _path(RECORDING)
+
+
+def recording_limit() -> int:
+    """Return how many bytes a recording may hold."""
+    text = os.environ.get(RECORDING_LIMIT, "").strip() or str(DEFAULT_RECORDING_MIB)
+    if not text.isdecimal() or int(text) == 0:
+        raise BadValue(f"{RECORDING_LIMIT} must be a positive whole number of MiB, not {text!r}")
+    return int(text) << 20
+
+
+def table() -> Path | None:
+    """Return the file whose picks are used in place of a search."""
+    return _path(TABLE)
+
+
+def allow_searches() -> None:
+    """Remove the variables that keep this process from searching."""
+    for name in (FROZEN, RECORDING, TABLE):
+        os.environ.pop(name, None)
+
+
+def _path(name: str) -> Path | None:
+    value = os.environ.get(name)
+    return _absolute(value) if value else None
+
+
+@functools.cache  # so that a program may change its working folder later
+def _absolute(path: str) -> Path:
+    return Path(path).expanduser().absolute()
 
 
 def force() -> bool:
@@ -296,6 +340,13 @@ def host_variables() -> dict[str, str]:
     """Return the node's variables that a daemon's worker keeps. The client makes all other compiler settings."""
     paths = {name: value for name, value in compiler_settings().items() if _is_path_setting(name, value)}
     return other_variables() | paths
+
+
+def adopt_compiler_settings(wanted: Mapping[str, str]) -> None:
+    """Replace those of this process's compiler settings that mean the same on every host."""
+    for name in portable(compiler_settings()):
+        del os.environ[name]
+    os.environ.update(portable({name: value for name, value in wanted.items() if _is_compiler_setting(name)}))
 
 
 def adopt(wanted: Mapping[str, str]) -> None:

@@ -178,7 +178,9 @@ _LARGE_BYTES = 1 << 30
 class StandIns:
     """StandIns are copies of one launch's storages. Each is made when it is first needed, and serves every config."""
 
-    def __init__(self) -> None:
+    def __init__(self, saves_memory: bool = False) -> None:
+        """Make no copy yet. With `saves_memory`, every storage counts as large."""
+        self._large_bytes = 0 if saves_memory else _LARGE_BYTES
         self._copies: dict[int, torch.UntypedStorage] = {}
         self._needs_all_values = False
 
@@ -187,7 +189,7 @@ class StandIns:
         uncopied: list[torch.UntypedStorage] = []
 
         def other(storage: torch.UntypedStorage) -> torch.UntypedStorage:
-            if storage.nbytes() >= _LARGE_BYTES and not self._needs_all_values:
+            if storage.nbytes() >= self._large_bytes and not self._needs_all_values:
                 uncopied.append(storage)
                 return on_meta(storage)
             if storage.data_ptr() not in self._copies:

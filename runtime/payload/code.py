@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from tunepool.protocol import tags
 from tunepool.protocol.types import Blob
 from tunepool.runtime.payload.user_code import (
     is_installed,
@@ -66,6 +67,7 @@ class References:
     modules: set[str] = dataclasses.field(default_factory=set)  # those that unpickling imports
     functions: list[PickledFunction] = dataclasses.field(default_factory=list)
     paths: set[str] = dataclasses.field(default_factory=set)  # those of its `pathlib` objects
+    own_modules: set[str] = dataclasses.field(default_factory=set)  # the user's, whose code it holds by value
 
 
 class Pickled(Blob):
@@ -79,10 +81,12 @@ class Pickled(Blob):
 class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """A CodePickler pickles the user's own functions, classes, modules, kernels and operators by value.
 
-    If `with_text` is set, the source of the user's files goes along with their code.
+    If `with_text` is set, the source of the user's files goes along with their code. If `by_tags` is set, tunepool's
+    own classes and functions are named by their tags, as they must be in a pickle that a later version will load.
     """
 
-    def __init__(self, *, with_text: bool = False) -> None:
+    def __init__(self, *, with_text: bool = False, by_tags: bool = False) -> None:
+        self._by_tags = by_tags
         self._stream = io.BytesIO()
         self._with_text = with_text
         super().__init__(self._stream, protocol=pickle.HIGHEST_PROTOCOL)
@@ -93,7 +97,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._names_kept: frozenset[str] | None = None  # the attributes of the user's modules to keep; None keeps all
         self._being_reduced: object = None  # if pickling fails, this is the object to blame
 
-    def pack(self, value: object, what: str) -> Blob:
+    def pack(self, value: object, what: str) -> Pickled:
         """Pickle `value`, or raise CannotSend with an error in which `what` names it."""
         try:
             try:
@@ -105,7 +109,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             cause = f"it refers to {path}: {error}" if path else error
             raise CannotSend(f"{what} cannot be pickled, so it cannot be sent to a worker: {cause}") from error
 
-    def _dump_with_trimmed_modules(self, value: object) -> Blob:
+    def _dump_with_trimmed_modules(self, value: object) -> Pickled:
         """Keep only those attributes of the user's modules that the code names. They bring in more code, so repeat."""
         self._names_in_code.clear()
         while True:
@@ -114,7 +118,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
             if self._names_kept == self._names_in_code:
                 return blob
 
-    def _attempt(self, value: object) -> Blob:
+    def _attempt(self, value: object) -> Pickled:
         """Pickle a value from the start, forgetting any earlier attempt."""
         self._stream.seek(0)
         self._stream.truncate()
@@ -150,10 +154,16 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._references.functions.append(pickled)
 
     def _reduce(self, value: Any) -> Any:
+        if self._by_tags and isinstance(value, type | types.FunctionType):
+            tag = tags.tag_of(value)
+            # A local function cannot be looked up, and `functools.wraps` may have given the user's function our name.
+            if tag is not None and "<" not in tag and tags.find(tag) is value:
+                return tags.find, (tag,)
         if isinstance(value, types.CodeType):
             return self._reduce_code(value)
         if isinstance(value, types.FunctionType) and is_local_function(value):
             note_imports(value.__code__, value.__globals__.get("__package__"))
+            self._references.own_modules.update(filter(is_local, [value.__globals__.get("__name__", "__main__")]))
         reduced = _reduce_operator(value)
         if reduced is not NotImplemented:
             return reduced
@@ -211,7 +221,10 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_by_value(self, value: type | types.FunctionType) -> Any:
         """Have cloudpickle reduce one class or function by value, and leave its global list as it was."""
-        module = sys.modules[value.__module__]
+        self._references.own_modules.add(value.__module__)
+        module = sys.modules.get(value.__module__)
+        if module is None:  # the value is from a recording, and cloudpickle has no other way than by value
+            return super().reducer_override(value)
         with _by_value_lock:
             if module.__name__ != value.__module__ or module.__name__ in cloudpickle.list_registry_pickle_by_value():
                 return super().reducer_override(value)

@@ -38,7 +38,7 @@ from tunepool.runtime.payload.code import (
     operator_identity,
     operators_named,
 )
-from tunepool.runtime.payload.tensors import element_bytes, is_plain_tensor
+from tunepool.runtime.payload.tensors import device_type_of, element_bytes, is_plain_tensor
 from tunepool.runtime.payload.user_code import (
     imported_hashes,
     imported_names,
@@ -276,7 +276,7 @@ def _is_small_array(value: object) -> bool:
 
 
 def _tensor_parts(tensor: torch.Tensor, contents: bool) -> Iterator[object]:
-    yield str(tensor.dtype), tuple(tensor.shape), str(tensor.layout), tensor.device.type
+    yield str(tensor.dtype), tuple(tensor.shape), str(tensor.layout), device_type_of(tensor)
     if tensor.layout is torch.strided:
         yield tensor.stride(), tensor.storage_offset() * tensor.element_size() % 16
     if contents:

@@ -14,7 +14,7 @@ import math
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy
@@ -22,7 +22,7 @@ import torch
 
 from tunepool.protocol.types import Blob, MemoryKind, Region
 from tunepool.runtime.backends import cuda_driver
-from tunepool.runtime.payload.code import CodePickler
+from tunepool.runtime.payload.code import CodePickler, Pickled
 
 Array = numpy.ndarray[Any, Any]
 
@@ -149,6 +149,11 @@ class Span:
     address: int
     size: int
     kind: MemoryKind
+    stands_for: MemoryKind | None = field(default=None, compare=False)  # see `stand_for`
+
+    @property
+    def kind_in_a_worker(self) -> MemoryKind:
+        return self.stands_for or self.kind
 
     def part(self, offset: int, size: int) -> "Span":
         """Return at most `size` bytes of this span, from `offset` on."""
@@ -185,6 +190,26 @@ class Span:
             yield
 
 
+def stand_for(storage: torch.UntypedStorage, kind: MemoryKind, device_type: str) -> torch.UntypedStorage:
+    """Have a host storage count as memory of another kind, in workers and in fingerprints, and return it.
+
+    So a process that tunes a recording needs no GPU.
+    """
+    vars(storage).update(stands_for=kind, device_type=device_type)
+    return storage
+
+
+def device_type_of(tensor: torch.Tensor) -> str:
+    """Return "cpu", "cuda" and so on, as a worker would see it."""
+    if tensor.is_cpu and has_own_storage(tensor) and torch._C._has_storage(tensor):
+        return _device_type(tensor.untyped_storage())
+    return tensor.device.type
+
+
+def _device_type(storage: torch.UntypedStorage) -> str:
+    return getattr(storage, "device_type", storage.device.type)
+
+
 def storage_span(storage: torch.UntypedStorage) -> Span:
     if storage.device.type not in ("cpu", "cuda"):
         raise TypeError(f"tensors on {storage.device} are not supported")
@@ -195,7 +220,7 @@ def storage_span(storage: torch.UntypedStorage) -> Span:
         return Span(_NO_GPU, address, size, MemoryKind.PINNED)
     if storage.device.type == "cuda":
         return Span(storage.device.index, address, size, MemoryKind.GPU)
-    return Span(_NO_GPU, address, size, MemoryKind.HOST)
+    return Span(_NO_GPU, address, size, MemoryKind.HOST, getattr(storage, "stands_for", None))
 
 
 def array_span(array: Array) -> Span:
@@ -341,18 +366,18 @@ class Exporter:
             finder.pack(value, describe(name))
             self._found += finder.found
             self.buffers += [(name, buffer) for buffer in finder.buffers.values()]
-        self._spans = merge_spans([span for span, _ in self._found])
+        self.spans = merge_spans([span for span, _ in self._found])
 
-    def pack(self, value: object, what: str) -> Blob:
+    def pack(self, value: object, what: str, *, by_tags: bool = False) -> Pickled:
         """Pickle `value`. Any tensor outside the inputs' regions takes its bytes along."""
-        return _LayoutPickler(self._spans, self._attributes).pack(value, what)
+        return _LayoutPickler(self.spans, self._attributes, by_tags).pack(value, what)
 
     def regions(self) -> tuple[Region, ...]:
         """Return the regions, each with an IPC handle if it can be shared."""
-        return tuple(_region_of(span) for span in self._spans)
+        return tuple(_region_of(span) for span in self.spans)
 
     def views(self) -> tuple[View, ...]:
-        return views_over(self.buffers, self._spans)
+        return views_over(self.buffers, self.spans)
 
     def all_zeros(self) -> list[str]:
         """Return the names of the inputs that are, or hold, a tensor or array of nothing but zeros."""
@@ -360,12 +385,12 @@ class Exporter:
 
     def contents(self) -> tuple[Blob, ...]:
         """Read the bytes of each region, for a worker that cannot use IPC."""
-        return tuple(Blob(span.read()) for span in self._spans)
+        return tuple(Blob(span.read()) for span in self.spans)
 
 
 def _region_of(span: Span) -> Region:
     """Describe a span for a worker."""
-    region = Region(span.kind, span.address, span.size)
+    region = Region(span.kind_in_a_worker, span.address, span.size)
     if span.kind is not MemoryKind.GPU:
         return region
     with span.synchronized():
@@ -382,8 +407,8 @@ class _LayoutPickler(CodePickler):
     If `regions` is None, it only finds the tensors and arrays, and its pickle is of no use.
     """
 
-    def __init__(self, regions: Sequence[Span] | None, attributes: Set[str] | None) -> None:
-        super().__init__()
+    def __init__(self, regions: Sequence[Span] | None, attributes: Set[str] | None, by_tags: bool = False) -> None:
+        super().__init__(by_tags=by_tags)
         self._regions = regions
         self._attributes = attributes
         self.found: list[tuple[Span, object]] = []  # each span, with the storage or array that keeps it alive
@@ -424,7 +449,7 @@ class _LayoutPickler(CodePickler):
 
     def _storage_id(self, storage: torch.UntypedStorage, dtype: torch.dtype) -> Any:
         span = storage_span(storage)
-        is_cuda_view = span.kind is MemoryKind.PINNED and storage.device.type == "cuda"
+        is_cuda_view = span.kind_in_a_worker is MemoryKind.PINNED and _device_type(storage) == "cuda"
         return "cuda view" if is_cuda_view else "storage", self._reference(span, storage), dtype
 
     def _reference(self, span: Span, owner: object) -> Any:
@@ -433,10 +458,10 @@ class _LayoutPickler(CodePickler):
         if self._regions is None:
             return None
         if not span.size:
-            return span.kind.value, b""
+            return span.kind_in_a_worker.value, b""
         position = locate(span, self._regions)
         if position is None:
-            return span.kind.value, span.read()
+            return span.kind_in_a_worker.value, span.read()
         region, offset = position
         return region, offset, span.size
 
@@ -486,7 +511,7 @@ class Memory(Protocol):
 
 def unpack(blob: Blob, memory: Memory, tensors: list[torch.Tensor] | None = None) -> Any:
     """Rebuild what an Exporter packed, over the worker's copies, and add each tensor in it to `tensors`."""
-    unpickler = _LayoutUnpickler(blob, memory)
+    unpickler = LayoutUnpickler(blob, memory)
     value = unpickler.load()
     if tensors is not None:
         rebuilt: Iterable[Any] = unpickler.memo.copy().values()
@@ -499,7 +524,7 @@ def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-class _LayoutUnpickler(pickle.Unpickler):
+class LayoutUnpickler(pickle.Unpickler):
     """This unpickler puts the tensors and arrays of a `_LayoutPickler` over a worker's memory."""
 
     def __init__(self, blob: Blob, memory: Memory) -> None:

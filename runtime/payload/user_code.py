@@ -35,6 +35,7 @@ _MOST_OBJECTS = 50_000  # that one walk of references visits
 _Reference = tuple[str, object]  # a step of a path, such as ".lock" or "[0]", and the value that it leads to
 
 _noted_imports: set[str] = set()  # the modules that any pickled function of the user's imports in its body
+recorded_modules: set[str] = set()  # those that were the user's own in the program that made a loaded recording
 
 
 # Which modules are the user's own.
@@ -42,7 +43,7 @@ _noted_imports: set[str] = set()  # the modules that any pickled function of the
 
 def is_local(module_name: str | None) -> bool:
     """Return whether a module has to travel: it is the user's own, or a worker could not import it by its name."""
-    if module_name == "__main__":
+    if module_name == "__main__" or module_name in recorded_modules:
         return True
     if module_name is None or not is_local_name(module_name):
         return False
@@ -126,7 +127,12 @@ def note_imports(code: types.CodeType, package: str | None) -> None:
 
 def pack_noted() -> Blob:
     """Return the sources of all modules noted so far. Like `sys.modules`, they are kept for the whole process."""
-    return Blob(pickle.dumps(_sources(sorted(_noted_imports))))
+    return Blob(pickle.dumps(noted_sources()))
+
+
+def noted_sources() -> dict[str, Source]:
+    """Return the user's own modules that any pickled function imports in its body, by name."""
+    return _sources(sorted(_noted_imports))
 
 
 def imported_hashes(code: types.CodeType, package: str | None) -> dict[str, str]:

@@ -88,8 +88,9 @@ def ptxas_options() -> str | None:
     return options
 
 
-def adopt_ptxas_options() -> None:
-    """Have Triton read PTXAS_OPTIONS again, in a worker that has imported it before its client was known."""
+def reread_compiler_settings() -> None:
+    """Have Triton read the variables again that it has read on import, such as PTXAS_OPTIONS."""
+    knobs.refresh_knobs()
     defaults = list(CUDAOptions.__init__.__defaults__)
     defaults[_PTXAS_OPTIONS_INDEX] = env.ptxas_options()
     CUDAOptions.__init__.__defaults__ = tuple(defaults)

@@ -13,7 +13,7 @@ import types
 from collections import defaultdict
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import triton.language as tl
@@ -75,11 +75,25 @@ class KernelSnapshot:
     options: dict[str, Any]
     pre_run_hooks: list[Any]
     hash: str | None
+    location: tuple[str, int] = ("", 1)  # the file and the first line, as in `code`
 
     @property
     def identity(self) -> tuple[object, ...]:
         """Return the parts that count in a fingerprint."""
         return self.source, self.scope, self.closure, self.defaults, self.keyword_defaults, self.options
+
+    def for_this_python(self) -> "KernelSnapshot":
+        """Return the snapshot with its code compiled from its source, for a Python that cannot read `code`."""
+        # The function around the kernel makes the names of its closure free variables again.
+        module = ast.parse(f"def outer({', '.join(self.closure)}): pass")
+        (outer,) = module.body
+        assert isinstance(outer, ast.FunctionDef)
+        outer.body = ast.parse(self.source).body
+        file, first_line = self.location
+        code = compile(module, file, "exec", dont_inherit=True)
+        for _ in ("outer", "the kernel"):
+            code = [each for each in code.co_consts if isinstance(each, types.CodeType)][-1]
+        return replace(self, code=marshal.dumps(code.replace(co_firstlineno=first_line)))
 
 
 def snapshot_of(kernel: Any) -> KernelSnapshot | None:
@@ -88,7 +102,7 @@ def snapshot_of(kernel: Any) -> KernelSnapshot | None:
         return None
     fn = kernel.fn
     if is_interpreted(kernel):
-        lines = inspect.getsourcelines(fn)[0]
+        lines = getattr(kernel, "raw_src", None) or inspect.getsourcelines(fn)[0]
         source = _without_decorators(lines)
     else:
         lines = kernel.raw_src
@@ -107,6 +121,7 @@ def snapshot_of(kernel: Any) -> KernelSnapshot | None:
         options=_jit_options(kernel),
         pre_run_hooks=getattr(kernel, "pre_run_hooks", []),
         hash=_current_hash(kernel),
+        location=(fn.__code__.co_filename, fn.__code__.co_firstlineno),
     )
 
 
@@ -252,6 +267,7 @@ def _restore_kernel(kernel: Any, snapshot: KernelSnapshot) -> None:
         if is_interpreted(kernel):
             kernel.__init__(fn, **snapshot.options)
             kernel.rewrite()
+            kernel.raw_src = snapshot.lines  # for another snapshot, since the file may be gone
         else:
             base = JITFunction if isinstance(kernel, JITFunction) else ConstexprFunction
             base.__init__(kernel, fn, **snapshot.options)

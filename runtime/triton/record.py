@@ -18,12 +18,14 @@ from triton.runtime.cache import get_cache_manager
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from tunepool.protocol.types import Target
+from tunepool.runtime.host import env
 from tunepool.runtime.payload.arguments import StandIns, like
 from tunepool.runtime.torch_modes import without_traces
 from tunepool.runtime.triton.compile import (
     Binary,
     NamedGpu,
     Specialization,
+    StagesHook,
     current_stages_hook,
     gpu_target,
     load_binary,
@@ -48,11 +50,12 @@ class NeverLaunched(RuntimeError):
 class Recorder:
     """A recorder records launches of one kernel for one kind of GPU. It changes no object that others can see."""
 
-    def __init__(self, wrapped: Any, target: Target | None) -> None:
+    def __init__(self, wrapped: Any, target: Target | None, stages_hook: StagesHook | None = None) -> None:
+        """Record for this target, or with None for the interpreter. The hook is by default that of this process."""
         self._kernel = innermost_kernel(wrapped)
         self._wrappers = self._copy_wrappers(wrapped)
-        self._jit = None if target is None else _DryRunJit(self._kernel, target)
-        self._stand_ins = StandIns()
+        self._jit = None if target is None else _DryRunJit(self._kernel, target, stages_hook or current_stages_hook())
+        self._stand_ins = StandIns(saves_memory=env.frozen())
 
     def _copy_wrappers(self, wrapped: Any) -> Any:
         if wrapped is self._kernel:
@@ -149,13 +152,13 @@ def _bind_arguments(kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 class _DryRunJit:
     """This runs Triton's own `JITFunction.run` on a copy of the kernel, so that its choices are Triton's."""
 
-    def __init__(self, kernel: Any, target: Target) -> None:
+    def __init__(self, kernel: Any, target: Target, stages_hook: StagesHook | None) -> None:
         assert not is_interpreted(kernel)
         kernel.cache_key  # noqa: B018 - fills in the globals that `run` checks for changes
         backend = make_backend(gpu_target(target))
         binder = create_function_from_signature(kernel.signature, kernel.params, backend)
         self._target = target
-        self._stages_hook = current_stages_hook()
+        self._stages_hook = stages_hook
         self._copy = copy.copy(kernel)
         self._copy.pre_run_hooks = []
         self._copy.device_caches = defaultdict(lambda: ({}, {}, gpu_target(target), backend, binder))

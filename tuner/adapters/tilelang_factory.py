@@ -20,8 +20,7 @@ from tilelang.autotuner.tuner import AutoTuneImpl
 from tilelang.jit import JITImpl
 from tilelang.language.eager.builder import Macro, macro
 
-from tunepool.protocol.types import Blob
-from tunepool.runtime.payload.code import CodePickler
+from tunepool.runtime.payload.code import CodePickler, Pickled
 from tunepool.runtime.payload.user_code import is_local
 
 _JIT_OPTIONS = ("out_idx", "target", "target_host", "execution_backend", "pass_configs", "compile_flags")
@@ -95,7 +94,7 @@ def _meta_tensors(parameters: Mapping[str, object], args: object) -> dict[str, o
 class _FunctionCollector(CodePickler):
     """This pickler collects the user's functions that travel with a value."""
 
-    def _attempt(self, value: object) -> Blob:
+    def _attempt(self, value: object) -> Pickled:
         self.functions: list[types.FunctionType] = []
         return super()._attempt(value)
 

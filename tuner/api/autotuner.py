@@ -5,6 +5,7 @@ The search is imported when one is first needed, since this file may be loaded w
 
 import functools
 import os
+import sys
 import threading
 import time
 import weakref
@@ -32,12 +33,15 @@ from tunepool.search import fallback
 from tunepool.workloads import base
 
 if TYPE_CHECKING:
+    from tunepool.options import Options
     from tunepool.search.crashes import CrashRecorder
     from tunepool.search.search import Search
+    from tunepool.workloads.triton import TritonWorkload
 
 _TRITON_TIMES_A_LONE_CONFIG = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 8)
 _MOST_PRIOR_WINNERS = 64
 _MANY_KEY_VALUES = 10
+_UNKNOWN_TIMING = [sys.float_info.max] * len(FAILED_TIMING)  # it beats only a failure, should a subclass compare them
 
 Timings = dict[Config, Any]  # as in `Autotuner.configs_timings`, where the least wins
 
@@ -152,6 +156,8 @@ def bench(tuner: Autotuner, /, *args: Any, config: Config, **kwargs: Any) -> Any
             call = _call_keyed_by_its_launch(tuner, args, kwargs)
         except Exception as error:
             fallback.raise_unless_recoverable(error, _expected_errors(tuner))
+            if env.frozen():
+                raise
             fallback.announce_once(tuner, tuner.base_fn.__name__, fallback.describe(error))
         else:
             return _timing_of(config, call, state.loop)
@@ -164,7 +170,7 @@ def settings_of(tuner: Autotuner) -> KernelSettings:
     if settings is None:
         settings = KernelSettings(vars(tuner).get("tunepool_options"), vars(tuner).get("tunepool_buckets", {}))
         if options_of_install or env.settings_file() is not None:
-            settings = with_overrides(settings, tuner)
+            settings = with_overrides(settings, tuner.base_fn, tuner.arg_names, tuner.keys)
         settings_by_tuner[id(tuner)] = settings
         weakref.finalize(tuner, settings_by_tuner.pop, id(tuner), None)
     return settings
@@ -221,11 +227,9 @@ def _choose_once(call: _Call) -> _Answer | None:
         if len(configs) == 1 and not _TRITON_TIMES_A_LONE_CONFIG:
             tuner.cache[call.key] = configs[0]
             return None
-        _warn_of_many_key_values(call, state)
         began = time.monotonic()
         with _showing_arguments(call), outside_torch_modes():
-            has_own_bench = getattr(tuner._bench, "__func__", None) is not bench
-            answer = _ask_subclass(call, configs, state) if has_own_bench else _search(call, configs)
+            answer = _answer_to(call, configs, state)
             tuner.bench_time = time.monotonic() - began
             tuner.configs_timings = answer.timings
             pre_hook = _pre_hook_of(tuner)
@@ -234,6 +238,19 @@ def _choose_once(call: _Call) -> _Answer | None:
         tuner.cache[call.key] = answer.winner
     _tell_tritons_listeners(call, answer)
     return answer
+
+
+def _answer_to(call: _Call, configs: list[Config], state: _State) -> _Answer:
+    """Return the answer for a new key: from a table or a frozen process, or else from a search."""
+    has_own_bench = getattr(call.tuner._bench, "__func__", None) is not bench
+    if has_own_bench and env.frozen():  # such a subclass's searches are stored under the keys that `bench` makes
+        answer = _without_a_search(_call_keyed_by_its_launch(call.tuner, call.args, call.kwargs), configs)
+    else:
+        answer = _without_a_search(call, configs)
+    if answer is not None:
+        return answer
+    _warn_of_many_key_values(call, state)
+    return _ask_subclass(call, configs, state) if has_own_bench else _search(call, configs)
 
 
 def _search(call: _Call, configs: list[Config]) -> _Answer:
@@ -262,9 +279,15 @@ def _search(call: _Call, configs: list[Config]) -> _Answer:
 
 
 def _new_search(call: _Call, configs: list[Config], prior_winners: list[Config]) -> "Search":
-    from tunepool.options import DEFAULT_OPTIONS, Timing
     from tunepool.search.search import Search
     from tunepool.strategies.space import Listed
+
+    workload, options = _workload_and_options(call, configs)
+    return Search(workload, Listed(configs), options, prior_winners=prior_winners)
+
+
+def _workload_and_options(call: _Call, configs: list[Config]) -> tuple["TritonWorkload", "Options"]:
+    from tunepool.options import DEFAULT_OPTIONS
     from tunepool.workloads.autotuner_call import AutotunerCall
     from tunepool.workloads.kernel import DECORATOR
     from tunepool.workloads.triton import TritonWorkload
@@ -281,13 +304,33 @@ def _new_search(call: _Call, configs: list[Config], prior_winners: list[Config])
         expected_errors=_expected_errors(tuner),
         launch_hash=call.launch_hash,
     )
-    user_timer = convention.user_timer
-    # The user's own timer overrules `timer` and `race`, which `install` or a settings file may set for many kernels.
-    timing = options.timing if user_timer is None else Timing(user_timer=user_timer)
+    timing = options.timing_with(convention.user_timer)
     workload = TritonWorkload(
         fn=tuner.fn, convention=convention, key=call.key, origin=DECORATOR, check=options.check, timing=timing
     )
-    return Search(workload, Listed(configs), options, prior_winners=prior_winners)
+    return workload, options
+
+
+def _without_a_search(call: _Call, configs: list[Config]) -> _Answer | None:
+    """Return the answer of a frozen process, or else that of a table which has this key. Otherwise return None."""
+    if not env.frozen() and (env.table() is None or env.force()):
+        return None
+    from tunepool.recordings.choosing import choice_for
+
+    try:
+        workload, options = _workload_and_options(call, configs)
+        choice = choice_for(workload, configs, options, settings_of(call.tuner).buckets)
+    except Exception as error:
+        fallback.raise_unless_recoverable(error, ())
+        cause = str(error) if isinstance(error, base.CannotIsolate) else fallback.describe(error)
+        remedy = "its first config is used, unchecked" if env.frozen() else "the table is not used"
+        logger.warning("%s: %s: %s", call.name, remedy, cause)
+        return _Answer(configs, configs[0], {configs[0]: _UNKNOWN_TIMING.copy()}, True) if env.frozen() else None
+    if choice is None:
+        return None
+    winner = configs[choice.position]
+    timing = _UNKNOWN_TIMING.copy() if choice.time_us is None else [choice.time_us / 1000] * len(FAILED_TIMING)
+    return _Answer(configs, winner, {winner: timing}, True, choice.crashes, choice.input_signature)
 
 
 def _run_search(search: "Search", configs: list[Config], is_nested: bool) -> _Answer:
@@ -477,7 +520,8 @@ def _timing_of(config: Config, call: _Call, loop: _BenchLoop) -> Any:
         configs = _likely_configs(call) if loop.configs is None else loop.configs
         is_listed = config in configs
         try:
-            loop.answer = _search(call, configs if is_listed else [config])
+            configs = configs if is_listed else [config]
+            loop.answer = _without_a_search(call, configs) or _search(call, configs)
         except Exception as error:
             if not is_listed and isinstance(error, NoValidConfig):
                 logger.warning("%s", error)

@@ -6,7 +6,7 @@
 import atexit
 import functools
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -74,9 +74,8 @@ def tables() -> list[Table]:
     return _read_once(path)
 
 
-def with_overrides(own: KernelSettings, tuner: Any) -> KernelSettings:
+def with_overrides(own: KernelSettings, function: Any, arg_names: Sequence[str], key: Sequence[str]) -> KernelSettings:
     """Return an autotuner's own settings with those of `install` and of the settings file laid over them."""
-    function = tuner.base_fn
     layers = list(options_of_install) if own.options is None else []
     layers += [table.overrides for table in tables() if table.matches(function.__module__, function.__name__)]
     if layers or tables():
@@ -85,7 +84,7 @@ def with_overrides(own: KernelSettings, tuner: Any) -> KernelSettings:
     if not layers:
         return own
     try:
-        return _apply(layers, own, tuner)
+        return _apply(layers, own, arg_names, key)
     except BadValue:
         raise
     except (TypeError, ValueError) as error:
@@ -93,7 +92,9 @@ def with_overrides(own: KernelSettings, tuner: Any) -> KernelSettings:
         raise BadValue(f"the settings of {function.__name__}, from {origins}: {error}") from None
 
 
-def _apply(layers: list["Overrides"], own: KernelSettings, tuner: Any) -> KernelSettings:
+def _apply(
+    layers: list["Overrides"], own: KernelSettings, arg_names: Sequence[str], key: Sequence[str]
+) -> KernelSettings:
     from tunepool.options import DEFAULT_OPTIONS
 
     options = own.options or DEFAULT_OPTIONS
@@ -101,9 +102,9 @@ def _apply(layers: list["Overrides"], own: KernelSettings, tuner: Any) -> Kernel
     skip = False
     policy: dict[str, Any] = {}
     for layer in layers:
-        options = layer.apply_to(options, tuner.arg_names)
+        options = layer.apply_to(options, arg_names)
         policy |= layer.policy_fields()
-        buckets |= layer.buckets_for(tuner.keys)
+        buckets |= layer.buckets_for(key)
         skip = layer.skips(skip)
     options = replace(options, policy=replace(options.policy, **policy))
     return KernelSettings(options, {} if skip else buckets, skip)

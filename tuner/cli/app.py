@@ -11,12 +11,13 @@ from tunepool.cli.report import report
 from tunepool.cli.results import results
 from tunepool.cli.run import run
 from tunepool.cli.status import status
+from tunepool.cli.tune import tune
 from tunepool.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command(context_settings={"allow_interspersed_args": False})(run)
-for command in (serve, worker, status, cancel, keygen, report):
+for command in (tune, serve, worker, status, cancel, keygen, report):
     app.command()(command)
 app.add_typer(results, name="results")
 

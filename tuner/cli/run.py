@@ -32,6 +32,11 @@ _DEFAULT_ATTEMPTS = 10
 _STOP_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _AWAITED_SIGNALS = {*_STOP_SIGNALS, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM, signal.SIGCHLD}
 
+SettingsOption = Annotated[
+    Path | None,
+    typer.Option("--settings", metavar="FILE", help="Read options for kernels, by name, from this TOML file."),
+]
+
 
 def run(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
@@ -47,9 +52,22 @@ def run(
             metavar="N", min=1, help=f"Launch the command at most N times. The default is {_DEFAULT_ATTEMPTS}."
         ),
     ] = None,
-    settings_file: Annotated[
+    settings_file: SettingsOption = None,
+    frozen: Annotated[
+        bool, typer.Option("--frozen", help="Never search. A key without a result gets the nearest key's winner.")
+    ] = False,
+    record: Annotated[
         Path | None,
-        typer.Option("--settings", metavar="FILE", help="Read options for kernels, by name, from this TOML file."),
+        typer.Option(metavar="DIR", help="Never search, and save each launch without a result for `tunepool tune`."),
+    ] = None,
+    record_limit: Annotated[
+        int | None,
+        typer.Option(
+            metavar="MIB", min=1, help=f"Let the recording hold this much. The default is {env.DEFAULT_RECORDING_MIB}."
+        ),
+    ] = None,
+    table_file: Annotated[
+        Path | None, typer.Option("--table", metavar="FILE", help="Use the picks of this table in place of searches.")
     ] = None,
 ) -> None:
     """Run a command so that Triton's autotuners search through tunepool, in it and in every Python that it starts."""
@@ -57,11 +75,14 @@ def run(
         fail("--max-attempts needs --checkpoint-dir: without that, nothing is launched again", USAGE_ERROR)
     environment = env.with_python_path(Path(__file__).absolute().with_name("boot"))
     environment |= env.for_job(uuid.uuid4().hex)
-    settings = settings_file or env.settings_file()
-    if settings:
-        settings_path = Path(settings).expanduser().absolute()
-        _check_settings(settings_path)
-        environment[env.SETTINGS_FILE] = str(settings_path)
+    environment |= settings_variables(settings_file)
+    try:
+        environment |= _table_variables(table_file or env.table())
+        environment |= _recording_variables(record or env.recording(), record_limit)
+    except BadValue as error:
+        fail(str(error), USAGE_ERROR)
+    if frozen:
+        environment[env.FROZEN] = "1"
     try:
         if checkpoint_dir is None:
             _exec(command, environment)
@@ -74,14 +95,45 @@ def run(
         fail(f"cannot run {command[0]!r}: {getattr(error, 'strerror', error)}", status)
 
 
-def _check_settings(path: Path) -> None:
-    """Exit with a usage error if the settings file is invalid."""
-    from tunepool.api.settings import read_tables  # Only a command with settings should wait for this import.
+# Each of these three checks its file before the command does any work, and imports only what it needs.
 
+
+def settings_variables(given: Path | None) -> dict[str, str]:
+    """Return the variable that names the settings file, if there is one. Exit if the file is invalid."""
+    name = given or env.settings_file()
+    if not name:
+        return {}
+    from tunepool.api.settings import read_tables
+
+    path = Path(name).expanduser().absolute()
     try:
         read_tables(path)
     except BadValue as error:
         fail(str(error), USAGE_ERROR)
+    return {env.SETTINGS_FILE: str(path)}
+
+
+def _table_variables(file: Path | None) -> dict[str, str]:
+    if file is None:
+        return {}
+    from tunepool.tables import table
+
+    path = file.expanduser().absolute()
+    table.read(path)
+    return {env.TABLE: str(path)}
+
+
+def _recording_variables(folder: Path | None, limit_mib: int | None) -> dict[str, str]:
+    if folder is None:
+        if limit_mib is not None:
+            raise BadValue("--record-limit needs --record")
+        return {}
+    from tunepool.recordings.folder import Recording
+
+    path = folder.expanduser().absolute()
+    variables = {env.RECORDING: str(path), env.RECORDING_LIMIT: str(limit_mib or env.recording_limit() >> 20)}
+    Recording(path).create()
+    return variables
 
 
 def _exec(command: list[str], environment: Mapping[str, str]) -> NoReturn:

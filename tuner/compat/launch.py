@@ -13,15 +13,17 @@ import torch
 from triton.runtime import Autotuner
 
 from tunepool.log import logger
-from tunepool.options import RANDOM, Options, SearchPolicy, Timing
+from tunepool.options import DEFAULT_OPTIONS, RANDOM, Options, SearchPolicy, Timing
 from tunepool.pool.pool import also_in_daemon, current_home
 from tunepool.runtime.check import DEFAULT_CHECK, Check
+from tunepool.runtime.host import env
 from tunepool.runtime.host.processes import cached_attribute
 from tunepool.runtime.payload.arguments import leaves_of
 from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.torch_modes import outside_torch_modes
 from tunepool.runtime.triton.kernels import innermost_kernel
 from tunepool.runtime.validation import check_seconds, plain_number
+from tunepool.search.crashes import CrashRecorder
 from tunepool.search.sampled import MOST_READ
 from tunepool.search.search import Search
 from tunepool.store.clearing import forget_problems
@@ -134,6 +136,11 @@ def autotune_launch(
             grid, launched = _launch(workload, spec, choice)
             return TunedResult(choice.config, grid, launched, list(choice.record), True, key)
         workload = replace(workload, key=key, origin=_origin(workload, key))
+        if env.frozen():
+            choice, crashes, position = _frozen_choice(workload, spec, configs.as_space())
+            choices[place] = choice
+            grid, launched = _launch(workload, spec, choice, crashes, position)
+            return TunedResult(choice.config, grid, launched, list(choice.record), True, key)
         policy = SearchPolicy(RANDOM, max_trials=max_iter, seed=None if seed is None else int(seed))
         options = Options(
             policy=policy, keeps_sample=True, compile_timeout=compiler_time_limit_sec, force=force_retune, check=check
@@ -145,7 +152,7 @@ def autotune_launch(
         record = tuple((config, median) for config, median in medians if median < math.inf)
         winner = result.best.config
         choice = choices[place] = _Choice(workload.origin, winner, record, result.kernel, spec.hints(winner))
-        grid, launched = _launch(workload, spec, choice, search, result.best.position)
+        grid, launched = _launch(workload, spec, choice, search.crashes, result.best.position)
         return TunedResult(winner, grid, launched, list(record), result.cache_hit, key)
 
 
@@ -187,8 +194,22 @@ def on_stream(stream: Any) -> AbstractContextManager[object]:
     return torch.cuda.stream(torch.cuda.ExternalStream(handle) if handle else torch.cuda.default_stream())
 
 
+def _frozen_choice(
+    workload: KernelWorkload, spec: LaunchSpec, space: Listed
+) -> tuple[_Choice, CrashRecorder | None, int]:
+    """Return the choice of a frozen process, with what watches its first launch, and its config's position."""
+    from tunepool.recordings.choosing import choice_for
+
+    with outside_torch_modes():
+        found = choice_for(workload, list(space), DEFAULT_OPTIONS, buckets={})
+    assert found is not None
+    config = space.at(found.position)
+    record = () if found.time_us is None else ((config, found.time_us / 1000),)
+    return _Choice(workload.origin, config, record, found.kernel, spec.hints(config)), found.crashes, found.position
+
+
 def _launch(
-    workload: KernelWorkload, spec: LaunchSpec, choice: _Choice, search: Search | None = None, position: int = 0
+    workload: KernelWorkload, spec: LaunchSpec, choice: _Choice, crashes: CrashRecorder | None = None, position: int = 0
 ) -> tuple[Any, Any]:
     """Launch the chosen config, and return its grid and kernel. A launch that follows its search is watched."""
     hints = spec.hints(choice.config)
@@ -198,8 +219,7 @@ def _launch(
     grid = spec.grid(choice.config)
     args = spec.real_args(workload, choice.config)
     watch: AbstractContextManager[None] = nullcontext()
-    if search is not None and search.crashes is not None:
-        crashes = search.crashes
+    if crashes is not None:
         crashes.some_config_has_run &= spec.launch_args_fn is None  # else the trials have run on other inputs
         signature = signature_of(workload, args) if crashes.may_blame_inputs(position) else ""
         watch = crashes.watching(position, signature)

@@ -43,7 +43,8 @@ class Pool:
         else:
             self._provider = RayProvider(ray_request(ray_address, devices), self._home)
         try:
-            self._provider.start()
+            if not env.frozen():
+                self._provider.start()
         except BaseException:  # Ctrl-C too: nobody could close it, and it would keep its devices
             self.close()
             raise
@@ -106,8 +107,10 @@ def connect(
     return pool
 
 
-def current_home() -> Path:
-    """Return the folder of the store that a search uses if it names no pool."""
+def current_home(pool: Pool | None = None) -> Path:
+    """Return the folder of the store that a search uses in this pool, or else in the default one."""
+    if pool is not None:
+        return pool._home
     return _entered[-1]._home if _entered else env.home()
 
 

@@ -1,11 +1,13 @@
 """The cases of a sweep run side by side, each with a search and a thread of its own."""
 
+import functools
 import queue
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from typing import TypeVar
 
 from tunepool.log import Progress, log_failures, logger
 from tunepool.options import Options
@@ -21,6 +23,7 @@ from tunepool.strategies.space import Space
 from tunepool.workloads.callable import CallableWorkload
 
 _JOIN_SECONDS = 2.0
+_Ending = TypeVar("_Ending")
 
 
 def run_sweep(workloads: Sequence[CallableWorkload], space: Space, options: Options) -> list[Result]:
@@ -39,32 +42,35 @@ def run_sweep(workloads: Sequence[CallableWorkload], space: Space, options: Opti
         # The stored cases come first, so that the strategy begins with their winners.
         stored = [search.look_up() for search in searches]
         results = {index: result for index, result in enumerate(stored) if result is not None}
-        results |= _run_on_threads({index: each for index, each in enumerate(searches) if index not in results}, sweep)
+        open_searches = {index: search for index, search in enumerate(searches) if index not in results}
+        for search in open_searches.values():
+            search.check_configs_can_be_pickled()
+        tasks = {index: functools.partial(_result_of, search) for index, search in open_searches.items()}
+        results |= run_on_threads(tasks, sweep.cancelled)
     in_order = [results[index] for index in range(len(searches))]
     _log_failures_once(name, in_order)
     return in_order
 
 
-def _run_on_threads(searches: dict[int, Search], sweep: Sweep) -> dict[int, Result]:
+def run_on_threads(searches: Mapping[int, Callable[[], _Ending]], cancelled: threading.Event) -> dict[int, _Ending]:
+    """Call these functions side by side. If one raises, set `cancelled`, which ends the others, and raise that."""
     waiting = queue.SimpleQueue[int | None]()
-    endings = queue.SimpleQueue[tuple[int, Result | BaseException]]()
+    endings = queue.SimpleQueue[tuple[int, _Ending | BaseException]]()
 
     def work() -> None:
         for index in iter(waiting.get, None):
-            if sweep.cancelled.is_set():
+            if cancelled.is_set():
                 return
             try:
-                endings.put((index, _result_of(searches[index])))
+                endings.put((index, searches[index]()))
             except BaseException as error:
                 endings.put((index, error))
 
-    for search in searches.values():
-        search.check_configs_can_be_pickled()
     # These are not an executor's threads: one that waits for another process's lock must not keep this process alive.
     threads = [threading.Thread(target=work, daemon=True) for _ in range(min(len(searches), CASES_AT_ONCE))]
     for index in (*searches, *[None] * len(threads)):
         waiting.put(index)
-    results: dict[int, Result] = {}
+    results: dict[int, _Ending] = {}
     try:
         for thread in threads:
             thread.start()
@@ -78,7 +84,7 @@ def _run_on_threads(searches: dict[int, Search], sweep: Sweep) -> dict[int, Resu
                 raise ending
             results[index] = ending
     finally:
-        sweep.cancelled.set()
+        cancelled.set()
         give_up_at = time.monotonic() + _JOIN_SECONDS
         for thread in filter(threading.Thread.is_alive, threads):
             thread.join(max(0, give_up_at - time.monotonic()))

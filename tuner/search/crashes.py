@@ -17,7 +17,7 @@ from tunepool.runtime.backends import cuda_driver
 from tunepool.runtime.host import env
 from tunepool.runtime.host.processes import FAULT_SIGNALS, describe_exit
 from tunepool.store import journal
-from tunepool.store.records import Change, EraseRecord, LaunchScope, Record, SaveRecord
+from tunepool.store.records import Change, EraseRecord, LaunchScope, Record, SaveRecord, StoredResults
 from tunepool.store.store import ProblemStore
 from tunepool.workloads.base import PreparedWorkload, TrialId
 
@@ -43,8 +43,9 @@ class CrashRecorder:
 
     def review(self, prepared: PreparedWorkload) -> None:
         """Give one more try to each config that faulted on unproven inputs, if the inputs have changed since."""
-        records = self.store.load().records
-        self._retried = {trial for trial, launch in records if launch == LaunchScope.RETRIED}
+        stored = self.store.load()
+        records = stored.records
+        self.note_second_tries(stored)
         signatures = {
             trial: record.check
             for (trial, launch), record in records.items()
@@ -61,6 +62,10 @@ class CrashRecorder:
             faulted_on = signatures.get(trial_id.trial_hash)
             if faulted_on is not None and faulted_on != prepared.input_signature(position):
                 self._allow_a_second_try(trial_id)
+
+    def note_second_tries(self, stored: StoredResults) -> None:
+        """Note which configs have had their second try, so that their next fault is final."""
+        self._retried = {trial for trial, launch in stored.records if launch == LaunchScope.RETRIED}
 
     def may_blame_inputs(self, position: int) -> bool:
         """Return whether a fault of that config might be the inputs' doing, so that it could get a second try."""

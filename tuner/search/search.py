@@ -14,6 +14,7 @@ from tunepool.log import Progress, log_failures, logger
 from tunepool.options import Options
 from tunepool.pool.base import PoolHandle
 from tunepool.pool.pool import handle_for
+from tunepool.protocol.errors import BadState
 from tunepool.protocol.messages import SearchDone
 from tunepool.protocol.types import Blob, Outcome
 from tunepool.results import NoValidConfig, Result, label, no_valid_config
@@ -106,6 +107,7 @@ class Search:
 
     def fall_back(self, reason: FallbackReason) -> Result:
         """Tune in this process, and warn that the search is neither protected nor checked."""
+        self._refuse_if_frozen()
         self.fallback_reason = reason
         if reason.error_if_wrong is not None:
             return self._try_falling_back(reason.cause, reason.error_if_wrong)
@@ -152,6 +154,7 @@ class Search:
 
         Call `look_up` first.
         """
+        self._refuse_if_frozen()
         if self.workload.fallback is Fallback.NEVER:
             self.check_configs_can_be_pickled()
         # This waits for the GPU, whose work may be waiting for another rank. So it must come before the lock.
@@ -276,6 +279,10 @@ class Search:
         if difference:
             self.prepared.on_stale_binary(difference)
         return result
+
+    def _refuse_if_frozen(self) -> None:
+        if env.frozen():
+            raise BadState(f"{self.workload.title} has no stored result, and this process is frozen: it never searches")
 
     def _read_store(self) -> tuple[StoredResults, bool]:
         """Return what is stored, and whether another process has finished this search since the last look.

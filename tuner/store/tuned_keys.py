@@ -3,7 +3,7 @@
 A frozen program and the exports choose configs from these, without running a search's logic.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,21 +19,27 @@ _REFUSALS = (Status.TOO_LARGE, Status.COMPILE_ERROR)
 
 
 @dataclass(frozen=True)
-class TunedKey:
-    """A TunedKey has the winners and the failures of one kernel, key and GPU model."""
+class Verdicts:
+    """Verdicts are the configs that have won and failed on one problem."""
 
-    problem: Problem
-    key: dict[str, Any]  # by argument, as in the launch that was tuned
-    autotuner: AutotunerDescription
     winners: list[ConfigValues]  # the latest first, and without those that have failed since
     failures: list[tuple[ConfigValues, Outcome]]  # those that were the configs' own doing
     time_us: float | None  # of the first of the winners
-    used_at: float = 0
 
     @property
     def bad(self) -> list[ConfigValues]:
         """Return the configs that were wrong, crashed or hung here, and so must not be guessed for other keys."""
         return [config for config, outcome in self.failures if outcome.status not in _REFUSALS]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TunedKey(Verdicts):
+    """A TunedKey has the verdicts of one kernel, key and GPU model."""
+
+    problem: Problem
+    key: dict[str, Any]  # by argument, as in the launch that was tuned
+    autotuner: AutotunerDescription
+    used_at: float = 0
 
 
 def tuned_keys(store: Store, problems: Iterable[Problem]) -> list[TunedKey]:
@@ -49,30 +55,29 @@ def tuned_keys(store: Store, problems: Iterable[Problem]) -> list[TunedKey]:
 
 
 def tuned_key(problem: Problem, description: Description, stored: StoredResults, used_at: float = 0) -> TunedKey:
-    """Return what is stored about one of an autotuner's problems. Trials that are not described are left out."""
+    """Return what is stored about one of an autotuner's problems."""
     assert description.autotuner is not None
-    configs = description.configs
-    verdicts = {repr(configs[trial]): (configs[trial], outcome) for trial, outcome in _verdicts(stored, configs)}
-    failures = [(config, outcome) for config, outcome in verdicts.values() if outcome.status is not Status.OK]
-    winners = []
-    times = []
-    for trial in reversed(stored.winners.values()):
-        config, outcome = verdicts.get(repr(configs.get(trial)), (None, GIVEN_UP))
-        if config is not None and outcome.status is Status.OK and config not in winners:
-            winners.append(config)
-            times.append(outcome.time_us)
-    return TunedKey(
-        problem, description.key, description.autotuner, winners, failures, next(iter(times), None), used_at
-    )
+    verdicts = vars(verdicts_on(description.configs, stored))
+    return TunedKey(**verdicts, problem=problem, key=description.key, autotuner=description.autotuner, used_at=used_at)
 
 
-def _verdicts(stored: StoredResults, configs: dict[str, ConfigValues]) -> list[tuple[str, Outcome]]:
-    """Return the outcomes that say something about these trials' configs. A later one overrules an earlier one."""
-    records = sorted(stored.records.values(), key=lambda record: record.launch == LaunchScope.IN_CALLER)
-    verdicts = [
-        (record.trial, record.outcome)
-        for record in records
-        if record.outcome.status is Status.OK or record.outcome.status.is_config_fault
-    ]
-    verdicts += [(trial, GIVEN_UP) for trial in stored.in_flight if stored.gave_up_on(trial)]
-    return [(trial, outcome) for trial, outcome in verdicts if trial in configs]
+def verdicts_on(configs: Mapping[str, Any], stored: StoredResults) -> Verdicts:
+    """Return the verdicts on the configs of these trials. A config has a trial for each of its specializations."""
+    latest = {
+        repr(configs[trial]): (configs[trial], outcome) for trial, outcome in _outcomes(stored) if trial in configs
+    }
+    failures = [(config, outcome) for config, outcome in latest.values() if outcome.status is not Status.OK]
+    sound = {name: outcome for name, (_, outcome) in latest.items() if outcome.status is Status.OK}
+    won = [configs[trial] for trial in reversed(stored.winners.values()) if trial in configs]
+    winners = list({repr(config): config for config in won if repr(config) in sound}.values())
+    return Verdicts(winners, failures, sound[repr(winners[0])].time_us if winners else None)
+
+
+def _outcomes(stored: StoredResults) -> Iterator[tuple[str, Outcome]]:
+    """Yield the outcomes that say something about a config, by trial. A later one overrules an earlier one."""
+    for record in sorted(stored.records.values(), key=lambda record: record.launch == LaunchScope.IN_CALLER):
+        status = record.outcome.status
+        # A config that waits for its second try in a worker has faulted in a caller.
+        if status is Status.OK or status.is_config_fault or record.launch == LaunchScope.RETRIED:
+            yield record.trial, record.outcome
+    yield from ((trial, GIVEN_UP) for trial in stored.in_flight if stored.gave_up_on(trial))

@@ -20,7 +20,7 @@ from tunepool.runtime.payload.arguments import find_pointer_distance, find_raw_p
 from tunepool.runtime.payload.entries import UserTimer
 from tunepool.runtime.payload.fingerprint import stored_name
 from tunepool.runtime.timers import low_memory_do_bench
-from tunepool.runtime.torch_modes import without_traces
+from tunepool.runtime.torch_modes import is_capturing, without_traces
 from tunepool.runtime.triton.kernels import is_kernel, snapshot_of
 from tunepool.runtime.triton.launch import Hook, HookFailed, Hooks
 from tunepool.runtime.triton.record import Recorder
@@ -76,7 +76,7 @@ class AutotunerCall(CallingConvention):
     @cached_attribute
     def signature(self) -> str:
         """Return a hash of the inputs' sizes and indices, as they were before any hook ran on them."""
-        return input_signature(self.inputs)
+        return "" if is_capturing() else input_signature(self.inputs)
 
     @property
     def user_timer(self) -> UserTimer | None:
@@ -93,9 +93,7 @@ class AutotunerCall(CallingConvention):
         return SearchLaunches(launches, self.inputs, workload.check)
 
     def compile_cost(self, config: Config) -> float:
-        """Return roughly a thread's share of a tile."""
-        sizes = [value for value in config.kwargs.values() if type(value) is int and value > 0]
-        return math.prod(sizes) // int(getattr(config, "num_warps", None) or 1)
+        return tile_per_warp(config)
 
     def owner(self, workload: KernelWorkload) -> object:
         return self.tuner
@@ -187,6 +185,12 @@ class AutotunerWithTimer:
         if is_failed_timing(timing):  # the config has run, and must not pass for one that Triton has skipped
             return [sys.float_info.max] * len(FAILED_TIMING)
         return timing
+
+
+def tile_per_warp(config: Config) -> int:
+    """Return roughly a warp's share of a tile, with which a compile's time grows."""
+    sizes = [value for value in config.kwargs.values() if type(value) is int and value > 0]
+    return math.prod(sizes) // int(getattr(config, "num_warps", None) or 1)
 
 
 def own_do_bench(tuner: Autotuner) -> Callable[..., Any] | None:

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
+from triton.runtime.errors import OutOfResources
 
 from tunepool.pool import local
 from tunepool.protocol.errors import BadState, BadType
@@ -28,6 +29,7 @@ from tunepool.runtime.payload.entries import Program, WorkloadPayload
 from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.payload.tensors import Exporter
 from tunepool.runtime.payload.user_code import names_read_by
+from tunepool.runtime.torch_modes import TorchModes, is_capturing
 from tunepool.runtime.triton.compile import StagesHook
 from tunepool.runtime.triton.launch import HookFailed, Hooks, TimerFailed
 from tunepool.runtime.triton.record import NeverLaunched
@@ -76,13 +78,9 @@ class AutotunerKey:
     launch_hash: str  # a subclass with a loop of its own may have a finer key, so all arguments count; else empty
     classes: tuple[str, ...]  # as in `AutotunerDescription`
 
-    def values_in(self, buckets: Mapping[str, Callable[[Any], object]]) -> dict[str, Any]:
-        """Return the values, with its bucket in place of each that has buckets."""
-        return {name: buckets[name](value) if name in buckets else value for name, value in self.values.items()}
-
     def as_tuple(self, buckets: Mapping[str, Callable[[Any], object]]) -> tuple[Any, ...]:
         """Return the key as the autotuner's cache has it."""
-        values = self.values_in(buckets)
+        values = bucketed(self.values, buckets)
         return (*[values[name] for name in self.names if name in values], *self.dtypes.values())
 
 
@@ -105,23 +103,24 @@ class CallingConvention(abc.ABC):
     def compile_cost(self, config: Any) -> float:
         """Return a rough measure of a config's compile time."""
 
-    @abc.abstractmethod
-    def owner(self, workload: "KernelWorkload") -> object:
-        """Return the object for which the fallback is announced once."""
-
-    @abc.abstractmethod
-    def input_signature(self, workload: "KernelWorkload", config: Any) -> str:
-        """Return a hash of the sizes and indices on which the caller would launch a config."""
-
-    @abc.abstractmethod
-    def timer_in_process(self, workload: "KernelWorkload", configs: Configs) -> AbstractContextManager[InProcessTimer]:
-        """Give a timer that launches in this process."""
-
-    @abc.abstractmethod
-    def raise_if_isolation_failed(
+    def raise_if_isolation_failed(  # noqa: B027
         self, workload: "KernelWorkload", configs: Configs, outcomes: Mapping[int, Outcome], error: NoValidConfig | None
     ) -> None:
         """Raise `CannotIsolate` if this convention knows that the failures came from being in a worker."""
+
+    # Only a convention that falls back needs the rest.
+
+    def owner(self, workload: "KernelWorkload") -> object:
+        """Return the object for which the fallback is announced once."""
+        raise NotImplementedError
+
+    def input_signature(self, workload: "KernelWorkload", config: Any) -> str:
+        """Return a hash of the sizes and indices on which the caller would launch a config."""
+        raise NotImplementedError
+
+    def timer_in_process(self, workload: "KernelWorkload", configs: Configs) -> AbstractContextManager[InProcessTimer]:
+        """Give a timer that launches in this process."""
+        raise NotImplementedError
 
 
 class RecordedKernel(RecordedLaunch):
@@ -129,6 +128,10 @@ class RecordedKernel(RecordedLaunch):
 
     identity: tuple[object, ...]  # what its binary and timing depend on, besides the config's values
     extent: tuple[object, ...]  # its arguments and grid
+
+    def refusal(self) -> Outcome | None:
+        """Compile it in this process, and return why it cannot be launched here, as far as its language can tell."""
+        return None
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -216,17 +219,32 @@ class KernelWorkload(Workload):
 
     def required_model(self) -> str:
         """Return the caller's own model of device, since the caller launches the winner."""
+        device = self.own_device()
+        if is_capturing():
+            raise BadState(f"cannot tune {self.name} while a CUDA graph is captured: call it once before")
+        return device.model
+
+    def own_device(self) -> Device:
+        """Return the device on which this process launches the kernel."""
         if self.is_interpreted:
-            return local.cpu(0).model
+            return local.cpu(0)
         gpu = local.current_gpu()
         if gpu is None:
             raise BadState(
                 f"cannot tune {self.name}: no GPU is visible. To run Triton kernels on the CPU, "
                 "set TRITON_INTERPRET=1 before importing triton"
             )
-        if torch.cuda.is_current_stream_capturing():
-            raise BadState(f"cannot tune {self.name} while a CUDA graph is captured: call it once before")
-        return gpu.model
+        return gpu
+
+    def torch_modes(self) -> TorchModes:
+        """Return the modes under which a worker runs its hooks and its reference."""
+        return TorchModes.current()
+
+    def refuse_raw_pointers(self, arguments: Mapping[str, Any], on_gpu: bool) -> None:
+        """Raise `CannotIsolate` if an argument holds an address of this process."""
+        holder = find_raw_pointer(leaves_of(arguments), on_gpu)
+        if holder is not None:
+            raise CannotIsolate(holds_raw_addresses(holder))
 
     def problem_on(self, device: Device) -> Problem:
         target = self.target_on(device)
@@ -277,9 +295,7 @@ class PreparedKernel(PreparedWorkload):
 
     @cached_attribute
     def inputs(self) -> Exporter:
-        holder = find_raw_pointer(leaves_of(self._arguments), on_gpu=self._target is not None)
-        if holder is not None:
-            raise CannotIsolate(holds_raw_addresses(holder))
+        self._workload.refuse_raw_pointers(self._arguments, on_gpu=self._target is not None)
         # A kernel sees only a tensor's address. Its Python attributes matter to the functions that a worker calls.
         hooks = [launch.hooks for launch in self._launches.values()]
         pre_run_hooks = getattr(self._workload.kernel, "pre_run_hooks", ())
@@ -293,7 +309,7 @@ class PreparedKernel(PreparedWorkload):
         shared, stages_hook = workload.shared_code(self._target)
         inputs.pack(stages_hook, "Triton's add_stages_inspection_hook")
         payload = WorkloadPayload(
-            program=Program(shared),
+            program=Program(shared, modes=workload.torch_modes()),
             views=inputs.views(),
             parameters=tuple(workload.arg_names),
             check=self._check_for_a_worker(),
@@ -305,7 +321,7 @@ class PreparedKernel(PreparedWorkload):
         what = "the kernel" if payload.timer is None else "the kernel, or its do_bench,"
         return inputs.pack(payload, what)
 
-    def record(self, position: int) -> RecordedLaunch | Outcome:
+    def record(self, position: int) -> RecordedKernel | Outcome:
         try:
             return self._record(position)
         except (NeverLaunched, torch.OutOfMemoryError):
@@ -361,6 +377,18 @@ class PreparedKernel(PreparedWorkload):
         return dataclasses.replace(
             check, reference=functools.partial(_call_without_grad, check.reference, args, kwargs)
         )
+
+
+def bucketed(values: Mapping[str, Any], buckets: Mapping[str, Callable[[Any], object]]) -> dict[str, Any]:
+    """Return a key's values by argument, with its bucket in place of each value that has buckets."""
+    return {name: buckets[name](value) if name in buckets else value for name, value in values.items()}
+
+
+def refusal_of(error: Exception) -> Outcome:
+    """Return the failure of a config that this process could not compile or load."""
+    status = Status.TOO_LARGE if isinstance(error, OutOfResources) else Status.COMPILE_ERROR
+    name = type(error).__name__
+    return Outcome(status, f"{name}: {error}", exceptions=(name,))
 
 
 def holds_raw_addresses(argument: str) -> str:

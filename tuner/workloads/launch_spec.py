@@ -9,17 +9,15 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from triton.runtime.errors import OutOfResources
 
 from tunepool.log import logger
-from tunepool.protocol.types import Outcome, Status
-from tunepool.results import NoValidConfig, label
+from tunepool.results import label
 from tunepool.runtime.check import ignored_names
 from tunepool.runtime.payload.arguments import input_signature, leaves_of, on_other_storages
 from tunepool.runtime.payload.tensors import UNINITIALIZED, is_plain_tensor, storage_span
 from tunepool.runtime.timers import low_memory_do_bench
 from tunepool.workloads.base import Configs, Fallback, InProcessTimer
-from tunepool.workloads.kernel import CallingConvention, ConfigLaunch, KernelWorkload, SearchLaunches
+from tunepool.workloads.kernel import CallingConvention, ConfigLaunch, KernelWorkload, SearchLaunches, refusal_of
 from tunepool.workloads.preserve import preserve_arguments
 
 
@@ -98,11 +96,6 @@ class LaunchSpec(CallingConvention):
     def timer_in_process(self, workload: KernelWorkload, configs: Configs) -> Iterator[InProcessTimer]:
         yield functools.partial(self._time, workload, low_memory_do_bench())
 
-    def raise_if_isolation_failed(
-        self, workload: KernelWorkload, configs: Configs, outcomes: Mapping[int, Outcome], error: NoValidConfig | None
-    ) -> None:
-        """Do nothing: this convention has no hooks or heuristics, which might behave otherwise in a worker."""
-
     def _time(self, workload: KernelWorkload, do_bench: Callable[..., Any], config: object) -> Any:
         args = self.trial_args(workload, config)
         grid = self.grid(config)
@@ -113,9 +106,7 @@ class LaunchSpec(CallingConvention):
                 return do_bench(functools.partial(workload.launch, kernel, grid, args))
         except workload.compile_errors as error:
             logger.info("%s: %s is skipped: %s", workload.name, label(config), error)
-            status = Status.TOO_LARGE if isinstance(error, OutOfResources) else Status.COMPILE_ERROR
-            name = type(error).__name__
-            return Outcome(status, f"{name}: {error}", exceptions=(name,))
+            return refusal_of(error)
 
 
 def signature_of(workload: KernelWorkload, args: tuple[Any, ...]) -> str:

@@ -1,6 +1,5 @@
 """This module makes Triton one of the kernel languages."""
 
-import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,13 +7,16 @@ from typing import Any
 
 import torch
 from triton.compiler.errors import CompilationError
+from triton.errors import TritonError
 from triton.runtime import KernelInterface
 from triton.runtime.errors import OutOfResources, PTXASError
 
-from tunepool.protocol.types import Blob, Compile, Device, Target, digest
+from tunepool.protocol.types import Blob, Compile, Device, Outcome, Target, digest
 from tunepool.runtime.host.processes import cached_attribute
+from tunepool.runtime.payload.arguments import on_other_storages
 from tunepool.runtime.payload.entries import Runnable
 from tunepool.runtime.payload.fingerprint import fingerprint
+from tunepool.runtime.payload.tensors import copy_of
 from tunepool.runtime.triton.compile import (
     StagesHook,
     backend_and_variables,
@@ -26,12 +28,12 @@ from tunepool.runtime.triton.compile import (
     replaced_stage,
 )
 from tunepool.runtime.triton.kernels import full_source, innermost_kernel, is_interpreted, source_id
-from tunepool.runtime.triton.record import Recorder, install_binary
+from tunepool.runtime.triton.record import DryRun, Recorder, install_binary
 from tunepool.store.records import AutotunerDescription, TritonCacheEntry
 from tunepool.store.winners import FolderContents
 from tunepool.tables.loader import plain
 from tunepool.workloads.base import CannotIsolate
-from tunepool.workloads.kernel import ConfigLaunch, KernelWorkload, RecordedKernel
+from tunepool.workloads.kernel import ConfigLaunch, KernelWorkload, RecordedKernel, refusal_of
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -109,7 +111,14 @@ class TritonWorkload(KernelWorkload):
         return self.kernel, current_stages_hook()
 
     def recorder(self, target: Target | None) -> Callable[[ConfigLaunch], RecordedKernel]:
-        return functools.partial(_RecordedTritonKernel, _SharedKernel(self.kernel, Recorder(self.fn, target)))
+        shared = _SharedKernel(self.kernel)
+        dry_run = self.dry_runner(target)
+        return lambda launch: _RecordedTritonKernel(shared, dry_run(launch))
+
+    def dry_runner(self, target: Target | None) -> Callable[[ConfigLaunch], DryRun]:
+        """Return a function that gives what a config's launch would compile and run."""
+        recorder = Recorder(self.fn, target)
+        return lambda launch: recorder.record(launch.args, launch.kwargs, launch.hooks)
 
     def as_tensors(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return args
@@ -138,7 +147,6 @@ class _SharedKernel:
     """A shared kernel is what all the recorded launches of one search have in common."""
 
     kernel: Any
-    recorder: Recorder
 
     @cached_attribute
     def packed(self) -> Blob:
@@ -148,8 +156,7 @@ class _SharedKernel:
 class _RecordedTritonKernel(RecordedKernel):
     """A recorded Triton kernel has the specialization that Triton's JIT chose. Under the interpreter there is none."""
 
-    def __init__(self, shared: _SharedKernel, launch: ConfigLaunch) -> None:
-        call = shared.recorder.record(launch.args, launch.kwargs, launch.hooks)
+    def __init__(self, shared: _SharedKernel, call: DryRun) -> None:
         self._shared = shared
         self._launch = call.launch
         self._specialization = call.specialization
@@ -178,6 +185,21 @@ class _RecordedTritonKernel(RecordedKernel):
 
     def difference(self, files: FolderContents) -> str:
         return ""  # the fingerprint covers all that Triton's compiler reads
+
+    def refusal(self) -> Outcome | None:
+        kernel = self._shared.kernel
+        launch = self._launch
+        try:
+            if self._specialization is not None:
+                compiled = kernel.run(*launch.args, grid=launch.grid, warmup=True, **launch.kwargs)
+                if compiled is not None:  # a hook of Triton's may have taken the compile over
+                    compiled._init_handles()  # only this compares its needs with the GPU
+            elif "static_assert" in full_source(kernel):  # the interpreter meets these only when it runs
+                args, values = on_other_storages((launch.args, tuple(launch.kwargs.values())), copy_of)
+                kernel.run(*args, grid=(1,), warmup=False, **dict(zip(launch.kwargs, values, strict=True)))
+        except (TritonError, RuntimeError) as error:  # the compiler's passes raise the latter
+            return refusal_of(error)
+        return None
 
     def load(self, files: FolderContents) -> None:
         if self._specialization is not None:

@@ -1,0 +1,158 @@
+"""This front end tunes the launches of a recording, side by side. `tunepool tune` calls it."""
+
+import functools
+import sys
+import threading
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+
+import psutil
+
+from tunepool.api.settings import KernelSettings, tables, with_overrides
+from tunepool.log import Progress, ProgressPart, log_failures, logger
+from tunepool.pool import local
+from tunepool.pool.base import PoolHandle
+from tunepool.pool.pool import Pool, handle_for
+from tunepool.protocol.errors import BadValue, PoolKeepsDying
+from tunepool.recordings.folder import Recording, SavedLaunch
+from tunepool.recordings.loading import load
+from tunepool.recordings.saving import id_of
+from tunepool.results import NoValidConfig, NoWorker, Result
+from tunepool.runtime.host import env
+from tunepool.runtime.payload.code import CannotSend
+from tunepool.runtime.triton.compile import reread_compiler_settings
+from tunepool.search.cases import run_on_threads
+from tunepool.search.search import Case, Search
+from tunepool.search.sweep import Sweep
+from tunepool.workloads.base import CannotIsolate
+
+# A launch's inputs are in this process, the coordinator and the workers at once, and more than once in each.
+_SHARE_OF_FREE_MEMORY = 1 / 8
+
+
+def tune_recording(
+    recording: Recording, launches: Sequence[SavedLaunch], pool: Pool, gpu: str | None
+) -> list[Result | None]:
+    """Return a result for each launch, or None for one that the settings leave to Triton.
+
+    A launch that cannot be tuned has a result without a winner. This process takes on the launches' compiler settings.
+    """
+    sys.path.insert(0, str(recording.modules))
+    results: dict[int, Result | None] = {}
+    with closing(Progress(recording.path.name, sum(launch.configs for launch in launches))) as progress:
+        for group in _in_groups(launches):
+            env.adopt_compiler_settings(launches[group[0]].variables)
+            reread_compiler_settings()
+            searches = _Searches(recording, _devices_for(launches[group[0]], pool, gpu), progress)
+            tasks = {index: functools.partial(searches.tune, index, launches[index]) for index in group}
+            results |= run_on_threads(tasks, searches.cancelled)
+    return [results[index] for index in range(len(launches))]
+
+
+def _in_groups(launches: Sequence[SavedLaunch]) -> list[list[int]]:
+    """Return the indices of the launches that can run side by side, since their compiler settings are the same.
+
+    An edited kernel's earlier versions come first, since an export takes the version that was used last.
+    """
+    latest = {(launch.module, launch.name): launch.source for launch in launches}
+    groups: dict[tuple[bool, str], list[int]] = {}
+    for index, launch in enumerate(launches):
+        is_latest = launch.source == latest[launch.module, launch.name]
+        groups.setdefault((is_latest, repr(sorted(launch.variables.items()))), []).append(index)
+    return [groups[key] for key in sorted(groups)]
+
+
+def _devices_for(launch: SavedLaunch, pool: Pool, gpu: str | None) -> PoolHandle:
+    if env.interpreting():
+        return handle_for(pool, gpu or local.cpu(0).model)
+    handle = handle_for(pool, gpu)
+    if handle.devices[0].target is None:
+        raise BadValue(f"{launch.title} was recorded on {launch.model}, and needs a GPU. This pool has none")
+    return handle
+
+
+class _Searches:
+    """These are the searches of launches that run side by side. They count as one sweep in the pool."""
+
+    def __init__(self, recording: Recording, devices: PoolHandle, progress: Progress) -> None:
+        self.cancelled = threading.Event()
+        self._id = uuid.uuid4().hex
+        self._recording = recording
+        self._devices = devices
+        self._progress = progress
+        self._memory = _Budget(int(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY))
+
+    def tune(self, index: int, launch: SavedLaunch) -> Result | None:
+        """Load one launch once there is memory for it, and return its result."""
+        with self._memory.taking(sum(data.size for data in launch.files)):
+            try:
+                search = self._new_search(index, launch)
+            except Exception as error:  # unpickling runs the user's code, and imports packages
+                reason = str(error) if isinstance(error, BadValue) else f"{type(error).__name__}: {error}"
+                logger.error("cannot load %s: %s", launch.title, reason)
+                return Result(None, [], False, error=reason, name=launch.name, gpu=self._devices.devices[0].model)
+            if search is None:
+                logger.info("%s: the settings leave it to Triton", launch.title)
+                return None
+            return self._result_of(search, launch)
+
+    def _new_search(self, index: int, launch: SavedLaunch) -> Search | None:
+        loaded = load(self._recording, launch)
+        own = KernelSettings(loaded.options, loaded.buckets)
+        settings = with_overrides(own, loaded.kernel.fn, loaded.kernel.arg_names, loaded.call.key.names)
+        if settings.skip or settings.options is None:
+            return None
+        workload = loaded.workload(settings.options, settings.buckets)
+        sweep = Sweep(workload, loaded.space, settings.options)
+        sweep.id = self._id
+        sweep.cancelled = self.cancelled
+        case = Case(0, sweep, self._devices, ProgressPart(self._progress, index))
+        return Search(workload, loaded.space, settings.options, case=case)
+
+    def _result_of(self, search: Search, launch: SavedLaunch) -> Result:
+        try:
+            result = search.look_up() or search.run_in_pool()
+        except (NoValidConfig, NoWorker, PoolKeepsDying) as error:
+            logger.error("%s", error)
+            return search.failure(error)
+        except (CannotIsolate, CannotSend) as error:
+            logger.error("cannot tune %s: %s", launch.title, error)
+            return search.failure(error)
+        if not result.cache_hit:
+            log_failures(launch.title, result.trials)
+        _warn_if_the_program_would_miss(search, launch)
+        return result
+
+
+def _warn_if_the_program_would_miss(search: Search, launch: SavedLaunch) -> None:
+    """Warn if a launch is stored under another id than in its program, although nothing was meant to differ."""
+    problem = search.store.problem
+    is_meant_to_differ = (problem.model, problem.triton) != (launch.model, launch.triton) or bool(tables())
+    if not is_meant_to_differ and id_of(problem, search.prepared) != launch.id:
+        logger.warning(
+            "%s: its code has another fingerprint here than in the program, as it has with another version of a package "
+            "that it names. The program will use this winner if it is frozen, and will otherwise search again",
+            launch.title,
+        )
+
+
+class _Budget:
+    """A budget lets threads take bytes until a limit is reached. One thread alone may take any amount."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._taken = 0
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def taking(self, size: int) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._taken or self._taken + size <= self._limit)
+            self._taken += size
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._taken -= size
+                self._changed.notify_all()

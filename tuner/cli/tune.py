@@ -1,0 +1,107 @@
+"""The command `tunepool tune` tunes the launches that `tunepool run --record` has saved."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tunepool.cli.daemon import KeyOption, ServerKeyOption
+from tunepool.cli.output import USAGE_ERROR, exit_on_setup_error, fail, printable
+from tunepool.cli.run import SettingsOption, settings_variables
+from tunepool.pool.pool import Pool, connect
+from tunepool.protocol.errors import BadState
+from tunepool.recordings.folder import Recording, SavedLaunch
+from tunepool.results import Result
+from tunepool.runtime.host import env
+
+
+@exit_on_setup_error()
+def tune(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Tune the recording in this folder.")],
+    devices: Annotated[
+        str | None,
+        typer.Option(
+            metavar="LIST", help='Use these devices: "all", or names such as cuda:0,cuda:1. The default is one GPU.'
+        ),
+    ] = None,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Tune for this GPU model, if the pool has several.")
+    ] = None,
+    settings_file: SettingsOption = None,
+    report: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", dir_okay=False, help="Write an HTML report here, or JSON if the name ends in .json."
+        ),
+    ] = None,
+    address: Annotated[
+        str | None,
+        typer.Option(
+            "--connect", metavar="ADDRESS", help="Use the daemon at this address. The default is TUNEPOOL_ADDRESS."
+        ),
+    ] = None,
+    key: KeyOption = None,
+    server_key: ServerKeyOption = None,
+) -> None:
+    """Tune all the launches of a recording side by side, and store their results. It resumes where it was stopped.
+
+    It starts a pool of its own, unless --connect or TUNEPOOL_ADDRESS names a daemon.
+    A recording holds code, which this runs.
+    """
+    began = time.monotonic()
+    if devices is not None and address is not None:
+        fail("a daemon has its own devices: give either --devices or --connect", USAGE_ERROR)
+    os.environ.update(settings_variables(settings_file))
+    if env.settings_file() is not None:
+        sys.path.append(os.getcwd())  # for the functions that the file names
+    env.allow_searches()
+    recording = Recording(folder.expanduser().absolute())
+    by_file = recording.launches()
+    launches = list(by_file.values())
+    if not launches:
+        typer.echo(printable(f"{recording.path} has no launches, so there is nothing to tune."))
+        return
+    recording.verify(by_file)
+    # The pool's devices and the import of Triton depend on whether the kernels are interpreted.
+    env.adopt_compiler_settings(launches[-1].variables)
+    uses_daemon = devices is None and (address or env.address())
+    with closing(connect(address, key=key, server_key=server_key) if uses_daemon else Pool(devices)) as pool:
+        from tunepool.api.recording import tune_recording  # it imports torch, while the pool starts
+
+        try:
+            results = tune_recording(recording, launches, pool, gpu)
+        except BadState as error:
+            fail(str(error))
+    tuned = [(launch, result) for launch, result in zip(launches, results, strict=True) if result is not None]
+    typer.echo(printable(_summary([result for _, result in tuned], time.monotonic() - began)))
+    if report is not None and tuned:
+        _write_report(tuned, report)
+    if any(result.best is None for _, result in tuned):
+        raise typer.Exit(1)
+
+
+def _summary(results: Sequence[Result], seconds: float) -> str:
+    stored = sum(result.cache_hit for result in results)
+    failed = sum(result.best is None for result in results)
+    counts = f"{len(results) - stored - failed} tuned, {stored} stored already, {failed} failed"
+    models = " and ".join(sorted({result.gpu for result in results})) or "no device"
+    launches = "1 launch" if len(results) == 1 else f"{len(results)} launches"
+    return f"{launches} on {models} in {seconds:.1f} s: {counts}. The results are in {env.home()}."
+
+
+def _write_report(tuned: Sequence[tuple[SavedLaunch, Result]], path: Path) -> None:
+    from tunepool.export import to_html, to_json
+
+    by_label: dict[str, Result] = {}
+    for launch, result in tuned:
+        label = launch.title
+        while label in by_label:  # launches of one key may differ in their dtypes or alignment
+            label = f"{launch.title}, launch {len(by_label) + 1}"
+        by_label[label] = result
+    write = to_json if path.suffix.lower() == ".json" else to_html
+    typer.echo(printable(f"Wrote {write(by_label, path)}."))

@@ -1,0 +1,157 @@
+"""This module saves one call of an autotuned kernel into a recording.
+
+The heuristics and the grid run now, for each config. So tuning needs neither them nor the library that has them.
+The pickle is a dict whose fields are part of the format. tunepool's own classes go by their tags in it.
+"""
+
+import functools
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from tunepool.log import key_text
+from tunepool.options import Options
+from tunepool.protocol.types import Outcome, Problem, digest
+from tunepool.recordings.folder import (
+    ALIGNMENT,
+    PIECE_BYTES,
+    Contents,
+    DoesNotFit,
+    Recording,
+    SavedLaunch,
+    SavedRegion,
+    too_large,
+)
+from tunepool.runtime.host import env
+from tunepool.runtime.payload.fingerprint import fingerprint
+from tunepool.runtime.payload.tensors import Span
+from tunepool.runtime.payload.user_code import noted_sources
+from tunepool.runtime.torch_modes import is_capturing
+from tunepool.runtime.triton.compile import compiler_variables
+from tunepool.runtime.triton.kernels import source_id
+from tunepool.search.sweep import Sweep
+from tunepool.strategies.space import Listed
+from tunepool.tables.loader import plain
+from tunepool.workloads.autotuner_call import AutotunerCall
+from tunepool.workloads.base import CannotIsolate, PreparedWorkload
+from tunepool.workloads.kernel import KernelWorkload, PreparedKernel
+from tunepool.workloads.triton import TritonWorkload
+
+_SAVED_OPTIONS = ("check", "timer", "race", "baseline", "timeout", "compile_timeout", "force")
+
+
+class CannotRecord(Exception):
+    """A launch cannot be saved. The message says why."""
+
+
+def save(
+    folder: Path, workload: KernelWorkload, space: Listed, options: Options, buckets: Mapping[str, Callable[..., Any]]
+) -> None:
+    """Save a launch with its inputs as they are now, unless the recording has one with the same trials."""
+    recording = Recording(folder)
+    recording.create()
+    if not isinstance(workload, TritonWorkload) or not isinstance(workload.convention, AutotunerCall):
+        raise CannotRecord("only the launches of Triton's autotuners can be")
+    if is_capturing():
+        raise CannotRecord("its inputs cannot be read while a CUDA graph is captured: call it once before")
+    try:
+        _save(recording, workload, space, options, buckets)
+    except (CannotIsolate, DoesNotFit, OSError, *workload.isolation_errors) as error:
+        raise CannotRecord(str(error)) from None
+
+
+def id_of(problem: Problem, prepared: PreparedWorkload) -> str:
+    """Return a hash of all that a launch's result is stored under. Launches that agree in it share one result."""
+    prepared.identify_all()
+    trials = sorted(each.trial_hash for each in prepared.trial_ids.values())
+    return digest(problem.id, fingerprint(prepared.check, contents=True), *trials)
+
+
+def _save(
+    recording: Recording,
+    workload: TritonWorkload,
+    space: Listed,
+    options: Options,
+    buckets: Mapping[str, Callable[..., Any]],
+) -> None:
+    device = workload.own_device()
+    prepared = workload.prepare(device, Sweep(workload, space, options), list(space.positions()))
+    launch_id = id_of(workload.problem_on(device), prepared)
+    if recording.has(launch_id):
+        return
+
+    inputs = prepared.inputs
+    limit = env.recording_limit()
+    largest = max((span.size for span in inputs.spans), default=0)
+    if largest > limit:  # it is not worth reading
+        raise too_large(largest, limit)
+    saved = _contents_of(workload, prepared, space, options) | {"buckets": dict(buckets)}
+    pickled = inputs.pack(saved, "the kernel, or one of its hooks or options,", by_tags=True)
+    code = Contents.of(lambda: [pickled.data])
+    # This waits for the GPU, whose work may be waiting for another rank. So it must come before the recording's lock.
+    storages = [Contents.of(functools.partial(_pieces_of, span)) for span in inputs.spans]
+
+    versions = env.own_versions()
+    launch = SavedLaunch(
+        id=launch_id,
+        name=workload.name,
+        module=str(workload.kernel.fn.__module__),
+        source=source_id(workload.kernel),
+        key=key_text(plain(saved["key"]["values"])),
+        configs=space.size,
+        model=device.model,
+        python=versions.python,
+        triton=versions.triton,
+        recorded_at=time.time(),
+        variables=env.portable(compiler_variables()),
+        own_modules=sorted(pickled.references.own_modules),
+        pickle=code.data,
+        regions=[
+            SavedRegion(span.kind, span.address % ALIGNMENT, contents.data)
+            for span, contents in zip(inputs.spans, storages, strict=True)
+        ],
+    )
+    recording.add(launch, [code, *storages], _imported_modules(), limit)
+
+
+def _contents_of(workload: TritonWorkload, prepared: PreparedKernel, space: Listed, options: Options) -> dict[str, Any]:
+    call = workload.convention
+    assert isinstance(call, AutotunerCall)
+    kernel, stages_hook = workload.shared_code(workload.target_on(workload.own_device()))
+    launches: list[dict[str, Any] | str] = []
+    for position in space.positions():
+        recorded = prepared.record(position)
+        launches.append(recorded.detail if isinstance(recorded, Outcome) else _fields_of(recorded.runnable()))
+    return {
+        "kernel": kernel,
+        "stages_hook": stages_hook,
+        "args": call.args,
+        "inputs": call.inputs,
+        "key": _fields_of(call.autotuner_key),
+        "configs": list(space),
+        "launches": launches,  # in place of a launch, the error that its heuristics or its grid have raised
+        "user_timer": workload.timing.user_timer,
+        "modes": workload.torch_modes(),
+        "options": {name: getattr(options, name) for name in _SAVED_OPTIONS} | _fields_of(options.policy),
+    }
+
+
+def _fields_of(value: Any) -> dict[str, Any]:
+    return {field.name: getattr(value, field.name) for field in fields(value)}
+
+
+def _pieces_of(span: Span) -> Iterator[bytes]:
+    return (span.part(offset, PIECE_BYTES).read() for offset in range(0, span.size, PIECE_BYTES))
+
+
+def _imported_modules() -> dict[str, bytes]:
+    """Return the user's own modules that pickled functions import in their bodies, by their paths in a package."""
+    files = {}
+    for name, source in noted_sources().items():
+        if source.file is not None:
+            stem = name if source.folders is None else f"{name}.__init__"
+            files[stem.replace(".", os.sep) + ".py"] = source.text
+    return files
