@@ -3,8 +3,11 @@
 Every op runs in bf16, forward and, where the library has it, backward.
 """
 
+import argparse
 import importlib.util
+import json
 import sys
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -154,11 +157,50 @@ LIBRARY_OPS = {
 }
 
 
+def count_timings() -> Counter:
+    """Return a counter of the configs that Triton's own autotuner times from now on, by kernel."""
+    from triton.runtime import Autotuner
+
+    timed = Counter()
+    tritons_bench = Autotuner._bench
+
+    def bench(tuner, *args, **kwargs):
+        timed[tuner.base_fn.__name__] += 1
+        return tritons_bench(tuner, *args, **kwargs)
+
+    Autotuner._bench = bench
+    return timed
+
+
+def fill_the_gpu(free_mib: int) -> torch.Tensor:
+    """Return a tensor that leaves so much of the GPU free, once torch holds what the op needs, as a server's does."""
+    normal(64, 64) @ normal(64, 64)
+    sizes = [2 << 30, *[1 << 20] * 64]  # torch keeps small blocks apart from large ones
+    reserved = [torch.empty(size, dtype=torch.uint8, device=DEVICE) for size in sizes]
+    free, _ = torch.cuda.mem_get_info()
+    filler = torch.empty(free - (free_mib << 20), dtype=torch.uint8, device=DEVICE)
+    del reserved
+    print(f"{torch.cuda.mem_get_info()[0] >> 20} MiB of the GPU are free", file=sys.stderr)
+    return filler
+
+
 def main() -> None:
-    name, file = sys.argv[1:]
-    op = stand_in if name == stand_in.__name__ else LIBRARY_OPS[name]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("op", choices=[*LIBRARY_OPS, stand_in.__name__])
+    parser.add_argument("file")
+    parser.add_argument("--leave-free", type=int, metavar="MIB", help="fill the rest of the GPU's memory first")
+    parser.add_argument("--alone", action="store_true", help="hide tunepool, and print what Triton times as JSON")
+    options = parser.parse_args()
+    op = LIBRARY_OPS.get(options.op, stand_in)
+    if options.alone:
+        sys.modules["tunepool"] = None
+        timed = count_timings()
+    filler = fill_the_gpu(options.leave_free) if options.leave_free else None
     torch.manual_seed(0)
-    torch.save([tensor.detach().cpu() for tensor in op()], file)
+    torch.save([tensor.detach().cpu() for tensor in op()], options.file)
+    del filler
+    if options.alone:
+        print(json.dumps(timed))
 
 
 if __name__ == "__main__":

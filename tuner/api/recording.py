@@ -131,7 +131,7 @@ def _warn_if_the_program_would_miss(search: Search, launch: SavedLaunch) -> None
     is_meant_to_differ = (problem.model, problem.triton) != (launch.model, launch.triton) or bool(tables())
     if not is_meant_to_differ and id_of(problem, search.prepared) != launch.id:
         logger.warning(
-            "%s: its code has another fingerprint here than in the program, as it has with another version of a package "
+            "%s: its code has another fingerprint here than in the program, as with another version of a package "
             "that it names. The program will use this winner if it is frozen, and will otherwise search again",
             launch.title,
         )
