@@ -1,9 +1,10 @@
-"""These tests cover the exports to JSON, CSV and vLLM's config file."""
+"""These tests cover the exports to JSON, CSV and the config files of vLLM and SGLang."""
 
 import collections
 import csv
 import enum
 import errno
+import inspect
 import json
 import math
 import os
@@ -18,6 +19,8 @@ import triton
 from results_by_hand import START, failed, failed_case, result, small_sweep, timed
 from support import contents
 from tunepool import export
+from tunepool.reports import sglang
+from tunepool.runtime.host import env
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "export_format_1.json"
 WRITERS = [export.to_json, export.to_csv, export.to_html]
@@ -73,6 +76,7 @@ def test_json_is_written_byte_for_byte_as_format_1_was_released(tmp_path):
         ({"a": {1: 2}, "b": {"c": (1, None)}, "d": b"x"}, {"a": "{1: 2}", "b": {"c": [1, None]}, "d": "b'x'"}),
         ({"a": enum.IntEnum("Layout", "ROWS").ROWS, "b": sorted}, {"a": "Layout.ROWS", "b": "sorted"}),
         ({"a": np.arange(2)}, {"a": "[0 1]"}),
+        ({"a": str.upper, "b": "x at 0x1f", "c": 10**400}, {"a": "str.upper", "b": "x at 0x1f", "c": 10**400}),
         (collections.namedtuple("Tile", "m n")(1, 2), {"m": 1, "n": 2}),
         (7, {"config": 7}),
     ],
@@ -227,9 +231,107 @@ GOOD = result(timed(MOE, 1))
         ({1: GOOD}, {"dtype": torch.bfloat16}, "have dtype=None"),
         ({1: GOOD}, {"experts": "8/"}, "experts must be an integer"),
         ({1: GOOD}, {"block_shape": 128}, "two numbers"),
+        ({1: GOOD}, {"down": True}, "only for dtype='fp8_w8a8' and block_shape"),
+        ({1: GOOD}, {"down": True, "dtype": "fp8_w8a8", "block_shape": (128, 128)}, "lacks USE_TMA"),
     ],
 )
 def test_results_and_options_that_vllm_could_not_use_are_refused(tmp_path, results, options, message):
     with pytest.raises(ValueError, match=message):
         export.to_vllm(results, tmp_path, **{"experts": 8, "size": 64} | options)
+    assert not os.listdir(tmp_path)
+
+
+# The names and contents below are those that the loaders of vLLM 0.36.0 and SGLang 1.0.1 have read.
+LAYER = {"experts": 8, "size": 512}
+WEIGHT = {"n": 1536, "k": 7168}
+BLOCK_FP8 = {"dtype": "fp8_w8a8", "block_shape": (128, 128)}
+TRITON_FOLDER = "configs/triton_" + triton.__version__.partition("+")[0].replace(".", "_")
+
+
+def sweep_of(gpu="NVIDIA H200 NVL", **parameters):
+    return {16: result(timed(MOE | parameters, 1), gpu=gpu)}
+
+
+@pytest.mark.parametrize(
+    ("options", "name"),
+    [
+        ({}, "E=8,N=512,device_name=NVIDIA_H200_NVL.json"),
+        ({"down": True}, "E=8,N=512,device_name=NVIDIA_H200_NVL_down.json"),
+        ({"dtype": "int4_w4a16"}, "E=8,N=256,device_name=NVIDIA_H200_NVL,dtype=int4_w4a16.json"),
+        (BLOCK_FP8, "E=8,N=512,device_name=NVIDIA_H200_NVL,dtype=fp8_w8a8,block_shape=[128, 128].json"),
+        (
+            {"dtype": "int8_w8a8", "per_channel_quant": True, "down": True},
+            "E=8,N=512,device_name=NVIDIA_H200_NVL,dtype=int8_w8a8,per_channel_quant=True_down.json",
+        ),
+    ],
+)
+def test_sglang_gets_only_the_winners_under_the_name_that_it_looks_for(tmp_path, caplog, options, name):
+    path = export.to_sglang(sweep_of(USE_TMA=np.True_, SPLIT_K=1), tmp_path, **LAYER, **options)
+    assert list(tmp_path.rglob("*.json")) == [path] == [tmp_path / TRITON_FOLDER / name]
+    assert strict_json(path) == {"16": MOE | {"USE_TMA": True}}
+    assert not caplog.records
+
+
+def test_sglangs_folder_has_only_the_numbers_of_tritons_version(tmp_path, monkeypatch):
+    monkeypatch.setattr(env, "triton_source", lambda: "__version__ = '3.7.0rc1+git5a'")
+    monkeypatch.setattr(sglang, "own_versions", inspect.unwrap(env.own_versions))
+    assert export.to_sglang(sweep_of(), tmp_path, **LAYER).parent == tmp_path / "configs" / "triton_3_7_0"
+    monkeypatch.setattr(env, "triton_source", lambda: "")
+    with pytest.raises(ValueError, match="Triton is not installed"):
+        export.to_sglang(sweep_of(), tmp_path, **LAYER)
+
+
+@pytest.mark.parametrize(("down", "ending"), [(False, "].json"), (True, "]_down.json")])
+def test_vllm_gets_use_tma_for_block_fp8_even_if_it_is_false(tmp_path, down, ending):
+    path = export.to_vllm(sweep_of(USE_TMA=0), tmp_path, **LAYER, **BLOCK_FP8, down=down)
+    assert path.name == f"E=8,N=512,device_name=NVIDIA_H200,dtype=fp8_w8a8,block_shape=[128,128{ending}"
+    assert strict_json(path)["16"]["USE_TMA"] is False
+
+
+def test_vllm_gets_no_use_tma_for_other_schemes(tmp_path, caplog):
+    path = export.to_vllm(sweep_of(USE_TMA=True, SPLIT_K=1), tmp_path, **LAYER, dtype="int4_w4a16")
+    assert strict_json(path)["16"] == MOE | {"SPLIT_K": 1}
+    assert "leaves out ['USE_TMA']" in caplog.text
+
+
+@pytest.mark.parametrize(("write", "dtype"), [(export.to_vllm, "int8_w8a8"), (export.to_sglang, "fp8_w8a16")])
+def test_a_dtype_that_the_engine_does_not_know_is_written_with_a_warning(tmp_path, caplog, write, dtype):
+    assert write(sweep_of(), tmp_path, **LAYER, dtype=dtype).name.endswith(f",dtype={dtype}.json")
+    assert f"may never look for dtype='{dtype}'" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("write", "block"), [(export.to_vllm_block_fp8, "[128,128]"), (export.to_sglang_block_fp8, "[128, 128]")]
+)
+def test_a_dense_file_has_the_gpus_full_name_and_only_what_the_kernel_takes(tmp_path, caplog, write, block):
+    path = write(sweep_of(SPLIT_K=1, SWAP_AB=False, USE_TMA=True), tmp_path, **WEIGHT)
+    assert path == tmp_path / f"N=1536,K=7168,device_name=NVIDIA_H200_NVL,dtype=fp8_w8a8,block_shape={block}.json"
+    assert strict_json(path) == {"16": MOE}
+    assert "leaves out ['USE_TMA']" in caplog.text
+
+
+def test_sglangs_dense_file_has_the_parameters_of_its_hopper_kernel(tmp_path):
+    path = export.to_sglang_block_fp8(sweep_of(SPLIT_K=4, SWAP_AB=True), tmp_path, **WEIGHT)
+    assert strict_json(path) == {"16": MOE | {"SPLIT_K": 4, "SWAP_AB": True}}
+
+
+@pytest.mark.parametrize(
+    ("write", "results", "options", "message"),
+    [
+        (export.to_sglang, GOOD, LAYER, "SGLang needs the batch size"),
+        (export.to_sglang, sweep_of("../A100"), LAYER, "take the slash for a folder"),
+        (export.to_sglang, sweep_of(USE_TMA="no"), LAYER, "USE_TMA of batch size 16 must be True or False"),
+        (export.to_sglang, sweep_of(), LAYER | {"down": sweep_of()}, "down must be True or False"),
+        (export.to_sglang, sweep_of(), LAYER | {"size": 7, "dtype": "int4_w4a16"}, "size must be even"),
+        (export.to_sglang, sweep_of(BLOCK_SIZE_K=256), LAYER | BLOCK_FP8, "is 256.*only if it divides 128"),
+        (export.to_vllm_block_fp8, sweep_of(BLOCK_SIZE_K=256), WEIGHT, "is 256.*only if it divides 128"),
+        (export.to_vllm_block_fp8, sweep_of(), WEIGHT | {"k": 0}, "k must be an integer"),
+        (export.to_sglang_block_fp8, sweep_of(), WEIGHT | {"block_shape": (128, 64)}, "only if it divides 64"),
+        (export.to_sglang_block_fp8, sweep_of(SPLIT_K=3), WEIGHT, "power of two, not 3"),
+        (export.to_sglang_block_fp8, sweep_of("NVIDIA B200", SWAP_AB=True), WEIGHT, "only on Hopper, not NVIDIA B200"),
+    ],
+)
+def test_a_file_that_the_engine_could_not_find_or_launch_is_refused(tmp_path, write, results, options, message):
+    with pytest.raises(ValueError, match=message):
+        write(results, tmp_path, **options)
     assert not os.listdir(tmp_path)

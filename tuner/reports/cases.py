@@ -18,6 +18,7 @@ from msgspec import Meta, Struct
 from tunepool.protocol.types import Activity, ActivityKind, Status
 from tunepool.results import Result, Trial
 from tunepool.strategies.space import is_same, parameters_of
+from tunepool.tables.loader import plain
 
 Results = Result | Mapping[Any, Result]
 # These bounds also refuse NaN and infinity.
@@ -179,15 +180,13 @@ def _finite_or_none(number: float | None) -> float | None:
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
-    """Return a user's label or parameter as a JSON value. Anything that JSON cannot hold becomes text."""
-    if value is None or type(value) in (bool, int):
-        return value
-    if isinstance(value, enum.Enum):
-        return f"{type(value).__name__}.{value.name}"
-    if isinstance(value, numbers.Integral):
-        return int(value)
-    if isinstance(value, numbers.Real) and math.isfinite(value):
-        return float(value)
+    """Return a user's label or parameter as a JSON value. Anything that JSON cannot hold becomes text.
+
+    Format 1 fixes these texts, which differ from those of `plain` for arrays, functions and dicts with other keys.
+    """
+    is_number = isinstance(value, numbers.Integral) or (isinstance(value, numbers.Real) and math.isfinite(value))
+    if value is None or is_number or isinstance(value, enum.Enum):
+        return plain(value)
     if depth < _MAX_DEPTH:
         if isinstance(value, list | tuple):
             return [_plain(item, depth + 1) for item in value]
