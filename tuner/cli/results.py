@@ -6,7 +6,7 @@ What these commands call a result is a `Problem` in the store: one kernel, key a
 import json
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
@@ -14,6 +14,7 @@ from typing import Annotated, Any
 import typer
 
 from tunepool.cli.chosen import MIN_ID_LENGTH, ChosenArgument, find_problems, home_store, load_results
+from tunepool.cli.export import Format, on_gpu, ship, write_archive
 from tunepool.cli.output import (
     USAGE_ERROR,
     exit_on_setup_error,
@@ -28,6 +29,7 @@ from tunepool.protocol.types import Problem
 from tunepool.runtime.host import env
 from tunepool.store import archive, overview
 from tunepool.store.clearing import forget_problems, forget_trial
+from tunepool.store.records import Description, StoredResults
 
 results = typer.Typer(no_args_is_help=True, help="List, show, clear, export or import the results in TUNEPOOL_HOME.")
 
@@ -40,7 +42,7 @@ _SECONDS_PER_DAY = 86_400
 @exit_on_store_error()
 def list_results(chosen: ChosenArgument = None, as_json: JsonOption = False) -> None:
     """Print one line for each result, which is one kernel, key and GPU model."""
-    summaries = [overview.summary(problem, stored, used_at) for problem, stored, used_at in load_results(chosen)]
+    summaries = [overview.summary(*result) for result in _described(chosen)]
     if as_json:
         _print_json(summaries)
     elif not summaries:
@@ -71,10 +73,7 @@ def _summary_row(summary: dict[str, Any]) -> list[object]:
 @exit_on_store_error()
 def show(chosen: ChosenArgument = None, as_json: JsonOption = False) -> None:
     """Print every trial of each result, with the reason for each one that failed."""
-    found = [
-        overview.details(env.home(), problem, stored, used_at, warn)
-        for problem, stored, used_at in load_results(chosen)
-    ]
+    found = [overview.details(env.home(), *result, on_error=warn) for result in _described(chosen)]
     if as_json:
         _print_json(found)
     elif not found:
@@ -162,8 +161,8 @@ def _clear_trial(chosen: list[str] | None, id_prefix: str, as_json: bool) -> Non
         fail(f"give at least {MIN_ID_LENGTH} characters of the trial's id", USAGE_ERROR)
     matches = [
         (problem, stored, trial)
-        for problem, stored, _ in load_results(chosen)
-        for trial in overview.trials(stored)
+        for problem, stored, _, description in _described(chosen)
+        for trial in overview.trials(stored, description)
         if trial["id"].startswith(id_prefix)
     ]
     if not matches:
@@ -182,17 +181,44 @@ def _clear_trial(chosen: list[str] | None, id_prefix: str, as_json: bool) -> Non
 
 @results.command()
 @exit_on_store_error()
+@exit_on_setup_error()
 def export(
-    file: Annotated[Path, typer.Argument(dir_okay=False, help="Write the archive to this file.")],
+    target: Annotated[Path, typer.Argument(help="Write to this file, or for triton and fla into this folder.")],
     chosen: ChosenArgument = None,
+    form: Annotated[
+        Format,
+        typer.Option(
+            "--format",
+            help="Write an archive for another store, a table to ship, Triton's autotune cache, or fla's config files.",
+        ),
+    ] = Format.ARCHIVE,
+    loader: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE.py", help="Also write a module that reads the table without tunepool."),
+    ] = None,
+    gpu: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="Export only the results of this GPU model. A part of its name will do."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write the chosen results, or by default all of them, to an archive that another store can import."""
+    """Write the chosen results, or by default all of them, for another store or for programs without tunepool."""
+    if loader is not None and form is not Format.TABLE:
+        fail("--loader is for a table: give --format table too", USAGE_ERROR)
     problems = find_problems(chosen)
     if not problems:
         fail(f"nothing is stored in {env.home()}")
-    archive.write(home_store(), problems, file, warn)
-    _print_done("exported", problems, as_json)
+    if gpu is not None:
+        problems = on_gpu(problems, gpu)
+    if form is Format.ARCHIVE:
+        write_archive(problems, target)
+        _print_done("exported", problems, as_json)
+        return
+    done = ship(problems, target, form, loader)
+    if as_json:
+        _print_json(done)
+    else:
+        _print_count("exported", len(done["exported"]))
 
 
 @results.command("import")
@@ -203,6 +229,15 @@ def import_results(
 ) -> None:
     """Add the results in an archive to the store. If the archive is damaged, nothing changes."""
     _print_done("imported", archive.read_into(home_store(), file), as_json)
+
+
+def _described(chosen: list[str] | None) -> Iterator[tuple[Problem, StoredResults, float, Description | None]]:
+    """Yield what `load_results` does, and each problem's description."""
+    problems = find_problems(chosen)
+    with home_store().opened("read") as database:
+        descriptions = {problem: database.description(problem.id) for problem in problems}
+    for problem, stored, used_at in load_results(chosen):
+        yield problem, stored, used_at, descriptions.get(problem)
 
 
 def _format_time(microseconds: float | None) -> str:
@@ -217,7 +252,11 @@ def _print_done(verb: str, problems: Sequence[Problem], as_json: bool) -> None:
     if as_json:
         _print_json({verb: [problem.id for problem in problems]})
     else:
-        typer.echo(f"{verb.capitalize()} {len(problems)} result{'' if len(problems) == 1 else 's'}.")
+        _print_count(verb, len(problems))
+
+
+def _print_count(verb: str, count: int) -> None:
+    typer.echo(f"{verb.capitalize()} {count} result{'' if count == 1 else 's'}.")
 
 
 def _print_json(value: object) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tunepool.protocol.types import Outcome, Problem, Status
-from tunepool.store.records import GIVEN_UP, WHOLE_SEARCH, LaunchScope, StoredResults
+from tunepool.store.records import GIVEN_UP, WHOLE_SEARCH, Description, LaunchScope, StoredResults
 from tunepool.store.store import Store
 from tunepool.store.winners import RESULT, Winners
 
@@ -23,19 +23,22 @@ def last_used(store: Store, problems: Iterable[Problem]) -> dict[Problem, float]
         }
 
 
-def summary(problem: Problem, stored: StoredResults, used_at: float) -> dict[str, Any]:
+def summary(problem: Problem, stored: StoredResults, used_at: float, description: Description | None) -> dict[str, Any]:
     """Return the object that `tunepool results list` prints for a problem."""
-    all_trials = trials(stored)
+    all_trials = trials(stored, description)
     timed = [trial for trial in all_trials if trial["status"] == Status.OK]
     latest_winner = next(reversed(stored.winners.values()), None)
     best = None  # A winner that has since faulted in its caller is not among the timed trials.
     for trial in timed:
         if trial["id"] == latest_winner:
-            best = {name: trial[name] for name in ("id", "config", "time_us")}
+            best = {name: trial[name] for name in ("id", "config", "config_values", "time_us")}
+    autotuner = description.autotuner if description else None
     return {
         "id": problem.id,
         "name": problem.name,
         "key": problem.key,
+        "key_values": description.key if description else None,
+        "dtypes": autotuner.dtypes if autotuner else None,
         "model": problem.model,
         "origin": problem.origin.partition("/")[0] or None,
         "triton": problem.triton or None,
@@ -47,10 +50,15 @@ def summary(problem: Problem, stored: StoredResults, used_at: float) -> dict[str
 
 
 def details(
-    home: Path, problem: Problem, stored: StoredResults, used_at: float, on_error: Callable[[str], None]
+    home: Path,
+    problem: Problem,
+    stored: StoredResults,
+    used_at: float,
+    description: Description | None,
+    on_error: Callable[[str], None],
 ) -> dict[str, Any]:
     """Return the object that `tunepool results show` prints: the summary, the winner's folder and every trial."""
-    shown = summary(problem, stored, used_at)
+    shown = summary(problem, stored, used_at, description)
     best = shown["best"]
     if best is not None:
         winner = Winners(home, problem.id).intact(on_error).get(best["id"])
@@ -58,12 +66,13 @@ def details(
         best["reference_us"] = result.get("reference_us")
         best["verified"] = result.get("verified")
         best["folder"] = str(winner.folder) if winner else None
-    return shown | {"trials": trials(stored)}
+    return shown | {"trials": trials(stored, description)}
 
 
-def trials(stored: StoredResults) -> list[dict[str, Any]]:
+def trials(stored: StoredResults, description: Description | None = None) -> list[dict[str, Any]]:
     """Return an object for each trial, with the fastest first and the failed ones last."""
     outcomes = _current_outcomes(stored)
+    configs = description.configs if description else {}
 
     def rank(trial: str) -> tuple[bool, float, str]:
         label, outcome = outcomes[trial]
@@ -76,6 +85,7 @@ def trials(stored: StoredResults) -> list[dict[str, Any]]:
             {
                 "id": trial,
                 "config": label,
+                "config_values": configs.get(trial),
                 "status": outcome.status.value,
                 "time_us": outcome.time_us,
                 "samples": len(outcome.samples),

@@ -147,8 +147,9 @@ def read_kernels(path: Path) -> dict[str, Any]:
     """Return a table's entries by kernel and GPU model. If it is not valid, raise a ValueError that says where."""
     try:
         table = parse(path.read_bytes())
-        if not isinstance(table, dict) or table.get("kind") != KIND:
-            raise ValueError(f'it has no "kind": "{KIND}"')
+        _check_type(table, "the top level", dict)
+        if table.get("kind") != KIND:
+            raise ValueError(f"its 'kind' must be {KIND!r}, not {table.get('kind')!r}")
         if isinstance(table.get("format"), int) and table["format"] > FORMAT:
             raise ValueError(f"it has format {table['format']}, which takes a newer tunepool, or its loader")
         _check_fields(table, "the top level", {"kind": str, "format": int, "kernels": dict}, {})
