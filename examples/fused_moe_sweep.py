@@ -6,7 +6,8 @@
 The whole layer is timed: five launches, of which the two matrix products depend on the config. No binary depends on the
 batch size. Interrupt it and run it again, and it goes on from the finished trials.
 
-The parameters and one of the exports are vLLM's, but the kernels are not: to tune for vLLM, sweep its own layer.
+The parameters and two of the exports are those of vLLM and SGLang, but the kernels are not: to tune for one of them,
+sweep its own layer.
 """
 
 import argparse
@@ -285,7 +286,8 @@ def main():
     failed = [tokens for tokens, result in results.items() if result.best is None]
     if failed:
         sys.exit(f"No config was found for the batch sizes {failed}: see the report in {options.output}.")
-    tunepool.export.to_vllm(results, options.output, experts=task.layer.experts, size=task.layer.intermediate)
+    for write in (tunepool.export.to_vllm, tunepool.export.to_sglang):
+        write(results, options.output, experts=task.layer.experts, size=task.layer.intermediate)
     print("The exports are in", options.output)
 
 

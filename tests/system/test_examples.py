@@ -96,6 +96,8 @@ def check_moe_sweep(folder, batch_sizes, trials, *options):
     assert log.count("verified by reference") == output.count("as fast as the baseline") == len(batch_sizes)
     (table,) = folder.glob("E=*,N=*,device_name=*.json")
     assert json.loads(table.read_text()).keys() == {"triton_version", *batch_sizes}
+    (table,) = folder.glob("configs/triton_*/E=*,N=*,device_name=*.json")
+    assert list(json.loads(table.read_text())) == batch_sizes
     with open(folder / "results.csv", newline="") as file:
         rows = list(csv.DictReader(file))
     assert len(rows) >= trials * len(batch_sizes)

@@ -1,8 +1,11 @@
-"""These tests cover the HTML report, and the command `tunepool report` that makes it from a JSON file."""
+"""These tests cover the HTML report, and the command `tunepool report` that makes it from a JSON file or the store."""
 
 import json
+import math
 import re
 import shutil
+import zipfile
+from dataclasses import replace
 from html.parser import HTMLParser
 from pathlib import Path
 from xml.etree.ElementTree import TreeBuilder
@@ -12,12 +15,16 @@ import pytest
 from results_by_hand import activity, failed, failed_case, result, small_sweep, timed
 from support import contents, run_script, tunepool_command
 from tunepool import export
+from tunepool.protocol.types import Outcome, Problem, Status, digest
+from tunepool.store.records import AutotunerDescription, Description, LaunchScope, Record, SaveRecord, SaveWinner
+from tunepool.store.store import Store
+from tunepool.store.winners import Winners
 
 FORMAT_1 = Path(__file__).parents[1] / "data" / "export_format_1.json"
 
 
 class Page(HTMLParser):
-    """A Page parses a report, checks that its tags are balanced, and finds elements in its sections."""
+    """A Page parses a report, checks its tags and links, and finds elements in its sections."""
 
     def __init__(self, path):
         super().__init__()
@@ -25,6 +32,9 @@ class Page(HTMLParser):
         self._open_tags = []
         self.feed(path.read_text("utf-8"))
         self.root = self._tree.close()
+        ids = [each.get("id") for each in self.root.findall(".//*[@id]")]
+        assert len(ids) == len(set(ids))
+        assert {link.get("href")[1:] for link in self.root.iter("a")} <= set(ids)
 
     def handle_starttag(self, tag, attributes):
         if tag != "meta":
@@ -46,6 +56,11 @@ class Page(HTMLParser):
 
     def rows(self, section, table="table"):
         return [[text_of(cell) for cell in row] for row in self.find(section, f".//{table}//tr")]
+
+    def kernels(self):
+        """Return the heading of each kernel's section, with the rows of its winners."""
+        sections = self.root.findall(".//section[@class='kernel']")
+        return {text_of(each.find("h2")): self.rows(each.get("id"), "div[@class='winners']")[1:] for each in sections}
 
 
 def text_of(element):
@@ -118,13 +133,20 @@ def test_a_device_keeps_its_lane_through_a_restart(page):
     assert re.findall(r"(\d+)% busy", page.text("timeline")) == ["60", "20", "20"]
 
 
-def test_users_text_is_escaped_and_the_page_loads_nothing_else(page_of, tmp_path):
+@pytest.mark.parametrize(
+    ("others", "sections"),
+    [
+        ({}, ["winners", "timeline", "effects", "cases", "failures"]),
+        ({3: result(timed(1, 1))}, ["kernels", "timeline", "kernel-1"]),
+    ],
+)
+def test_users_text_is_escaped_and_the_page_loads_nothing_else(page_of, tmp_path, others, sections):
     text = "\"'></title></svg><script>{{7*7}}&lt;\udc80\u202e"
     timeline = activity("trial", text, text, 0, 1, text, text), activity("compile", text, f"{text}2", 0, 1, text)
     trials = timed({text: text}, 1), timed({text: [text]}, 2), failed({text: text}, text)
     case = result(*trials, name=text, gpu=text, timer=text, verified=text, timeline=timeline)
-    page = page_of({text: case, 2: failed_case(text)})
-    for section in ("winners", "timeline", "effects", "cases", "failures"):
+    page = page_of({text: case, 2: replace(failed_case(text), name=text, gpu=text)} | others)
+    for section in sections:
         assert "\"'></title></svg><script>{{7*7}}&lt;\\udc80\\u202e" in page.text(section)
     source = (tmp_path / "page.html").read_text("utf-8")
     assert not re.search(r'<script|<link|src=|url\(|@import|href="[^#]', source)
@@ -237,3 +259,190 @@ def test_the_command_never_overwrites_its_input(tmp_path):
     for options in ([], ["-o", tmp_path / "link"], ["-o", tmp_path / "absent" / ".." / "sweep.html"]):
         assert "would overwrite" in tunepool_command(tmp_path, "report", path, *options, status=1)
     assert contents(tmp_path) == before
+
+
+def test_each_kernel_and_gpu_has_its_own_parameters_effects_and_failures(page_of):
+    shared = activity("load", "GPU-0", "device", 0, 1, "inputs")
+    own = activity("trial", "GPU-0", "device", 1, 2, "TILE 8")
+    crash = failed({"BLOCK": 256}, "boom")
+    page = page_of(
+        {
+            "matmul (M=64)": result(timed({"BLOCK": 32}, 1), timed({"BLOCK": 64}, 2), crash, timeline=(shared,)),
+            "scan: T=8": result(timed({"BLOCK": 128, "TILE": 8}, 7), crash, name="scan", timeline=(shared, own)),
+            "matmul (M=64), launch 3": result(timed({"BLOCK": 64}, 3), timed({"BLOCK": 32}, 9)),
+            "matmul M=128": replace(failed_case("no device"), gpu=""),
+            "matmuls": result(timed({"BLOCK": 16}, 5), timed({"BLOCK": 8}, 10), baseline=1, gpu="L4"),
+        }
+    )
+    assert page.kernels() == {
+        "matmul NVIDIA H100 80GB HBM3": [
+            ["M=64", "1.00", "32", "3", "1", "no"],
+            ["M=64, launch 3", "3.00", "64", "2", "0", "no"],
+            ["M=128", "Failed: no device", "0", "0", ""],
+        ],
+        "scan NVIDIA H100 80GB HBM3": [["T=8", "7.00", "128", "8", "2", "1", "no"]],
+        "matmul L4": [["matmuls", "5.00", "10.00", "2.00x", "16", "2", "0", "no"]],
+    }
+    assert page.rows("kernels")[1] == ["matmul", "NVIDIA H100 80GB HBM3", "3", "1", "1.00 to 3.00", "", "5", "1"]
+    assert page.rows("kernel-1", "table[@class='heat']")[1:] == [
+        ["BLOCK", "32", "●", "3.00x"],
+        ["64", "2.00x", "●"],
+        ["256", "failed", "untried"],
+    ]
+    assert all("Failures by cause (1)" in page.text(section) for section in ("kernel-1", "kernel-2"))
+    assert "gain" not in text_of(page.root.find(".//header"))
+    bars = [text_of(bar) for bar in page.find("timeline", ".//rect")]
+    assert bars == ["load: inputs (1 s)", "trial: scan TILE 8 (1 s)"]
+
+
+def test_a_kernel_with_many_cases_leaves_room_for_the_others(page_of):
+    results = {n: result(timed(1, 1), name="large") for n in range(200)}
+    results |= {(kernel, n): result(timed(1, 1), name=f"small{kernel}") for kernel in range(70) for n in range(4)}
+    page = page_of(results)
+    assert sum(map(len, page.kernels().values())) == 480
+    assert "Showing 20 of 200 cases" in page.text("kernel-1")
+    assert len(page.find("kernel-71", ".//table[@class='ranking']")) == 4
+    assert not page.find("timeline")
+
+
+def store_result(
+    home, name, key, times, *, model="H100", dtype="float16", module="ops", source="1" * 8, kind="autotune"
+):
+    """Store a result with a trial for each BLOCK in `times`. The first wins, and one without a time has crashed.
+
+    `kind` is "autotune", "sweep", or "old" for a result without a description.
+    """
+    problem_id = digest(name, str(key), model, dtype, module, source, kind)
+    problem = Problem(problem_id, name, str(key), model, kind, "3.6.0")
+    changes = []
+    for block, time_us in times.items():
+        outcome = Outcome(Status.OK, samples=(time_us,)) if time_us else Outcome(Status.CRASHED, "boom")
+        changes.append(SaveRecord(problem, Record(str(block), "" if time_us else "launch", f"BLOCK: {block}", outcome)))
+    winner, winners_time = next(iter(times.items()))
+    if winners_time:
+        changes.append(SaveWinner(problem, "all", str(winner)))
+        files = {"result.json": b'{"verified": "majority"}', "source.py": source.encode()}
+        Winners(home, problem_id).publish(str(winner), files)
+    store = Store(home, pytest.fail)
+    store.apply(changes)
+    if kind != "old":
+        dtypes = {"a": f"torch.{dtype}", "b": f"torch.{dtype}", "index": "torch.int32"}
+        autotuner = AutotunerDescription(module, source, "", dtypes, [], [], False, False, True, None)
+        configs = {str(block): {"BLOCK": block} for block in times}
+        with store.opened("write") as database:
+            database.describe(problem, Description(key, configs, autotuner if kind == "autotune" else None))
+    return problem
+
+
+@pytest.fixture
+def report_of(tmp_path, monkeypatch):
+    """Return a function that runs the command on the store `tmp_path`, from that folder, and reads its page."""
+    monkeypatch.chdir(tmp_path)
+
+    def report(*chosen):
+        assert tunepool_command(tmp_path, "report", *chosen) == "Wrote tunepool-report.html.\n"
+        return Page(tmp_path / "tunepool-report.html")
+
+    return report
+
+
+def test_stored_results_are_labelled_by_the_parts_in_which_their_keys_differ(tmp_path, report_of):
+    large = store_result(tmp_path, "matmul", {"M": 128, "N": 8}, {64: 4, 32: 6, 256: None})
+    store_result(tmp_path, "matmul", {"M": 64, "N": 8}, {32: 2, 64: 3, 16: math.inf}, dtype="float32")
+    page = report_of()
+    assert "All tuned with N=8 · index: int32 · Triton 3.6.0" in page.text("winners")
+    first, second = page.rows("winners")[1:]
+    assert first[:3] == ["M=64 · a, b: float32", "2.00", "32"]
+    assert second == ["M=128 · a, b: float16", "4.00", "64", "3", "1", "majority", large.id[:8]]
+    assert page.rows("effects")[2:4] == [["32", "●", "1.50x"], ["64", "1.50x", "●"]]
+    assert "1 crashed boom" in page.text("failures")
+    assert not page.find("timeline")
+    assert "compile" not in text_of(page.root.find(".//body"))
+
+
+def test_stored_kernels_of_one_name_are_kept_apart(tmp_path, report_of):
+    for options in ({}, {"model": "L4"}, {"source": "2" * 8}, {"module": "other"}, {"kind": "old"}):
+        store_result(tmp_path, "scan", {"T": 8}, {32: 1, 64: 2}, **options)
+    winners = {heading: [row[:3] for row in rows] for heading, rows in report_of().kernels().items()}
+    assert winners == {
+        "scan without parameters · H100": [["{'T': 8}", "1.00", "BLOCK: 32"]],
+        "scan in ops, source 11111111 · H100": [["T=8", "1.00", "32"]],
+        "scan in ops, source 11111111 · L4": [["T=8", "1.00", "32"]],
+        "scan in ops, source 22222222 · H100": [["T=8", "1.00", "32"]],
+        "scan in other · H100": [["T=8", "1.00", "32"]],
+    }
+
+
+def test_stored_functions_are_told_apart_by_their_source_and_keep_their_failed_cases(tmp_path, report_of):
+    store_result(tmp_path, "<lambda>", "v1", {32: 1}, kind="sweep", source="lambda: first()")
+    store_result(tmp_path, "<lambda>", "v1", {32: 1}, kind="sweep", source="lambda: second()")
+    store_result(tmp_path, "layer", "v1[1]", {32: 1}, kind="sweep")
+    store_result(tmp_path, "layer", "v1[2]", {32: None}, kind="sweep")
+    kernels = report_of().kernels()
+    assert [len(rows) for rows in kernels.values()] == [1, 1, 2]
+    assert kernels["layer"][1][:2] == ["v1[2]", "No winner: every config that was tried has failed"]
+
+
+def test_a_stored_winner_that_has_faulted_since_is_no_winner(tmp_path, report_of):
+    problem = store_result(tmp_path, "scan", {}, {32: 1, 64: 2})
+    fault = Record("32", LaunchScope.IN_CALLER, "BLOCK: 32", Outcome(Status.CRASHED, "in the caller"))
+    Store(tmp_path, pytest.fail).apply([SaveRecord(problem, fault)])
+    page = report_of()
+    assert "no key No winner: the search has not finished, or its winner has failed since" in page.text("winners")
+    assert "in the caller" in page.text("failures")
+
+
+def test_a_trial_without_parameters_is_ranked_but_has_no_part_in_the_effects(tmp_path, report_of):
+    problem = store_result(tmp_path, "scan", {"T": 8}, {32: 1, 64: 2})
+    earlier = Record("16", "", "BLOCK: 16", Outcome(Status.OK, samples=(3.0,)))
+    Store(tmp_path, pytest.fail).apply([SaveRecord(problem, earlier)])
+    page = report_of()
+    assert page.rows("cases", "table[@class='ranking']")[3][-2:] == ["", "BLOCK: 16"]
+    assert [row[0] for row in page.rows("cases", "table[@class='levels']")] == ["value", "32", "64"]
+
+
+def test_a_damaged_winners_folder_is_named_and_the_page_is_still_written(tmp_path):
+    store_result(tmp_path, "scan", {"T": 8}, {32: 1})
+    next(tmp_path.glob("winners/*/*/result.json")).write_text("{")
+    assert "the winner's folder" in tunepool_command(tmp_path, "report", "-o", tmp_path / "page.html")
+    assert Page(tmp_path / "page.html").rows("winners")[1][-2] == "unknown"
+
+
+def test_results_are_chosen_by_name_or_id_and_a_file_by_its_path(tmp_path, report_of):
+    store_result(tmp_path, "matmul", {"M": 1}, {32: 1})
+    scans = [store_result(tmp_path, "scan", {"T": size}, {32: 1}) for size in (8, 16)]
+    (tmp_path / "scan").mkdir()
+    assert [row[0] for row in report_of("scan").rows("winners")[1:]] == ["T=8", "T=16"]
+    kernels = report_of("matmul", scans[1].id[:4]).kernels()
+    assert {name: [row[0] for row in rows] for name, rows in kernels.items()} == {"matmul": ["M=1"], "scan": ["T=16"]}
+    shutil.copy(FORMAT_1, tmp_path / "sweep")
+    assert tunepool_command(tmp_path, "report", "sweep") == "Wrote sweep.html.\n"
+
+
+def test_a_wrong_choice_is_explained_and_nothing_is_written(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "nothing is stored in" in tunepool_command(tmp_path, "report", status=1)
+    assert contents(tmp_path) == {}
+    store_result(tmp_path, "scan", {"T": 8}, {32: 1})
+    before = contents(tmp_path)
+    assert "have the name or id 'scam'" in tunepool_command(tmp_path, "report", "scam", status=1)
+    assert "cannot read scan.json" in tunepool_command(tmp_path, "report", "scan.json", status=1)
+    assert "either one file, or results" in tunepool_command(tmp_path, "report", "scan", FORMAT_1, status=2)
+    assert "part of a store" in tunepool_command(tmp_path, "report", "-o", "trials.sqlite", status=1)
+    assert contents(tmp_path) == before
+
+
+def test_a_released_store_is_reported_by_its_labels_without_torch(tmp_path):
+    with zipfile.ZipFile(FORMAT_1.with_name("store_5f47eb7.zip")) as archive:
+        archive.extractall(tmp_path / "home")
+    script = """
+        import os, sys
+        os.environ["TUNEPOOL_HOME"] = "home"
+        from tunepool.cli.app import app
+        app(["report", "-o", "page.html"], standalone_mode=False)
+        print(sorted({"torch", "triton"} & sys.modules.keys()))
+    """
+    assert run_script(tmp_path, script)[0] == "Wrote page.html.\n[]\n"
+    page = Page(tmp_path / "page.html")
+    assert page.kernels()["double"][2][:3] == ["'tune'", "69.42", "Tile(speed=<Speed.FAST: 'fast'>, rows=8)"]
+    assert "Effect of each parameter" not in text_of(page.root.find(".//body"))

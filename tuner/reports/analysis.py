@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tunepool.protocol.types import Status
-from tunepool.reports.cases import ExportedCase, ExportedTrial, parameter_names
+from tunepool.reports.cases import ExportedCase, ExportedTrial, LabelledTrial, parameter_names
 from tunepool.results import Trial, failures_by_cause
 from tunepool.strategies.space import is_number
 
@@ -163,11 +163,15 @@ class Effect:
 
 
 def effects(cases: Sequence[ExportedCase]) -> list[Effect]:
-    """Return the effect of each parameter that varies, the most important first."""
-    names = parameter_names(trial for case in cases for trial in case.trials)
+    """Return the effect of each parameter that varies, the most important first. The cases must be of one kernel."""
+    names = parameter_names(trial for case in cases for trial in _with_parameters(case))
     all_effects = [_effect_of(name, cases) for name in names]
     varying = [effect for effect in all_effects if len(effect.values) > 1]
     return sorted(varying, key=lambda effect: -effect.importance)
+
+
+def _with_parameters(case: ExportedCase) -> list[ExportedTrial]:
+    return [trial for trial in case.trials if not isinstance(trial, LabelledTrial)]
 
 
 def _effect_of(parameter: str, cases: Sequence[ExportedCase]) -> Effect:
@@ -175,7 +179,7 @@ def _effect_of(parameter: str, cases: Sequence[ExportedCase]) -> Effect:
     distinct: dict[str, Any] = {}
     trials: defaultdict[tuple[str, int], list[ExportedTrial]] = defaultdict(list)  # by value and case
     for column, case in enumerate(cases):
-        for trial in case.trials:
+        for trial in _with_parameters(case):
             value = trial.config.get(parameter)
             key = repr(value)
             distinct[key] = value

@@ -41,6 +41,10 @@ class ExportedTrial(Struct, frozen=True):
     detail: str
 
 
+class LabelledTrial(ExportedTrial, frozen=True):
+    """This is a stored trial whose parameters are unknown. Its config holds only the text that the config prints as."""
+
+
 class ExportedActivity(Struct, frozen=True):
     """This is an `Activity` as plain data: one thing that one worker did."""
 
@@ -117,6 +121,11 @@ def as_text(value: Any) -> str:
     """Return a plain value as text for a page or a spreadsheet, with invisible characters as escapes."""
     text = json.dumps(value, ensure_ascii=False) if isinstance(value, list | dict) else str(value)
     return _INVISIBLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def natural_order(text: str) -> str:
+    """Return a sort key by which "GPU-2" comes before "GPU-10"."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), text)
 
 
 def escape_surrogates(text: str) -> str:

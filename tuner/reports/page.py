@@ -1,43 +1,89 @@
 """This module renders the HTML report, which is a single page without scripts or links to other files."""
 
 import functools
-import statistics
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from tunepool.protocol.types import Status
-from tunepool.reports.analysis import LogScale, causes, effects, rank
-from tunepool.reports.cases import ExportedCase, Results, as_text, cases_of, parameter_names
+from tunepool.reports.analysis import Cause, LogScale, Ranking, causes, effects, rank
+from tunepool.reports.cases import (
+    ExportedCase,
+    ExportedTrial,
+    LabelledTrial,
+    Results,
+    as_text,
+    cases_of,
+    parameter_names,
+)
 from tunepool.reports.files import AnyPath, write_export
+from tunepool.reports.kernels import KernelCases, by_kernel
 from tunepool.reports.timeline import timeline
 
-# The page shows at most this many of each thing, so that it stays small however large the sweep is.
+# The page shows at most this many of each thing for one kernel, so that it stays small however large the sweep is.
 _LIMITS = {"winners": 1000, "cases": 48, "parameters": 16, "causes": 40, "examples": 8}
-_MAX_RANKED_ROWS = 2000  # in all cases together
+# All kernels share these limits.
+_MAX_KERNELS = 500
+_MAX_WINNERS = 5000
+_MAX_DETAILED_CASES = 300
+_MAX_RANKED_ROWS = 2000
+_MIN_RANKED_ROWS = 10  # for one case
+_MAX_LABEL_LENGTH = 240  # Keys are long, and may differ only in their middle.
+
+
+@dataclass(frozen=True)
+class _Part:
+    """A _Part is what the page shows of one kernel on one GPU model."""
+
+    kernel: KernelCases
+    winners: int  # how many of its cases have a row
+    rankings: list[Ranking | None]  # for its first cases, which are shown in full
+    causes: list[Cause]
 
 
 def to_html(results: Results, path: AnyPath) -> Path:
-    """Write a report on the results as one HTML page, and return its path."""
-    return write_page(cases_of(results), path)
+    """Write a report on the results as one HTML page, and return its path. Each kernel has a part of its own."""
+    return write_page(by_kernel(cases_of(results)), path)
 
 
-def write_page(cases: Sequence[ExportedCase], path: AnyPath) -> Path:
+def write_page(kernels: Sequence[KernelCases], path: AnyPath, *, is_of_store: bool = False) -> Path:
     """Write the report on cases that are already plain data, and return its path."""
-    detailed = cases[: _LIMITS["cases"]]
-    gains = [case.gain for case in cases if case.gain]
+    all_cases = [case for kernel in kernels for case in kernel.cases]
     page = _template().render(
-        cases=cases,
-        detailed=detailed,
-        rankings=[rank(case, _MAX_RANKED_ROWS // len(detailed)) for case in detailed],
-        gains=gains,
-        mean_gain=statistics.geometric_mean(gains) if gains else None,
-        causes=causes(cases),
-        timeline=timeline(cases),
+        kernels=kernels,
+        parts=_parts(kernels[:_MAX_KERNELS]),
+        all_cases=all_cases,
+        timeline=timeline(all_cases),
+        gpus=list(dict.fromkeys(kernel.gpu for kernel in kernels if kernel.gpu)),
+        kernel_count=len({(kernel.name, kernel.variant) for kernel in kernels}),
+        has_several=len(kernels) > 1,
+        is_of_store=is_of_store,
+        noun="result" if is_of_store else "case",
     )
     return write_export(path, page.encode())
+
+
+def _parts(kernels: Sequence[KernelCases]) -> list[_Part]:
+    sizes = [len(kernel.cases) for kernel in kernels]
+    winners = _share(sizes, _MAX_WINNERS, most=_LIMITS["winners"])
+    detailed = _share(sizes, _MAX_DETAILED_CASES, most=_LIMITS["cases"])
+    all_detailed = sum(min(size, detailed) for size in sizes)
+    rows = max(_MAX_RANKED_ROWS // all_detailed, _MIN_RANKED_ROWS)
+    return [
+        _Part(kernel, winners, [rank(case, rows) for case in kernel.cases[:detailed]], causes(kernel.cases))
+        for kernel in kernels
+    ]
+
+
+def _share(sizes: Sequence[int], total: int, most: int) -> int:
+    """Return the highest limit for each kernel at which they together stay within the total. It is at least 1."""
+    limit = most
+    while limit > 1 and sum(min(size, limit) for size in sizes) > total:
+        limit -= 1
+    return limit
 
 
 @functools.cache
@@ -58,6 +104,7 @@ def _template() -> jinja2.Template:
         "duration": _duration,
         "failure_count": _failure_count,
     }
+    environment.tests["labelled"] = _is_labelled
     environment.globals |= {
         "LogScale": LogScale,
         "effects": effects,
@@ -79,7 +126,7 @@ def _label(case: ExportedCase) -> str:
     """Return a case's label, or the kernel's name for a single result."""
     if case.label is None:
         return _text(case.name or "result")
-    return _text(case.label)
+    return _text(case.label, _MAX_LABEL_LENGTH)
 
 
 def _counted(number: int, noun: str = "") -> str:
@@ -114,6 +161,10 @@ def _duration(seconds: float) -> str:
     if seconds >= 0.1:
         return f"{seconds:.3g} s"
     return f"{seconds * 1000:.3g} ms" if seconds else "0"
+
+
+def _is_labelled(trial: ExportedTrial) -> bool:
+    return isinstance(trial, LabelledTrial)
 
 
 def _failure_count(case: ExportedCase) -> int:

@@ -6,13 +6,14 @@ size of the page however long the search was.
 
 import itertools
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from tunepool.protocol.types import ActivityKind
-from tunepool.reports.cases import ExportedActivity, ExportedCase
+from tunepool.reports.cases import ExportedActivity, ExportedCase, natural_order
 
 _MAX_COMPILE_LANES = 32
 _SLOTS_IN_ALL_LANES = 8000
@@ -75,11 +76,9 @@ class Timeline:
 
 def timeline(cases: Sequence[ExportedCase]) -> Timeline | None:
     """Lay out the activities of all cases, or return None if there are none."""
-    # Work that was done for several cases at once is in the timeline of each.
-    unique = {(each.began, each.ended, each.worker, each.kind): each for case in cases for each in case.timeline}
-    if not unique:
+    activities = sorted(_activities_of(cases), key=lambda each: each.began)
+    if not activities:
         return None
-    activities = sorted(unique.values(), key=lambda each: each.began)
     origin = activities[0].began
     end = max(max(each.began, each.ended) for each in activities)
     seconds = max(end - origin, 1e-3)
@@ -101,7 +100,7 @@ def timeline(cases: Sequence[ExportedCase]) -> Timeline | None:
     slot_seconds = seconds / min(max(slots, _MIN_SLOTS), _MAX_SLOTS)
     lanes = []
     for is_device, by_name in ((True, by_device), (False, by_compile_worker)):
-        for name in sorted(by_name, key=_natural_order):
+        for name in sorted(by_name, key=natural_order):
             lanes.append(Lane(name, is_device, _bars(by_name[name], origin, slot_seconds)))
     if others:
         lanes.append(Lane("others", is_device=False, bars=_bars(others, origin, slot_seconds)))
@@ -109,9 +108,21 @@ def timeline(cases: Sequence[ExportedCase]) -> Timeline | None:
     return Timeline(lanes, seconds, counts, workers_in_shared_lane=len(compile_counts) - len(with_own_lane))
 
 
-def _natural_order(name: str) -> str:
-    """Return a sort key by which "GPU-2" comes before "GPU-10"."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)
+def _activities_of(cases: Sequence[ExportedCase]) -> list[ExportedActivity]:
+    """Return each activity once. If there are several kernels, its subject begins with the one that it was for."""
+    # Work that was done for several cases at once is in the timeline of each.
+    unique = {}
+    names = defaultdict(set)
+    for case in cases:
+        for activity in case.timeline:
+            key = activity.began, activity.ended, activity.worker, activity.kind
+            unique[key] = activity
+            names[key].add(case.name)
+    if len({case.name for case in cases}) > 1:
+        for key, (name, *others) in names.items():
+            if not others:
+                unique[key] = structs.replace(unique[key], subject=f"{name} {unique[key].subject}")
+    return list(unique.values())
 
 
 def _bar_kinds(activity: ExportedActivity) -> list[str]:
