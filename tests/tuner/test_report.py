@@ -300,6 +300,7 @@ def test_a_kernel_with_many_cases_leaves_room_for_the_others(page_of):
     results |= {(kernel, n): result(timed(1, 1), name=f"small{kernel}") for kernel in range(70) for n in range(4)}
     page = page_of(results)
     assert sum(map(len, page.kernels().values())) == 480
+    assert "Scroll the table for its 200 rows" in page.text("kernel-1")
     assert "Showing 20 of 200 cases" in page.text("kernel-1")
     assert len(page.find("kernel-71", ".//table[@class='ranking']")) == 4
     assert not page.find("timeline")
