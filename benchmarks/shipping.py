@@ -4,6 +4,7 @@ Every timed command starts from an empty Triton cache. With `--tiny`, a stand-in
 """
 
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -84,7 +85,7 @@ def time_pool_start() -> dict:
         return {"seconds": time.perf_counter() - began}
 
 
-def measure_tuning(experiment: Experiment, environment: Variables) -> dict[str, object]:
+def measure_tuning(experiment: Experiment, environment: Variables, reports: Path | None) -> dict[str, object]:
     """Record the op and tune it, and compare the command's whole time with the least that it could take."""
     recorded = experiment.run("record", ["--record", str(experiment.recording)])
     start = run_child(time_pool_start, environment)["seconds"]
@@ -93,6 +94,8 @@ def measure_tuning(experiment: Experiment, environment: Variables) -> dict[str, 
     experiment.tunepool("tune", experiment.recording, "--report", report)
     seconds = time.perf_counter() - began
     cases = json.loads(report.read_text())["cases"]
+    if reports is not None:
+        shutil.copy(report, reports / f"{experiment.op}.json")
     # Searches that share a compile each list it.
     compiles = {
         (each["worker"], each["began"]): each["ended"] - each["began"]
@@ -172,6 +175,7 @@ def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("--ops", nargs="+", default=OPS, help="the ops of library_job.py to run")
     parser.add_argument("--only-tune", action="store_true", help="leave out the later runs and the exports")
+    parser.add_argument("--reports", type=Path, metavar="DIR", help="keep each op's report here, with its timeline")
     options = parser.parse_args()
     require_gpu(options.tiny)
     print(describe_machine())
@@ -179,7 +183,7 @@ def main() -> None:
         experiments = [Experiment(scratch, op) for op in (["stand_in"] if options.tiny else options.ops)]
         environment = fresh_environment(scratch, "start")
         run_child(time_pool_start, environment)  # this fills the caches of bytecode and of the file system
-        print_rows([measure_tuning(each, environment) for each in experiments])
+        print_rows([measure_tuning(each, environment, options.reports) for each in experiments])
         if options.only_tune:
             return
         print_rows([row for each in experiments for row in check_later_runs(each)])

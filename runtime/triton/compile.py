@@ -33,6 +33,7 @@ from tunepool.runtime.payload.code import CodePickler
 from tunepool.runtime.triton import compiler_files
 from tunepool.runtime.triton.early_refusal import refusing_early
 from tunepool.runtime.triton.kernels import KernelSnapshot, is_foreign_function, is_kernel, unhashed_constants
+from tunepool.runtime.triton.launchers import building_launcher
 
 # Triton keeps the value of PTXAS_OPTIONS as this default argument of CUDAOptions.
 _PTXAS_OPTIONS_INDEX = [field.name for field in dataclasses.fields(CUDAOptions)].index("ptx_options")
@@ -142,7 +143,7 @@ class Specialization:
     @property
     def identity(self) -> tuple[object, ...]:
         """Return the parts that count in a fingerprint."""
-        return self.signature, self.constants, self.attributes, self._options_hash, *self.hook_ids
+        return self.signature, self.constants, self.attributes, self.options_hash, *self.hook_ids
 
     @property
     def _ir_override(self) -> str | None:
@@ -151,7 +152,7 @@ class Specialization:
         return path if path and os.path.isfile(path) else None
 
     @property
-    def _options_hash(self) -> str:
+    def options_hash(self) -> str:
         """Return a hash of the options and of the files that they name. Triton's has only an `ir_override`'s path."""
         options = self.options
         path = self._ir_override
@@ -173,7 +174,7 @@ class Specialization:
 
     def compile_id(self, kernel: Any) -> str:
         """Return the id of the compile and of its artifact, which every process computes alike."""
-        return digest(self.source(kernel).hash(), self._options_hash, repr(self.target), *self.hook_ids)
+        return digest(self.source(kernel).hash(), self.options_hash, repr(self.target), *self.hook_ids)
 
     def task(self, kernel: Any, packed_kernel: Blob) -> Compile:
         """Return the task for a compile worker. `packed_kernel` comes from `pack_kernel`."""
@@ -261,7 +262,8 @@ def compile_binary(kernel: Any, specialization: Specialization) -> Blob:
     compiler_id = digest(triton_key(), compiler_identity(target))
     compile_id = specialization.compile_id(kernel)
     hooked = nullcontext() if specialization.stages_hook is None else specialization.stages_hook.installed()
-    with temporary_files_end_with_the_worker(), refusing_early(compiler_id, compile_id, target.shared_memory), hooked:
+    refusing = refusing_early(compiler_id, compile_id, target.shared_memory)
+    with temporary_files_end_with_the_worker(), refusing, hooked, building_launcher(source):
         compiled = triton.compile(source, target=gpu_target(target), options=vars(specialization.options))
     if compiled.metadata.shared > target.shared_memory:
         raise OutOfResources(compiled.metadata.shared, target.shared_memory, "shared memory")

@@ -229,4 +229,10 @@ def install_binary(kernel: Any, key: str, specialization: Specialization, binary
         compiled = CompiledKernel(source, cached, binary.hash)
     else:
         compiled = load_binary(source, binary)
-    kernel.device_caches[driver.active.get_current_device()][0].setdefault(key, compiled)
+    compiled_kernels(kernel).setdefault(key, compiled)
+
+
+def compiled_kernels(kernel: Any) -> dict[str, CompiledKernel]:
+    """Return the JIT's cache of a kernel's binaries on the current device, by their keys."""
+    found: dict[str, CompiledKernel] = kernel.device_caches[driver.active.get_current_device()][0]
+    return found

@@ -34,6 +34,8 @@ from tunepool.workloads import base
 
 if TYPE_CHECKING:
     from tunepool.options import Options
+    from tunepool.recordings.choosing import RecordedKey
+    from tunepool.recordings.saving import UnsavedLaunch
     from tunepool.search.crashes import CrashRecorder
     from tunepool.search.search import Search
     from tunepool.workloads.triton import TritonWorkload
@@ -101,6 +103,7 @@ class _State:
     loop: _BenchLoop = field(default_factory=_BenchLoop)
     prior_winners: list[Config] = field(default_factory=list)  # the latest first; the autotuner's cache may be no dict
     key_values: defaultdict[str, set[object]] = field(default_factory=lambda: defaultdict(set))  # by argument
+    recorded: dict[tuple[Any, ...], "RecordedKey"] = field(default_factory=dict)  # by key
 
 
 class _ThreadsSearches(threading.local):
@@ -121,11 +124,13 @@ os.register_at_fork(after_in_child=_states.clear)
 
 def run(tuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
     """Launch the kernel with the best config for its key, and search for that first if the key is new."""
-    buckets = settings_of(tuner).buckets
+    settings = settings_of(tuner)
     if len(tuner.configs) <= 1:
         return _launch(tuner, tuner.configs[0], args, kwargs)
-    key = tuning_key(tuner, args, kwargs, buckets)
+    key = tuning_key(tuner, args, kwargs, settings.buckets)
     if key in tuner.cache:
+        if settings.is_recording:
+            _record_if_a_variant(_Call(tuner, key, args, kwargs))
         return _launch(tuner, tuner.cache[key], args, kwargs)
     if _is_left_to_triton(tuner):
         return _tritons("run")(tuner, *args, **kwargs)
@@ -171,6 +176,7 @@ def settings_of(tuner: Autotuner) -> KernelSettings:
         settings = KernelSettings(vars(tuner).get("tunepool_options"), vars(tuner).get("tunepool_buckets", {}))
         if options_of_install or env.settings_file() is not None:
             settings = with_overrides(settings, tuner.base_fn, tuner.arg_names, tuner.keys)
+        settings = replace(settings, is_recording=env.recording() is not None)
         settings_by_tuner[id(tuner)] = settings
         weakref.finalize(tuner, settings_by_tuner.pop, id(tuner), None)
     return settings
@@ -309,28 +315,6 @@ def _workload_and_options(call: _Call, configs: list[Config]) -> tuple["TritonWo
         fn=tuner.fn, convention=convention, key=call.key, origin=DECORATOR, check=options.check, timing=timing
     )
     return workload, options
-
-
-def _without_a_search(call: _Call, configs: list[Config]) -> _Answer | None:
-    """Return the answer of a frozen process, or else that of a table which has this key. Otherwise return None."""
-    if not env.frozen() and (env.table() is None or env.force()):
-        return None
-    from tunepool.recordings.choosing import choice_for
-
-    try:
-        workload, options = _workload_and_options(call, configs)
-        choice = choice_for(workload, configs, options, settings_of(call.tuner).buckets)
-    except Exception as error:
-        fallback.raise_unless_recoverable(error, ())
-        cause = str(error) if isinstance(error, base.CannotIsolate) else fallback.describe(error)
-        remedy = "its first config is used, unchecked" if env.frozen() else "the table is not used"
-        logger.warning("%s: %s: %s", call.name, remedy, cause)
-        return _Answer(configs, configs[0], {configs[0]: _UNKNOWN_TIMING.copy()}, True) if env.frozen() else None
-    if choice is None:
-        return None
-    winner = configs[choice.position]
-    timing = _UNKNOWN_TIMING.copy() if choice.time_us is None else [choice.time_us / 1000] * len(FAILED_TIMING)
-    return _Answer(configs, winner, {winner: timing}, True, choice.crashes, choice.input_signature)
 
 
 def _run_search(search: "Search", configs: list[Config], is_nested: bool) -> _Answer:
@@ -476,6 +460,56 @@ def _warn_of_many_key_values(call: _Call, state: _State) -> None:
         if len(values) == _MANY_KEY_VALUES:
             message = "%s: the key argument %s has had %d values, and each takes a search of its own.\n%s"
             logger.warning(message, call.name, name, len(values), advice_to_share_searches(name, call.name))
+
+
+# Choosing without a search: from a table, or in a frozen process.
+
+
+def _without_a_search(call: _Call, configs: list[Config]) -> _Answer | None:
+    """Return the answer of a frozen process, or else that of a table which has this key. Otherwise return None."""
+    if not env.frozen() and (env.table() is None or env.force()):
+        return None
+    from tunepool.recordings.choosing import choice_for
+
+    try:
+        choice, recorded = choice_for(_unsaved_launch(call, configs))
+    except Exception as error:
+        fallback.raise_unless_recoverable(error, ())
+        cause = str(error) if isinstance(error, base.CannotIsolate) else fallback.describe(error)
+        remedy = "its first config is used, unchecked" if env.frozen() else "the table is not used"
+        logger.warning("%s: %s: %s", call.name, remedy, cause)
+        return _Answer(configs, configs[0], {configs[0]: _UNKNOWN_TIMING.copy()}, True) if env.frozen() else None
+    if choice is None:
+        return None
+    if recorded is not None and not call.launch_hash:  # with that hash, each launch has a key of its own
+        _state_of(call.tuner).recorded[call.key] = recorded
+    winner = configs[choice.position]
+    timing = _UNKNOWN_TIMING.copy() if choice.time_us is None else [choice.time_us / 1000] * len(FAILED_TIMING)
+    return _Answer(configs, winner, {winner: timing}, True, choice.crashes, choice.input_signature)
+
+
+def _unsaved_launch(call: _Call, configs: list[Config]) -> "UnsavedLaunch":
+    from tunepool.recordings.saving import UnsavedLaunch
+    from tunepool.strategies.space import Listed
+
+    workload, options = _workload_and_options(call, configs)
+    return UnsavedLaunch(workload, Listed(configs), options, settings_of(call.tuner).buckets)
+
+
+def _record_if_a_variant(call: _Call) -> None:
+    """Look at a later launch of a key, in a process that records. Every launch there pays for this."""
+    recorded = _state_of(call.tuner).recorded.get(call.key)
+    if recorded is None or call.kwargs.get("warmup"):
+        return
+    from tunepool.recordings.choosing import record_if_a_variant
+    from tunepool.recordings.variants import outline_of
+    from tunepool.runtime.torch_modes import outside_torch_modes
+
+    with outside_torch_modes():
+        outline = outline_of(call.positional | call.kwargs | {"grid": None})
+        if outline not in recorded.outlines:
+            recorded.outlines.add(outline)
+            record_if_a_variant(_unsaved_launch(call, recorded.configs), recorded)
 
 
 # Subclasses that override `_bench`, or that call it from a loop of their own.

@@ -4,10 +4,11 @@ import functools
 import sys
 import threading
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 
 import psutil
+from triton.runtime.cache import triton_key
 
 from tunepool.api.settings import KernelSettings, tables, with_overrides
 from tunepool.log import Progress, ProgressPart, log_failures, logger
@@ -16,8 +17,9 @@ from tunepool.pool.base import PoolHandle
 from tunepool.pool.pool import Pool, handle_for
 from tunepool.protocol.errors import BadValue, PoolKeepsDying
 from tunepool.recordings.folder import Recording, SavedLaunch
-from tunepool.recordings.loading import load
+from tunepool.recordings.loading import LoadedLaunch, load
 from tunepool.recordings.saving import id_of
+from tunepool.recordings.variants import add_to_winners
 from tunepool.results import NoValidConfig, NoWorker, Result
 from tunepool.runtime.host import env
 from tunepool.runtime.payload.code import CannotSend
@@ -34,18 +36,21 @@ _SHARE_OF_FREE_MEMORY = 1 / 8
 def tune_recording(
     recording: Recording, launches: Sequence[SavedLaunch], pool: Pool, gpu: str | None
 ) -> list[Result | None]:
-    """Return a result for each launch, or None for one that the settings leave to Triton.
+    """Return a result for each launch, or None for a variant, and for one that the settings leave to Triton.
 
     A launch that cannot be tuned has a result without a winner. This process takes on the launches' compiler settings.
     """
     sys.path.insert(0, str(recording.modules))
     results: dict[int, Result | None] = {}
-    with closing(Progress(recording.path.name, sum(launch.configs for launch in launches))) as progress:
+    with closing(
+        Progress(recording.path.name, sum(launch.configs for launch in launches if not launch.is_variant))
+    ) as progress:
         for group in _in_groups(launches):
             env.adopt_compiler_settings(launches[group[0]].variables)
             reread_compiler_settings()
-            searches = _Searches(recording, _devices_for(launches[group[0]], pool, gpu), progress)
-            tasks = {index: functools.partial(searches.tune, index, launches[index]) for index in group}
+            members = {index: launches[index] for index in group}
+            searches = _Searches(recording, members, _devices_for(launches[group[0]], pool, gpu), progress)
+            tasks = {index: functools.partial(searches.tune, index) for index in group}
             results |= run_on_threads(tasks, searches.cancelled)
     return [results[index] for index in range(len(launches))]
 
@@ -57,7 +62,8 @@ def _in_groups(launches: Sequence[SavedLaunch]) -> list[list[int]]:
     """
     latest = {(launch.module, launch.name): launch.source for launch in launches}
     groups: dict[tuple[bool, str], list[int]] = {}
-    for index, launch in enumerate(launches):
+    # A variant waits for its key's searches, so those must get their threads first.
+    for index, launch in sorted(enumerate(launches), key=lambda item: item[1].is_variant):
         is_latest = launch.source == latest[launch.module, launch.name]
         groups.setdefault((is_latest, repr(sorted(launch.variables.items()))), []).append(index)
     return [groups[key] for key in sorted(groups)]
@@ -75,30 +81,53 @@ def _devices_for(launch: SavedLaunch, pool: Pool, gpu: str | None) -> PoolHandle
 class _Searches:
     """These are the searches of launches that run side by side. They count as one sweep in the pool."""
 
-    def __init__(self, recording: Recording, devices: PoolHandle, progress: Progress) -> None:
+    def __init__(
+        self, recording: Recording, launches: Mapping[int, SavedLaunch], devices: PoolHandle, progress: Progress
+    ) -> None:
         self.cancelled = threading.Event()
         self._id = uuid.uuid4().hex
         self._recording = recording
+        self._launches = launches
+        self._finished = {index: threading.Event() for index, launch in launches.items() if not launch.is_variant}
         self._devices = devices
         self._progress = progress
         self._memory = _Budget(int(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY))
 
-    def tune(self, index: int, launch: SavedLaunch) -> Result | None:
-        """Load one launch once there is memory for it, and return its result."""
-        with self._memory.taking(sum(data.size for data in launch.files)):
-            try:
-                search = self._new_search(index, launch)
-            except Exception as error:  # unpickling runs the user's code, and imports packages
-                reason = str(error) if isinstance(error, BadValue) else f"{type(error).__name__}: {error}"
-                logger.error("cannot load %s: %s", launch.title, reason)
-                return Result(None, [], False, error=reason, name=launch.name, gpu=self._devices.devices[0].model)
-            if search is None:
-                logger.info("%s: the settings leave it to Triton", launch.title)
-                return None
-            return self._result_of(search, launch)
+    def tune(self, index: int) -> Result | None:
+        """Load one launch once there is memory for it, and return its result. A variant has none unless it fails."""
+        launch = self._launches[index]
+        if launch.is_variant:
+            triton_key()  # its compile needs this hash, which takes a while
+            for other, finished in self._finished.items():
+                if self._launches[other].problem == launch.problem:
+                    finished.wait()
+        try:
+            with self._memory.taking(sum(data.size for data in launch.files)):
+                return self._load_and_tune(index, launch)
+        finally:
+            if index in self._finished:
+                self._finished[index].set()
 
-    def _new_search(self, index: int, launch: SavedLaunch) -> Search | None:
-        loaded = load(self._recording, launch)
+    def _load_and_tune(self, index: int, launch: SavedLaunch) -> Result | None:
+        try:
+            loaded = load(self._recording, launch)
+            search = self._new_search(index, loaded)
+            if search is not None and launch.is_variant:
+                add_to_winners(search, loaded.space)
+        except Exception as error:  # unpickling runs the user's code, and imports packages
+            reason = str(error) if isinstance(error, BadValue) else f"{type(error).__name__}: {error}"
+            logger.error(
+                "cannot %s %s: %s", "compile a variant of" if launch.is_variant else "load", launch.title, reason
+            )
+            return Result(None, [], False, error=reason, name=launch.name, gpu=self._devices.devices[0].model)
+        if launch.is_variant:
+            return None
+        if search is None:
+            logger.info("%s: the settings leave it to Triton", launch.title)
+            return None
+        return self._result_of(search, launch)
+
+    def _new_search(self, index: int, loaded: LoadedLaunch) -> Search | None:
         own = KernelSettings(loaded.options, loaded.buckets)
         settings = with_overrides(own, loaded.kernel.fn, loaded.kernel.arg_names, loaded.call.key.names)
         if settings.skip or settings.options is None:

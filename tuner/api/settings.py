@@ -38,6 +38,7 @@ class KernelSettings:
     options: "Options | None"  # None stands for the defaults
     buckets: Mapping[str, Bucketing]
     skip: bool = False  # the autotuner is left to Triton
+    is_recording: bool = False
 
 
 @dataclass(eq=False)

@@ -5,10 +5,12 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec import structs
 
 from tunepool.cli.daemon import KeyOption, ServerKeyOption
 from tunepool.cli.output import USAGE_ERROR, exit_on_setup_error, fail, printable
@@ -99,9 +101,12 @@ def _write_report(tuned: Sequence[tuple[SavedLaunch, Result]], path: Path) -> No
 
     by_label: dict[str, Result] = {}
     for launch, result in tuned:
+        # The page compares the results of one name, which kernels of different modules may share.
+        if any(other.name == launch.name and other.module != launch.module for other, _ in tuned):
+            launch = structs.replace(launch, name=f"{launch.module}.{launch.name}")
         label = launch.title
         while label in by_label:  # launches of one key may differ in their dtypes or alignment
             label = f"{launch.title}, launch {len(by_label) + 1}"
-        by_label[label] = result
+        by_label[label] = replace(result, name=launch.name)
     write = to_json if path.suffix.lower() == ".json" else to_html
     typer.echo(printable(f"Wrote {write(by_label, path)}."))

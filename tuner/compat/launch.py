@@ -199,9 +199,10 @@ def _frozen_choice(
 ) -> tuple[_Choice, CrashRecorder | None, int]:
     """Return the choice of a frozen process, with what watches its first launch, and its config's position."""
     from tunepool.recordings.choosing import choice_for
+    from tunepool.recordings.saving import UnsavedLaunch
 
     with outside_torch_modes():
-        found = choice_for(workload, list(space), DEFAULT_OPTIONS, buckets={})
+        found, _ = choice_for(UnsavedLaunch(workload, space, DEFAULT_OPTIONS, buckets={}))
     assert found is not None
     config = space.at(found.position)
     record = () if found.time_us is None else ((config, found.time_us / 1000),)

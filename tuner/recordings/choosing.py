@@ -1,73 +1,112 @@
 """A launch that is not searched gets its config from what is known. A miss is recorded, and noted for the summary."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tunepool.log import logger
-from tunepool.options import Options
+from tunepool.log import key_text, logger
 from tunepool.pool.pool import current_home
-from tunepool.recordings.saving import CannotRecord, save
+from tunepool.recordings.saving import CannotRecord, UnsavedLaunch, save
 from tunepool.results import NoValidConfig, label
 from tunepool.runtime.host import env
 from tunepool.runtime.torch_modes import is_capturing
 from tunepool.search import fallback, misses
 from tunepool.search.frozen import Choice, Chooser
 from tunepool.search.search import Search
-from tunepool.strategies.space import Listed
-from tunepool.workloads.kernel import KernelWorkload
+from tunepool.tables.loader import plain
+from tunepool.workloads.triton import RecordedTritonKernel
 
-Buckets = Mapping[str, Callable[[Any], Any]]
+_RECORDED = "recorded"
 
 
-def choice_for(workload: KernelWorkload, configs: list[Any], options: Options, buckets: Buckets) -> Choice | None:
-    """Return a frozen process's choice. Any other process gets the table's pick for this very key, or None."""
-    space = Listed(configs)
-    chooser = Chooser(workload, space, current_home(options.pool), buckets)
+@dataclass
+class RecordedKey:
+    """A recorded key is one whose later launches are watched, since they may be specialized otherwise."""
+
+    configs: list[Any]
+    position: int  # of the config that it has got
+    has_its_winner: bool  # so a launch for which this process has a binary needs nothing more
+    outlines: set[int] = field(default_factory=set)  # of the launches that have been seen
+    jit_keys: set[str] = field(default_factory=set)  # and of their specializations
+
+
+def choice_for(launch: UnsavedLaunch) -> tuple[Choice | None, RecordedKey | None]:
+    """Return a frozen process's choice, and what to watch if it records. Any other gets its key's pick in the table."""
+    workload = launch.workload
+    chooser = Chooser(workload, launch.space, current_home(launch.options.pool), launch.buckets)
     folder = env.recording()
     try:
         choice = chooser.choose() if env.frozen() else chooser.from_the_table()
     except NoValidConfig:
         if folder is not None:  # a search may find that a config which has failed on other keys is sound on this one
-            _record(folder, workload, space, options, buckets, chooser.key)
+            _record(folder, launch)
         raise
     if choice is None:
-        return None
+        return None, None
     origin = choice.guess or ("the table's pick" if choice.is_from_the_table else "its stored winner")
-    remedy = f"used {origin} ({label(configs[choice.position])})"
-    if folder is not None and _needs_a_search(workload, space, options, choice):
-        remedy += ", " + _record(folder, workload, space, options, buckets, chooser.key)
-    if choice.guess and len(configs) > 1:
+    remedy = f"used {origin} ({label(launch.space.at(choice.position))})"
+    watched = None
+    if folder is not None:
+        outcome = _record(folder, launch) if _needs_a_search(launch, choice) else ""
+        remedy += outcome and f", {outcome}"
+        if outcome == _RECORDED or not (outcome or choice.is_from_the_table):
+            watched = RecordedKey(list(launch.space), choice.position, has_its_winner=not outcome)
+            _is_a_new_variant(launch, watched)  # so that this launch is not taken for one
+    if choice.guess and launch.space.size > 1:
         misses.note(workload.title, chooser.key, remedy)
     else:
         logger.info("%s (%s): %s", workload.title, chooser.key, remedy)
-    return choice
+    return choice, watched
 
 
-def _needs_a_search(workload: KernelWorkload, space: Listed, options: Options, choice: Choice) -> bool:
+def record_if_a_variant(launch: UnsavedLaunch, key: RecordedKey) -> None:
+    """Save a later launch of a key if it is specialized in a new way, so that tuning compiles the winner for it too."""
+    folder = env.recording()
+    if folder is not None and _is_a_new_variant(launch, key):
+        _record(folder, launch, is_variant=True)
+
+
+def _is_a_new_variant(launch: UnsavedLaunch, key: RecordedKey) -> bool:
+    """Note the launch's specialization, and return whether it is new and needs a binary."""
+    if is_capturing():
+        return False
+    try:
+        recorded = launch.prepare([key.position]).record(key.position)
+    except Exception as error:
+        fallback.raise_unless_recoverable(error, ())
+        return True  # saving the launch meets the same trouble, and names it
+    if not isinstance(recorded, RecordedTritonKernel) or recorded.jit_key in key.jit_keys:
+        return False
+    key.jit_keys.add(recorded.jit_key)
+    return not (key.has_its_winner and recorded.is_compiled())
+
+
+def _needs_a_search(launch: UnsavedLaunch, choice: Choice) -> bool:
     """Return whether a process that is not frozen would search. A key's result may lack new configs, for example."""
     if choice.guess or env.force():
         return True
     if choice.is_from_the_table or is_capturing():
         return False
     try:
-        return Search(workload, space, replace(options, quiet=True)).look_up() is None
+        return Search(launch.workload, launch.space, replace(launch.options, quiet=True)).look_up() is None
     except Exception as error:
         fallback.raise_unless_recoverable(error, ())
         return True  # saving the launch meets the same trouble, and names it
 
 
-def _record(folder: Path, workload: KernelWorkload, space: Listed, options: Options, buckets: Buckets, key: str) -> str:
+def _record(folder: Path, launch: UnsavedLaunch, is_variant: bool = False) -> str:
     """Save the launch, and return what came of that. The program goes on if it cannot be saved."""
     try:
-        save(folder, workload, space, options, buckets)
+        save(folder, launch, is_variant)
     except CannotRecord as error:
         cause = str(error)
     except Exception as error:
         fallback.raise_unless_recoverable(error, ())
         cause = fallback.describe(error)
     else:
-        return "recorded"
-    logger.warning("%s (%s) is not recorded: %s", workload.title, key, cause)
+        return _RECORDED
+    workload = launch.workload
+    key = workload.convention.autotuner_key
+    shown = key_text(plain(workload.key if key is None else key.values))
+    logger.warning("%s (%s) is not recorded: %s", workload.title, shown, cause)
     return "NOT recorded"

@@ -53,13 +53,16 @@ class SavedRegion(Struct, frozen=True):
 
     kind: MemoryKind
     offset: Annotated[int, Meta(ge=0, lt=ALIGNMENT)]
-    data: Data
+    size: Annotated[int, Meta(ge=0)]
+    data: Data | None  # None in a variant
 
 
 class SavedLaunch(Struct, frozen=True):
     """A saved launch has all that is known of one launch without loading its pickle."""
 
     id: str  # of the result that the program looks for
+    problem: str  # the id of its kernel and key, as the program has it
+    is_variant: bool  # it is a later launch of its key, which needs only the winner's binary
     name: str
     module: str
     source: str  # a hash of the kernel's source
@@ -80,7 +83,7 @@ class SavedLaunch(Struct, frozen=True):
 
     @property
     def files(self) -> list[Data]:
-        return [self.pickle, *(region.data for region in self.regions)]
+        return [self.pickle, *(region.data for region in self.regions if region.data)]
 
 
 @dataclass(frozen=True)

@@ -74,10 +74,11 @@ class _HostMemory:
         self._regions = regions
         self._storages = []
         for region in regions:
-            size = region.data.size
+            size = region.size
             room = torch.empty(size + ALIGNMENT, dtype=torch.uint8)
             start = (region.offset - room.data_ptr()) % ALIGNMENT
-            recording.read_into(region.data, room.numpy()[start : start + size])
+            if region.data is not None:
+                recording.read_into(region.data, room.numpy()[start : start + size])
             self._storages.append(room.untyped_storage()[start : start + size])
 
     def view(self, region: int, offset: int, size: int) -> torch.UntypedStorage:

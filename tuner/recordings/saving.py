@@ -7,13 +7,13 @@ The pickle is a dict whose fields are part of the format. tunepool's own classes
 import functools
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import fields
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from tunepool.log import key_text
-from tunepool.options import Options
+from tunepool.options import DEFAULT_OPTIONS, Options
 from tunepool.protocol.types import Outcome, Problem, digest
 from tunepool.recordings.folder import (
     ALIGNMENT,
@@ -26,19 +26,20 @@ from tunepool.recordings.folder import (
     too_large,
 )
 from tunepool.runtime.host import env
+from tunepool.runtime.payload.code import CannotSend
 from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.payload.tensors import Span
 from tunepool.runtime.payload.user_code import noted_sources
 from tunepool.runtime.torch_modes import is_capturing
 from tunepool.runtime.triton.compile import compiler_variables
 from tunepool.runtime.triton.kernels import source_id
+from tunepool.runtime.triton.record import NeverLaunched
 from tunepool.search.sweep import Sweep
 from tunepool.strategies.space import Listed
 from tunepool.tables.loader import plain
 from tunepool.workloads.autotuner_call import AutotunerCall
 from tunepool.workloads.base import CannotIsolate, PreparedWorkload
 from tunepool.workloads.kernel import KernelWorkload, PreparedKernel
-from tunepool.workloads.triton import TritonWorkload
 
 _SAVED_OPTIONS = ("check", "timer", "race", "baseline", "timeout", "compile_timeout", "force")
 
@@ -47,19 +48,31 @@ class CannotRecord(Exception):
     """A launch cannot be saved. The message says why."""
 
 
-def save(
-    folder: Path, workload: KernelWorkload, space: Listed, options: Options, buckets: Mapping[str, Callable[..., Any]]
-) -> None:
+@dataclass(frozen=True)
+class UnsavedLaunch:
+    """An unsaved launch is one call of a kernel in this process, with all that a search of it would be given."""
+
+    workload: KernelWorkload
+    space: Listed
+    options: Options
+    buckets: Mapping[str, Callable[[Any], Any]]
+
+    def prepare(self, positions: Iterable[int]) -> PreparedKernel:
+        workload = self.workload
+        return workload.prepare(workload.own_device(), Sweep(workload, self.space, DEFAULT_OPTIONS), list(positions))
+
+
+def save(folder: Path, launch: UnsavedLaunch, is_variant: bool = False) -> None:
     """Save a launch with its inputs as they are now, unless the recording has one with the same trials."""
     recording = Recording(folder)
     recording.create()
-    if not isinstance(workload, TritonWorkload) or not isinstance(workload.convention, AutotunerCall):
+    if not isinstance(launch.workload.convention, AutotunerCall):
         raise CannotRecord("only the launches of Triton's autotuners can be")
     if is_capturing():
         raise CannotRecord("its inputs cannot be read while a CUDA graph is captured: call it once before")
     try:
-        _save(recording, workload, space, options, buckets)
-    except (CannotIsolate, DoesNotFit, OSError, *workload.isolation_errors) as error:
+        _save(recording, launch, is_variant)
+    except (CannotIsolate, CannotSend, DoesNotFit, NeverLaunched, OSError) as error:
         raise CannotRecord(str(error)) from None
 
 
@@ -70,38 +83,37 @@ def id_of(problem: Problem, prepared: PreparedWorkload) -> str:
     return digest(problem.id, fingerprint(prepared.check, contents=True), *trials)
 
 
-def _save(
-    recording: Recording,
-    workload: TritonWorkload,
-    space: Listed,
-    options: Options,
-    buckets: Mapping[str, Callable[..., Any]],
-) -> None:
+def _save(recording: Recording, launch: UnsavedLaunch, is_variant: bool) -> None:
+    workload = launch.workload
     device = workload.own_device()
-    prepared = workload.prepare(device, Sweep(workload, space, options), list(space.positions()))
-    launch_id = id_of(workload.problem_on(device), prepared)
+    problem = workload.problem_on(device)
+    prepared = launch.prepare(launch.space.positions())
+    launch_id = id_of(problem, prepared)
+    if is_variant:  # another process may make it as its first launch, and save it whole
+        launch_id = digest(launch_id, "variant")
     if recording.has(launch_id):
         return
 
-    inputs = prepared.inputs
+    spans = prepared.inputs.spans
     limit = env.recording_limit()
-    largest = max((span.size for span in inputs.spans), default=0)
-    if largest > limit:  # it is not worth reading
-        raise too_large(largest, limit)
-    saved = _contents_of(workload, prepared, space, options) | {"buckets": dict(buckets)}
-    pickled = inputs.pack(saved, "the kernel, or one of its hooks or options,", by_tags=True)
+    if not is_variant and any(span.size > limit for span in spans):  # it is not worth reading
+        raise too_large(sum(span.size for span in spans), limit)
+    saved = _contents_of(launch, prepared)
+    pickled = prepared.inputs.pack(saved, "the kernel, or one of its hooks or options,", by_tags=True)
     code = Contents.of(lambda: [pickled.data])
     # This waits for the GPU, whose work may be waiting for another rank. So it must come before the recording's lock.
-    storages = [Contents.of(functools.partial(_pieces_of, span)) for span in inputs.spans]
+    storages = {} if is_variant else {span: Contents.of(functools.partial(_pieces_of, span)) for span in spans}
 
     versions = env.own_versions()
-    launch = SavedLaunch(
+    entry = SavedLaunch(
         id=launch_id,
+        problem=problem.id,
+        is_variant=is_variant,
         name=workload.name,
         module=str(workload.kernel.fn.__module__),
         source=source_id(workload.kernel),
         key=key_text(plain(saved["key"]["values"])),
-        configs=space.size,
+        configs=launch.space.size,
         model=device.model,
         python=versions.python,
         triton=versions.triton,
@@ -110,19 +122,21 @@ def _save(
         own_modules=sorted(pickled.references.own_modules),
         pickle=code.data,
         regions=[
-            SavedRegion(span.kind, span.address % ALIGNMENT, contents.data)
-            for span, contents in zip(inputs.spans, storages, strict=True)
+            SavedRegion(span.kind, span.address % ALIGNMENT, span.size, None if is_variant else storages[span].data)
+            for span in spans
         ],
     )
-    recording.add(launch, [code, *storages], _imported_modules(), limit)
+    recording.add(entry, [code, *storages.values()], _imported_modules(), limit)
 
 
-def _contents_of(workload: TritonWorkload, prepared: PreparedKernel, space: Listed, options: Options) -> dict[str, Any]:
+def _contents_of(launch: UnsavedLaunch, prepared: PreparedKernel) -> dict[str, Any]:
+    workload = launch.workload
+    options = launch.options
     call = workload.convention
     assert isinstance(call, AutotunerCall)
     kernel, stages_hook = workload.shared_code(workload.target_on(workload.own_device()))
     launches: list[dict[str, Any] | str] = []
-    for position in space.positions():
+    for position in launch.space.positions():
         recorded = prepared.record(position)
         launches.append(recorded.detail if isinstance(recorded, Outcome) else _fields_of(recorded.runnable()))
     return {
@@ -131,7 +145,8 @@ def _contents_of(workload: TritonWorkload, prepared: PreparedKernel, space: List
         "args": call.args,
         "inputs": call.inputs,
         "key": _fields_of(call.autotuner_key),
-        "configs": list(space),
+        "buckets": dict(launch.buckets),
+        "configs": list(launch.space),
         "launches": launches,  # in place of a launch, the error that its heuristics or its grid have raised
         "user_timer": workload.timing.user_timer,
         "modes": workload.torch_modes(),

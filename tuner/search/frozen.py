@@ -105,9 +105,16 @@ class Chooser:
                 yield _Candidate(position, binaries=self._store, is_from_the_table=True)
 
     def _own_winners(self) -> Iterator[_Candidate]:
-        for winner in self._own_verdicts.winners:
-            for position in self._positions_of(winner):
-                yield _Candidate(position, binaries=self._store)
+        positions = [position for winner in self._own_verdicts.winners for position in self._positions_of(winner)]
+        if len(positions) > 1:  # the others have won on launches that are specialized otherwise, or only look alike
+            positions.sort(key=lambda position: not self._has_won_on_this_launch(position))
+        return (_Candidate(position, binaries=self._store) for position in positions)
+
+    def _has_won_on_this_launch(self, position: int) -> bool:
+        prepared = self._workload.prepare(self._device, self._configs, [position])
+        if isinstance(prepared.record(position), Outcome):
+            return False
+        return prepared.trial_ids[position].trial_hash in self._stored.winners.values()
 
     def _guesses(self) -> Iterator[_Candidate]:
         bad = self._bad_on_other_keys()
@@ -203,7 +210,11 @@ class Chooser:
 
     def _load(self, launch: RecordedKernel, binaries: ProblemStore | None, trial: str) -> tuple[bool, Any]:
         """Load the trial's binary if it is stored there. Return whether it is, and the kernel that this has made."""
-        winner = None if binaries is None else binaries.winner_folders().get(trial)
+        folders = {} if binaries is None else binaries.winner_folders()
+        winner = folders.get(trial)
+        for other in folders.values():
+            if other is not winner:
+                launch.load_variants(other.files)
         if binaries is None or winner is None or launch.difference(winner.files):
             return False, None
         binaries.note_use()

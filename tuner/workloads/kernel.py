@@ -34,6 +34,7 @@ from tunepool.runtime.triton.compile import StagesHook
 from tunepool.runtime.triton.launch import HookFailed, Hooks, TimerFailed
 from tunepool.runtime.triton.record import NeverLaunched
 from tunepool.store.store import problem_on
+from tunepool.store.winners import FolderContents
 from tunepool.workloads.base import (
     CannotIsolate,
     Configs,
@@ -128,6 +129,9 @@ class RecordedKernel(RecordedLaunch):
 
     identity: tuple[object, ...]  # what its binary and timing depend on, besides the config's values
     extent: tuple[object, ...]  # its arguments and grid
+
+    def load_variants(self, files: FolderContents) -> None:
+        """Spare the caller the compiles of the key's other launches, as far as a winner's folder has their binaries."""
 
     def refusal(self) -> Outcome | None:
         """Compile it in this process, and return why it cannot be launched here, as far as its language can tell."""

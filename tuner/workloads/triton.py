@@ -17,6 +17,7 @@ from tunepool.runtime.payload.arguments import on_other_storages
 from tunepool.runtime.payload.entries import Runnable
 from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.payload.tensors import copy_of
+from tunepool.runtime.triton import variants
 from tunepool.runtime.triton.compile import (
     StagesHook,
     backend_and_variables,
@@ -28,7 +29,7 @@ from tunepool.runtime.triton.compile import (
     replaced_stage,
 )
 from tunepool.runtime.triton.kernels import full_source, innermost_kernel, is_interpreted, source_id
-from tunepool.runtime.triton.record import DryRun, Recorder, install_binary
+from tunepool.runtime.triton.record import DryRun, Recorder, compiled_kernels, install_binary
 from tunepool.store.records import AutotunerDescription, TritonCacheEntry
 from tunepool.store.winners import FolderContents
 from tunepool.tables.loader import plain
@@ -113,7 +114,7 @@ class TritonWorkload(KernelWorkload):
     def recorder(self, target: Target | None) -> Callable[[ConfigLaunch], RecordedKernel]:
         shared = _SharedKernel(self.kernel)
         dry_run = self.dry_runner(target)
-        return lambda launch: _RecordedTritonKernel(shared, dry_run(launch))
+        return lambda launch: RecordedTritonKernel(shared, dry_run(launch))
 
     def dry_runner(self, target: Target | None) -> Callable[[ConfigLaunch], DryRun]:
         """Return a function that gives what a config's launch would compile and run."""
@@ -153,14 +154,14 @@ class _SharedKernel:
         return pack_kernel(self.kernel)
 
 
-class _RecordedTritonKernel(RecordedKernel):
+class RecordedTritonKernel(RecordedKernel):
     """A recorded Triton kernel has the specialization that Triton's JIT chose. Under the interpreter there is none."""
 
     def __init__(self, shared: _SharedKernel, call: DryRun) -> None:
         self._shared = shared
         self._launch = call.launch
         self._specialization = call.specialization
-        self._jit_key = call.key
+        self.jit_key = call.key
         self.identity = call.launch.hooks, call.specialization and call.specialization.identity
         self.extent = call.launch.args, call.launch.kwargs, call.launch.grid
 
@@ -203,4 +204,21 @@ class _RecordedTritonKernel(RecordedKernel):
 
     def load(self, files: FolderContents) -> None:
         if self._specialization is not None:
-            install_binary(self._shared.kernel, self._jit_key, self._specialization, binary_from_files(files))
+            install_binary(self._shared.kernel, self.jit_key, self._specialization, binary_from_files(files))
+            self.load_variants(files)
+
+    def load_variants(self, files: FolderContents) -> None:
+        if self._specialization is not None:
+            variants.install_variants(self._shared.kernel, self._specialization, files)
+
+    def with_variant(self, files: FolderContents) -> FolderContents:
+        """Return a winner's files with this launch's binary among them. It is compiled in this process if need be."""
+        assert self._specialization is not None
+        name = variants.file_name(self._specialization, self.jit_key)
+        if name in files:
+            return files
+        return files | {name: variants.compile_variant(self._shared.kernel, self._specialization, self.jit_key)}
+
+    def is_compiled(self) -> bool:
+        """Return whether this process has the binary for this launch, or needs none."""
+        return self._specialization is None or self.jit_key in compiled_kernels(self._shared.kernel)

@@ -1,0 +1,59 @@
+"""Triton 3.6 builds a launcher with the C compiler for each signature. A compile worker does that ahead of time.
+
+Otherwise the device worker would build each kernel's launcher in turn, while the trials of all searches wait.
+"""
+
+import functools
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from triton.backends.nvidia import driver as nvidia
+from triton.runtime.cache import get_cache_manager, triton_key
+
+from tunepool.protocol.types import digest
+
+
+@contextmanager
+def building_launcher(source: Any) -> Iterator[None]:
+    """Put this source's launcher into Triton's cache while the block runs, unless another compile does that."""
+    if not (hasattr(nvidia, "make_launcher") and _has_a_driver() and _claim(source)):
+        yield
+        return
+    thread = threading.Thread(target=_build, args=(source,))
+    thread.start()
+    try:
+        yield
+    finally:
+        thread.join()
+
+
+@functools.cache
+def _has_a_driver() -> bool:
+    try:
+        nvidia.library_dirs()
+    except (AssertionError, OSError):  # a node that only compiles needs no launcher
+        return False
+    return True
+
+
+def _claim(source: Any) -> bool:
+    """Return whether this is the first compile on this host to ask for the launcher of such a signature."""
+    signature = repr(list(source.signature.values()))
+    folder = getattr(get_cache_manager(digest(triton_key())), "cache_dir", None)
+    if folder is None or "tensordesc" in signature:  # a descriptor's launcher depends on the compile's result
+        return False
+    try:
+        Path(folder, f"{digest(signature)}.launcher").touch(exist_ok=False)
+    except OSError:
+        return False
+    return True
+
+
+def _build(source: Any) -> None:
+    # The launcher is cached before it asks for the compile's result. If it cannot be built, the device worker meets
+    # the same error, and reports it.
+    with suppress(Exception):
+        nvidia.CudaLauncher(source, None)
