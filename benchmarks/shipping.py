@@ -90,20 +90,22 @@ def measure_tuning(experiment: Experiment, environment: Variables, reports: Path
     recorded = experiment.run("record", ["--record", str(experiment.recording)])
     start = run_child(time_pool_start, environment)["seconds"]
     report = experiment.folder / "report.json"
-    began = time.perf_counter()
+    began = time.time()  # the timeline has this clock
     experiment.tunepool("tune", experiment.recording, "--report", report)
-    seconds = time.perf_counter() - began
+    seconds = time.time() - began
     cases = json.loads(report.read_text())["cases"]
     if reports is not None:
         shutil.copy(report, reports / f"{experiment.op}.json")
     # Searches that share a compile each list it.
     compiles = {
-        (each["worker"], each["began"]): each["ended"] - each["began"]
+        (each["worker"], each["began"] - began, each["ended"] - began)
         for case in cases
         for each in case["timeline"]
         if each["doing"] == "compile"
     }
-    compiling = sum(compiles.values()) / count_cores()
+    compiling = sum(end - beginning for _, beginning, end in compiles) / count_cores()
+    firsts = [beginning for _, beginning, _ in compiles]
+    lasts = [end for _, _, end in compiles]
     size = sum(file.stat().st_size for file in experiment.recording.rglob("*"))
     return {
         "Op": experiment.op,
@@ -114,6 +116,7 @@ def measure_tuning(experiment: Experiment, environment: Variables, reports: Path
         "tunepool tune": f"{seconds:.1f} s",
         "Pool's start": f"{start:.1f} s",
         "Compiling / cores": f"{compiling:.1f} s",
+        "Compiles from, to": f"{min(firsts, default=0):.1f} s, {max(lasts, default=0):.1f} s",
         "Beyond both": f"{seconds - start - compiling:.1f} s",
     }
 
