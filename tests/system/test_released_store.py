@@ -44,7 +44,9 @@ def test_the_program_that_wrote_it_keeps_its_timings_and_is_checked_once_more(ho
     before = trials_in(home)
     for pool in ("pool", "no pool"):
         assert run_stored_program(home, part, variables) == [winners, pool]
-    assert trials_in(home) == before
+    after = trials_in(home)
+    assert any(trial["config_values"] for trial in after.values())  # which that release did not store
+    assert {name: trial | {"config_values": None} for name, trial in after.items()} == before
 
 
 def trials_in(home):

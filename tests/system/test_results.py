@@ -247,7 +247,7 @@ def test_a_hit_counts_as_a_use(home, monkeypatch):
 
 def test_clear_older_than_keeps_what_is_in_use(home, monkeypatch):
     with closing(sqlite3.connect(home / "trials.sqlite")) as connection, connection:
-        for table in ("trials", "winners"):
+        for table in ("trials", "winners", "descriptions"):
             connection.execute(f"UPDATE {table} SET saved_at = saved_at - 40 * 86400")
     for folder in (home / "winners").iterdir():
         os.utime(folder, (0, time.time() - 40 * 86400))
