@@ -6,6 +6,7 @@ Every op runs in bf16, forward and, where the library has it, backward.
 import argparse
 import importlib.util
 import json
+import runpy
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -158,15 +159,14 @@ LIBRARY_OPS = {
 
 
 def count_timings() -> Counter:
-    """Return a counter of the configs that Triton's own autotuner times from now on, by kernel."""
+    """Return a counter, by kernel, of the configs that Triton's own autotuner wants timed. From now on none is."""
     from triton.runtime import Autotuner
 
     timed = Counter()
-    tritons_bench = Autotuner._bench
 
     def bench(tuner, *args, **kwargs):
         timed[tuner.base_fn.__name__] += 1
-        return tritons_bench(tuner, *args, **kwargs)
+        return [1.0] * 3
 
     Autotuner._bench = bench
     return timed
@@ -190,11 +190,15 @@ def main() -> None:
     parser.add_argument("file")
     parser.add_argument("--leave-free", type=int, metavar="MIB", help="fill the rest of the GPU's memory first")
     parser.add_argument("--alone", action="store_true", help="hide tunepool, and print what Triton times as JSON")
+    parser.add_argument("--fla-autotuner", action="store_true", help="have all of fla's kernels read FLA_CONFIG_DIR")
     options = parser.parse_args()
     op = LIBRARY_OPS.get(options.op, stand_in)
     if options.alone:
         sys.modules["tunepool"] = None
         timed = count_timings()
+    if options.fla_autotuner:
+        fla_folder = importlib.util.find_spec("fla").submodule_search_locations[0]
+        runpy.run_path(f"{fla_folder}/ops/utils/cache.py")["configure_fla_cache_autotune"]()
     filler = fill_the_gpu(options.leave_free) if options.leave_free else None
     torch.manual_seed(0)
     torch.save([tensor.detach().cpu() for tensor in op()], options.file)

@@ -57,8 +57,9 @@ def launcher(kernel: triton.KernelInterface, size: int, tiny: bool) -> Callable[
 
 def choose(sizes: list[int], tiny: bool, loader_folder: str = "") -> dict:
     """Return the config that each size gets: from tunepool, or from Triton with the loader in that folder."""
-    timed = count_timings()
+    timed = {}
     if loader_folder:
+        timed = count_timings()
         sys.modules["tunepool"] = None
         sys.path.append(loader_folder)
         import tuned

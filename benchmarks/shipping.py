@@ -159,6 +159,7 @@ def check_exports(experiment: Experiment) -> list[dict[str, object]]:
         pending = {
             "triton": threads.submit(experiment.run, "triton", None, TRITON_CACHE_AUTOTUNING="1"),
             "fla": threads.submit(experiment.run, "fla", None, **fla),
+            "fla, with its autotuner": threads.submit(experiment.run, "all", None, "--fla-autotuner", **fla),
             "fla and triton": threads.submit(experiment.run, "both", None, **fla),
         }
         runs = {name: future.result() for name, future in pending.items()}

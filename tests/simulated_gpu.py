@@ -65,7 +65,7 @@ def _in_the_worker():
     import time
 
     triton.runtime.driver.set_active(SimulatedDriver(lambda metadata: time.sleep((metadata.num_warps - 1) ** 2 / 50)))
-    return lambda *_, **__: None
+    return _DriverInstaller()
 
 
 class _DriverInstaller:

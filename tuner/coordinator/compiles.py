@@ -16,6 +16,8 @@ from tunepool.coordinator.workers import CompileWork, Node, Worker, WorkerRegist
 from tunepool.protocol.messages import Build
 from tunepool.protocol.types import Blob, Compile, Outcome, Status
 
+_LEADING_COMPILES = 2
+
 
 class CompileDispatcher:
     """A CompileDispatcher gives compiles to compile workers, and their results to the searches that want them."""
@@ -27,6 +29,7 @@ class CompileDispatcher:
         self._queues: dict[str, RetryQueue[CompileWork]] = {}  # by worker key; the one served longest ago comes first
         self._clients: dict[str, str] = {}  # by worker key
         self._health: dict[ActiveSearch, NodeHealth] = {}
+        self._requested: Counter[ActiveSearch] = Counter()  # the compiles that each search has added to the queue
         self._deliveries: deque[tuple[ActiveSearch, CompileWork]] = deque()
 
     @property
@@ -46,9 +49,12 @@ class CompileDispatcher:
         identity = (wanted.id, wanted.code.name, request.compile_timeout, key)
         work = self._compiles.get(identity)
         if work is None:
-            work = CompileWork(
-                Build(request.environment, wanted), request.compile_timeout, key, depth, search.requirements
-            )
+            # Jobs that are begun are finished first, so that the devices have trials to run while the rest compile.
+            # A search's longest compiles come first, and must not start after all those of the searches before it.
+            self._requested[search] += 1
+            priority = 2 * depth + (self._requested[search] <= _LEADING_COMPILES)
+            order = Build(request.environment, wanted)
+            work = CompileWork(order, request.compile_timeout, key, priority, search.requirements)
             self._compiles[identity] = work
             self._enqueue(work)
         if search not in self._health:
@@ -103,6 +109,7 @@ class CompileDispatcher:
     def remove_search(self, search: ActiveSearch, open_sweeps: Container[str]) -> None:
         """Drop the compiles that only this search wanted, and stop those of them that are running."""
         self._health.pop(search, None)
+        self._requested.pop(search, None)
         for work in self._compiles.values():
             if search in work.wanted_by:
                 work.wanted_by.remove(search)
@@ -215,8 +222,7 @@ class CompileDispatcher:
         if key not in self._queues:  # a new client is served next
             self._queues = {key: RetryQueue()} | self._queues
             self._clients[key] = work.order.environment.client
-        # Jobs that are begun are finished first, so that the devices have trials to run while the rest compile.
-        priority = math.inf if first else work.depth
+        priority = math.inf if first else work.priority
         self._queues[key].add(work, Eligibility(frozenset(work.failures), work.requirements), priority)
 
     def _queued_work(self) -> list[CompileWork]:

@@ -38,7 +38,7 @@ def add_to_winners(search: Search, space: Listed) -> None:
     search.prepare()
     store = search.store
     values = [plain(parameters_of(config)) for config in space]
-    with store.locked():
+    with _compiling, store.locked():
         description = store.description()
         for trial, winner in store.winner_folders().items():
             config = None if description is None else description.configs.get(trial)
@@ -46,7 +46,6 @@ def add_to_winners(search: Search, space: Listed) -> None:
             if launch is None or isinstance(launch, Outcome):
                 continue
             assert isinstance(launch, RecordedTritonKernel)
-            with _compiling:
-                files = launch.with_variant(winner.files)
+            files = launch.with_variant(winner.files)
             if files != winner.files:
                 store.save_winner_folder(trial, files)
