@@ -15,7 +15,6 @@ from pathlib import Path
 import torch
 
 from harness import (
-    ON_GPU,
     POOL_DEVICE,
     TUNEPOOL,
     Variables,
@@ -131,7 +130,7 @@ def check_later_runs(experiment: Experiment) -> list[dict[str, object]]:
             "--frozen": threads.submit(experiment.run, "frozen", ["--frozen"], **strict),
         }
         runs = {name: future.result() for name, future in pending.items()}
-    if ON_GPU:
+    if experiment.op != "stand_in":  # a test must not fill the GPU
         runs[f"--frozen, {FREE_MIB} MiB free"] = experiment.run(
             "full", ["--frozen"], "--leave-free", str(FREE_MIB), **strict
         )
@@ -186,7 +185,8 @@ def main() -> None:
     with scratch_folder() as scratch:
         experiments = [Experiment(scratch, op) for op in (["stand_in"] if options.tiny else options.ops)]
         environment = fresh_environment(scratch, "start")
-        run_child(time_pool_start, environment)  # this fills the caches of bytecode and of the file system
+        if not options.tiny:
+            run_child(time_pool_start, environment)  # this fills the caches of bytecode and of the file system
         print_rows([measure_tuning(each, environment, options.reports) for each in experiments])
         if options.only_tune:
             return

@@ -57,6 +57,21 @@ def test_libraries_compares_the_stand_in_with_tritons_result(device):
     }
 
 
+def test_shipping_tunes_a_recording_whose_program_then_searches_and_compiles_nothing(device):
+    tables = run_tiny("shipping")
+    (tuning,) = tables["Op"]
+    assert (tuning["Launches"], tuning["Configs"]) == ("1", "2")
+    assert number(tuning["tunepool tune"]) > 0
+    for heading, cell in [("Stored winners used", "1"), ("Searches", "0"), ("Tuned kernels compiled", "0")]:
+        assert set(column(tables["Later run"], heading)) == {cell}
+
+
+def test_nearest_key_gets_the_same_picks_from_the_store_and_from_the_loader(device):
+    (summary,) = run_tiny("nearest_key")["Mean"]
+    assert summary["Loader's picks that are the same"] == "1 of 1"
+    assert summary["Loader's timings"] == "0"
+
+
 def test_libraries_times_both_sides(device):
     (row,) = run_tiny("libraries", "--time")["Op"]
     assert number(row["Triton"]) > 0

@@ -119,6 +119,29 @@ def test_the_tutorial_prints_what_it_shows(device, tmp_path):
     assert "configs.append" in script.read_text()
 
 
+@pytest.mark.slow
+def test_the_steps_to_ship_a_table_leave_a_library_that_times_nothing(device, tmp_path):
+    (tmp_path / "mylib").mkdir()
+    script = ["set -e"]
+    for language, text in code_blocks("docs/shipping.md"):
+        if language == "python":
+            (tmp_path / text.splitlines()[0].removeprefix("# ")).write_text(text)
+        elif language == "diff":
+            old, new = ("".join(line[1:] for line in text.splitlines(True) if line[0] == sign) for sign in "-+")
+            (tmp_path / "edited.py").write_text((tmp_path / "mylib/ops.py").read_text().replace(old, new))
+            script += ["cp edited.py mylib/ops.py", "export TRITON_PRINT_AUTOTUNING=1 PYTEST_ADDOPTS=-s"]
+        else:
+            script.append(text)
+    path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    shell = subprocess.run(["bash", "-c", "\n".join(script)], cwd=tmp_path, env=os.environ | path, capture_output=True)
+    output = shell.stdout.decode()
+    assert shell.returncode == 0, output + shell.stderr.decode()
+    assert "2 tuned, 0 stored already, 0 failed" in output
+    assert output.count("2 passed") == 2
+    assert "Autotuning kernel" not in output
+    assert "tuned.prune" in (tmp_path / "mylib/ops.py").read_text()
+
+
 def test_the_readmes_tune_and_sweep_run(device, tmp_path):
     # A test has one GPU at most.
     tune = snippet("README.md", "tunepool.tune(").replace('"cuda:0", "cuda:1"', repr(device))
