@@ -385,7 +385,7 @@ def test_a_frozen_program_compiles_nothing_even_for_the_other_specializations_of
 
     run(ON_A_SIMULATED_GPU, "recording", TUNEPOOL_RECORD="job")
     assert [launch.is_variant for launch in Recording(tmp_path / "job").launches().values()] == [False, True, True]
-    run(TUNING_FOR_IT, "tuning")
+    assert "leaked" not in run(TUNING_FOR_IT, "tuning")[1]
     run(ON_A_SIMULATED_GPU, "frozen", TUNEPOOL_FROZEN="1", TUNEPOOL_STRICT="1")
     # The first config has more threads than a block can have.
     assert Journal(tmp_path).read() == ["2"] * 4 + ["1"] * 4

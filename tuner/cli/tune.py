@@ -1,10 +1,13 @@
 """The command `tunepool tune` tunes the launches that `tunepool run --record` has saved."""
 
+import gc
+import importlib
 import os
 import sys
 import time
 from collections.abc import Sequence
-from contextlib import closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -68,12 +71,16 @@ def tune(
     if not launches:
         typer.echo(printable(f"{recording.path} has no launches, so there is nothing to tune."))
         return
-    recording.verify(by_file)
     # The pool's devices and the import of Triton depend on whether the kernels are interpreted.
     env.adopt_compiler_settings(launches[-1].variables)
     uses_daemon = devices is None and (address or env.address())
-    with closing(connect(address, key=key, server_key=server_key) if uses_daemon else Pool(devices)) as pool:
-        from tunepool.api.recording import tune_recording  # it imports torch, while the pool starts
+    with ExitStack() as stack:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(_import_torch)  # no compile can start before this is done; the next import repeats any error
+            recording.verify(by_file)
+            pool = connect(address, key=key, server_key=server_key) if uses_daemon else Pool(devices)
+            stack.callback(pool.close)
+        from tunepool.api.recording import tune_recording
 
         try:
             results = tune_recording(recording, launches, pool, gpu)
@@ -85,6 +92,17 @@ def tune(
         _write_report(tuned, report)
     if any(result.best is None for _, result in tuned):
         raise typer.Exit(1)
+
+
+def _import_torch() -> None:
+    gc.disable()  # collections would take a sixth of the time
+    try:
+        importlib.import_module("torch")
+    finally:
+        gc.enable()
+    # They would also delay the exit. Triton's objects must not be frozen, since it would report them as leaked.
+    if "triton" not in sys.modules:
+        gc.freeze()
 
 
 def _summary(results: Sequence[Result], seconds: float) -> str:

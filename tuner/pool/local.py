@@ -53,8 +53,8 @@ def gpus() -> tuple[Device, ...]:
 
 def current_gpu() -> Device | None:
     """Return torch's current GPU, without initializing CUDA in torch, or None if there is no GPU."""
-    torch = sys.modules.get("torch")
-    index = torch.cuda.current_device() if torch is not None and torch.cuda.is_initialized() else 0
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)  # another thread may still be importing torch
+    index = cuda.current_device() if cuda is not None and cuda.is_initialized() else 0
     return gpus()[index] if gpus() else None
 
 
