@@ -80,6 +80,45 @@ def test_a_config_that_was_wrong_on_any_key_is_not_used(device, freeze, is_descr
         choice_of(tuner_of(kernel, [wrong, config_for(0, device)]), 9, device)
 
 
+def add_another(arguments):
+    arguments["x"].add_(1)
+
+
+def test_configs_that_differ_only_in_a_hook_are_told_apart(device, freeze):
+    kernel = named("twins")
+    wrong, *sound = [config_for(size, device) for size in (10, 10, 11, 12)]
+    wrong.pre_hook = add_another
+    assert choice_of(tuner_of(kernel, [wrong, *sound]), 10, device) == 10
+    freeze()
+    assert [choice_of(tuner_of(kernel, [wrong, *sound]), size, device) for size in (10, 9)] == [10, 11]
+
+
+def test_the_fastest_of_a_keys_winners_is_used_and_not_the_latest(device, freeze):
+    kernel = named("subsets")
+    configs = [config_for(size, device) for size in (1, 2, 3)]
+    assert choice_of(tuner_of(kernel, configs), 3, device) == 3
+    assert choice_of(tuner_of(kernel, configs[:2]), 3, device) != 3
+    freeze()
+    assert choice_of(tuner_of(kernel, configs), 3, device) == 3
+
+
+def test_after_an_error_in_tunepool_a_bad_config_is_still_avoided(device, freeze, monkeypatch, caplog):
+    kernel = named("last_resort")
+    configs = [config_for(9, device, adds=2.0), *(config_for(size, device) for size in (8, 10, 11))]
+    choice_of(tuner_of(kernel, configs), 10, device)
+    freeze()
+    monkeypatch.setattr("tunepool.search.frozen.Chooser.choose", lambda _: 1 / 0)
+    assert choice_of(tuner_of(kernel, configs), 10, device) == 8
+    assert "ZeroDivisionError" in caplog.text
+    assert "used the first config that has never failed" in summary(caplog)
+
+
+def test_an_empty_grid_launches_nothing(device, freeze, caplog):
+    freeze()
+    tuner_of(named("empty"), [config_for(size, device) for size in (1, 2)])[(0,)](torch.zeros(0, device=device), 0)
+    assert "empty (size=0)" in summary(caplog)
+
+
 def test_a_miss_is_an_error_under_strict_and_a_hit_is_none(device, freeze, monkeypatch):
     kernel = named("strict")
     configs = [config_for(size, device) for size in (1, 2)]
@@ -147,6 +186,22 @@ def test_tune_gives_a_stored_result_and_refuses_to_search(cpu_pool, monkeypatch)
             tunepool.tune(work, [1], key="another")
 
 
+class Unprintable:
+    def __str__(self):
+        raise KeyError("no text")
+
+    def __repr__(self):
+        return "Unprintable"
+
+
+def test_no_value_in_a_config_keeps_a_search_from_its_result(cpu_pool, caplog):
+    endless = {}
+    endless["again"] = endless
+    for config in ({"value": Unprintable()}, endless, {"table": list(range(1000))}):
+        assert tunepool.tune(lambda config: None, [config], key="odd", pool=cpu_pool).best.config is config
+    assert caplog.text.count("cannot be stored for exports") == 1
+
+
 @pytest.mark.slow
 def test_a_guess_that_faults_is_not_guessed_again(program):
     program.write({"sound": 1}, crashers=["crasher"], body="CONFIGS.reverse(); main()")
@@ -193,11 +248,13 @@ def test_a_frozen_process_guesses_from_the_table_and_avoids_its_bad_configs(devi
     assert [choice_of(tuner, size, device) for size in (100, 90, 110)] == [20, 10, 30]
 
 
-def test_a_pick_that_has_failed_on_this_host_is_not_used(device, default_pool, write_table, caplog):
-    kernel = named("overruled")
+@pytest.mark.parametrize("buckets", [None, {"size": [16]}], ids=["in the same result", "in another"])
+def test_a_pick_that_has_failed_on_this_host_is_not_used(device, default_pool, write_table, caplog, buckets):
+    name = "overruled_in_a_bucket" if buckets else "overruled"
+    kernel = named(name)
     configs = [config_for(9, device, adds=2.0), *(config_for(size, device) for size in (8, 10, 11))]
-    assert choice_of(tuner_of(kernel, configs), 10, device) == 10
-    write_table("overruled", {10: 9})
+    assert choice_of(tuner_of(kernel, configs, buckets=buckets), 10, device) == 10
+    write_table(name, {10: 9})
     assert choice_of(tuner_of(kernel, configs), 10, device) == 10
     assert "since it has failed on this host" in caplog.text
 

@@ -175,7 +175,7 @@ def test_an_error_in_tunepool_falls_back_and_asks_for_a_bug_report(installed, de
 
 
 def test_after_an_error_in_tunepool_a_config_that_has_crashed_is_not_launched(device, pool, monkeypatch, caplog):
-    monkeypatch.setattr("tunepool.workloads.triton._RecordedTritonKernel.load", broken)
+    monkeypatch.setattr("tunepool.workloads.triton.RecordedTritonKernel.load", broken)
     assert launch_on_zeros(tuned(pool, [CRASHER, *blocks(512, 1024)]), device) == [1]
     assert "bug report" in caplog.text
 

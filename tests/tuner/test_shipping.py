@@ -9,10 +9,13 @@ import pytest
 
 from stores_by_hand import H100, HALF, add_result, config, export
 from support import contents, tunepool_command
-from tunepool.protocol.types import Status
-from tunepool.store.records import Description, TritonCacheEntry
+from tunepool.protocol.types import Outcome, Problem, Status
+from tunepool.runtime.host import env
+from tunepool.store.records import Description, LaunchScope, Record, SaveRecord, TritonCacheEntry
+from tunepool.store.store import Store
 from tunepool.tables import table
 
+TRITON = env.own_versions().triton
 CACHED = {"module": "fla.ops.gla", "classes": ["fla.ops.utils.cache.CachedAutotuner"]}
 
 
@@ -45,7 +48,7 @@ def test_json_has_keys_and_configs_as_objects_or_else_null(home):
     assert listed["best"]["config_values"] == config(16)
 
 
-def test_a_table_has_each_keys_latest_winner_and_the_bad_configs(home, out):
+def test_a_table_has_each_keys_winner_and_the_bad_configs(home, out):
     add_result(home, 1024, 16, 64, failed=[256], status=Status.TOO_LARGE)
     add_result(home, 128, 32, failed=[64])
     add_result(home, 128, 16, model="NVIDIA H200")
@@ -56,6 +59,27 @@ def test_a_table_has_each_keys_latest_winner_and_the_bad_configs(home, out):
     before = contents(out)
     export(home, out / "t.json", "table")
     assert contents(out) == before
+
+
+def fault_in_a_caller(home, problem, block):
+    """Store what a frozen program leaves of a fault: a trial that no description has, with its config's label."""
+    record = Record("of another specialization", LaunchScope.IN_CALLER, f"BLOCK: {block}", Outcome(Status.CRASHED))
+    Store(home, pytest.fail).apply([SaveRecord(Problem(problem, "scale", "", H100, "autotune", TRITON), record)])
+
+
+def test_a_fault_in_a_frozen_program_reaches_new_and_earlier_exports(home, out):
+    add_result(home, 8, 16)
+    faulted = add_result(home, 9, 32)
+    add_result(home, 10, 64)
+    export(home, out / "t.json", "table")
+    export(home, out / "cache", "triton")
+    fault_in_a_caller(home, faulted, 32)
+    fault_in_a_caller(home, "of a key that was never tuned", 64)
+    export(home, out / "t.json", "table")
+    assert picks(out / "t.json") == {8: 16, 10: 64}
+    assert table.read(out / "t.json").kernels["lib.ops.scale"][H100].bad == [config(32), config(64)]
+    assert "since a config has failed on its key" in export(home, out / "cache", "triton")
+    assert sorted(json.loads(path.read_text())["key"][0] for path in out.glob("cache/*/*")) == [8, 10]
 
 
 def test_what_is_left_out_or_unverified_is_named(home, out):

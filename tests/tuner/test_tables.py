@@ -8,6 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import msgspec
 import pytest
 import torch
 import triton
@@ -86,7 +87,10 @@ def test_a_hand_written_table_needs_only_keys_and_parts_of_configs(tuned, tmp_pa
     assert left_by(tuned.prune("lib.ops.scale", guess=False), 8, torch.int8) == [32]
     entry = table.read(path).entry_for("lib.ops", "scale", "source", H100)
     configs = configs_of(32, 64)
-    assert list(entry.choices({"size": 512}, HALF, configs)) == [(configs[1], True), (configs[0], False)]
+    assert list(loader.choices(msgspec.to_builtins(entry), {"size": 512}, HALF, configs)) == [
+        (configs[1], True),
+        (configs[0], False),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -243,3 +247,7 @@ def test_a_thread_without_a_pick_still_tunes_while_others_skip_their_timing(tune
     assert sorted(tuner.fn.launched) == sorted([16, 64, *timed, 16])
     assert "check_disk_cache" not in vars(tuner)
     assert tuner.cache_results is False
+
+
+def test_a_size_of_zero_is_nearest_to_the_smallest():
+    assert min((1, 100_000), key=lambda size: loader.distance({"size": 0}, {"size": size})) == 1

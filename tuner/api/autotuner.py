@@ -469,16 +469,18 @@ def _without_a_search(call: _Call, configs: list[Config]) -> _Answer | None:
     """Return the answer of a frozen process, or else that of a table which has this key. Otherwise return None."""
     if not env.frozen() and (env.table() is None or env.force()):
         return None
-    from tunepool.recordings.choosing import choice_for
+    from tunepool.recordings.choosing import choice_for, last_resort
 
     try:
         choice, recorded = choice_for(_unsaved_launch(call, configs))
     except Exception as error:
         fallback.raise_unless_recoverable(error, ())
         cause = str(error) if isinstance(error, base.CannotIsolate) else fallback.describe(error)
-        remedy = "its first config is used, unchecked" if env.frozen() else "the table is not used"
-        logger.warning("%s: %s: %s", call.name, remedy, cause)
-        return _Answer(configs, configs[0], {configs[0]: _UNKNOWN_TIMING.copy()}, True) if env.frozen() else None
+        logger.warning("%s: no earlier result can be used, and nothing recorded: %s", call.name, cause)
+        if not env.frozen():
+            return None
+        first = last_resort(call.name, call.key, configs)
+        return _Answer(configs, first, {first: _UNKNOWN_TIMING.copy()}, cache_hit=True)
     if choice is None:
         return None
     if recorded is not None and not call.launch_hash:  # with that hash, each launch has a key of its own

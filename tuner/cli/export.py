@@ -67,7 +67,7 @@ def ship(problems: Sequence[Problem], target: Path, form: Format, loader: Path |
     else:
         add_fla_configs(shipment, target)
     _warn_by_kernel("left out", shipment.left_out)
-    if not shipment.files:
+    if not shipment.files and not shipment.removed:
         fail("no result can be exported in this format, so nothing was written")
     shipment.write()
     _warn_by_kernel("exported", dict.fromkeys(shipment.unverified, "nothing has verified its winner's outputs"))

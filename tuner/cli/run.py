@@ -22,6 +22,7 @@ from tunepool.protocol.errors import BadValue
 from tunepool.runtime.host import env
 from tunepool.runtime.host.processes import FAULT_SIGNALS, describe_exit, die_with_parent
 from tunepool.store import journal
+from tunepool.store.database import FILE_NAME
 from tunepool.store.records import Change, LaunchScope, SaveRecord
 from tunepool.store.store import Store
 
@@ -87,6 +88,8 @@ def run(
         if checkpoint_dir is None:
             _exec(command, environment)
         checkpoint = checkpoint_dir.expanduser().absolute()
+        if (frozen or env.frozen()) and not (checkpoint / FILE_NAME).exists():
+            warn(f"{checkpoint} is this frozen program's store, and is empty. Tune with it as TUNEPOOL_HOME first")
         with exit_on_store_error():
             returncode = _run_with_relaunches(command, environment, checkpoint, max_attempts or _DEFAULT_ATTEMPTS)
         _exit_like_the_command(returncode)

@@ -103,7 +103,8 @@ def connect(
     """
     check_seconds("patience", patience)
     pool = _LazyPool(endpoint_for(address, key, server_key), float(patience))
-    pool._provider.start()
+    if not env.frozen():
+        pool._provider.start()
     return pool
 
 

@@ -11,6 +11,7 @@ from tunepool.results import NoValidConfig, label
 from tunepool.runtime.host import env
 from tunepool.runtime.torch_modes import is_capturing
 from tunepool.search import fallback, misses
+from tunepool.search.earlier import labels_with_faults
 from tunepool.search.frozen import Choice, Chooser
 from tunepool.search.search import Search
 from tunepool.tables.loader import plain
@@ -57,6 +58,16 @@ def choice_for(launch: UnsavedLaunch) -> tuple[Choice | None, RecordedKey | None
     else:
         logger.info("%s (%s): %s", workload.title, chooser.key, remedy)
     return choice, watched
+
+
+def last_resort(name: str, key: object, configs: list[Any]) -> Any:
+    """Return the first config that has never failed, for a frozen process in which `choice_for` itself has failed."""
+    with_faults = labels_with_faults(current_home(), name)
+    for config in configs:
+        if label(config) not in with_faults:
+            misses.note(name, label(key), f"used the first config that has never failed ({label(config)})")
+            return config
+    raise NoValidConfig(f"No valid config for {name}: each has failed on some key. `tunepool results show` says how")
 
 
 def record_if_a_variant(launch: UnsavedLaunch, key: RecordedKey) -> None:

@@ -17,7 +17,7 @@ from tunepool.store.store import Store
 from tunepool.store.tuned_keys import ConfigValues, TunedKey, tuned_keys
 from tunepool.store.winners import RESULT, Winners
 
-_UNDESCRIBED = "it has no key and configs as objects yet. Run its program once more with this store"
+_UNDESCRIBED = "it has no key and configs as objects yet. Run its program once more with this store, and not frozen"
 _NO_AUTOTUNER = "it is not the result of a Triton autotuner"
 _NO_WINNER = "it has no winner, or its winner has failed since"
 _CONFIG_OPTIONS = ("num_warps", "num_ctas", "num_stages", "maxnreg", "ir_override")
@@ -35,6 +35,7 @@ class Shipment:
     left_out: dict[Problem, str] = field(default_factory=dict)  # with the reason
     notes: list[str] = field(default_factory=list)
     files: dict[Path, bytes] = field(default_factory=dict)
+    removed: list[Path] = field(default_factory=list)  # files of an earlier export that must not be used any more
     _by_version: defaultdict[object, list[TunedKey]] = field(default_factory=lambda: defaultdict(list))
 
     def load(self, problems: Sequence[Problem]) -> None:
@@ -72,7 +73,8 @@ class Shipment:
 
     def bad_for(self, tuned: TunedKey) -> list[ConfigValues]:
         """Return the configs that were wrong, crashed or hung on any key of this kernel, and must not be guessed."""
-        return without_repeats([config for other in self._by_version[_version_of(tuned)] for config in other.bad])
+        bad = [config for other in self._by_version[_version_of(tuned)] for config in other.bad]
+        return without_repeats(bad + tuned.bad_on_unknown_keys)
 
     def latest_versions(self) -> list[list[TunedKey]]:
         """Return the keys of each kernel and GPU model, of only the source and the Triton that were used last."""
@@ -127,6 +129,8 @@ class Shipment:
 
     def write(self) -> None:
         """Write the files. Each appears whole or not at all."""
+        for path in self.removed:
+            path.unlink()
         for path, data in self.files.items():
             write_export(path, data)
 

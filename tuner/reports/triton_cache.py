@@ -23,8 +23,13 @@ def add_triton_cache(shipment: Shipment, folder: Path) -> None:
             shipment.leave_out(tuned, reason)
     shipment.require_one_model()
     for tuned in shipment.take(shipment.keys, _name_of_folder):
-        path = folder / _name_of_folder(tuned) / f"{tuned.problem.name[:_LONGEST_NAME]}.autotune.json"
-        shipment.files[path] = _contents(tuned)
+        shipment.files[_path_of(tuned, folder)] = _contents(tuned)
+    for tuned in shipment.keys:
+        if tuned.autotuner.cache_entry is not None and shipment.failed_on(tuned):
+            path = _path_of(tuned, folder)
+            if path not in shipment.files and path not in shipment.removed and path.is_file():
+                shipment.removed.append(path)
+                shipment.notes.append(f"removed {path}, since a config has failed on its key and it has no new winner")
     if shipment.files:
         shipment.notes.append(f"run the program with TRITON_CACHE_DIR={folder} and TRITON_CACHE_AUTOTUNING=1")
 
@@ -51,6 +56,10 @@ def _why_ignored(tuned: TunedKey, installed: str) -> str | None:
     if not is_listed(winner, tuned):
         return "its winner is not among the configs that the kernel had at its last use"
     return None
+
+
+def _path_of(tuned: TunedKey, folder: Path) -> Path:
+    return folder / _name_of_folder(tuned) / f"{tuned.problem.name[:_LONGEST_NAME]}.autotune.json"
 
 
 def _name_of_folder(tuned: TunedKey) -> str:

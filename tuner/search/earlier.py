@@ -3,32 +3,19 @@
 import functools
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tunepool.log import logger
 from tunepool.protocol.types import Problem
 from tunepool.store.database import FILE_NAME
 from tunepool.store.errors import StoreError
-from tunepool.store.records import AutotunerDescription, Description
+from tunepool.store.records import Description
 from tunepool.store.store import ProblemStore, Store
-from tunepool.store.tuned_keys import Verdicts, verdicts_on
+from tunepool.store.tuned_keys import StoredKey, stored_keys
 from tunepool.tables.loader import with_dtypes
 
 _KERNELS_KEPT = 256
-
-
-@dataclass(frozen=True)
-class EarlierKey:
-    """An earlier key is one of the store's problems, with its winners and failures."""
-
-    problem: Problem
-    description: Description | None
-    verdicts: Verdicts  # without a description, these have labels in place of the configs' values
-
-    @property
-    def autotuner(self) -> AutotunerDescription | None:
-        return None if self.description is None else self.description.autotuner
 
 
 def named_key(description: Description) -> Mapping[str, Any]:
@@ -38,7 +25,7 @@ def named_key(description: Description) -> Mapping[str, Any]:
     return with_dtypes(description.key, description.autotuner.dtypes)
 
 
-def other_keys(own: ProblemStore) -> list[EarlierKey]:
+def other_keys(own: ProblemStore) -> list[StoredKey]:
     """Return the other problems that have the same name, front end and GPU model, with the latest first."""
     version = None
     with suppress(OSError):  # reading the store reports any trouble
@@ -58,15 +45,17 @@ def _family_of(problem: Problem) -> tuple[str, ...]:
 
 
 @functools.lru_cache(_KERNELS_KEPT)
-def _read(home: Path, family: tuple[str, ...], version: object) -> list[EarlierKey]:
+def _read(home: Path, family: tuple[str, ...], version: object) -> list[StoredKey]:
     """Read the problems of one kernel. `version` serves only as a part of the cache's key."""
-    found = []
     with Store(home, on_error=lambda text: None).opened("read") as database:  # the key's own look-up has logged those
         problems = [problem for problem in database.problems() if _family_of(problem) == family]
-        for problem in sorted(problems, key=lambda problem: -database.saved_at(problem.id)):
-            stored = database.load(problem.id)
-            description = database.description(problem.id)
-            labels = {record.trial: record.label for record in stored.records.values()}
-            configs = labels if description is None else description.configs
-            found.append(EarlierKey(problem, description, verdicts_on(configs, stored)))
-    return found
+        return stored_keys(database, sorted(problems, key=lambda problem: -database.saved_at(problem.id)))
+
+
+def labels_with_faults(home: Path, name: str) -> set[str]:
+    """Return the labels of the configs that have failed on any key of any kernel with this name."""
+    with Store(home, on_error=logger.error).opened("read") as database:
+        stored = [database.load(problem.id) for problem in database.problems() if problem.name == name]
+    return {
+        record.label for each in stored for record in each.records.values() if record.outcome.status.is_config_fault
+    }

@@ -43,7 +43,7 @@ def reason_or_raise(error: Exception, workload: Workload) -> FallbackReason:
 
 def raise_unless_recoverable(error: Exception, expected: tuple[type[Exception], ...]) -> None:
     """Raise the error if it is the program's own or one that the program expects. Under TUNEPOOL_STRICT, raise any."""
-    if isinstance(error, expected) or _is_the_programs(error) or env.strict():
+    if isinstance(error, expected) or is_the_programs(error) or env.strict():
         raise error
 
 
@@ -76,7 +76,7 @@ def refuse_if_strict(name: str, cause: str) -> None:
         raise BadState(f"cannot tune {name} in isolation, and TUNEPOOL_STRICT is set: {cause}")
 
 
-def _is_the_programs(error: Exception) -> bool:
+def is_the_programs(error: Exception) -> bool:
     """Return whether the error is the doing of the user's program, and not of tunepool or its host."""
     if isinstance(error, UsageError | NoValidConfig):
         return True

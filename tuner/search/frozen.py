@@ -3,7 +3,7 @@
 import functools
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,11 +18,11 @@ from tunepool.runtime.torch_modes import is_capturing
 from tunepool.runtime.triton.record import NeverLaunched
 from tunepool.search import fallback
 from tunepool.search.crashes import CrashRecorder
-from tunepool.search.earlier import EarlierKey, named_key, other_keys
+from tunepool.search.earlier import named_key, other_keys
 from tunepool.search.sweep import Sweep
 from tunepool.store.records import Description, StoredResults
 from tunepool.store.store import ProblemStore
-from tunepool.store.tuned_keys import Verdicts, verdicts_on
+from tunepool.store.tuned_keys import StoredKey, Verdicts, verdicts_on
 from tunepool.strategies.space import Listed, parameters_of
 from tunepool.tables import table
 from tunepool.tables.loader import distance, is_among, matching, plain, with_dtypes
@@ -94,11 +94,9 @@ class Chooser:
     # The candidates, from the best to the worst.
 
     def _tables_picks(self) -> Iterator[_Candidate]:
-        for pick in self._picks:
-            if any(self._distance_to(pick, self._buckets)):
-                continue
+        for pick in filter(self._is_for_this_key, self._picks):
             position = self._position_in_table(pick.config)
-            if position is None or position in self._own_failures:
+            if position is None or position in self._own_failures or position in self._bad_on(self._equal_keys()):
                 trouble = "is not among its configs, or is pruned" if position is None else "has failed on this host"
                 self._warn_once(f"the table's pick for {self.key} is not used, since it {trouble}")
             else:
@@ -108,13 +106,14 @@ class Chooser:
         positions = [position for winner in self._own_verdicts.winners for position in self._positions_of(winner)]
         if len(positions) > 1:  # the others have won on launches that are specialized otherwise, or only look alike
             positions.sort(key=lambda position: not self._has_won_on_this_launch(position))
-        return (_Candidate(position, binaries=self._store) for position in positions)
+        return (_Candidate(position, binaries=self._store) for position in [*self._sound_twins, *positions])
 
     def _has_won_on_this_launch(self, position: int) -> bool:
         prepared = self._workload.prepare(self._device, self._configs, [position])
         if isinstance(prepared.record(position), Outcome):
             return False
-        return prepared.trial_ids[position].trial_hash in self._stored.winners.values()
+        trial = prepared.trial_ids[position].trial_hash
+        return bool(verdicts_on({trial: position}, self._stored).winners)
 
     def _guesses(self) -> Iterator[_Candidate]:
         bad = self._bad_on_other_keys()
@@ -132,29 +131,38 @@ class Chooser:
         for pick in self._picks:
             position = self._position_in_table(pick.config)
             if position is not None:
-                candidate = _Candidate(position, f"the table's pick for {key_text(pick.key)}")
+                candidate = _Candidate(position, f"the table's pick for {self._text_of(pick.key)}")
                 ranked.append(((False, self._distance_to(pick, buckets={})), candidate))
         for other in self._other_keys:
             if other.description is None:
                 continue
             is_outdated = not self._has_same_source(other)
             how_far = distance(own, named_key(other.description))
-            guess = f"the winner for {key_text(other.description.key)}"
+            guess = f"the winner for {self._text_of(other.description.key)}"
             if is_outdated:
                 guess += " of another version of the kernel"
-            elif not any(how_far):
-                guess += " under another Triton, timer or launch"
             binaries = ProblemStore(self._store.home, other.problem) if self._has_same_build(other) else None
             for position in [each for winner in other.verdicts.winners for each in self._positions_of(winner)]:
                 ranked.append(((is_outdated, how_far), _Candidate(position, guess, binaries)))
         return [candidate for _, candidate in sorted(ranked, key=lambda each: each[0])]
 
+    def _text_of(self, other_key: object) -> str:
+        text = key_text(other_key)
+        return "these values with other dtypes, or another Triton, timer or launch" if text == self.key else text
+
     def _bad_on_other_keys(self) -> set[int]:
         listed = [] if self._entry is None else self._entry.bad
-        bad = {position for position, config in enumerate(self._space) if is_among(config, listed)}
-        for other in filter(self._has_same_source, self._other_keys):
-            bad.update(position for config in other.verdicts.bad for position in self._positions_of(config))
-        return bad
+        in_the_table = {position for position, config in enumerate(self._space) if is_among(config, listed)}
+        return in_the_table | self._bad_on(self._other_keys)
+
+    def _bad_on(self, keys: Iterable[StoredKey]) -> set[int]:
+        configs = [config for other in filter(self._has_same_source, keys) for config in other.verdicts.bad]
+        return {position for config in configs for position in self._positions_of(config)}
+
+    def _equal_keys(self) -> list[StoredKey]:
+        """Return the store's other problems with this very key, as it has for another timer, Triton or bucket."""
+        own = named_key(self._description)
+        return [other for other in self._other_keys if other.description and named_key(other.description) == own]
 
     # Trying them.
 
@@ -188,8 +196,6 @@ class Chooser:
             return launch
         trial_id = prepared.trial_ids[position]
         record = self._stored.record_for(trial_id.trial_hash, trial_id.launch_hash)
-        if record is not None and record.outcome.status.is_config_fault and len(self._twins_of(position)) > 1:
-            return record.outcome
         crashes = None
         if not is_capturing():
             crashes = CrashRecorder(self._store, self._device.target is not None, prepared.trial_ids)
@@ -234,22 +240,31 @@ class Chooser:
             positions = self._positions_of(text)
             if description is not None and trial in description.configs:
                 configs[trial] = description.configs[trial]
-            elif len(positions) == 1:  # a fault in a caller, or an earlier release, has left only a label
+            elif positions and not text.endswith(
+                CUT_SHORT
+            ):  # a fault in a caller, or an earlier release, has left only a label
                 configs[trial] = self._values[positions[0]]
         return verdicts_on(configs, self._stored)
 
     @cached_attribute
-    def _own_failures(self) -> dict[int, Outcome]:
-        """Return the failures on this key by position. Configs that look alike are told apart when they are tried."""
-        found = {}
-        for config, outcome in self._own_verdicts.failures:
-            positions = self._positions_of(config)
-            if len(positions) == 1:
-                found[positions[0]] = outcome
-        return found
+    def _sound_twins(self) -> list[int]:
+        """Return the winners that only look like a config which has failed, as those that differ in a hook do."""
+        alike = [self._positions_of(config) for config, _ in self._own_verdicts.failures]
+        twins = {position for positions in alike if len(positions) > 1 for position in positions}
+        return list(filter(self._has_won_on_this_launch, sorted(twins)))
 
     @cached_attribute
-    def _other_keys(self) -> list[EarlierKey]:
+    def _own_failures(self) -> dict[int, Outcome]:
+        """Return the failures on this key, by position."""
+        return {
+            position: outcome
+            for config, outcome in self._own_verdicts.failures
+            for position in self._positions_of(config)
+            if position not in self._sound_twins
+        }
+
+    @cached_attribute
+    def _other_keys(self) -> list[StoredKey]:
         """Return the keys of this kernel and of its earlier versions, without those of others that have its name."""
         own = self._description.autotuner
         found = []
@@ -259,13 +274,13 @@ class Chooser:
                 found.append(other)
         return found
 
-    def _has_same_source(self, other: EarlierKey) -> bool:
+    def _has_same_source(self, other: StoredKey) -> bool:
         """Return whether that is a result of this very kernel. One that does not say is taken to be."""
         own = self._description.autotuner
         theirs = other.autotuner
         return own is None or theirs is None or theirs.source == own.source
 
-    def _has_same_build(self, other: EarlierKey) -> bool:
+    def _has_same_build(self, other: StoredKey) -> bool:
         own = self._description.autotuner
         theirs = other.autotuner
         return own is not None and theirs is not None and theirs.build == own.build
@@ -282,6 +297,9 @@ class Chooser:
             self._warn_once(f"{path} has no picks for it on {self._device.model}")
         elif entry.source and entry.source != autotuner.source:
             self._warn_once(f"its source has changed since it was tuned for {path}. The picks are used, unchecked")
+        names = set(self._description.key)
+        if entry is not None and any(set(pick.key) != names for pick in entry.picks):
+            self._warn_once(f"its key is {', '.join(self._description.key)}, and a pick in {path} has other names")
         return entry
 
     @cached_attribute
@@ -313,17 +331,20 @@ class Chooser:
     def _positions_of(self, values_or_label: object) -> list[int]:
         return self._by_text.get(json.dumps(values_or_label, sort_keys=True), [])
 
-    def _twins_of(self, position: int) -> list[int]:
-        """Return the configs that have the same values or label as this one, as those that differ only in a hook do."""
-        text = self._configs.label_at(position)
-        return self._positions_of(text if text.endswith(CUT_SHORT) else self._values[position])
-
     def _position_in_table(self, values: Mapping[str, Any]) -> int | None:
         exact = self._positions_of(values)
         if exact:
             return exact[0]
         config = matching(values, self._space)
         return next((position for position, each in enumerate(self._space) if each is config), None)
+
+    def _is_for_this_key(self, pick: table.Pick) -> bool:
+        try:
+            return not any(self._distance_to(pick, self._buckets))
+        except Exception as error:  # the user's function need not know the values of other programs
+            fallback.raise_unless_recoverable(error, ())
+            self._warn_once(f"the table's pick for {key_text(pick.key)} is in no bucket: {error!r}")
+            return False
 
     def _distance_to(self, pick: table.Pick, buckets: Mapping[str, Callable[[Any], object]]) -> tuple[float, ...]:
         """Return how far a pick's key is. The table may leave out the dtypes, and arguments that no pick depends on."""

@@ -16,6 +16,7 @@ def note(kernel: str, key: str, remedy: str) -> None:
     """Add a miss to the summary, with what was done about it. Under TUNEPOOL_STRICT, raise instead."""
     if env.strict():
         raise BadState(f"{kernel} has no result for {key}, and this process is frozen with TUNEPOOL_STRICT set")
+    logger.info("%s has no result for %s: %s", kernel, key, remedy)  # a process that is killed gives no summary
     if not _misses:
         # Unlike `atexit`, this also runs at the end of a process that `multiprocessing` has forked.
         multiprocessing.util.Finalize(None, summarize, exitpriority=0)

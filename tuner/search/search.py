@@ -341,9 +341,16 @@ class Search:
         if not self.store.in_use:
             return
         sweep = self._selection.sweep
-        configs = {job.id: plain(parameters_of(sweep.config_at(position))) for position, job in self._session.sent}
-        key, autotuner = self.workload.describe(self._pool.devices[0], self._space)
-        self.store.describe(Description(plain(key), configs, autotuner))
+        try:
+            configs = {job.id: plain(parameters_of(sweep.config_at(position))) for position, job in self._session.sent}
+            key, autotuner = self.workload.describe(self._pool.devices[0], self._space)
+            description = Description(plain(key), configs, autotuner)
+        except Exception as error:  # printing the user's values may raise anything, and the result stands without them
+            if fallback.is_the_programs(error):
+                raise
+            self.store.log_error(f"its key and configs cannot be stored for exports: {error!r}")
+        else:
+            self.store.describe(description)
 
     def _result(self, winner: int | None, cache_hit: bool) -> Result:
         session = self._session
@@ -393,7 +400,7 @@ class Search:
         }
         return {
             _SOURCE: source.encode(errors="backslashreplace"),
-            _LAUNCH: json.dumps(_described(parameters), indent=2).encode(),
+            _LAUNCH: json.dumps(_for_people(parameters), indent=2).encode(),
             **launch.binaries(artifacts),
             RESULT: json.dumps(summary, indent=2).encode(),
         }
@@ -435,7 +442,7 @@ def _in_order(by_position: Mapping[int, Any]) -> dict[int, Any]:
     return dict(sorted(by_position.items()))
 
 
-def _described(value: Any, depth: int = _DEEPEST_DESCRIBED) -> object:
+def _for_people(value: Any, depth: int = _DEEPEST_DESCRIBED) -> object:
     """Return a launch's parameters in a form for JSON. A tensor's values are left out, since they may be private."""
     if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
         return value
@@ -443,11 +450,11 @@ def _described(value: Any, depth: int = _DEEPEST_DESCRIBED) -> object:
         strides = value.stride() if value.layout is torch.strided and not value.is_nested else None
         return {"dtype": str(value.dtype), "shape": strides and list(value.shape), "strides": strides}
     if depth and isinstance(value, Mapping) and len(value) <= _MOST_ITEMS_DESCRIBED:
-        return {str(name): _described(item, depth - 1) for name, item in value.items()}
+        return {str(name): _for_people(item, depth - 1) for name, item in value.items()}
     if depth and isinstance(value, list | tuple) and len(value) <= _MOST_ITEMS_DESCRIBED:
-        return [_described(item, depth - 1) for item in value]
+        return [_for_people(item, depth - 1) for item in value]
     if hasattr(value, "all_kwargs"):  # a triton.Config
-        return _described(value.all_kwargs(), depth - 1)
+        return _for_people(value.all_kwargs(), depth - 1)
     if isinstance(value, numbers.Number) or type(value).__module__ in ("torch", "triton.language.core"):
         return str(value)
     return f"<{getattr(value, '__name__', type(value).__name__)}>"

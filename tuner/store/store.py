@@ -146,7 +146,9 @@ class ProblemStore:
         """Store a description, with the configs of the earlier one added. Nothing is written if nothing is new."""
         earlier = self.description()
         if earlier is not None:
-            description = structs.replace(description, configs=earlier.configs | description.configs)
+            # Buckets give one problem several keys. It keeps its first, by which the exports know it.
+            kept = description if description.key == earlier.key else earlier
+            description = structs.replace(kept, configs=earlier.configs | description.configs)
         is_writable = os.access(self.home / FILE_NAME, os.W_OK) and os.access(self.home, os.W_OK)
         if self.in_use and is_writable and description != earlier:  # a read-only store still serves hits
             with self._logging_errors(), self._store.opened("write") as database:

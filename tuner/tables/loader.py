@@ -27,6 +27,7 @@ FORMAT = 1
 
 Prune = Callable[..., Any]
 
+_NEARLY_ZERO = 1 / math.e  # a size of 0 counts as this, which no key has
 _lock = threading.Lock()
 
 
@@ -83,8 +84,8 @@ def is_among(config: Any, listed: Iterable[Mapping[str, Any]]) -> bool:
     return any(matching(values, [config]) is not None for values in listed)
 
 
-def plain(value: Any) -> Any:
-    """Return a value of a key or a config as a table has it. Whatever JSON cannot hold becomes text."""
+def plain(value: Any, depth: int = 8) -> Any:
+    """Return a value of a key or a config as a table has it. Whatever JSON cannot hold, or is large, becomes text."""
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
     if value is None or isinstance(value, bool):
@@ -93,16 +94,19 @@ def plain(value: Any) -> Any:
         return int(value)
     if isinstance(value, numbers.Real) and math.isfinite(value):
         return float(value)
-    if isinstance(value, list | tuple):
-        return [plain(item) for item in value]
-    if isinstance(value, Mapping):
-        return {str(name): plain(item) for name, item in value.items()}
     if type(value).__name__ == "constexpr":
-        return plain(value.value)
-    if getattr(value, "shape", ()) != () or hasattr(value, "data_ptr"):  # printing a tensor would wait for the GPU
+        return plain(value.value, depth)
+    is_container = isinstance(value, list | tuple | Mapping)
+    dimensions = getattr(value, "ndim", 0)
+    # Printing a tensor would wait for the GPU.
+    if hasattr(value, "data_ptr") or dimensions or (is_container and (not depth or len(value) > 256)):
         return f"<{type(value).__name__}>"
+    if isinstance(value, Mapping):
+        return {str(name): plain(item, depth - 1) for name, item in value.items()}
+    if is_container:
+        return [plain(item, depth - 1) for item in value]
     text = getattr(value, "__name__", None) or re.sub(r" at 0x[0-9a-f]+", "", str(value))
-    return str(text).encode(errors="backslashreplace").decode()
+    return str(text)[:1000].encode(errors="backslashreplace").decode()
 
 
 def matching(values: Mapping[str, Any], configs: Iterable[Any]) -> Any:
@@ -126,7 +130,7 @@ def distance(wanted: Mapping[str, Any], tuned: Mapping[str, Any]) -> tuple[int, 
     for name in sorted(wanted.keys() | tuned.keys()):
         for ours, theirs in _pairs(wanted.get(name), tuned.get(name)):
             if _is_size(ours) and _is_size(theirs):
-                steps.append(math.log2(ours) - math.log2(theirs))
+                steps.append(math.log2(ours or _NEARLY_ZERO) - math.log2(theirs or _NEARLY_ZERO))
             elif ours != theirs:
                 mismatches += 1
     return mismatches, round(sum(map(abs, steps)), 9), sum(steps)
@@ -140,7 +144,7 @@ def _pairs(ours: Any, theirs: Any) -> list[tuple[Any, Any]]:
 
 
 def _is_size(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool) and value > 0
+    return isinstance(value, int | float) and not isinstance(value, bool) and value >= 0
 
 
 def read_kernels(path: Path) -> dict[str, Any]:

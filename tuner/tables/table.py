@@ -5,7 +5,7 @@ The checks of a table's file are in `loader.py`, so that a library's copy of the
 
 import json
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +31,6 @@ class Entry(Struct, frozen=True, kw_only=True, omit_defaults=True):
     source: str = ""  # as in `AutotunerDescription`
     picks: list[Pick]
     bad: list[dict[str, Any]] = []  # configs that were wrong, crashed or hung on some key, and so are never guessed
-
-    def choices(
-        self, arguments: Mapping[str, Any], dtypes: Mapping[str, str], configs: list[Any]
-    ) -> Iterator[tuple[Any, bool]]:
-        """Yield the configs that the loader would choose for a launch, best first, and whether each one's key is exact.
-
-        `arguments` needs to have only those of the key.
-        """
-        return loader.choices(msgspec.to_builtins(self), arguments, dtypes, configs)
 
 
 class Table(Struct, frozen=True):

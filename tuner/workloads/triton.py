@@ -195,7 +195,7 @@ class RecordedTritonKernel(RecordedKernel):
                 compiled = kernel.run(*launch.args, grid=launch.grid, warmup=True, **launch.kwargs)
                 if compiled is not None:  # a hook of Triton's may have taken the compile over
                     compiled._init_handles()  # only this compares its needs with the GPU
-            elif "static_assert" in full_source(kernel):  # the interpreter meets these only when it runs
+            elif all(launch.grid) and "static_assert" in full_source(kernel):  # the interpreter has to run those
                 args, values = on_other_storages((launch.args, tuple(launch.kwargs.values())), copy_of)
                 kernel.run(*args, grid=(1,), warmup=False, **dict(zip(launch.kwargs, values, strict=True)))
         except (TritonError, RuntimeError) as error:  # the compiler's passes raise the latter
