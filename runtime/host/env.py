@@ -46,6 +46,7 @@ _COMPILER_PREFIXES = (
     "EXPERIMENTAL_CUDA_TILE_",
 )
 _COMPILER_NAMES = ("CC", "USE_IR_LOC", "ALLOW_LHS_TMEM_LAYOUT_CONVERSION")
+_CACHE_PREFIXES = ("TRITON_CACHE_", "TRITON_REMOTE_CACHE_", "TRITON_REDIS_")
 _KEPT_FROM_WORKERS = "TRITON_STORE_BINARY_ONLY"  # workers read a kernel's PTX, to learn which float formats it uses
 
 # Compilers spend much of their time on page faults and small allocations, so they get huge pages and larger caches in
@@ -342,11 +343,20 @@ def host_variables() -> dict[str, str]:
     return other_variables() | paths
 
 
-def adopt_compiler_settings(wanted: Mapping[str, str]) -> None:
-    """Replace those of this process's compiler settings that mean the same on every host."""
-    for name in portable(compiler_settings()):
+def to_record(settings: Mapping[str, str]) -> dict[str, str]:
+    """Return the compiler's settings that belong to a program's launches, and not to its host or its caches."""
+    return {
+        name: value
+        for name, value in portable(settings).items()
+        if _is_compiler_setting(name) and not name.startswith(_CACHE_PREFIXES)
+    }
+
+
+def adopt_recorded(settings: Mapping[str, str]) -> None:
+    """Put the compiler's settings of a recorded launch in place of this process's."""
+    for name in to_record(compiler_settings()):
         del os.environ[name]
-    os.environ.update(portable({name: value for name, value in wanted.items() if _is_compiler_setting(name)}))
+    os.environ.update(to_record(settings))
 
 
 def adopt(wanted: Mapping[str, str]) -> None:

@@ -19,6 +19,7 @@ import sys
 import types
 import weakref
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import EXTENSION_SUFFIXES
 from importlib.metadata import distributions
@@ -83,6 +84,7 @@ _SHARED_LIBRARY = re.compile(r"\.so(\.\d+)*$")
 _CODE_SUFFIXES = (".py", ".so")
 
 _releases: "weakref.WeakKeyDictionary[types.ModuleType, str]" = weakref.WeakKeyDictionary()
+_pinned: dict[tuple[int, bool], str] = {}  # by the object's id, and whether contents count
 
 
 def fingerprint(value: object, *, contents: bool = False, known: Container[str] = ()) -> str:
@@ -92,6 +94,16 @@ def fingerprint(value: object, *, contents: bool = False, known: Container[str] 
     packages are left out, for a caller that counts them itself.
     """
     return _Walk(contents, known).visit(value)
+
+
+def pin(copy: object, original: str, *, contents: bool) -> None:
+    """Give an unpickled object the fingerprint of its original, for as long as it lives.
+
+    A fingerprint covers more than a pickle holds, such as the unused parts of the user's modules.
+    """
+    with suppress(TypeError):  # without weak references, nothing would say when its id is free again
+        weakref.finalize(copy, _pinned.pop, (id(copy), contents), None)
+        _pinned[id(copy), contents] = original
 
 
 @dataclass(frozen=True)
@@ -117,6 +129,8 @@ class _Walk:
             return self.visit(value.value, is_constant=True, has_order=value.has_order)
         if type(value) in _PRIMITIVES:
             return repr(value) + (_shared_library_hash(value) if is_constant else "")
+        if _pinned and (id(value), self._contents) in _pinned:
+            return _pinned[id(value), self._contents]
         if id(value) not in self._seen or (is_constant and _is_small_array(value)):
             self._seen[id(value)] = value, "cycle"
             _, type_name = stored_name(type(value))

@@ -16,8 +16,10 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import recorded_program
+import support
 import tunepool
 from ahead import choice_of, config_for, named, tuner_of
 from support import Journal, contents, in_a_fork, run_script, torchrun, tunepool_command
@@ -25,6 +27,7 @@ from tunepool.api.recording import tune_recording
 from tunepool.recordings import folder as recordings
 from tunepool.recordings.folder import Recording
 from tunepool.recordings.loading import load
+from tunepool.recordings.outline import outline_of
 from tunepool.runtime.payload import user_code
 from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.triton import kernels
@@ -95,6 +98,48 @@ def test_each_miss_is_recorded_once_and_is_a_cache_hit_after_tuning(device, job,
     assert len(Recording(job.path / ".." / "later").launches()) == 1
 
 
+weights = torch.zeros(3)  # a hook below reads an attribute of this name, and so has it in its fingerprint
+
+
+def hook_with_a_wide_fingerprint(arguments, reset_only=False):
+    assert support.FAR
+    assert not hasattr(arguments, "weights") or arguments.weights
+
+
+def test_the_ids_are_the_programs_even_where_the_pickle_lacks_what_they_cover(device, job, pool, monkeypatch):
+    def launch():
+        configs = [config_for(size, device) for size in (1, 2)]
+        return choice_of(tuner_of(named("wide"), configs, pre_hook=hook_with_a_wide_fingerprint), 2, device)
+
+    launch()
+    tune(job, pool)
+    forbid_searches(monkeypatch)
+    assert launch() == 2
+
+
+def test_a_later_run_replaces_a_launch_and_its_old_data_goes(device, job, monkeypatch):
+    for value in (1.0, 2.0):
+        monkeypatch.setattr("tunepool.recordings.saving._RUN", f"the run with {value}")
+        tuner = tuner_of(named("replaced"), [config_for(size, device) for size in (1, 2)])
+        tuner[(1,)](torch.full((1,), value, device=device), 2)
+    (saved,) = job.launches().values()
+    assert load(job, saved).call.inputs["x"].tolist() == [2]
+    job.remove_unused()
+    assert {path.name for path in (job.path / "data").iterdir()} == {data.sha256 for data in saved.files}
+
+
+def test_an_outline_follows_specializations_and_not_every_value():
+    def outline(**arguments):
+        return outline_of(arguments, constants={"BLOCK"})
+
+    x = torch.zeros(64, 64)
+    assert len({outline(seed=seed, scale=seed / 7) for seed in range(1 << 20, (1 << 20) + 2000)}) < 15
+    different = [outline(size=size) for size in (1, 15, 16, 1 << 31)] + [outline(BLOCK=block) for block in (17, 19)]
+    different += [outline(x=each) for each in (x, x.half(), x.flatten()[1:], triton.reinterpret(x, tl.int32))]
+    different += [outline(x=TensorDescriptor.from_tensor(x, [side, side])) for side in (16, 32)]
+    assert len(set(different)) == len(different)
+
+
 class Mode(enum.IntEnum):
     COPY = 1
 
@@ -154,6 +199,7 @@ def test_launches_that_cannot_be_recorded_are_named_and_the_program_goes_on(devi
     assert "(size=1) is not recorded: it needs 0.8 MiB beside the 0.8 MiB that the recording holds" in caplog.text
     assert "(size=2) is not recorded: it needs 1.5 MiB, and --record-limit is 1.0 MiB" in caplog.text
     assert "(size=3) is not recorded: the argument x holds raw addresses" in caplog.text
+    caplog.clear()
     misses.summarize()
     assert caplog.text.count("NOT recorded") == 3
 
@@ -182,7 +228,7 @@ def test_the_settings_of_the_tuning_apply(device, job, pool, tmp_path, monkeypat
     for name in ("budgeted", "skipped"):
         choice_of(tuner_of(named(name), configs), 3, device)
     settings = tmp_path / "settings.toml"
-    settings.write_text("[kernels.budgeted]\nmax_trials = 2\n[kernels.skipped]\nskip = true\n")
+    settings.write_text("[kernels.budgeted]\nmax_trials = 2\ntime_budget = 600\n[kernels.skipped]\nskip = true\n")
     monkeypatch.setenv("TUNEPOOL_SETTINGS", str(settings))
     monkeypatch.setattr("tunepool.api.settings._warn_at_exit", lambda: None)
     budgeted, skipped = tune(job, pool)
@@ -249,7 +295,7 @@ def test_hooks_of_another_python_are_refused_by_name(device, job, pool, caplog):
     choice_of(tuner_of(named("hooked"), configs, pre_hook=lambda *_, **__: None), 2, device)
     edit_launch(job, python="3.0")
     (result,) = tune(job, pool)
-    assert "its hooks or its check are bytecode of Python 3.0" in result.error
+    assert "as bytecode of Python 3.0" in result.error
 
 
 @pytest.mark.seam
@@ -289,6 +335,11 @@ def test_a_damaged_or_foreign_recording_gets_an_error_and_changes_nothing(unpack
     before = contents(tmp_path)
     assert message in tunepool_command(tmp_path / "home", "tune", unpacked.path, status=1)
     assert contents(tmp_path) == before
+
+
+def test_tuning_into_a_store_that_cannot_be_written_is_refused(unpacked, tmp_path):
+    (tmp_path / "file").touch()
+    assert "cannot write the store" in tunepool_command(tmp_path / "file" / "home", "tune", unpacked.path, status=1)
 
 
 def test_a_folder_with_other_files_or_a_newer_recording_is_not_recorded_into(unpacked, tmp_path):

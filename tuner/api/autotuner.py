@@ -504,11 +504,11 @@ def _record_if_a_variant(call: _Call) -> None:
     if recorded is None or call.kwargs.get("warmup"):
         return
     from tunepool.recordings.choosing import record_if_a_variant
-    from tunepool.recordings.variants import outline_of
+    from tunepool.recordings.outline import outline_of
     from tunepool.runtime.torch_modes import outside_torch_modes
 
     with outside_torch_modes():
-        outline = outline_of(call.positional | call.kwargs | {"grid": None})
+        outline = outline_of(call.positional | call.kwargs | {"grid": None}, recorded.constants)
         if outline not in recorded.outlines:
             recorded.outlines.add(outline)
             record_if_a_variant(_unsaved_launch(call, recorded.configs), recorded)

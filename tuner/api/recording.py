@@ -1,6 +1,7 @@
 """This front end tunes the launches of a recording, side by side. `tunepool tune` calls it."""
 
 import functools
+import gc
 import sys
 import threading
 import uuid
@@ -10,16 +11,18 @@ from contextlib import closing, contextmanager
 import psutil
 from triton.runtime.cache import triton_key
 
-from tunepool.api.settings import KernelSettings, tables, with_overrides
+from tunepool.api.buckets import Bucketing
+from tunepool.api.settings import KernelSettings, with_overrides
 from tunepool.log import Progress, ProgressPart, log_failures, logger
+from tunepool.options import Options
 from tunepool.pool import local
 from tunepool.pool.base import PoolHandle
 from tunepool.pool.pool import Pool, handle_for
 from tunepool.protocol.errors import BadValue, PoolKeepsDying
+from tunepool.recordings.compiling import add_to_winners
 from tunepool.recordings.folder import Recording, SavedLaunch
 from tunepool.recordings.loading import LoadedLaunch, load
 from tunepool.recordings.saving import id_of
-from tunepool.recordings.variants import add_to_winners
 from tunepool.results import NoValidConfig, NoWorker, Result
 from tunepool.runtime.host import env
 from tunepool.runtime.payload.code import CannotSend
@@ -27,10 +30,12 @@ from tunepool.runtime.triton.compile import reread_compiler_settings
 from tunepool.search.cases import run_on_threads
 from tunepool.search.search import Case, Search
 from tunepool.search.sweep import Sweep
+from tunepool.store.errors import StoreError
 from tunepool.workloads.base import CannotIsolate
 
 # A launch's inputs are in this process, the coordinator and the workers at once, and more than once in each.
 _SHARE_OF_FREE_MEMORY = 1 / 8
+_WORTH_A_COLLECTION = 1 / 64  # of that share
 
 
 def tune_recording(
@@ -46,12 +51,15 @@ def tune_recording(
         Progress(recording.path.name, sum(launch.configs for launch in launches if not launch.is_variant))
     ) as progress:
         for group in _in_groups(launches):
-            env.adopt_compiler_settings(launches[group[0]].variables)
+            env.adopt_recorded(launches[group[0]].variables)
             reread_compiler_settings()
             members = {index: launches[index] for index in group}
             searches = _Searches(recording, members, _devices_for(launches[group[0]], pool, gpu), progress)
             tasks = {index: functools.partial(searches.tune, index) for index in group}
             results |= run_on_threads(tasks, searches.cancelled)
+            results |= searches.tune_postponed()
+    if any(launch.is_variant for launch in launches):
+        gc.collect()  # Triton would report the objects of their compiles as leaked at the exit
     return [results[index] for index in range(len(launches))]
 
 
@@ -89,6 +97,7 @@ class _Searches:
         self._recording = recording
         self._launches = launches
         self._finished = {index: threading.Event() for index, launch in launches.items() if not launch.is_variant}
+        self._postponed: list[int] | None = []  # None while they run
         self._devices = devices
         self._progress = progress
         self._memory = _Budget(int(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY))
@@ -101,6 +110,8 @@ class _Searches:
             for other, finished in self._finished.items():
                 if self._launches[other].problem == launch.problem:
                     finished.wait()
+            if any(self._launches[other].problem == launch.problem for other in self._postponed or ()):
+                return self._postpone(index)
         try:
             with self._memory.taking(sum(data.size for data in launch.files)):
                 return self._load_and_tune(index, launch)
@@ -108,56 +119,75 @@ class _Searches:
             if index in self._finished:
                 self._finished[index].set()
 
+    def tune_postponed(self) -> dict[int, Result | None]:
+        """Tune the launches with a time budget, one at a time, since it would run out while they wait for others."""
+        postponed = self._postponed or []
+        self._postponed = None
+        self.cancelled = threading.Event()  # the end of the other searches has set it
+        return {index: self.tune(index) for index in postponed}
+
+    def _postpone(self, index: int) -> Result | None:
+        assert self._postponed is not None
+        self._postponed.append(index)
+        return None
+
     def _load_and_tune(self, index: int, launch: SavedLaunch) -> Result | None:
         try:
             loaded = load(self._recording, launch)
-            search = self._new_search(index, loaded)
-            if search is not None and launch.is_variant:
+            own = KernelSettings(loaded.options, loaded.buckets)
+            settings = with_overrides(own, loaded.kernel.fn, loaded.kernel.arg_names, loaded.call.key.names)
+            options = settings.options or loaded.options
+            if settings.skip:
+                logger.info("%s: the settings leave it to Triton", launch.title)
+                return None
+            search = self._new_search(index, loaded, options, settings.buckets)
+            if launch.is_variant:
                 add_to_winners(search, loaded.space)
+                return None
         except Exception as error:  # unpickling runs the user's code, and imports packages
             reason = str(error) if isinstance(error, BadValue) else f"{type(error).__name__}: {error}"
-            logger.error(
-                "cannot %s %s: %s", "compile a variant of" if launch.is_variant else "load", launch.title, reason
-            )
+            verb = "compile a variant of" if launch.is_variant else "load"
+            logger.error("cannot %s %s: %s", verb, launch.title, reason)
             return Result(None, [], False, error=reason, name=launch.name, gpu=self._devices.devices[0].model)
-        if launch.is_variant:
-            return None
-        if search is None:
-            logger.info("%s: the settings leave it to Triton", launch.title)
-            return None
-        return self._result_of(search, launch)
+        if options.policy.time_budget is not None and self._postponed is not None:
+            return self._postpone(index)
+        result = _result_of(search, launch)
+        if result.best is not None and settings is own:
+            _warn_if_the_program_would_miss(search, launch)
+        return result
 
-    def _new_search(self, index: int, loaded: LoadedLaunch) -> Search | None:
-        own = KernelSettings(loaded.options, loaded.buckets)
-        settings = with_overrides(own, loaded.kernel.fn, loaded.kernel.arg_names, loaded.call.key.names)
-        if settings.skip or settings.options is None:
-            return None
-        workload = loaded.workload(settings.options, settings.buckets)
-        sweep = Sweep(workload, loaded.space, settings.options)
+    def _new_search(
+        self, index: int, loaded: LoadedLaunch, options: Options, buckets: Mapping[str, Bucketing]
+    ) -> Search:
+        workload = loaded.workload(options, buckets)
+        sweep = Sweep(workload, loaded.space, options)
         sweep.id = self._id
         sweep.cancelled = self.cancelled
         case = Case(0, sweep, self._devices, ProgressPart(self._progress, index))
-        return Search(workload, loaded.space, settings.options, case=case)
+        return Search(workload, loaded.space, options, case=case)
 
-    def _result_of(self, search: Search, launch: SavedLaunch) -> Result:
-        try:
-            result = search.look_up() or search.run_in_pool()
-        except (NoValidConfig, NoWorker, PoolKeepsDying) as error:
-            logger.error("%s", error)
-            return search.failure(error)
-        except (CannotIsolate, CannotSend) as error:
-            logger.error("cannot tune %s: %s", launch.title, error)
-            return search.failure(error)
-        if not result.cache_hit:
-            log_failures(launch.title, result.trials)
-        _warn_if_the_program_would_miss(search, launch)
-        return result
+
+def _result_of(search: Search, launch: SavedLaunch) -> Result:
+    """Run a search. Its result has no winner if it has failed, or if the store has not kept the winner."""
+    try:
+        result = search.look_up() or search.run_in_pool()
+        if not search.store.winner_folders():
+            raise StoreError(f"its winner could not be saved in {search.store.home}")
+    except (NoValidConfig, NoWorker, PoolKeepsDying) as error:
+        logger.error("%s", error)
+        return search.failure(error)
+    except (CannotIsolate, CannotSend, StoreError) as error:
+        logger.error("cannot tune %s: %s", launch.title, error)
+        return search.failure(error)
+    if not result.cache_hit:
+        log_failures(launch.title, result.trials)
+    return result
 
 
 def _warn_if_the_program_would_miss(search: Search, launch: SavedLaunch) -> None:
     """Warn if a launch is stored under another id than in its program, although nothing was meant to differ."""
     problem = search.store.problem
-    is_meant_to_differ = (problem.model, problem.triton) != (launch.model, launch.triton) or bool(tables())
+    is_meant_to_differ = (problem.model, problem.triton) != (launch.model, launch.triton)
     if not is_meant_to_differ and id_of(problem, search.prepared) != launch.id:
         logger.warning(
             "%s: its code has another fingerprint here than in the program, as with another version of a package "
@@ -182,6 +212,8 @@ class _Budget:
         try:
             yield
         finally:
+            if size > self._limit * _WORTH_A_COLLECTION:
+                gc.collect()  # a search's objects refer to each other
             with self._changed:
                 self._taken -= size
                 self._changed.notify_all()

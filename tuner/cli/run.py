@@ -135,7 +135,12 @@ def _recording_variables(folder: Path | None, limit_mib: int | None) -> dict[str
 
     path = folder.expanduser().absolute()
     variables = {env.RECORDING: str(path), env.RECORDING_LIMIT: str(limit_mib or env.recording_limit() >> 20)}
-    Recording(path).create()
+    recording = Recording(path)
+    recording.create()
+    try:
+        recording.remove_unused()
+    except OSError as error:
+        raise BadValue(f"cannot record into {path}: {error.strerror}") from error
     return variables
 
 

@@ -15,8 +15,9 @@ from typing import Annotated
 import typer
 from msgspec import structs
 
+from tunepool.cli.chosen import home_store
 from tunepool.cli.daemon import KeyOption, ServerKeyOption
-from tunepool.cli.output import USAGE_ERROR, exit_on_setup_error, fail, printable
+from tunepool.cli.output import USAGE_ERROR, exit_on_setup_error, exit_on_store_error, fail, printable
 from tunepool.cli.run import SettingsOption, settings_variables
 from tunepool.pool.pool import Pool, connect
 from tunepool.protocol.errors import BadState
@@ -26,6 +27,7 @@ from tunepool.runtime.host import env
 
 
 @exit_on_setup_error()
+@exit_on_store_error()
 def tune(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="Tune the recording in this folder.")],
     devices: Annotated[
@@ -72,12 +74,14 @@ def tune(
         typer.echo(printable(f"{recording.path} has no launches, so there is nothing to tune."))
         return
     # The pool's devices and the import of Triton depend on whether the kernels are interpreted.
-    env.adopt_compiler_settings(launches[-1].variables)
+    env.adopt_recorded(launches[-1].variables)
     uses_daemon = devices is None and (address or env.address())
     with ExitStack() as stack:
         with ThreadPoolExecutor(1) as thread:
             thread.submit(_import_torch)  # no compile can start before this is done; the next import repeats any error
             recording.verify(by_file)
+            with home_store().opened("write", create=True):
+                pass  # a store that cannot be used is refused before any work is done
             pool = connect(address, key=key, server_key=server_key) if uses_daemon else Pool(devices)
             stack.callback(pool.close)
         from tunepool.api.recording import tune_recording
@@ -87,8 +91,11 @@ def tune(
         except BadState as error:
             fail(str(error))
     tuned = [(launch, result) for launch, result in zip(launches, results, strict=True) if result is not None]
+    if not tuned:
+        typer.echo("No launch needed a search, so there is no report. Any variants have their binaries now.")
+        return
     typer.echo(printable(_summary([result for _, result in tuned], time.monotonic() - began)))
-    if report is not None and tuned:
+    if report is not None:
         _write_report(tuned, report)
     if any(result.best is None for _, result in tuned):
         raise typer.Exit(1)
@@ -109,7 +116,7 @@ def _summary(results: Sequence[Result], seconds: float) -> str:
     stored = sum(result.cache_hit for result in results)
     failed = sum(result.best is None for result in results)
     counts = f"{len(results) - stored - failed} tuned, {stored} stored already, {failed} failed"
-    models = " and ".join(sorted({result.gpu for result in results})) or "no device"
+    models = " and ".join(sorted({result.gpu for result in results}))
     launches = "1 launch" if len(results) == 1 else f"{len(results)} launches"
     return f"{launches} on {models} in {seconds:.1f} s: {counts}. The results are in {env.home()}."
 

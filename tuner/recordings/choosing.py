@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from tunepool.log import key_text, logger
+from tunepool.log import logger
 from tunepool.pool.pool import current_home
 from tunepool.recordings.saving import CannotRecord, UnsavedLaunch, save
 from tunepool.results import NoValidConfig, label
@@ -14,10 +14,7 @@ from tunepool.search import fallback, misses
 from tunepool.search.earlier import labels_with_faults
 from tunepool.search.frozen import Choice, Chooser
 from tunepool.search.search import Search
-from tunepool.tables.loader import plain
 from tunepool.workloads.triton import RecordedTritonKernel
-
-_RECORDED = "recorded"
 
 
 @dataclass
@@ -27,6 +24,7 @@ class RecordedKey:
     configs: list[Any]
     position: int  # of the config that it has got
     has_its_winner: bool  # so a launch for which this process has a binary needs nothing more
+    constants: set[str]  # the names of the kernel's `tl.constexpr` arguments
     outlines: set[int] = field(default_factory=set)  # of the launches that have been seen
     jit_keys: set[str] = field(default_factory=set)  # and of their specializations
 
@@ -48,11 +46,12 @@ def choice_for(launch: UnsavedLaunch) -> tuple[Choice | None, RecordedKey | None
     remedy = f"used {origin} ({label(launch.space.at(choice.position))})"
     watched = None
     if folder is not None:
-        outcome = _record(folder, launch) if _needs_a_search(launch, choice) else ""
-        remedy += outcome and f", {outcome}"
-        if outcome == _RECORDED or not (outcome or choice.is_from_the_table):
-            watched = RecordedKey(list(launch.space), choice.position, has_its_winner=not outcome)
-            _is_a_new_variant(launch, watched)  # so that this launch is not taken for one
+        if _needs_a_search(launch, choice):
+            is_recorded = _record(folder, launch)
+            remedy += ", recorded" if is_recorded else ", NOT recorded"
+            watched = _watch(launch, choice, has_its_winner=False) if is_recorded else None
+        elif not choice.is_from_the_table:
+            watched = _watch(launch, choice, has_its_winner=True)
     if choice.guess and launch.space.size > 1:
         misses.note(workload.title, chooser.key, remedy)
     else:
@@ -75,6 +74,17 @@ def record_if_a_variant(launch: UnsavedLaunch, key: RecordedKey) -> None:
     folder = env.recording()
     if folder is not None and _is_a_new_variant(launch, key):
         _record(folder, launch, is_variant=True)
+
+
+def _watch(launch: UnsavedLaunch, choice: Choice, has_its_winner: bool) -> RecordedKey | None:
+    """Begin to watch a key's launches, unless its kernel has no specializations."""
+    workload = launch.workload
+    if workload.is_interpreted or workload.convention.autotuner_key is None:
+        return None
+    constants = {parameter.name for parameter in workload.kernel.params if parameter.is_constexpr}
+    key = RecordedKey(list(launch.space), choice.position, has_its_winner, constants)
+    _is_a_new_variant(launch, key)  # so that this launch is not taken for one
+    return key
 
 
 def _is_a_new_variant(launch: UnsavedLaunch, key: RecordedKey) -> bool:
@@ -105,8 +115,8 @@ def _needs_a_search(launch: UnsavedLaunch, choice: Choice) -> bool:
         return True  # saving the launch meets the same trouble, and names it
 
 
-def _record(folder: Path, launch: UnsavedLaunch, is_variant: bool = False) -> str:
-    """Save the launch, and return what came of that. The program goes on if it cannot be saved."""
+def _record(folder: Path, launch: UnsavedLaunch, is_variant: bool = False) -> bool:
+    """Save the launch, and return whether it is saved. The program goes on if it cannot be saved."""
     try:
         save(folder, launch, is_variant)
     except CannotRecord as error:
@@ -115,9 +125,9 @@ def _record(folder: Path, launch: UnsavedLaunch, is_variant: bool = False) -> st
         fallback.raise_unless_recoverable(error, ())
         cause = fallback.describe(error)
     else:
-        return _RECORDED
+        return True
     workload = launch.workload
     key = workload.convention.autotuner_key
-    shown = key_text(plain(workload.key if key is None else key.values))
+    shown = label(workload.key) if key is None else key.text
     logger.warning("%s (%s) is not recorded: %s", workload.title, shown, cause)
-    return "NOT recorded"
+    return False

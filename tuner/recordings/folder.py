@@ -72,6 +72,7 @@ class SavedLaunch(Struct, frozen=True):
     python: str
     triton: str
     recorded_at: float
+    run: str  # the same for all the processes of one `tunepool run`
     variables: dict[str, str]  # the compiler's
     own_modules: list[str]  # the user's, whose code the pickle holds
     pickle: Data
@@ -125,24 +126,42 @@ class Recording:
             raise BadValue(f"cannot record into {self.path}: it holds other files. Name a new or empty folder")
         self._check_format()
 
-    def has(self, launch_id: str) -> bool:
-        return self._path_of(launch_id).exists()
+    def has(self, launch_id: str, run: str) -> bool:
+        """Return whether this run has saved the launch. An earlier run's is replaced, since it may have had a bug."""
+        path = self._path_of(launch_id)
+        return path.exists() and _read_launch(path).run == run
+
+    def remove_unused(self) -> None:
+        """Remove the data of launches that have been replaced or deleted, or were never finished."""
+        with self._locked():
+            self._remove_unused(kept=())
 
     def add(self, launch: SavedLaunch, contents: list[Contents], modules: Mapping[str, bytes], limit: int) -> None:
         """Save a launch with the contents of its files, and with modules by their paths. Hold at most `limit` bytes."""
         with self._locked():
-            if self.has(launch.id):
+            if self.has(launch.id, launch.run):
                 return
             new = {each.data: each for each in contents if not (self._data / each.data.sha256).exists()}
             needed = sum(data.size for data in new)
-            held = sum(file.stat().st_size for file in self._data.glob("*"))
-            if held + needed > limit:
-                raise too_large(needed, limit, held)
+            if self._held() + needed > limit:
+                self._remove_unused(kept=launch.files)
+                if self._held() + needed > limit:
+                    raise too_large(needed, limit, self._held())
             for data, each in new.items():
                 self._write(self._data / data.sha256, each.pieces(), data)
             for path, text in modules.items():
                 self._write(self.modules / path, [text])
             self._write(self._path_of(launch.id), [json.dumps(msgspec.to_builtins(launch), indent=2).encode() + b"\n"])
+
+    def _held(self) -> int:
+        return sum(file.stat().st_size for file in self._data.glob("*"))
+
+    def _remove_unused(self, kept: Iterable[Data]) -> None:
+        used = {data.sha256 for data in kept}
+        used.update(data.sha256 for launch in self.launches().values() for data in launch.files)
+        for file in self._data.glob("[0-9a-f]" * 64):
+            if file.name not in used:
+                file.unlink()
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -177,12 +196,7 @@ class Recording:
             reason = f"it has no {_MARKER}" if self.path.is_dir() else "there is no such folder"
             raise BadValue(f"{self.path} is no recording of `tunepool run --record`: {reason}")
         self._check_format()
-        found = {}
-        for path in sorted(self._launches.glob("[!.]*.json")):
-            try:
-                found[path] = msgspec.convert(_read_json(path), SavedLaunch)
-            except msgspec.ValidationError as error:
-                raise BadValue(f"{path} is damaged: {error}") from error
+        found = {path: _read_launch(path) for path in sorted(self._launches.glob("[!.]*.json"))}
         return dict(sorted(found.items(), key=lambda item: item[1].recorded_at))
 
     def verify(self, launches: Mapping[Path, SavedLaunch]) -> None:
@@ -238,6 +252,13 @@ def _hashed(pieces: Iterable[bytes], write: Callable[[bytes], object] = len) -> 
         size += len(piece)
         write(piece)
     return Data(checksum.hexdigest(), size)
+
+
+def _read_launch(path: Path) -> SavedLaunch:
+    try:
+        return msgspec.convert(_read_json(path), SavedLaunch)
+    except msgspec.ValidationError as error:
+        raise BadValue(f"{path} is damaged: {error}") from error
 
 
 def _read_json(path: Path) -> Any:

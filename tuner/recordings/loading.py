@@ -14,7 +14,11 @@ from tunepool.protocol.types import Blob, MemoryKind
 from tunepool.recordings.folder import ALIGNMENT, Recording, SavedLaunch, SavedRegion
 from tunepool.runtime.host import env
 from tunepool.runtime.payload import user_code
+from tunepool.runtime.payload.entries import UserTimer
+from tunepool.runtime.payload.fingerprint import pin
 from tunepool.runtime.payload.tensors import LayoutUnpickler, stand_for
+from tunepool.runtime.torch_modes import TorchModes
+from tunepool.runtime.triton.compile import StagesHook
 from tunepool.runtime.triton.kernels import KernelSnapshot
 from tunepool.runtime.triton.launch import Launch
 from tunepool.strategies.space import Listed
@@ -34,7 +38,9 @@ class LoadedLaunch:
     space: Listed
     options: Options
     buckets: Mapping[str, Callable[[Any], Any]]
-    _fields: Mapping[str, Any]
+    user_timer: UserTimer | None
+    stages_hook: StagesHook | None
+    modes: TorchModes
 
     def workload(self, options: Options, buckets: Mapping[str, Callable[[Any], Any]]) -> SavedWorkload:
         """Return the workload that the program's autotuner would make with these options and buckets."""
@@ -45,9 +51,9 @@ class LoadedLaunch:
             key=key.as_tuple(buckets) + ((key.launch_hash,) if key.launch_hash else ()),
             origin=DECORATOR,
             check=options.check,
-            timing=options.timing_with(self._fields["user_timer"]),
-            stages_hook=self._fields["stages_hook"],
-            modes=self._fields["modes"],
+            timing=options.timing_with(self.user_timer),
+            stages_hook=self.stages_hook,
+            modes=self.modes,
         )
 
 
@@ -63,8 +69,19 @@ def load(recording: Recording, launch: SavedLaunch) -> LoadedLaunch:
         key=AutotunerKey(**saved["key"]),
         launches=[each if isinstance(each, str) else Launch(**each) for each in saved["launches"]],
     )
-    options = Options.from_keywords(**saved["options"])
-    return LoadedLaunch(saved["kernel"], call, Listed(saved["configs"]), options, saved["buckets"], saved)
+    if launch.triton == env.own_versions().triton:  # a fingerprint may count Triton's version
+        for value, original, contents in saved["fingerprints"]:
+            pin(value, original, contents=contents)
+    return LoadedLaunch(
+        kernel=saved["kernel"],
+        call=call,
+        space=Listed(saved["configs"]),
+        options=Options.from_keywords(**saved["options"]),
+        buckets=saved["buckets"],
+        user_timer=saved["user_timer"],
+        stages_hook=saved["stages_hook"],
+        modes=saved["modes"],
+    )
 
 
 class _HostMemory:
@@ -111,8 +128,8 @@ class _Unpickler(LayoutUnpickler):
     def _find_tagged(self, tag: str) -> Any:
         if tag == _LOAD_CODE and self._has_other_python:
             raise BadValue(
-                f"its hooks or its check are bytecode of Python {self._launch.python}, and this is "
-                f"Python {env.own_versions().python}"
+                f"it has a hook or other code of the program's, as bytecode of Python {self._launch.python}, "
+                f"and this is Python {env.own_versions().python}"
             )
         return self._restore_kernel if tag == _RESTORE_KERNEL else tags.find(tag)
 

@@ -7,13 +7,14 @@ The pickle is a dict whose fields are part of the format. tunepool's own classes
 import functools
 import os
 import time
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from tunepool.log import key_text
 from tunepool.options import DEFAULT_OPTIONS, Options
+from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import Outcome, Problem, digest
 from tunepool.recordings.folder import (
     ALIGNMENT,
@@ -36,12 +37,12 @@ from tunepool.runtime.triton.kernels import source_id
 from tunepool.runtime.triton.record import NeverLaunched
 from tunepool.search.sweep import Sweep
 from tunepool.strategies.space import Listed
-from tunepool.tables.loader import plain
 from tunepool.workloads.autotuner_call import AutotunerCall
 from tunepool.workloads.base import CannotIsolate, PreparedWorkload
 from tunepool.workloads.kernel import KernelWorkload, PreparedKernel
 
 _SAVED_OPTIONS = ("check", "timer", "race", "baseline", "timeout", "compile_timeout", "force")
+_RUN = env.job() or uuid.uuid4().hex
 
 
 class CannotRecord(Exception):
@@ -63,16 +64,17 @@ class UnsavedLaunch:
 
 
 def save(folder: Path, launch: UnsavedLaunch, is_variant: bool = False) -> None:
-    """Save a launch with its inputs as they are now, unless the recording has one with the same trials."""
+    """Save a launch with its inputs as they are now, unless this run has saved one with the same trials."""
     recording = Recording(folder)
     recording.create()
     if not isinstance(launch.workload.convention, AutotunerCall):
         raise CannotRecord("only the launches of Triton's autotuners can be")
     if is_capturing():
         raise CannotRecord("its inputs cannot be read while a CUDA graph is captured: call it once before")
+    limit = env.recording_limit()
     try:
-        _save(recording, launch, is_variant)
-    except (CannotIsolate, CannotSend, DoesNotFit, NeverLaunched, OSError) as error:
+        _save(recording, launch, is_variant, limit)
+    except (BadValue, CannotIsolate, CannotSend, DoesNotFit, NeverLaunched, OSError) as error:
         raise CannotRecord(str(error)) from None
 
 
@@ -83,19 +85,20 @@ def id_of(problem: Problem, prepared: PreparedWorkload) -> str:
     return digest(problem.id, fingerprint(prepared.check, contents=True), *trials)
 
 
-def _save(recording: Recording, launch: UnsavedLaunch, is_variant: bool) -> None:
+def _save(recording: Recording, launch: UnsavedLaunch, is_variant: bool, limit: int) -> None:
     workload = launch.workload
+    key = workload.convention.autotuner_key
+    assert key is not None
     device = workload.own_device()
     problem = workload.problem_on(device)
     prepared = launch.prepare(launch.space.positions())
     launch_id = id_of(problem, prepared)
     if is_variant:  # another process may make it as its first launch, and save it whole
         launch_id = digest(launch_id, "variant")
-    if recording.has(launch_id):
+    if recording.has(launch_id, _RUN):
         return
 
     spans = prepared.inputs.spans
-    limit = env.recording_limit()
     if not is_variant and any(span.size > limit for span in spans):  # it is not worth reading
         raise too_large(sum(span.size for span in spans), limit)
     saved = _contents_of(launch, prepared)
@@ -112,13 +115,14 @@ def _save(recording: Recording, launch: UnsavedLaunch, is_variant: bool) -> None
         name=workload.name,
         module=str(workload.kernel.fn.__module__),
         source=source_id(workload.kernel),
-        key=key_text(plain(saved["key"]["values"])),
+        key=key.text,
         configs=launch.space.size,
         model=device.model,
         python=versions.python,
         triton=versions.triton,
         recorded_at=time.time(),
-        variables=env.portable(compiler_variables()),
+        run=_RUN,
+        variables=env.to_record(compiler_variables()),
         own_modules=sorted(pickled.references.own_modules),
         pickle=code.data,
         regions=[
@@ -139,7 +143,14 @@ def _contents_of(launch: UnsavedLaunch, prepared: PreparedKernel) -> dict[str, A
     for position in launch.space.positions():
         recorded = prepared.record(position)
         launches.append(recorded.detail if isinstance(recorded, Outcome) else _fields_of(recorded.runnable()))
+    code = [kernel, workload.timing.user_timer, *(each["hooks"] for each in launches if isinstance(each, dict))]
+    judges = [] if workload.check is None else [workload.check.reference, workload.check.compare]
     return {
+        # These have each value whose copy might hash otherwise, its fingerprint, and whether that counts contents.
+        "fingerprints": [
+            *((value, fingerprint(value), False) for value in code if value is not None),
+            *((value, fingerprint(value, contents=True), True) for value in judges if value is not None),
+        ],
         "kernel": kernel,
         "stages_hook": stages_hook,
         "args": call.args,

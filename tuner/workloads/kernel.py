@@ -17,6 +17,7 @@ from typing import Any, ClassVar
 import torch
 from triton.runtime.errors import OutOfResources
 
+from tunepool.log import key_text
 from tunepool.pool import local
 from tunepool.protocol.errors import BadState, BadType
 from tunepool.protocol.types import Blob, Device, Outcome, Problem, Status, Target, digest, quantiles_ms
@@ -35,6 +36,7 @@ from tunepool.runtime.triton.launch import HookFailed, Hooks, TimerFailed
 from tunepool.runtime.triton.record import NeverLaunched
 from tunepool.store.store import problem_on
 from tunepool.store.winners import FolderContents
+from tunepool.tables.loader import plain
 from tunepool.workloads.base import (
     CannotIsolate,
     Configs,
@@ -78,6 +80,11 @@ class AutotunerKey:
     dtypes: dict[str, str]  # by argument
     launch_hash: str  # a subclass with a loop of its own may have a finer key, so all arguments count; else empty
     classes: tuple[str, ...]  # as in `AutotunerDescription`
+
+    @property
+    def text(self) -> str:
+        """Return the values as a message shows them."""
+        return key_text(plain(self.values))
 
     def as_tuple(self, buckets: Mapping[str, Callable[[Any], object]]) -> tuple[Any, ...]:
         """Return the key as the autotuner's cache has it."""

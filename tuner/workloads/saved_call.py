@@ -6,13 +6,11 @@ from typing import Any
 
 from triton import Config
 
-from tunepool.log import key_text
 from tunepool.protocol.types import Target
 from tunepool.runtime.torch_modes import TorchModes
 from tunepool.runtime.triton.compile import StagesHook
 from tunepool.runtime.triton.launch import Hooks, Launch
 from tunepool.runtime.triton.record import DryRun, Recorder
-from tunepool.tables.loader import plain
 from tunepool.workloads.autotuner_call import tile_per_warp
 from tunepool.workloads.base import Configs, Fallback
 from tunepool.workloads.kernel import AutotunerKey, CallingConvention, ConfigLaunch, KernelWorkload, SearchLaunches
@@ -70,7 +68,7 @@ class SavedWorkload(TritonWorkload):
     def title(self) -> str:
         key = self.convention.autotuner_key
         assert key is not None
-        return f"{self.name} ({key_text(plain(key.values))})"
+        return f"{self.name} ({key.text})"
 
     def torch_modes(self) -> TorchModes:
         return self.modes

@@ -1,36 +1,14 @@
-"""A recorded key may be launched again with another specialization. Such a launch is saved too, without its values.
-
-It is not tuned, since a key has one config. `tunepool tune` compiles the key's winner for it.
-"""
+"""`tunepool tune` compiles a key's winner for each of the key's variants, which are not tuned themselves."""
 
 import threading
-from collections.abc import Mapping
-from typing import Any
-
-import torch
 
 from tunepool.protocol.types import Outcome
-from tunepool.runtime.payload.arguments import leaves
 from tunepool.search.search import Search
 from tunepool.strategies.space import Listed, parameters_of
 from tunepool.tables.loader import plain
 from tunepool.workloads.triton import RecordedTritonKernel
 
-_ALIGNMENT = 16  # on which Triton specializes
 _compiling = threading.Lock()  # a compile patches Triton while it runs
-
-
-def outline_of(arguments: Mapping[str, Any]) -> int:
-    """Return a quick hash of a launch. Launches that agree in it get the same specialization."""
-    return hash(tuple((name, *map(_outline_of_leaf, leaves(value))) for name, value in arguments.items()))
-
-
-def _outline_of_leaf(value: Any) -> object:
-    if isinstance(value, torch.Tensor):
-        return value.dtype, value.shape, value.stride(), value.data_ptr() % _ALIGNMENT
-    if isinstance(value, int | float | str):
-        return type(value), value
-    return type(value), repr(plain(value))
 
 
 def add_to_winners(search: Search, space: Listed) -> None:
