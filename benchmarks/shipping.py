@@ -62,6 +62,7 @@ class Experiment:
         prefix = [] if flags is None else [*TUNEPOOL, "run", *flags, "--"]
         command = [*prefix, sys.executable, JOB, self.op, file, *options, *(["--alone"] if flags is None else [])]
         environment = self.environment | {"TRITON_CACHE_DIR": str(cache)} | variables
+        environment["FLAGGEMS_CACHE_DIR"] = str(self.folder / f"flaggems-{name}")  # it keeps its own choices there
         began = time.perf_counter()
         process = subprocess.run(command, env=environment, capture_output=True, text=True)
         seconds = time.perf_counter() - began
@@ -192,7 +193,7 @@ def main() -> None:
             return
         print_rows([row for each in experiments for row in check_later_runs(each)])
         for each in experiments:
-            if each.op.startswith("fla"):
+            if each.op.startswith("fla_"):
                 print_rows(check_exports(each))
 
 

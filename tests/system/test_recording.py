@@ -419,6 +419,7 @@ for stride in (1, 16, 32, 3):
 """
 TUNING_FOR_IT = """
 import simulated_gpu
+atexit.unregister(gc.freeze)  # with it, Triton would report leaks in any case
 from tunepool.api import recording
 from tunepool.cli.app import app
 

@@ -1,14 +1,13 @@
 """A frozen process chooses each kernel's config from a table and the store, and never searches."""
 
-import functools
 import json
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tunepool.log import key_text, logger
+from tunepool.log import key_text
 from tunepool.options import DEFAULT_OPTIONS
 from tunepool.protocol.types import CUT_SHORT, Outcome, Status
 from tunepool.results import label, no_valid_config
@@ -20,16 +19,15 @@ from tunepool.search import fallback
 from tunepool.search.crashes import CrashRecorder
 from tunepool.search.earlier import named_key, other_keys
 from tunepool.search.sweep import Sweep
+from tunepool.search.table_picks import Buckets, TablePicks, warn_once
 from tunepool.store.records import Description, StoredResults
 from tunepool.store.store import ProblemStore
 from tunepool.store.tuned_keys import StoredKey, Verdicts, verdicts_on
 from tunepool.strategies.space import Listed, parameters_of
-from tunepool.tables import table
-from tunepool.tables.loader import distance, is_among, matching, plain, with_dtypes
-from tunepool.workloads.kernel import KernelWorkload, RecordedKernel, bucketed
+from tunepool.tables.loader import distance, is_among, matching, plain
+from tunepool.workloads.kernel import KernelWorkload, RecordedKernel
 
 _BAD_ELSEWHERE = Outcome(Status.ERROR, "it was wrong, crashed or hung on another key of this kernel")
-_warned_once: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -61,9 +59,7 @@ class Chooser:
     It times nothing, and compiles in this process only the configs for which the store has no binary.
     """
 
-    def __init__(
-        self, workload: KernelWorkload, space: Listed, home: Path, buckets: Mapping[str, Callable[[Any], object]]
-    ) -> None:
+    def __init__(self, workload: KernelWorkload, space: Listed, home: Path, buckets: Buckets) -> None:
         self._workload = workload
         self._space = space
         self._configs = Sweep(workload, space, DEFAULT_OPTIONS)
@@ -72,6 +68,10 @@ class Chooser:
         self._store = ProblemStore(home, workload.problem_on(self._device), title=workload.title)
         key, autotuner = workload.describe(self._device, space)
         self._description = Description(plain(key), {}, autotuner)
+        path = env.table()
+        self._table = None
+        if path is not None and autotuner is not None:
+            self._table = TablePicks(path, self._store.problem, self._description.key, autotuner)
         self._failures: dict[int, Outcome] = {}  # by position
 
     @property
@@ -94,11 +94,14 @@ class Chooser:
     # The candidates, from the best to the worst.
 
     def _tables_picks(self) -> Iterator[_Candidate]:
-        for pick in filter(self._is_for_this_key, self._picks):
+        table = self._table
+        if table is None:
+            return
+        for pick in (pick for pick in table.nearest_first if table.is_for_this_key(pick, self._buckets)):
             position = self._position_in_table(pick.config)
             if position is None or position in self._own_failures or position in self._bad_on(self._equal_keys()):
                 trouble = "is not among its configs, or is pruned" if position is None else "has failed on this host"
-                self._warn_once(f"the table's pick for {self.key} is not used, since it {trouble}")
+                warn_once(self._workload.title, f"the table's pick for {self.key} is not used, since it {trouble}")
             else:
                 yield _Candidate(position, binaries=self._store, is_from_the_table=True)
 
@@ -128,11 +131,11 @@ class Chooser:
         """Return the winners of the kernel's other keys, with that of the nearest first."""
         own = named_key(self._description)
         ranked: list[tuple[tuple[object, ...], _Candidate]] = []
-        for pick in self._picks:
+        for pick in self._table.nearest_first if self._table else ():
             position = self._position_in_table(pick.config)
-            if position is not None:
+            if self._table and position is not None:
                 candidate = _Candidate(position, f"the table's pick for {self._text_of(pick.key)}")
-                ranked.append(((False, self._distance_to(pick, buckets={})), candidate))
+                ranked.append(((False, self._table.distance_to(pick)), candidate))
         for other in self._other_keys:
             if other.description is None:
                 continue
@@ -151,7 +154,7 @@ class Chooser:
         return "these values with other dtypes, or another Triton, timer or launch" if text == self.key else text
 
     def _bad_on_other_keys(self) -> set[int]:
-        listed = [] if self._entry is None else self._entry.bad
+        listed = [] if self._table is None else self._table.bad
         in_the_table = {position for position, config in enumerate(self._space) if is_among(config, listed)}
         return in_the_table | self._bad_on(self._other_keys)
 
@@ -184,7 +187,9 @@ class Chooser:
             pass
         except Exception as error:
             fallback.raise_unless_recoverable(error, ())
-            self._warn_once(f"a config is used without knowing whether it fits: {fallback.describe(error)}")
+            warn_once(
+                self._workload.title, f"a config is used without knowing whether it fits: {fallback.describe(error)}"
+            )
         return Choice(candidate.position, None, candidate.guess, candidate.is_from_the_table)
 
     def _make_ready(self, candidate: _Candidate) -> Choice | Outcome:
@@ -240,9 +245,8 @@ class Chooser:
             positions = self._positions_of(text)
             if description is not None and trial in description.configs:
                 configs[trial] = description.configs[trial]
-            elif positions and not text.endswith(
-                CUT_SHORT
-            ):  # a fault in a caller, or an earlier release, has left only a label
+            elif positions and not text.endswith(CUT_SHORT):
+                # A fault in a caller, or an earlier release, has left only a label.
                 configs[trial] = self._values[positions[0]]
         return verdicts_on(configs, self._stored)
 
@@ -285,35 +289,6 @@ class Chooser:
         theirs = other.autotuner
         return own is not None and theirs is not None and theirs.build == own.build
 
-    @cached_attribute
-    def _entry(self) -> table.Entry | None:
-        """Return the table's entry for this kernel and GPU model, if there is a table and it has one."""
-        path = env.table()
-        autotuner = self._description.autotuner
-        if path is None or autotuner is None:
-            return None
-        entry = _read_table(path).entry_for(autotuner.module, self._workload.name, autotuner.source, self._device.model)
-        if entry is None:
-            self._warn_once(f"{path} has no picks for it on {self._device.model}")
-        elif entry.source and entry.source != autotuner.source:
-            self._warn_once(f"its source has changed since it was tuned for {path}. The picks are used, unchecked")
-        names = set(self._description.key)
-        if entry is not None and any(set(pick.key) != names for pick in entry.picks):
-            self._warn_once(f"its key is {', '.join(self._description.key)}, and a pick in {path} has other names")
-        return entry
-
-    @cached_attribute
-    def _picks(self) -> list[table.Pick]:
-        """Return the table's picks. The nearest comes first, and of two the one that names its dtypes."""
-        picks = [] if self._entry is None else self._entry.picks
-        return sorted(picks, key=lambda pick: (self._distance_to(pick, buckets={}), not pick.dtypes))
-
-    def _warn_once(self, text: str) -> None:
-        message = f"{self._workload.title}: {text}"
-        if message not in _warned_once:
-            _warned_once.add(message)
-            logger.warning("%s", message)
-
     # Finding configs by their values or labels.
 
     @cached_attribute
@@ -337,34 +312,3 @@ class Chooser:
             return exact[0]
         config = matching(values, self._space)
         return next((position for position, each in enumerate(self._space) if each is config), None)
-
-    def _is_for_this_key(self, pick: table.Pick) -> bool:
-        try:
-            return not any(self._distance_to(pick, self._buckets))
-        except Exception as error:  # the user's function need not know the values of other programs
-            fallback.raise_unless_recoverable(error, ())
-            self._warn_once(f"the table's pick for {key_text(pick.key)} is in no bucket: {error!r}")
-            return False
-
-    def _distance_to(self, pick: table.Pick, buckets: Mapping[str, Callable[[Any], object]]) -> tuple[float, ...]:
-        """Return how far a pick's key is. The table may leave out the dtypes, and arguments that no pick depends on."""
-        assert self._description.autotuner is not None
-        dtypes = self._description.autotuner.dtypes
-        own = {name: value for name, value in self._description.key.items() if name in self._names_in_table}
-        return distance(
-            with_dtypes(_in_buckets(own, buckets), dtypes),
-            with_dtypes(_in_buckets(pick.key, buckets), pick.dtypes or dtypes),
-        )
-
-    @cached_attribute
-    def _names_in_table(self) -> set[str]:
-        return {name for pick in self._entry.picks for name in pick.key} if self._entry else set()
-
-
-def _in_buckets(key: Mapping[str, Any], buckets: Mapping[str, Callable[[Any], object]]) -> dict[str, Any]:
-    """Return a plain key with buckets in place of its numbers. Other plain values are not what a function expects."""
-    numbers = {name: value for name, value in key.items() if isinstance(value, int | float)}
-    return {**key, **plain(bucketed(numbers, buckets))}
-
-
-_read_table = functools.cache(table.read)
