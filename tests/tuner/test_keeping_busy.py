@@ -67,6 +67,26 @@ def test_a_job_that_is_begun_has_its_next_kernel_compiled_before_the_backlog(see
     assert pool.builds.index("good for 1000") < 20 < len(pool.builds)
 
 
+@pytest.mark.parametrize(("sweep", "order"), [("sweep", "qqssssssqqqq"), ("", "qqqqqqssssss")])
+def test_of_a_sweeps_searches_the_one_with_the_longest_compiles_goes_first(sweep, order):
+    pool = SimulatedPool(0, cores=1)
+    build = pool.build
+
+    def take_time(name, process, request):
+        pool.now += 2 if request.compile.id.endswith("slow") else 0.1
+        pool.perform(pool.scheduler.step(pool.now, pool.now))
+        build(name, process, request)
+
+    pool.build = take_time
+    for kind in ("quick", "slow"):
+        jobs = [replace(job, compiles=(compile_of("good", f"{job.id} {kind}"),)) for job in SOUND[:6]]
+        pool.search(kind, [], owner="owner", sweep=sweep, finish=False)
+        pool.to_scheduler(kind, m.AddJobs(kind, tuple(jobs)))
+        pool.send(kind, m.FinishSearch(kind))
+    pool.run()
+    assert "".join(compiled.split()[-1][0] for compiled in pool.builds) == order
+
+
 def most_device_workers(seed, faults):
     """Run a search with so many faults, and return the most workers that its device has had at once."""
     pool = SimulatedPool(seed)

@@ -39,7 +39,7 @@ def killed(worker):
 def test_only_time_spent_running_counts_against_a_config(registry, phase, deadline, status):
     worker = ready_worker(registry, registry.compilers[0])
     order = m.Build(Environment("client", {}, {}, (), "/"), compile_of("good", 0))
-    work = CompileWork(order, timeout=5, worker_key="key", priority=0, requirements=Requirements({}))
+    work = CompileWork(order, timeout=5, worker_key="key", depth=0, requirements=Requirements({}))
     registry.assign(worker, order, work, timeout=5)
     assert worker.state is WorkerState.COMPILING
 

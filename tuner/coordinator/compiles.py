@@ -29,7 +29,8 @@ class CompileDispatcher:
         self._queues: dict[str, RetryQueue[CompileWork]] = {}  # by worker key; the one served longest ago comes first
         self._clients: dict[str, str] = {}  # by worker key
         self._health: dict[ActiveSearch, NodeHealth] = {}
-        self._requested: Counter[ActiveSearch] = Counter()  # the compiles that each search has added to the queue
+        self._leading: dict[ActiveSearch, list[CompileWork]] = {}  # each search's first compiles, which are its longest
+        self._has_new_priorities = False
         self._deliveries: deque[tuple[ActiveSearch, CompileWork]] = deque()
 
     @property
@@ -49,12 +50,11 @@ class CompileDispatcher:
         identity = (wanted.id, wanted.code.name, request.compile_timeout, key)
         work = self._compiles.get(identity)
         if work is None:
-            # Jobs that are begun are finished first, so that the devices have trials to run while the rest compile.
-            # A search's longest compiles come first, and must not start after all those of the searches before it.
-            self._requested[search] += 1
-            priority = 2 * depth + (self._requested[search] <= _LEADING_COMPILES)
             order = Build(request.environment, wanted)
-            work = CompileWork(order, request.compile_timeout, key, priority, search.requirements)
+            work = CompileWork(order, request.compile_timeout, key, depth, search.requirements, wanted_by=[search])
+            # Only the searches of a sweep with fixed configs may overtake each other, since they are wanted together.
+            if request.sweep and not request.steered and len(self._leading.setdefault(search, [])) < _LEADING_COMPILES:
+                self._leading[search].append(work)
             self._compiles[identity] = work
             self._enqueue(work)
         if search not in self._health:
@@ -109,18 +109,12 @@ class CompileDispatcher:
     def remove_search(self, search: ActiveSearch, open_sweeps: Container[str]) -> None:
         """Drop the compiles that only this search wanted, and stop those of them that are running."""
         self._health.pop(search, None)
-        self._requested.pop(search, None)
+        self._leading.pop(search, None)
         for work in self._compiles.values():
             if search in work.wanted_by:
                 work.wanted_by.remove(search)
         self.drop_unwanted(open_sweeps)
-        queued = self._queued_work()
-        self._queues = {}
-        self._clients = {}
-        for work in queued:
-            if work.wanted_by:
-                work.requirements = work.wanted_by[0].requirements
-                self._enqueue(work)
+        self._requeue()
         for worker in self._registry.workers.values():
             if isinstance(worker.work, CompileWork) and not worker.work.wanted_by:
                 self._registry.stop(worker)
@@ -146,6 +140,9 @@ class CompileDispatcher:
 
         A worker keeps its client for a slice of time. Then its core goes to the client that has the fewest.
         """
+        if self._has_new_priorities:
+            self._has_new_priorities = False
+            self._requeue()
         keys = self._waiting_keys()
         if not keys:
             return
@@ -222,8 +219,32 @@ class CompileDispatcher:
         if key not in self._queues:  # a new client is served next
             self._queues = {key: RetryQueue()} | self._queues
             self._clients[key] = work.order.environment.client
-        priority = math.inf if first else work.priority
+        priority = math.inf if first else self._priority_of(work)
         self._queues[key].add(work, Eligibility(frozenset(work.failures), work.requirements), priority)
+
+    def _priority_of(self, work: CompileWork) -> float:
+        """Return a compile's priority. The highest starts first.
+
+        Jobs that are begun are finished first, so that the devices have trials to run while the rest compile. Otherwise
+        long compiles go first, so that none is left to run alone at the end. A search's leading ones show how long its
+        others are.
+        """
+        leading = self._leading.get(work.wanted_by[0], [])
+        if work in leading:
+            return work.depth + 0.75
+        is_known = leading and all(each.result is not None for each in leading)
+        seconds = max(each.seconds for each in leading) if is_known else math.inf
+        return work.depth + 0.5 - 0.5 / (1 + seconds)
+
+    def _requeue(self) -> None:
+        """Rebuild the queues from the compiles that are still wanted, with their present priorities."""
+        queued = self._queued_work()
+        self._queues = {}
+        self._clients = {}
+        for work in queued:
+            if work.wanted_by:
+                work.requirements = work.wanted_by[0].requirements
+                self._enqueue(work)
 
     def _queued_work(self) -> list[CompileWork]:
         """Return all waiting compiles, in an order that rebuilds the same queues if they are enqueued again."""
@@ -236,6 +257,7 @@ class CompileDispatcher:
     def _finish(self, work: CompileWork, result: Blob | Outcome) -> None:
         work.result = result
         self._deliveries.extend((search, work) for search in work.wanted_by)
+        self._has_new_priorities |= any(work in self._leading.get(search, ()) for search in work.wanted_by)
 
 
 class _Demand:

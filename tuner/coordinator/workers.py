@@ -110,7 +110,7 @@ class CompileWork:
     order: Build
     timeout: float
     worker_key: str
-    priority: int  # the highest is compiled first
+    depth: int  # how many kernels its job had launched before it needed this one
     requirements: Requirements  # those of the first search that wants it
     wanted_by: list[ActiveSearch] = field(default_factory=list)
     result: Blob | Outcome | None = None
