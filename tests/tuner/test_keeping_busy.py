@@ -79,7 +79,7 @@ def test_of_a_sweeps_searches_the_one_with_the_longest_compiles_goes_first(sweep
 
     pool.build = take_time
     for kind in ("quick", "slow"):
-        jobs = [replace(job, compiles=(compile_of("good", f"{job.id} {kind}"),)) for job in SOUND[:6]]
+        jobs = [replace(job, compiles=(compile_of("bad source", f"{job.id} {kind}"),)) for job in SOUND[:6]]
         pool.search(kind, [], owner="owner", sweep=sweep, finish=False)
         pool.to_scheduler(kind, m.AddJobs(kind, tuple(jobs)))
         pool.send(kind, m.FinishSearch(kind))
