@@ -15,6 +15,8 @@ from tunepool.runtime.payload.code import CodePickler
 from tunepool.runtime.triton.compile import Binary, Specialization, compile_binary
 from tunepool.runtime.triton.record import install_binary
 
+PREFIX = "variant-"
+
 
 def file_name(specialization: Specialization, jit_key: str) -> str:
     """Return the name of a variant's file in a winner's folder."""
@@ -41,4 +43,4 @@ def install_variants(kernel: Any, like: Specialization, files: Mapping[str, byte
 
 def _prefix(specialization: Specialization) -> str:
     """Return what the files have in common that suit these options and this Python, whose bytecode they may hold."""
-    return f"variant-{digest(specialization.options_hash, *specialization.hook_ids, env.own_versions().python)[:16]}-"
+    return f"{PREFIX}{digest(specialization.options_hash, *specialization.hook_ids, env.own_versions().python)[:16]}-"

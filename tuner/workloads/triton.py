@@ -208,7 +208,7 @@ class RecordedTritonKernel(RecordedKernel):
             self.load_variants(files)
 
     def load_variants(self, files: FolderContents) -> None:
-        if self._specialization is not None:
+        if self._specialization is not None and any(name.startswith(variants.PREFIX) for name in files):
             variants.install_variants(self._shared.kernel, self._specialization, files)
 
     def with_variant(self, files: FolderContents) -> FolderContents:
