@@ -19,6 +19,7 @@ from tunepool.pool import local
 from tunepool.pool.base import PoolHandle
 from tunepool.pool.pool import Pool, handle_for
 from tunepool.protocol.errors import BadValue, PoolKeepsDying
+from tunepool.recordings import kept
 from tunepool.recordings.compiling import add_to_winners
 from tunepool.recordings.folder import Recording, SavedLaunch
 from tunepool.recordings.loading import LoadedLaunch, load
@@ -152,6 +153,8 @@ class _Searches:
         if options.policy.time_budget is not None and self._postponed is not None:
             return self._postpone(index)
         result = _result_of(search, launch)
+        if any(trial.status.is_config_fault for trial in result.trials):
+            _note_inputs(search, self._recording, launch)
         if result.best is not None and settings is own:
             _warn_if_the_program_would_miss(search, launch)
         return result
@@ -182,6 +185,15 @@ def _result_of(search: Search, launch: SavedLaunch) -> Result:
     if not result.cache_hit:
         log_failures(launch.title, result.trials)
     return result
+
+
+def _note_inputs(search: Search, recording: Recording, launch: SavedLaunch) -> None:
+    try:
+        kept.note(search.store.home, search.store.problem.id, recording, launch.id)
+    except OSError as error:
+        search.store.log_error(
+            f"`tunepool results repro` will need --recording, since the store cannot note it: {error}"
+        )
 
 
 def _warn_if_the_program_would_miss(search: Search, launch: SavedLaunch) -> None:

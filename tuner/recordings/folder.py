@@ -128,8 +128,8 @@ class Recording:
 
     def has(self, launch_id: str, run: str) -> bool:
         """Return whether this run has saved the launch. An earlier run's is replaced, since it may have had a bug."""
-        path = self._path_of(launch_id)
-        return path.exists() and _read_launch(path).run == run
+        path = self.path_of(launch_id)
+        return path.exists() and read_launch(path).run == run
 
     def remove_unused(self) -> None:
         """Remove the data of launches that have been replaced or deleted, or were never finished."""
@@ -151,7 +151,7 @@ class Recording:
                 self._write(self._data / data.sha256, each.pieces(), data)
             for path, text in modules.items():
                 self._write(self.modules / path, [text])
-            self._write(self._path_of(launch.id), [json.dumps(msgspec.to_builtins(launch), indent=2).encode() + b"\n"])
+            self._write(self.path_of(launch.id), [json.dumps(msgspec.to_builtins(launch), indent=2).encode() + b"\n"])
 
     def _held(self) -> int:
         return sum(file.stat().st_size for file in self._data.glob("*"))
@@ -196,7 +196,7 @@ class Recording:
             reason = f"it has no {_MARKER}" if self.path.is_dir() else "there is no such folder"
             raise BadValue(f"{self.path} is no recording of `tunepool run --record`: {reason}")
         self._check_format()
-        found = {path: _read_launch(path) for path in sorted(self._launches.glob("[!.]*.json"))}
+        found = {path: read_launch(path) for path in sorted(self._launches.glob("[!.]*.json"))}
         return dict(sorted(found.items(), key=lambda item: item[1].recorded_at))
 
     def verify(self, launches: Mapping[Path, SavedLaunch]) -> None:
@@ -233,7 +233,8 @@ class Recording:
             found = marker["format"]
             raise BadValue(f"{self.path} has format {found}, and this tunepool reads up to format {FORMAT}: upgrade it")
 
-    def _path_of(self, launch_id: str) -> Path:
+    def path_of(self, launch_id: str) -> Path:
+        """Return the file that describes a launch."""
         return self._launches / f"{launch_id}.json"
 
 
@@ -254,7 +255,8 @@ def _hashed(pieces: Iterable[bytes], write: Callable[[bytes], object] = len) -> 
     return Data(checksum.hexdigest(), size)
 
 
-def _read_launch(path: Path) -> SavedLaunch:
+def read_launch(path: Path) -> SavedLaunch:
+    """Return the launch that a file describes. Raise `BadValue` if it is damaged."""
     try:
         return msgspec.convert(_read_json(path), SavedLaunch)
     except msgspec.ValidationError as error:

@@ -26,8 +26,9 @@ from tunepool.store.records import Change, Description, StoredResults
 from tunepool.store.winners import FolderContents, Winner, Winners, as_store_error
 
 logger = logging.getLogger("tunepool")
+INPUTS_FOLDER = "inputs"
 _LOCKS_FOLDER = "locks"
-_NAMES_IN_A_STORE = (FILE_NAME, f"{FILE_NAME}-journal", journal.FOLDER, _LOCKS_FOLDER, winners.FOLDER)
+_NAMES_IN_A_STORE = (FILE_NAME, f"{FILE_NAME}-journal", journal.FOLDER, _LOCKS_FOLDER, winners.FOLDER, INPUTS_FOLDER)
 
 
 class Store:
