@@ -24,12 +24,13 @@ from tunepool.protocol.types import (
     PoolKind,
     Problem,
     Region,
+    Resources,
     SamplingPlan,
     TimingMode,
     Versions,
 )
 
-VERSION = 7
+VERSION = 8
 TAG_FIELD = "type"
 HEARTBEAT_SECONDS = 0.25
 
@@ -426,6 +427,7 @@ class Built(Message, frozen=True, tag="Built"):
     """A compile worker answers `Build` with the artifact."""
 
     artifact: Blob
+    resources: Resources | None = None  # those of a Triton kernel
 
 
 class Timed(Message, frozen=True, tag="Timed"):

@@ -296,6 +296,18 @@ class OutputCheck(Struct, frozen=True):
 OutputChecks = dict[str, OutputCheck]  # by the output's name
 
 
+class Resources(Struct, frozen=True):
+    """Resources are what a compiled Triton kernel needs of a GPU. A compile worker reads them from its binary.
+
+    A kernel that was refused for its shared memory has no binary, and only that field.
+    """
+
+    registers: int | None = None  # for each thread, as Triton's `n_regs`
+    spills: int | None = None  # a thread's local memory in words of 4 bytes, as Triton's `n_spills`
+    shared_memory: int | None = None  # the bytes for each block
+    occupancy: float | None = None  # the share of a multiprocessor's warps that it can fill, from 0 to 1
+
+
 class Outcome(Struct, frozen=True):
     """An Outcome is the result of one job. Workers report failed ones, and the coordinator sends each to the client."""
 
@@ -305,6 +317,7 @@ class Outcome(Struct, frozen=True):
     output_checks: OutputChecks = field(default_factory=dict, name="findings")
     # If the job raised, these are the class names of the exception and of its causes, outermost first.
     exceptions: tuple[str, ...] = ()
+    resources: Resources | None = None  # if the job launches several Triton kernels, each field has the worst of theirs
 
     def __post_init__(self) -> None:
         if "\0" in self.detail:  # many tools take a NUL byte for the end of the text, or the text for binary

@@ -27,6 +27,11 @@ class Trial:
     detail: str = ""  #: why it failed
     #: The time that its compiles took, whichever case asked for them first. It is 0 for a stored trial.
     compile_seconds: float = field(default=0, repr=False, compare=False)
+    # A Triton kernel that was compiled in a pool has these four. They are None where they are unknown.
+    registers: int | None = field(default=None, repr=False, compare=False)  #: for each thread, as Triton's `n_regs`
+    spills: int | None = field(default=None, repr=False, compare=False)  #: for each thread, as Triton's `n_spills`
+    shared_memory: int | None = field(default=None, repr=False, compare=False)  #: the bytes for each block
+    occupancy: float | None = field(default=None, repr=False, compare=False)  #: the theoretical one, from 0 to 1
 
     # The rest is private.
     position: int = field(default=0, repr=False, compare=False)  # of the config in its space

@@ -129,6 +129,7 @@ def test_a_result_that_the_release_has_pickled_still_loads_and_can_be_exported(t
     assert (result.best.config, result.best.status) == ("fast", "ok")
     assert result.built == tunepool.Files(name=b"fast")
     assert result.gain > 1
+    assert (result.best.registers, result.best.spills, result.best.shared_memory, result.best.occupancy) == (None,) * 4
     exported = json.loads(tunepool.export.to_json(result, tmp_path / "result.json").read_text())
     assert "compile" in {each["doing"] for each in exported["cases"][0]["timeline"]}
 

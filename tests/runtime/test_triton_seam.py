@@ -157,6 +157,12 @@ def test_a_compile_succeeds_or_says_why_it_failed_or_that_the_kernel_is_too_larg
     assert "not 32" in result.trials[1].detail
     assert "shared memory" in result.trials[2].detail
 
+    sound, refused, too_large = result.trials
+    assert 0 < sound.registers < 256 and sound.spills == 0 and sound.shared_memory > 0 and 0 < sound.occupancy <= 1
+    assert (refused.registers, refused.spills, refused.shared_memory, refused.occupancy) == (None,) * 4
+    assert f"Required: {too_large.shared_memory}," in too_large.detail
+    assert (too_large.registers, too_large.spills, too_large.occupancy) == (None,) * 3
+
 
 def test_a_kernel_that_is_too_large_never_reaches_ptxas_and_is_refused_from_the_cache(named_gpu, tmp_path, monkeypatch):
     specialization = record_square(128, num_stages=8, num_warps=8).specialization

@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from tunepool.protocol.types import Blob, Outcome, OutputCheck, Problem, Status
+from tunepool.protocol.types import Blob, Outcome, OutputCheck, Problem, Resources, Status
 from tunepool.store import archive, journal, sync
 from tunepool.store.records import (
     Change,
@@ -58,6 +58,17 @@ def exceptions_in(folder):
     """Return the `exceptions` of each config in a store that holds one problem."""
     stored = Store(folder, pytest.fail).load(only_problem(folder).id)
     return {record.label: record.outcome.exceptions for record in stored.records.values()}
+
+
+def records_in(folder):
+    return list(Store(folder, pytest.fail).load(only_problem(folder).id).records.values())
+
+
+def restored(folder, number):
+    """Make the store of that format in the folder, and return the folder."""
+    with closing(sqlite3.connect(folder / "trials.sqlite")) as connection:
+        connection.executescript((DATA / f"store_format_{number}.sql").read_text())
+    return folder
 
 
 def query(folder, statement):
@@ -113,18 +124,28 @@ def test_an_archive_of_format_5_is_imported_with_its_exceptions_and_its_winner(f
 
 
 def test_a_store_of_format_6_has_the_whole_chain_of_exceptions(tmp_path):
-    with closing(sqlite3.connect(tmp_path / "trials.sqlite")) as connection:
-        connection.executescript((DATA / "store_format_6.sql").read_text())
+    restored(tmp_path, 6)
     assert exceptions_in(tmp_path) == EXCEPTIONS_AFTER_UPGRADE | {"'wrapped'": ("ValueError", "KeyError")}
 
 
 def test_a_store_of_format_7_has_an_autotuners_key_and_winner_as_objects(tmp_path):
-    with closing(sqlite3.connect(tmp_path / "trials.sqlite")) as connection:
-        connection.executescript((DATA / "store_format_7.sql").read_text())
+    restored(tmp_path, 7)
     (tuned,) = tuned_keys(Store(tmp_path, pytest.fail), [only_problem(tmp_path)])
     assert tuned.key == {"size": 10}
     assert tuned.autotuner.dtypes == {"x": "torch.float32"}
     assert tuned.winners == [{"BLOCK": 32, "num_warps": 4, "num_ctas": 1, "num_stages": 3}]
+
+
+def test_a_store_of_format_7_has_no_resources_and_no_compile_times(tmp_path):
+    records = records_in(restored(tmp_path, 7))
+    assert [(record.outcome.resources, record.compile_seconds) for record in records] == [(None, 0)] * 2
+
+
+def test_a_store_of_format_8_has_resources_and_compile_times(tmp_path):
+    records = {record.outcome.status: record for record in records_in(restored(tmp_path, 8))}
+    assert records[Status.OK].outcome.resources == Resources(43, 0, 4096, 0.5)
+    assert records[Status.TOO_LARGE].outcome.resources == Resources(shared_memory=1048576)
+    assert all(record.compile_seconds > 0 for record in records.values())
 
 
 def test_the_current_format_has_a_file_that_later_versions_must_open():
@@ -168,6 +189,26 @@ def test_exceptions_survive_the_sync_with_a_daemon(tmp_path, holder):
     assert exceptions_in(tmp_path / "client") == RAISED_EXCEPTIONS
 
 
+COMPILED = Record(
+    "trial", "", "config", Outcome(Status.OK, resources=Resources(255, 8, 4096, 0.125)), compile_seconds=3
+)
+
+
+def test_resources_and_compile_times_survive_a_journal_the_database_and_an_archive(tmp_path):
+    journal.CrashEntry(tmp_path / "source").write(journal.line_of(SaveRecord(RAISED.problem, COMPILED)))
+    archive.write(Store(tmp_path / "source", pytest.fail), [RAISED.problem], tmp_path / "exported.zip", pytest.fail)
+    archive.read_into(Store(tmp_path / "imported", pytest.fail), tmp_path / "exported.zip")
+    assert records_in(tmp_path / "imported") == [COMPILED]
+
+
+def test_a_compile_that_hits_tritons_cache_does_not_replace_the_time_of_the_real_one(tmp_path):
+    failed = replace(COMPILED, launch="launch", outcome=Outcome(Status.ERROR))
+    again = replace(COMPILED, compile_seconds=0.01)
+    changes = [SaveRecord(RAISED.problem, failed), SaveRecord(RAISED.problem, again, replaces=("launch",))]
+    Store(tmp_path, pytest.fail).apply(changes)
+    assert records_in(tmp_path) == [COMPILED]
+
+
 def changes_of_each_kind(problem, output_check):
     """Return the changes that tests/data/journal_format_*.jsonl hold."""
     outcome = Outcome(Status.TIMEOUT, "a\nb\udc80", (1.5, math.inf), {"out": output_check})
@@ -208,4 +249,6 @@ def test_journal_lines_keep_the_tags_and_field_names_of_format_5():
     expected = [json.loads(line) for line in (DATA / "journal_format_5.jsonl").read_text().splitlines()]
     _, save_record = expected[0]
     save_record["record"]["outcome"]["exceptions"] = []  # Format 6 added only this field.
+    save_record["record"]["outcome"]["resources"] = None  # Format 8 added these two.
+    save_record["record"]["compile_seconds"] = 0
     assert [json.loads(journal.line_of(change)) for change in CHANGES_5] == expected

@@ -4,8 +4,8 @@ import statistics
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
-from tunepool.protocol.messages import CompileWanted
-from tunepool.protocol.types import Blob, Compile, Job, Outcome
+from tunepool.protocol.messages import Built, CompileWanted
+from tunepool.protocol.types import Blob, Compile, Job, Outcome, Resources
 
 _MAX_KERNELS_PER_JOB = 256
 
@@ -50,10 +50,10 @@ class Artifacts:
 
     def __init__(self, known_kernels: KnownKernels) -> None:
         self._known_kernels = known_kernels
-        self._results: dict[str, Blob | Outcome] = {}  # by the compile's id
+        self._results: dict[str, Built | Outcome] = {}  # by the compile's id
         self._seconds: dict[str, float] = {}  # how long each took
 
-    def add(self, compile_id: str, result: Blob | Outcome, seconds: float) -> None:
+    def add(self, compile_id: str, result: Built | Outcome, seconds: float) -> None:
         self._results[compile_id] = result
         self._seconds[compile_id] = seconds
 
@@ -100,6 +100,19 @@ class Artifacts:
     def compile_seconds(self, required: RequiredArtifacts) -> float:
         return sum(self._seconds.get(compile_id, 0.0) for compile_id in required.compiles)
 
+    def resources(self, required: RequiredArtifacts) -> Resources | None:
+        """Return the resources of the job's Triton kernels. If it has several, each field has the worst of theirs."""
+        built = self._built((*required.launched, *required.compiles))
+        kernels = [each.resources for each in built.values() if each.resources is not None]
+        if not kernels:
+            return None
+        return Resources(
+            registers=max((each.registers for each in kernels if each.registers is not None), default=None),
+            spills=max((each.spills for each in kernels if each.spills is not None), default=None),
+            shared_memory=max((each.shared_memory for each in kernels if each.shared_memory is not None), default=None),
+            occupancy=min((each.occupancy for each in kernels if each.occupancy is not None), default=None),
+        )
+
     def is_straggling(self, seconds: float) -> bool:
         """Return whether a compile that has run for so long takes far longer than this search's others."""
         return is_straggling(seconds, self._seconds.values())
@@ -108,12 +121,15 @@ class Artifacts:
         return [task for task in tasks if task.id not in self._results]
 
     def _binaries(self, compile_ids: Iterable[str]) -> dict[str, Blob]:
-        binaries = {}
+        return {compile_id: built.artifact for compile_id, built in self._built(compile_ids).items()}
+
+    def _built(self, compile_ids: Iterable[str]) -> dict[str, Built]:
+        built = {}
         for compile_id in compile_ids:
             result = self._results.get(compile_id)
-            if isinstance(result, Blob):
-                binaries[compile_id] = result
-        return binaries
+            if isinstance(result, Built):
+                built[compile_id] = result
+        return built
 
 
 def is_straggling(seconds: float, others_took: Collection[float]) -> bool:

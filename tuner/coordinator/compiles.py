@@ -13,8 +13,8 @@ from tunepool.coordinator.fairness import claim_rank, slice_end
 from tunepool.coordinator.retries import Eligibility, NodeHealth, RetryQueue
 from tunepool.coordinator.search import ActiveSearch
 from tunepool.coordinator.workers import CompileWork, Node, Worker, WorkerRegistry, worker_key
-from tunepool.protocol.messages import Build
-from tunepool.protocol.types import Blob, Compile, Outcome, Status
+from tunepool.protocol.messages import Build, Built
+from tunepool.protocol.types import Compile, Outcome, Status
 
 _LEADING_COMPILES = 2
 
@@ -65,7 +65,7 @@ class CompileDispatcher:
             if work.result is not None:
                 self._deliveries.append((search, work))
 
-    def on_reply(self, worker: Worker, work: CompileWork, result: Blob | Outcome) -> None:
+    def on_reply(self, worker: Worker, work: CompileWork, result: Built | Outcome) -> None:
         """Take a worker's artifact or error. An error is tried again on another node, until it is conclusive."""
         now = self._registry.now
         node = worker.group.node
@@ -73,7 +73,7 @@ class CompileDispatcher:
         work.seconds = now - worker.began_at
         if worker.slice_ends is None:  # its first compile has paid for the client's imports
             worker.slice_ends = slice_end(now, setup_seconds=work.seconds)
-        if isinstance(result, Blob) or result.status is Status.TOO_LARGE:
+        if isinstance(result, Built) or result.status is Status.TOO_LARGE:
             health.note_success(node, work.failures)
             self._finish(work, result)
             return
@@ -254,7 +254,7 @@ class CompileDispatcher:
         health = self._health[work.wanted_by[0]]
         self._finish(work, health.final_outcome(work.failures, names_node=self._registry.is_daemon))
 
-    def _finish(self, work: CompileWork, result: Blob | Outcome) -> None:
+    def _finish(self, work: CompileWork, result: Built | Outcome) -> None:
         work.result = result
         self._deliveries.extend((search, work) for search in work.wanted_by)
         self._has_new_priorities |= any(work in self._leading.get(search, ()) for search in work.wanted_by)

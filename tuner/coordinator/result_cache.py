@@ -96,7 +96,7 @@ class ResultCache:
         """Return the id of the winner that an earlier release has stored for exactly these jobs."""
         return self._stored.winners.get(_candidate_set_id(candidates, self._request.checking))
 
-    def save(self, job: Job, outcome: Outcome, launched: bool) -> None:
+    def save(self, job: Job, outcome: Outcome, launched: bool, compile_seconds: float = 0) -> None:
         """Store a job's outcome. One that says nothing about the config is stored too, but only to be shown."""
         timed = outcome.status is Status.OK
         failed_to_compile = outcome.status.is_config_fault and not launched
@@ -108,6 +108,7 @@ class ResultCache:
             outcome=outcome,
             deadline=self._timeouts.get(outcome.status),
             check=self._check_id(outcome),
+            compile_seconds=compile_seconds,
         )
         forced = self._request.since > 0
         replaces = (job.launch, LaunchScope.IN_CALLER) if timed and forced else (job.launch,)
@@ -141,7 +142,9 @@ class ResultCache:
             # Another shape may be compiled otherwise, and is then another trial of the same config.
             is_same_config = record.trial == job.id or not job.label.endswith(CUT_SHORT)
             if record.launch != job.launch and is_same_config:
-                return structs.replace(record.outcome, detail=f"{record.outcome.detail}\n{_OTHER_LAUNCH}")
+                detail = f"{record.outcome.detail}\n{_OTHER_LAUNCH}"
+                resources = record.outcome.resources if record.trial == job.id else None
+                return structs.replace(record.outcome, detail=detail, resources=resources)
         return None
 
     def _failure_holds(self, record: Record) -> bool:

@@ -233,7 +233,7 @@ class Scheduler:
             worker.group.memory_short = reply.memory_short
         if isinstance(work, CompileWork):
             assert isinstance(reply, m.Built | m.Failed)
-            self.compiles.on_reply(worker, work, reply.artifact if isinstance(reply, m.Built) else reply.outcome)
+            self.compiles.on_reply(worker, work, reply if isinstance(reply, m.Built) else reply.outcome)
         elif work is not None:
             self._devices.on_reply(worker, work, reply)
 

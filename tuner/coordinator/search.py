@@ -30,6 +30,7 @@ from tunepool.coordinator.vote import (
     with_variation,
 )
 from tunepool.protocol.messages import (
+    Built,
     CompileWanted,
     Message,
     Notice,
@@ -43,7 +44,6 @@ from tunepool.protocol.messages import (
 )
 from tunepool.protocol.types import (
     ActivityKind,
-    Blob,
     Compile,
     Job,
     Outcome,
@@ -306,7 +306,7 @@ class ActiveSearch:
                 trial.reported_straggling = True
                 self._send(Straggling(self.request.search, index))
 
-    def on_compiled(self, compile_id: str, result: Blob | Outcome, seconds: float) -> None:
+    def on_compiled(self, compile_id: str, result: Built | Outcome, seconds: float) -> None:
         """Take a compile's artifact or failure, and unblock the batches that waited for it."""
         self._artifacts.add(compile_id, result, seconds)
         for batch in self._blocked.pop(compile_id, []):
@@ -474,11 +474,15 @@ class ActiveSearch:
     def _set_outcome(self, index: int, outcome: Outcome, launched: bool = True) -> None:
         """Give a job a new outcome, store it, and tell the client."""
         trial = self._trials[index]
+        if launched:
+            # A stored trial may be outvoted without having been compiled in this search.
+            stored_resources = None if trial.outcome is None else trial.outcome.resources
+            outcome = structs.replace(outcome, resources=self._artifacts.resources(trial) or stored_resources)
         trial.outcome = outcome
         self._anything_ran = True
         if trial.failed:
             self._job_failed_this_round = True
-        self._cache.save(trial.job, outcome, launched)
+        self._cache.save(trial.job, outcome, launched, compile_seconds=self._artifacts.compile_seconds(trial))
         self._report(index, outcome)
 
     def _revise_checks(self, index: int, checks: OutputChecks) -> None:
@@ -487,7 +491,8 @@ class ActiveSearch:
         assert trial.outcome is not None
         if checks != trial.outcome.output_checks:
             trial.outcome = structs.replace(trial.outcome, output_checks=checks)
-            self._cache.save(trial.job, trial.outcome, launched=True)
+            seconds = self._artifacts.compile_seconds(trial)
+            self._cache.save(trial.job, trial.outcome, launched=True, compile_seconds=seconds)
         self._anything_ran = True
 
     def _output_groups(self) -> OutputGroups:

@@ -18,6 +18,7 @@ from tunepool.coordinator.search import ActiveSearch
 from tunepool.protocol.messages import (
     HEARTBEAT_SECONDS,
     Build,
+    Built,
     Dismissed,
     Fatal,
     Load,
@@ -29,7 +30,7 @@ from tunepool.protocol.messages import (
     Welcome,
     WorkerExited,
 )
-from tunepool.protocol.types import Blob, Device, Environment, Outcome
+from tunepool.protocol.types import Device, Environment, Outcome
 
 # This is the timeout for starting, importing and loading, none of which is a config's doing.
 SETUP_SECONDS = 600.0
@@ -113,7 +114,7 @@ class CompileWork:
     depth: int  # how many kernels its job had launched before it needed this one
     requirements: Requirements  # those of the first search that wants it
     wanted_by: list[ActiveSearch] = field(default_factory=list)
-    result: Blob | Outcome | None = None
+    result: Built | Outcome | None = None
     workers_lost: int = 0
     failures: NodeFailures = field(default_factory=dict)
     seconds: float = 0  # how long its last attempt took

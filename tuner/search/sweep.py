@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tunepool.options import RANDOM, Options
-from tunepool.protocol.types import Outcome
+from tunepool.protocol.types import Outcome, Resources
 from tunepool.results import NoValidConfig, Trial, label
 from tunepool.runtime.host.processes import cached_attribute
 from tunepool.runtime.payload.fingerprint import fingerprint
@@ -65,6 +65,7 @@ class Sweep:
 
     def trial_at(self, position: int, outcome: Outcome, compile_seconds: float = 0) -> Trial:
         """Return the trial of the config there, with that outcome."""
+        resources = outcome.resources or Resources()
         return Trial(
             config=self.config_at(position),
             status=outcome.status,
@@ -72,6 +73,10 @@ class Sweep:
             samples=outcome.samples,
             detail=outcome.detail,
             compile_seconds=compile_seconds,
+            registers=resources.registers,
+            spills=resources.spills,
+            shared_memory=resources.shared_memory,
+            occupancy=resources.occupancy,
             position=position,
             exceptions=outcome.exceptions,
         )

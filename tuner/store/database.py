@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import astuple
 
-from tunepool.protocol.types import Outcome, OutputChecks, Problem, Status
+from tunepool.protocol.types import Outcome, OutputChecks, Problem, Resources, Status
 from tunepool.store.errors import UnknownFormat
 from tunepool.store.records import (
     WHOLE_SEARCH,
@@ -31,6 +31,10 @@ from tunepool.store.schema import FORMAT, TABLES, UPGRADES
 
 FILE_NAME = "trials.sqlite"
 _LOCK_WAIT_SECONDS = 20
+_TRIAL_COLUMNS = (
+    "trial, launch, config, deadline_s, checked_by, compile_s, "
+    "status, detail, samples_us, findings, exceptions, resources"
+)
 
 
 class Database:
@@ -79,9 +83,9 @@ class Database:
 
         with self._transaction("DEFERRED"):
             records = {}
-            columns = "trial, launch, config, deadline_s, checked_by, status, detail, samples_us, findings, exceptions"
-            for trial, launch, label, deadline, check, *outcome in rows("trials", columns):
-                records[trial, launch] = Record(trial, launch, label, _parse_outcome(*outcome), deadline, check)
+            for trial, launch, label, deadline, check, seconds, *columns in rows("trials", _TRIAL_COLUMNS):
+                outcome = _parse_outcome(*columns)
+                records[trial, launch] = Record(trial, launch, label, outcome, deadline, check, float(seconds))
             in_flight = {
                 trial: InFlight(label, crash_count)
                 for trial, label, crash_count in rows("suspects", "trial, config, strikes")
@@ -185,9 +189,10 @@ class Database:
     def _apply(self, change: Change) -> None:
         problem = change.problem.id
         if isinstance(change, SaveRecord):
+            compile_seconds = max(change.record.compile_seconds, self._longest_compile(problem, change.record.trial))
             for launch in change.replaces:
                 self._erase_record(problem, change.record.trial, launch)
-            self._insert("trials", _trial_row(change))
+            self._insert("trials", _trial_row(change, compile_seconds))
         elif isinstance(change, EraseRecord):
             self._erase_record(problem, change.trial, change.launch)
         elif isinstance(change, SaveWinner):
@@ -204,6 +209,11 @@ class Database:
                 query = "DELETE FROM suspects WHERE problem = ? AND trial = ?"
                 self._connection.execute(query, (problem, change.trial))
 
+    def _longest_compile(self, problem: str, trial: str) -> float:
+        query = "SELECT max(compile_s) FROM trials WHERE problem = ? AND trial = ?"
+        ((seconds,),) = self._connection.execute(query, (problem, trial))
+        return float(seconds or 0)
+
     def _erase_record(self, problem: str, trial: str, launch: str) -> None:
         query = "DELETE FROM trials WHERE problem = ? AND trial = ? AND launch = ?"
         self._connection.execute(query, (problem, trial, launch))
@@ -219,7 +229,7 @@ class Database:
         self._connection.execute(f"INSERT OR REPLACE INTO {table} VALUES ({placeholders})", values)
 
 
-def _trial_row(change: SaveRecord) -> tuple[object, ...]:
+def _trial_row(change: SaveRecord, compile_seconds: float) -> tuple[object, ...]:
     """Return a record as a row of the table `trials`."""
     record = change.record
     outcome = record.outcome
@@ -236,10 +246,14 @@ def _trial_row(change: SaveRecord) -> tuple[object, ...]:
         record.check,
         json.dumps(msgspec.to_builtins(outcome.output_checks)),
         " ".join(outcome.exceptions),
+        json.dumps(msgspec.to_builtins(outcome.resources)),
+        compile_seconds,
     )
 
 
-def _parse_outcome(status: str, detail: str, samples: str, output_checks: str, exceptions: str) -> Outcome:
+def _parse_outcome(
+    status: str, detail: str, samples: str, output_checks: str, exceptions: str, resources: str
+) -> Outcome:
     try:
         return Outcome(
             status=Status(status),
@@ -247,6 +261,7 @@ def _parse_outcome(status: str, detail: str, samples: str, output_checks: str, e
             samples=tuple(map(float, json.loads(samples))),
             output_checks=dict(_parse_output_checks(output_checks)),
             exceptions=tuple(exceptions.split()),
+            resources=_parse_resources(resources),
         )
     except (TypeError, msgspec.ValidationError) as error:
         raise ValueError(f"a trial is malformed: {error}") from error
@@ -255,6 +270,11 @@ def _parse_outcome(status: str, detail: str, samples: str, output_checks: str, e
 @functools.lru_cache  # Trials whose outputs agree have the same text.
 def _parse_output_checks(text: str) -> OutputChecks:
     return msgspec.convert(json.loads(text), OutputChecks)
+
+
+def _parse_resources(text: str) -> Resources | None:
+    fields = json.loads(text)
+    return None if fields is None else msgspec.convert(fields, Resources)
 
 
 def _parse_selection(configs: str, chosen_by: str, spent: str) -> ConfigSelection:

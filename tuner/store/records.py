@@ -46,6 +46,9 @@ class Record(Struct, frozen=True):
     #   It is empty if the inputs are not to blame, or if the config has had that try.
     # - Otherwise it identifies the check that judged the outputs, and is empty if they were not checked.
     check: str = ""
+    # How long the trial's compiles took, or 0 if that is unknown. The store keeps the longest time that it is given for
+    # a trial, since a later compile may only have hit Triton's cache.
+    compile_seconds: float = 0
 
 
 class InFlight(Struct, frozen=True):

@@ -48,8 +48,12 @@ _FORMAT_6 = (
         AND instr(detail, ':') > 1 AND substr(detail, 1, instr(detail, ':') - 1) NOT GLOB '*[^A-Za-z0-9_]*'""",
 )
 _FORMAT_7 = ("CREATE TABLE descriptions (problem TEXT PRIMARY KEY, description TEXT NOT NULL, saved_at REAL NOT NULL)",)
+_FORMAT_8 = (
+    "ALTER TABLE trials ADD COLUMN resources TEXT NOT NULL DEFAULT 'null'",
+    "ALTER TABLE trials ADD COLUMN compile_s REAL NOT NULL DEFAULT 0",
+)
 # UPGRADES[n] turns format n into format n + 1. An empty file has format 0.
-UPGRADES = (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4, _FORMAT_5, _FORMAT_6, _FORMAT_7)
+UPGRADES = (_FORMAT_1, _FORMAT_2, _FORMAT_3, _FORMAT_4, _FORMAT_5, _FORMAT_6, _FORMAT_7, _FORMAT_8)
 FORMAT = len(UPGRADES)
 # This maps each table to the column that holds the problem's id.
 TABLES = {
