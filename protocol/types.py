@@ -106,6 +106,8 @@ class TimingMode(str, enum.Enum):
     RACE = "race"  # the faster a config is, the more samples it gets
     FULL = "full"  # every config gets a finalist's samples and a winner's checks
     USER_TIMER = "user timer"  # each config is timed once, by the user's own `do_bench`
+    AUDIT = "audit"  # no config is timed, and each gets repeated checks and guard pages
+    COMPILE_ONLY = "compile only"  # no config is launched
 
 
 class PoolKind(str, enum.Enum):
@@ -224,6 +226,7 @@ class GuardPages:
     alignment: int = 16  # a moved storage keeps its address modulo this; Triton specializes on 16
     control: str = ""  # if given, only this edge is tried, and its guard pages are mapped
     whole: tuple[str, ...] = ()  # the edges at which a large storage keeps all its values, and not just its ends
+    at_once: bool = False  # the batch has any number of jobs, and each launch has all edges of one side guarded
 
 
 @dataclass(frozen=True)
@@ -237,6 +240,7 @@ class SamplingPlan:
     at_least: int
     seconds: float
     checks: int = 0
+    repeats: int = 0  # further launches of a kernel, whose outputs must agree with those of its checked ones
     # The first job is also launched on other input values, to see that it recomputes the outputs that the rest do.
     probes: bool = False
     guard_pages: GuardPages | None = None
@@ -327,6 +331,11 @@ class Outcome(Struct, frozen=True):
     def time_us(self) -> float | None:
         """Return the median sample, or None if there are no samples."""
         return statistics.median(self.samples) if self.samples else None
+
+    @property
+    def varies(self) -> bool:
+        """Return whether its checks show an output that differs from launch to launch."""
+        return any(check.varies or not check.deterministic for check in self.output_checks.values())
 
 
 class ActivityKind(str, enum.Enum):

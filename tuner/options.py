@@ -106,6 +106,7 @@ class Timing:
     timer: str = EVENTS
     race: bool = True
     user_timer: "UserTimer | None" = None  # if there is one, it takes the place of the other two
+    untimed: TimingMode | None = None  # an audit's mode, which takes the place of all three
 
     @property
     def uses_graph(self) -> bool:
@@ -113,6 +114,8 @@ class Timing:
 
     @property
     def mode(self) -> TimingMode:
+        if self.untimed is not None:
+            return self.untimed
         if self.user_timer is not None:
             return TimingMode.USER_TIMER
         return TimingMode.RACE if self.race else TimingMode.FULL

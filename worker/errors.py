@@ -75,7 +75,14 @@ def _is_instance(error: BaseException, module: str, name: str) -> bool:
 def outcome_of(error: BaseException, otherwise: Status) -> Outcome:
     """Return the outcome of work that raised this error. It has the status `otherwise` unless the error implies one."""
     names = tuple(type(each).__name__ for each in _chain(error))
+    if any(map(_is_interpreted_static_assertion, _chain(error))):
+        names += ("CompileTimeAssertionFailure",)  # what the compiler would have raised
     return Outcome(_status_of(error) or otherwise, describe(error), exceptions=names)
+
+
+def _is_interpreted_static_assertion(error: BaseException) -> bool:
+    functions = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return isinstance(error, AssertionError) and functions[-1:] == ["_new_static_assert"]
 
 
 def _status_of(error: BaseException) -> Status | None:

@@ -23,6 +23,7 @@ TABLE = "TUNEPOOL_TABLE"
 DEFAULT_RECORDING_MIB = 8192
 
 # Only tunepool's own processes set these variables.
+AUDIT_FOLDER = "_TUNEPOOL_AUDIT_FOLDER"
 _IN_WORKER = "_TUNEPOOL_IN_WORKER"  # its value is the worker's scratch folder
 _STARTUP = "_TUNEPOOL_STARTUP"
 _FAULT_REPORT = "_TUNEPOOL_FAULT_REPORT"
@@ -174,7 +175,7 @@ def _switch(name: str) -> bool:
     raise BadValue(f"{name} must be 1 or 0, not {value!r}")
 
 
-# The variables of Triton and CUDA.
+# The variables of Triton, CUDA and pytest.
 
 
 def interpreting() -> bool:
@@ -190,6 +191,10 @@ def stop_interpreting() -> None:
     os.environ.pop("TRITON_INTERPRET", None)
 
 
+def without_the_interpreter(compiler_settings: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in compiler_settings.items() if name != "TRITON_INTERPRET"}
+
+
 def ptxas_options() -> str | None:
     return os.environ.get("PTXAS_OPTIONS")
 
@@ -197,6 +202,11 @@ def ptxas_options() -> str | None:
 def tritons_chosen_backend() -> str | None:
     """Return the name of the backend that the user has told Triton to use, if any."""
     return os.environ.get("TRITON_DEFAULT_BACKEND") or None
+
+
+def current_test() -> str:
+    """Return the id of the test that pytest is running, or "" if there is none."""
+    return os.environ.get("PYTEST_CURRENT_TEST", "").removesuffix(" (call)")
 
 
 def mps_pipe_folder() -> Path:
@@ -233,6 +243,19 @@ def for_job(job: str) -> dict[str, str]:
 def job(variables: Mapping[str, str] = os.environ) -> str | None:
     """Return the id of the `tunepool run` command under which this process runs, or one with those variables."""
     return variables.get(_JOB) or None
+
+
+def for_an_audit(forces: bool, devices: str | None) -> dict[str, str]:
+    """Return the variables that stand for these options of `tunepool audit`."""
+    variables = {"TUNEPOOL_FORCE": "1"} if forces else {}
+    if devices is not None:
+        variables |= {"TUNEPOOL_DEVICES": devices, "TUNEPOOL_ADDRESS": ""}
+    return variables
+
+
+def audit_folder() -> Path | None:
+    """Return the folder of the `tunepool audit` command under which this process runs, if it does."""
+    return _path(AUDIT_FOLDER)
 
 
 def read_at_start() -> dict[str, str]:

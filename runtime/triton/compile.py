@@ -35,6 +35,7 @@ from tunepool.runtime.triton.early_refusal import refusing_early
 from tunepool.runtime.triton.kernels import KernelSnapshot, is_foreign_function, is_kernel, unhashed_constants
 from tunepool.runtime.triton.launchers import building_launcher
 
+_TENSOR_MEMORY_COLUMNS = 512  # Triton refuses to load a kernel that needs more
 # Triton keeps the value of PTXAS_OPTIONS as this default argument of CUDAOptions.
 _PTXAS_OPTIONS_INDEX = [field.name for field in dataclasses.fields(CUDAOptions)].index("ptx_options")
 
@@ -267,6 +268,9 @@ def compile_binary(kernel: Any, specialization: Specialization) -> Blob:
         compiled = triton.compile(source, target=gpu_target(target), options=vars(specialization.options))
     if compiled.metadata.shared > target.shared_memory:
         raise OutOfResources(compiled.metadata.shared, target.shared_memory, "shared memory")
+    tensor_memory = getattr(compiled.metadata, "tmem_size", None) or 0
+    if tensor_memory > _TENSOR_MEMORY_COLUMNS:
+        raise OutOfResources(tensor_memory, _TENSOR_MEMORY_COLUMNS, "tensor memory")
     files = {
         name: Path(path).read_bytes()
         for name, path in compiled.metadata_group.items()

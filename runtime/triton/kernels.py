@@ -154,6 +154,31 @@ def reduce_triton_object(value: Any) -> Any:
     return NotImplemented
 
 
+def compilable(value: Any, twins: dict[int, Any]) -> Any:
+    """Return a value with a kernel that can be compiled in place of each of the interpreter's, and of their helpers.
+
+    `twins` has those that have been made, by the ids of their originals.
+    """
+    if isinstance(value, tl.constexpr) and is_interpreted(value.value):
+        return tl.constexpr(compilable(value.value, twins))
+    if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is not value:  # a trimmed one
+        module = types.ModuleType(value.__name__)
+        vars(module).update({name: compilable(item, twins) for name, item in vars(value).items()})
+        return module
+    snapshot = snapshot_of(value) if is_interpreted(value) else None
+    if snapshot is None:
+        return value
+    if id(value) not in twins:
+        twin = twins[id(value)] = _blank_kernel(JITFunction)
+        scope, closure = (
+            {name: compilable(item, twins) for name, item in names.items()}
+            for names in (snapshot.scope, snapshot.closure)
+        )
+        # Triton could not hash it here, where its own helpers are interpreted too.
+        _restore_kernel(twin, replace(snapshot, scope=scope, closure=closure, hash=digest(full_source(value))))
+    return twins[id(value)]
+
+
 def _is_tritons_own(kernel: Any) -> bool:
     return str(kernel.fn.__module__).startswith("triton.")
 

@@ -163,7 +163,7 @@ class _DryRunJit:
         self._copy.pre_run_hooks = []
         self._copy.device_caches = defaultdict(lambda: ({}, {}, gpu_target(target), backend, binder))
         self._copy._do_compile = self._instead_of_compiling
-        real = JITFunction.run
+        real = inspect.unwrap(JITFunction.run)  # an audit wraps it
         scope = real.__globals__ | {"driver": types.SimpleNamespace(active=NamedGpu(target))}
         self._run = types.FunctionType(real.__code__, scope, None, real.__defaults__, real.__closure__)
 

@@ -49,7 +49,7 @@ Timings = dict[Config, Any]  # as in `Autotuner.configs_timings`, where the leas
 
 
 @dataclass(frozen=True)
-class _Call:
+class Call:
     """This is one call of an autotuned kernel whose key is new."""
 
     tuner: Autotuner
@@ -114,6 +114,7 @@ class _ThreadsSearches(threading.local):
 
 
 displaced: dict[str, Callable[..., Any]] = {}  # Triton's methods by name, while `install` has put ours in their place
+audited_run: Callable[..., Any] | None = None  # under `tunepool audit`, every launch goes through this
 _under_way = _ThreadsSearches()
 # These are kept beside the autotuners, which must stay fit for pickling and forking. They go by the autotuners' ids,
 # since a subclass may define equality.
@@ -124,17 +125,23 @@ os.register_at_fork(after_in_child=_states.clear)
 
 def run(tuner: Autotuner, /, *args: Any, **kwargs: Any) -> Any:
     """Launch the kernel with the best config for its key, and search for that first if the key is new."""
+    if audited_run is not None:
+        return audited_run(_run, tuner, args, kwargs)
+    return _run(tuner, args, kwargs)
+
+
+def _run(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     settings = settings_of(tuner)
     if len(tuner.configs) <= 1:
         return _launch(tuner, tuner.configs[0], args, kwargs)
     key = tuning_key(tuner, args, kwargs, settings.buckets)
     if key in tuner.cache:
         if settings.is_recording:
-            _record_if_a_variant(_Call(tuner, key, args, kwargs))
+            _record_if_a_variant(Call(tuner, key, args, kwargs))
         return _launch(tuner, tuner.cache[key], args, kwargs)
-    if _is_left_to_triton(tuner):
+    if is_left_to_triton(tuner):
         return _tritons("run")(tuner, *args, **kwargs)
-    call = _Call(tuner, key, args, kwargs)
+    call = Call(tuner, key, args, kwargs)
     if kwargs.get("warmup"):
         return _compile_all(call)
     answer = _choose_once(call)
@@ -149,7 +156,7 @@ def bench(tuner: Autotuner, /, *args: Any, config: Config, **kwargs: Any) -> Any
 
         timed = AutotunerWithTimer(tuner, getattr(tuner, "nargs", {}))
         return _tritons("_bench")(timed, *args, config=config, **kwargs)
-    if _is_left_to_triton(tuner) or kwargs.get("warmup"):
+    if is_left_to_triton(tuner) or kwargs.get("warmup"):
         return _tritons("_bench")(tuner, *args, config=config, **kwargs)
     from tunepool.runtime.torch_modes import outside_torch_modes
 
@@ -198,6 +205,25 @@ def tuning_key(
     return (*[named[name] for name in tuner.keys if name in named], *dtypes)
 
 
+def launch_without_a_search(tuner: Autotuner, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Launch the kernel with this config, and leave the autotuner as a search with that winner would."""
+    if len(tuner.configs) > 1:
+        call = Call(tuner, tuning_key(tuner, args, kwargs, settings_of(tuner).buckets), args, kwargs)
+        if call.key not in tuner.cache:
+            tuner.bench_time = 0.0
+            tuner.configs_timings = {config: _UNKNOWN_TIMING.copy()}
+            _reset_for_the_launch(call, config)
+        tuner.cache[call.key] = config
+    return _launch(tuner, config, args, kwargs)
+
+
+def _reset_for_the_launch(call: Call, winner: Config) -> None:
+    """Run the hook that Triton runs between a search and the real launch."""
+    pre_hook = _pre_hook_of(call.tuner)
+    if pre_hook is not None:
+        pre_hook(call.positional | call.kwargs | winner.all_kwargs(), reset_only=True)
+
+
 def _launch(tuner: Autotuner, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     tuner.best_config = config
     values = config.all_kwargs()
@@ -220,7 +246,7 @@ def _state_of(tuner: Autotuner) -> _State:
 # Choosing a config for a new key.
 
 
-def _choose_once(call: _Call) -> _Answer | None:
+def _choose_once(call: Call) -> _Answer | None:
     """Put the key's winner into the autotuner's cache. Return the search's answer, unless no search was needed."""
     from tunepool.runtime.torch_modes import outside_torch_modes
 
@@ -229,7 +255,7 @@ def _choose_once(call: _Call) -> _Answer | None:
     with state.choosing:
         if call.key in tuner.cache:
             return None  # another thread was first
-        configs = _pruned_configs(call)
+        configs = pruned_configs(call)
         if len(configs) == 1 and not _TRITON_TIMES_A_LONE_CONFIG:
             tuner.cache[call.key] = configs[0]
             return None
@@ -238,15 +264,13 @@ def _choose_once(call: _Call) -> _Answer | None:
             answer = _answer_to(call, configs, state)
             tuner.bench_time = time.monotonic() - began
             tuner.configs_timings = answer.timings
-            pre_hook = _pre_hook_of(tuner)
-            if pre_hook is not None:  # as Triton does between a search and the real launch
-                pre_hook(call.positional | call.kwargs | answer.winner.all_kwargs(), reset_only=True)
+            _reset_for_the_launch(call, answer.winner)
         tuner.cache[call.key] = answer.winner
     _tell_tritons_listeners(call, answer)
     return answer
 
 
-def _answer_to(call: _Call, configs: list[Config], state: _State) -> _Answer:
+def _answer_to(call: Call, configs: list[Config], state: _State) -> _Answer:
     """Return the answer for a new key: from a table or a frozen process, or else from a search."""
     has_own_bench = getattr(call.tuner._bench, "__func__", None) is not bench
     if has_own_bench and env.frozen():  # such a subclass's searches are stored under the keys that `bench` makes
@@ -259,7 +283,7 @@ def _answer_to(call: _Call, configs: list[Config], state: _State) -> _Answer:
     return _ask_subclass(call, configs, state) if has_own_bench else _search(call, configs)
 
 
-def _search(call: _Call, configs: list[Config]) -> _Answer:
+def _search(call: Call, configs: list[Config]) -> _Answer:
     """Search these configs. No error of tunepool's own ends a program that Triton would have run."""
     state = _state_of(call.tuner)
     kernel = call.tuner.base_fn.__code__
@@ -284,7 +308,7 @@ def _search(call: _Call, configs: list[Config]) -> _Answer:
     return answer
 
 
-def _new_search(call: _Call, configs: list[Config], prior_winners: list[Config]) -> "Search":
+def _new_search(call: Call, configs: list[Config], prior_winners: list[Config]) -> "Search":
     from tunepool.search.search import Search
     from tunepool.strategies.space import Listed
 
@@ -292,7 +316,7 @@ def _new_search(call: _Call, configs: list[Config], prior_winners: list[Config])
     return Search(workload, Listed(configs), options, prior_winners=prior_winners)
 
 
-def _workload_and_options(call: _Call, configs: list[Config]) -> tuple["TritonWorkload", "Options"]:
+def _workload_and_options(call: Call, configs: list[Config]) -> tuple["TritonWorkload", "Options"]:
     from tunepool.options import DEFAULT_OPTIONS
     from tunepool.workloads.autotuner_call import AutotunerCall
     from tunepool.workloads.kernel import DECORATOR
@@ -331,7 +355,7 @@ def _run_search(search: "Search", configs: list[Config], is_nested: bool) -> _An
     return _Answer(configs, result.best.config, timings, result.cache_hit, search.crashes, signature)
 
 
-def _announce_last_resort(call: _Call, search: "Search | None", error: Exception) -> None:
+def _announce_last_resort(call: Call, search: "Search | None", error: Exception) -> None:
     """Warn that tunepool itself has failed, unless the fallback has just warned of the same error."""
     cause = fallback.describe(error)
     reason = None if search is None else search.fallback_reason
@@ -341,7 +365,7 @@ def _announce_last_resort(call: _Call, search: "Search | None", error: Exception
         fallback.announce(call.name, cause)
 
 
-def _last_resort_search(call: _Call, configs: list[Config], search: "Search | None") -> _Answer:
+def _last_resort_search(call: Call, configs: list[Config], search: "Search | None") -> _Answer:
     """Time the configs with nothing of tunepool's in the loop, but leave out those that are known to be bad."""
     known_bad = {} if search is None else search.known_bad
     timings = {config: list(FAILED_TIMING) for config in configs}
@@ -372,7 +396,8 @@ def _is_tritons_hook(hook: object) -> bool:
     return bool(getattr(hook, "__module__", None) == Autotuner.__module__)
 
 
-def _pruned_configs(call: _Call) -> list[Config]:
+def pruned_configs(call: Call) -> list[Config]:
+    """Return the configs that the autotuner's own pruning leaves for this call."""
     with _showing_arguments(call):
         configs = list(call.tuner.prune_configs(call.kwargs))
     if not configs:
@@ -387,7 +412,7 @@ def _pruned_configs(call: _Call) -> list[Config]:
 
 
 @contextmanager
-def _showing_arguments(call: _Call) -> Iterator[None]:
+def _showing_arguments(call: Call) -> Iterator[None]:
     """Put the positional arguments where Triton's own methods look for them."""
     before = getattr(call.tuner, "nargs", None)
     call.tuner.nargs = call.positional
@@ -398,7 +423,7 @@ def _showing_arguments(call: _Call) -> Iterator[None]:
 
 
 @contextmanager
-def _watching_first_launch(call: _Call, answer: _Answer | None) -> Iterator[None]:
+def _watching_first_launch(call: Call, answer: _Answer | None) -> Iterator[None]:
     """Mark the winner bad if it faults within the block. If that cannot be arranged, the launch goes ahead anyway."""
     with ExitStack() as stack:
         try:
@@ -412,10 +437,10 @@ def _watching_first_launch(call: _Call, answer: _Answer | None) -> Iterator[None
         yield
 
 
-def _compile_all(call: _Call) -> Any:
+def _compile_all(call: Call) -> Any:
     """Serve `.warmup()` through an outer wrapper. Its tensors may be mocks, so nothing is timed and nothing chosen."""
     compiled = []
-    for config in _pruned_configs(call):
+    for config in pruned_configs(call):
         try:
             compiled.append(call.tuner.fn.run(*call.args, **call.kwargs, **config.all_kwargs()))
         except (OutOfResources, CompileTimeAssertionFailure, PTXASError) as error:  # Triton skips these too
@@ -425,7 +450,7 @@ def _compile_all(call: _Call) -> Any:
     return compiled[0]
 
 
-def _tell_tritons_listeners(call: _Call, answer: _Answer) -> None:
+def _tell_tritons_listeners(call: Call, answer: _Answer) -> None:
     """Report the search as Triton would, to its listener and under TRITON_PRINT_AUTOTUNING."""
     tuner = call.tuner
     listener = getattr(knobs.autotuning, "listener", None)
@@ -445,7 +470,7 @@ def _tell_tritons_listeners(call: _Call, answer: _Answer) -> None:
         )
 
 
-def _warn_of_many_key_values(call: _Call, state: _State) -> None:
+def _warn_of_many_key_values(call: Call, state: _State) -> None:
     """Warn, once for each, of the key's arguments that cause one search after another."""
     named = call.positional | call.kwargs
     bucketed = settings_of(call.tuner).buckets
@@ -465,14 +490,14 @@ def _warn_of_many_key_values(call: _Call, state: _State) -> None:
 # Choosing without a search: from a table, or in a frozen process.
 
 
-def _without_a_search(call: _Call, configs: list[Config]) -> _Answer | None:
+def _without_a_search(call: Call, configs: list[Config]) -> _Answer | None:
     """Return the answer of a frozen process, or else that of a table which has this key. Otherwise return None."""
     if not env.frozen() and (env.table() is None or env.force()):
         return None
     from tunepool.recordings.choosing import choice_for, last_resort
 
     try:
-        choice, recorded = choice_for(_unsaved_launch(call, configs))
+        choice, recorded = choice_for(unsaved_launch(call, configs))
     except Exception as error:
         fallback.raise_unless_recoverable(error, ())
         cause = str(error) if isinstance(error, base.CannotIsolate) else fallback.describe(error)
@@ -490,7 +515,8 @@ def _without_a_search(call: _Call, configs: list[Config]) -> _Answer | None:
     return _Answer(configs, winner, {winner: timing}, True, choice.crashes, choice.input_signature)
 
 
-def _unsaved_launch(call: _Call, configs: list[Config]) -> "UnsavedLaunch":
+def unsaved_launch(call: Call, configs: list[Config]) -> "UnsavedLaunch":
+    """Return the call with all that a search of these configs would be given."""
     from tunepool.recordings.saving import UnsavedLaunch
     from tunepool.strategies.space import Listed
 
@@ -498,7 +524,7 @@ def _unsaved_launch(call: _Call, configs: list[Config]) -> "UnsavedLaunch":
     return UnsavedLaunch(workload, Listed(configs), options, settings_of(call.tuner).buckets)
 
 
-def _record_if_a_variant(call: _Call) -> None:
+def _record_if_a_variant(call: Call) -> None:
     """Look at a later launch of a key, in a process that records. Every launch there pays for this."""
     recorded = _state_of(call.tuner).recorded.get(call.key)
     if recorded is None or call.kwargs.get("warmup"):
@@ -511,13 +537,13 @@ def _record_if_a_variant(call: _Call) -> None:
         outline = outline_of(call.positional | call.kwargs | {"grid": None}, recorded.constants)
         if outline not in recorded.outlines:
             recorded.outlines.add(outline)
-            record_if_a_variant(_unsaved_launch(call, recorded.configs), recorded)
+            record_if_a_variant(unsaved_launch(call, recorded.configs), recorded)
 
 
 # Subclasses that override `_bench`, or that call it from a loop of their own.
 
 
-def _ask_subclass(call: _Call, configs: list[Config], state: _State) -> _Answer:
+def _ask_subclass(call: Call, configs: list[Config], state: _State) -> _Answer:
     """Let the timings of a subclass's `_bench` decide, among the configs that the search has not ruled out."""
     outer = state.loop
     loop = state.loop = _BenchLoop(configs)
@@ -540,16 +566,16 @@ def _ask_subclass(call: _Call, configs: list[Config], state: _State) -> _Answer:
     return replace(searched, winner=min(allowed or timings, key=timings.__getitem__), timings=timings)
 
 
-def _call_keyed_by_its_launch(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
+def _call_keyed_by_its_launch(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     """Return the call with a hash of its arguments at the end of its key, since a subclass's key may be finer."""
     from tunepool.runtime.payload.fingerprint import fingerprint
 
     launch = fingerprint((args, {name: value for name, value in kwargs.items() if name != "grid"}))
     key = tuning_key(tuner, args, kwargs, settings_of(tuner).buckets)
-    return _Call(tuner, (*key, launch), args, kwargs, launch)
+    return Call(tuner, (*key, launch), args, kwargs, launch)
 
 
-def _timing_of(config: Config, call: _Call, loop: _BenchLoop) -> Any:
+def _timing_of(config: Config, call: Call, loop: _BenchLoop) -> Any:
     """Return a config's timing from the loop's search, which runs now unless it has covered this config and launch."""
     launch = call.launch_hash
     if loop.answer is None or loop.launch_hash != launch or config not in loop.answer.configs:
@@ -569,10 +595,10 @@ def _timing_of(config: Config, call: _Call, loop: _BenchLoop) -> Any:
     return loop.answer.timings.get(config, list(FAILED_TIMING))  # a budget may have left it untried
 
 
-def _likely_configs(call: _Call) -> list[Config]:
+def _likely_configs(call: Call) -> list[Config]:
     """Return the configs that a subclass with a loop of its own is likely to ask about."""
     try:
-        return _pruned_configs(call)
+        return pruned_configs(call)
     except Exception as error:  # that loop need not prune as Triton does
         logger.info("%s: each config is searched by itself, since pruning raises %r", call.name, error)
         return []
@@ -581,7 +607,8 @@ def _likely_configs(call: _Call) -> list[Config]:
 # Autotuners that are left to Triton.
 
 
-def _is_left_to_triton(tuner: Autotuner) -> bool:
+def is_left_to_triton(tuner: Autotuner) -> bool:
+    """Return whether Triton's own search serves this autotuner."""
     # A worker never opens a pool, and is isolated already.
     return env.in_worker() or env.disabled() or settings_of(tuner).skip or _is_for_another_vendor(tuner)
 

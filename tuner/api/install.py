@@ -29,6 +29,10 @@ def install(**options: Any) -> None:
     for name, ours in (("run", autotuner.run), ("_bench", autotuner.bench)):
         autotuner.displaced.setdefault(name, getattr(Autotuner, name))
         setattr(Autotuner, name, ours)
+    if env.audit_folder() is not None:
+        from tunepool.api import audit_hooks
+
+        audit_hooks.install()
 
 
 def uninstall() -> None:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from tunepool.api.buckets import Bucketing, bucketings
+from tunepool.audit.accepted import Acceptance, acceptances
 from tunepool.options import Options, SearchPolicy
 from tunepool.protocol.errors import BadValue
 from tunepool.runtime.check import DEFAULT_CHECK, Check, can_exist, outputs_named, with_paths
@@ -18,7 +19,7 @@ _POLICY_FIELDS = tuple(field.name for field in dataclasses.fields(SearchPolicy))
 _TIMING_FIELDS = ("timeout", "compile_timeout", "timer", "race", "force")
 _OPTION_FIELDS = (*_TIMING_FIELDS, "pool", "baseline")
 _INSTALL_FIELDS = ("buckets", "check", *_POLICY_FIELDS, *_OPTION_FIELDS)
-_TABLE_FIELDS = (*_CHECK_FIELDS, "check", "buckets", *_POLICY_FIELDS, *_TIMING_FIELDS, "skip")
+_TABLE_FIELDS = (*_CHECK_FIELDS, "check", "buckets", *_POLICY_FIELDS, *_TIMING_FIELDS, "skip", "accept")
 _FUNCTION_FIELDS = ("reference", "compare")
 _TOLERANCE_FIELDS = ("rtol", "atol")
 _BOOLEAN_FIELDS = ("check", "skip", "race", "force")
@@ -68,6 +69,10 @@ class Overrides:
     def skips(self, otherwise: bool) -> bool:
         """Return whether the kernel is left to Triton, or `otherwise` if these overrides do not say."""
         return bool(self._fields.get("skip", otherwise))
+
+    def acceptances(self) -> list[Acceptance]:
+        """Return the findings that do not fail an audit."""
+        return acceptances(self._fields.get("accept", []))
 
     def buckets_for(self, key: Sequence[str]) -> dict[str, Bucketing]:
         """Return the buckets of the arguments that are in this kernel's key."""
@@ -157,6 +162,8 @@ def _validate_field(name: str, value: Any) -> None:
         SearchPolicy(**with_a_budget)
     elif name in _TIMING_FIELDS:
         Options(**{name: value})
+    elif name == "accept":
+        acceptances(value)
     else:
         _validate_buckets(value)
 

@@ -51,11 +51,11 @@ def tune_recording(
     with closing(
         Progress(recording.path.name, sum(launch.configs for launch in launches if not launch.is_variant))
     ) as progress:
-        for group in _in_groups(launches):
+        for group in in_groups(launches):
             env.adopt_recorded(launches[group[0]].variables)
             reread_compiler_settings()
             members = {index: launches[index] for index in group}
-            searches = _Searches(recording, members, _devices_for(launches[group[0]], pool, gpu), progress)
+            searches = _Searches(recording, members, devices_for(launches[group[0]], pool, gpu), progress)
             tasks = {index: functools.partial(searches.tune, index) for index in group}
             results |= run_on_threads(tasks, searches.cancelled)
             results |= searches.tune_postponed()
@@ -64,7 +64,7 @@ def tune_recording(
     return [results[index] for index in range(len(launches))]
 
 
-def _in_groups(launches: Sequence[SavedLaunch]) -> list[list[int]]:
+def in_groups(launches: Sequence[SavedLaunch]) -> list[list[int]]:
     """Return the indices of the launches that can run side by side, since their compiler settings are the same.
 
     An edited kernel's earlier versions come first, since an export takes the version that was used last.
@@ -78,7 +78,8 @@ def _in_groups(launches: Sequence[SavedLaunch]) -> list[list[int]]:
     return [groups[key] for key in sorted(groups)]
 
 
-def _devices_for(launch: SavedLaunch, pool: Pool, gpu: str | None) -> PoolHandle:
+def devices_for(launch: SavedLaunch, pool: Pool, gpu: str | None) -> PoolHandle:
+    """Return the pool's devices on which a launch can run, once its compiler settings are adopted."""
     if env.interpreting():
         return handle_for(pool, gpu or local.cpu(0).model)
     handle = handle_for(pool, gpu)
@@ -101,7 +102,7 @@ class _Searches:
         self._postponed: list[int] | None = []  # None while they run
         self._devices = devices
         self._progress = progress
-        self._memory = _Budget(int(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY))
+        self._memory = MemoryBudget()
 
     def tune(self, index: int) -> Result | None:
         """Load one launch once there is memory for it, and return its result. A variant has none unless it fails."""
@@ -208,11 +209,11 @@ def _warn_if_the_program_would_miss(search: Search, launch: SavedLaunch) -> None
         )
 
 
-class _Budget:
-    """A budget lets threads take bytes until a limit is reached. One thread alone may take any amount."""
+class MemoryBudget:
+    """A budget lets threads take bytes up to a share of the free memory. One thread alone may take any amount."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
+    def __init__(self) -> None:
+        self._limit = int(psutil.virtual_memory().available * _SHARE_OF_FREE_MEMORY)
         self._taken = 0
         self._changed = threading.Condition()
 

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from tunepool.cli.audit import audit
 from tunepool.cli.cancel import cancel
 from tunepool.cli.daemon import keygen, serve, worker
 from tunepool.cli.demo import demo
@@ -17,7 +18,7 @@ from tunepool.version import __version__
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo)
 app.command(context_settings={"allow_interspersed_args": False})(run)
-for command in (tune, serve, worker, status, cancel, keygen, report):
+for command in (tune, audit, serve, worker, status, cancel, keygen, report):
     app.command()(command)
 app.add_typer(results, name="results")
 

@@ -11,7 +11,8 @@ import subprocess
 import tempfile
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, NoReturn
 
@@ -74,9 +75,7 @@ def run(
     """Run a command so that Triton's autotuners search through tunepool, in it and in every Python that it starts."""
     if max_attempts is not None and checkpoint_dir is None:
         fail("--max-attempts needs --checkpoint-dir: without that, nothing is launched again", USAGE_ERROR)
-    environment = env.with_python_path(Path(__file__).absolute().with_name("boot"))
-    environment |= env.for_job(uuid.uuid4().hex)
-    environment |= settings_variables(settings_file)
+    environment = job_environment() | settings_variables(settings_file)
     try:
         environment |= _table_variables(table_file or env.table())
         environment |= _recording_variables(record or env.recording(), record_limit)
@@ -84,7 +83,7 @@ def run(
         fail(str(error), USAGE_ERROR)
     if frozen:
         environment[env.FROZEN] = "1"
-    try:
+    with _exit_if_not_runnable(command):
         if checkpoint_dir is None:
             _exec(command, environment)
         checkpoint = checkpoint_dir.expanduser().absolute()
@@ -92,7 +91,29 @@ def run(
             warn(f"{checkpoint} is this frozen program's store, and is empty. Tune with it as TUNEPOOL_HOME first")
         with exit_on_store_error():
             returncode = _run_with_relaunches(command, environment, checkpoint, max_attempts or _DEFAULT_ATTEMPTS)
-        _exit_like_the_command(returncode)
+        exit_like_the_command(returncode)
+
+
+def job_environment() -> dict[str, str]:
+    """Return the variables under which a command's Triton autotuners go through tunepool, and share a pool."""
+    return env.with_python_path(Path(__file__).absolute().with_name("boot")) | env.for_job(uuid.uuid4().hex)
+
+
+def run_to_its_end(command: list[str], environment: Mapping[str, str], stdout: int | None) -> int:
+    """Run the command with this descriptor for its output, forward signals to it, and return its return code."""
+    with _exit_if_not_runnable(command):
+        original_mask = _await_signals()
+        try:
+            returncode, _ = _run_once(command, environment, original_mask, stdout)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, original_mask)
+    return returncode
+
+
+@contextmanager
+def _exit_if_not_runnable(command: list[str]) -> Iterator[None]:
+    try:
+        yield
     except (OSError, ValueError) as error:
         status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE
         fail(f"cannot run {command[0]!r}: {getattr(error, 'strerror', error)}", status)
@@ -157,8 +178,7 @@ def _run_with_relaunches(command: list[str], environment: Mapping[str, str], che
     first_launched_at = time.time()
     with store.opened("write", create=True):
         pass  # A store that cannot be used is refused before the command has done any work.
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, the exit status would be lost.
-    original_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED_SIGNALS)
+    original_mask = _await_signals()
     for attempt in range(1, attempts + 1):
         # The command appends a journal line to this file when a config faults in it.
         with tempfile.NamedTemporaryFile(prefix="tunepool-report-") as report:
@@ -191,7 +211,15 @@ def _faulty_configs(changes: list[Change]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _run_once(command: list[str], environment: Mapping[str, str], mask: set[int | signal.Signals]) -> tuple[int, bool]:
+def _await_signals() -> set[int | signal.Signals]:
+    """Block the signals that `_run_once` waits for, and return the signal mask as it was."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, the exit status would be lost.
+    return signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED_SIGNALS)
+
+
+def _run_once(
+    command: list[str], environment: Mapping[str, str], mask: set[int | signal.Signals], stdout: int | None = None
+) -> tuple[int, bool]:
     """Run the command with this signal mask, and forward signals to it.
 
     Return its return code, and whether one of the signals asked it to stop.
@@ -202,7 +230,7 @@ def _run_once(command: list[str], environment: Mapping[str, str], mask: set[int 
         die_with_parent(parent)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
-    process = subprocess.Popen(command, env=environment, close_fds=False, preexec_fn=prepare_child)
+    process = subprocess.Popen(command, env=environment, stdout=stdout, close_fds=False, preexec_fn=prepare_child)
     asked_to_stop = False
     while process.poll() is None:
         info = signal.sigwaitinfo(_AWAITED_SIGNALS)
@@ -218,7 +246,7 @@ def _run_once(command: list[str], environment: Mapping[str, str], mask: set[int 
     return process.returncode, asked_to_stop
 
 
-def _exit_like_the_command(returncode: int) -> NoReturn:
+def exit_like_the_command(returncode: int) -> NoReturn:
     """End this process with the command's exit status, or by the signal that ended the command."""
     if returncode >= 0:
         raise SystemExit(returncode)

@@ -5,9 +5,9 @@ import importlib
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -64,8 +64,6 @@ def tune(
     if devices is not None and address is not None:
         fail("a daemon has its own devices: give either --devices or --connect", USAGE_ERROR)
     os.environ.update(settings_variables(settings_file))
-    if env.settings_file() is not None:
-        sys.path.append(os.getcwd())  # for the functions that the file names
     env.allow_searches()
     recording = Recording(folder.expanduser().absolute())
     by_file = recording.launches()
@@ -73,17 +71,7 @@ def tune(
     if not launches:
         typer.echo(printable(f"{recording.path} has no launches, so there is nothing to tune."))
         return
-    # The pool's devices and the import of Triton depend on whether the kernels are interpreted.
-    env.adopt_recorded(launches[-1].variables)
-    uses_daemon = devices is None and (address or env.address())
-    with ExitStack() as stack:
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(_import_torch)  # no compile can start before this is done; the next import repeats any error
-            recording.verify(by_file)
-            with home_store().opened("write", create=True):
-                pass  # a store that cannot be used is refused before any work is done
-            pool = connect(address, key=key, server_key=server_key) if uses_daemon else Pool(devices)
-            stack.callback(pool.close)
+    with pool_for_a_recording(recording, by_file, devices, address, key, server_key) as pool:
         from tunepool.api.recording import tune_recording
 
         try:
@@ -99,6 +87,32 @@ def tune(
         _write_report(tuned, report)
     if any(result.best is None for _, result in tuned):
         raise typer.Exit(1)
+
+
+@contextmanager
+def pool_for_a_recording(
+    recording: Recording,
+    launches: Mapping[Path, SavedLaunch],
+    devices: str | None,
+    address: str | None = None,
+    key: Path | None = None,
+    server_key: Path | None = None,
+) -> Iterator[Pool]:
+    """Check a recording's files and the store, and give a pool of these devices or else the daemon, if one is named."""
+    if env.settings_file() is not None:
+        sys.path.append(os.getcwd())  # for the functions that the file names
+    # The pool's devices and the import of Triton depend on whether the kernels are interpreted.
+    env.adopt_recorded(list(launches.values())[-1].variables)
+    uses_daemon = devices is None and (address or env.address())
+    with ExitStack() as stack:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(_import_torch)  # no compile can start before this is done; the next import repeats any error
+            recording.verify(launches)
+            with home_store().opened("write", create=True):
+                pass  # a store that cannot be used is refused before any work is done
+            pool = connect(address, key=key, server_key=server_key) if uses_daemon else Pool(devices)
+            stack.callback(pool.close)
+        yield pool
 
 
 def _import_torch() -> None:

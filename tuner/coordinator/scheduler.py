@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tunepool.coordinator import log
 from tunepool.coordinator.artifacts import KnownKernels
+from tunepool.coordinator.audit import kind_of_search
 from tunepool.coordinator.blame import WorkerFailure
 from tunepool.coordinator.compiles import CompileDispatcher
 from tunepool.coordinator.config import DaemonConfig
@@ -85,7 +86,7 @@ class Scheduler:
         sweep = (request.environment.client, request.sweep or request.search)
         known_kernels = self._known_kernels.setdefault(sweep, KnownKernels())
         requirements = self._packages.requirements_of(request.environment, list(self.registry.nodes.values()))
-        search = ActiveSearch(
+        search = kind_of_search(request.timing)(
             client, request, stored, self._effects, self.compiles.request, known_kernels, requirements
         )
         self.searches[request.search] = search

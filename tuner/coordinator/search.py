@@ -82,8 +82,8 @@ _ADDING_PHASES = (SearchPhase.ADDING, SearchPhase.RUNNING_SUSPECT)
 
 
 @dataclass
-class _Trial(RequiredArtifacts):
-    """A _Trial is one job with all that the search has learned about it."""
+class ActiveTrial(RequiredArtifacts):
+    """An ActiveTrial is one job with all that the search has learned about it."""
 
     outcome: Outcome | None = None  # None until its first round has ended
     device: str = STORE  # the one that took its latest samples
@@ -148,7 +148,7 @@ class ActiveSearch:
         self._suspect_queue: deque[Batch] = deque()  # suspects, each of which waits until no batch is open
         self._deferred: list[Batch] = []  # those that were added while the search was RUNNING_SUSPECT
 
-        trials: list[_Trial] = []
+        trials: list[ActiveTrial] = []
         self._trials = trials
         self._effects = effects
         self._request_compile = request_compile
@@ -157,7 +157,7 @@ class ActiveSearch:
         self._in_flight = InFlightLog(request, stored, effects)
         # The lambda does not go through `self`, since a cycle would keep a closed search's inputs until a collection.
         self._vote = MajorityVote(request.checking, lambda index: trials[index].job)
-        self._guard_pages = GuardPageCheck(request.timing)
+        self._guard_pages = self._new_guard_page_check()
         self._race = Race(request.timing)
         self._racers: set[int] = set()  # the jobs for which the race began
 
@@ -208,6 +208,9 @@ class ActiveSearch:
         """
         return bool(self._suspect_queue) and (self._all_added or self.request.steered)
 
+    def _new_guard_page_check(self) -> GuardPageCheck:
+        return GuardPageCheck(self.request.timing)
+
     def _enter(self, phase: SearchPhase) -> None:
         assert phase in _TRANSITIONS[self.phase], f"a search cannot go from {self.phase} to {phase}"
         self.phase = phase
@@ -217,7 +220,7 @@ class ActiveSearch:
     def add(self, job: Job) -> None:
         """Add a job, and either report its stored outcome or queue its first round."""
         index = len(self._trials)
-        trial = _Trial(job, {task.id: task for task in job.compiles}, outcome=self._cache.lookup(job))
+        trial = ActiveTrial(job, {task.id: task for task in job.compiles}, outcome=self._cache.lookup(job))
         self._trials.append(trial)
         if trial.outcome is not None:
             self._report(index, trial.outcome, stored=True)
@@ -559,7 +562,7 @@ class ActiveSearch:
             self._race = Race(self.request.timing)
         self._job_failed_this_round = False
 
-    def _next_step(self, candidates: dict[int, _Trial], results: OutputGroups) -> list[Batch] | int:
+    def _next_step(self, candidates: dict[int, ActiveTrial], results: OutputGroups) -> list[Batch] | int:
         """Return the batches of the next round, or the winner.
 
         The steps come in this order: cross-checks for the vote, the race, guard pages, and the leader's own checks.
@@ -568,10 +571,9 @@ class ActiveSearch:
         if stored_winner is not None:
             return stored_winner
 
-        if self._unexplained_rounds < MAX_ATTEMPTS:
-            cross_check = self._vote.next_cross_check(results)
-            if cross_check is not None:
-                return [cross_check]
+        cross_check = self._next_cross_check(results)
+        if cross_check is not None:
+            return [cross_check]
 
         in_the_race = self._guard_pages.in_the_race(self._vote.eligible(results))
         racers = {index: candidates[index] for index in sorted(in_the_race)}
@@ -597,7 +599,11 @@ class ActiveSearch:
                 return [_Probe((leader, *_probe_peers(leader, readings)), _PROBE)]
         return leader
 
-    def _next_race_step(self, racers: dict[int, _Trial], readings: dict[int, Reading]) -> list[Batch] | int:
+    def _next_cross_check(self, results: OutputGroups) -> CrossCheck | None:
+        """Return the vote's next cross-check, unless these jobs lose their worker whenever they are together."""
+        return self._vote.next_cross_check(results) if self._unexplained_rounds < MAX_ATTEMPTS else None
+
+    def _next_race_step(self, racers: dict[int, ActiveTrial], readings: dict[int, Reading]) -> list[Batch] | int:
         """Return the batches of the race's next round, or the fastest job."""
         if racers.keys() != self._racers:
             # The jobs that a rejected one had beaten get their chance back.
@@ -611,13 +617,13 @@ class ActiveSearch:
         baseline = next((index for index, trial in racers.items() if trial.job.is_baseline), None)
         return self._race.next_round(readings, baseline)
 
-    def _stored_winner(self, candidates: dict[int, _Trial]) -> int | None:
+    def _stored_winner(self, candidates: dict[int, ActiveTrial]) -> int | None:
         """Return the winner of an earlier search of the same candidates, if none of them has been timed since."""
         if not all(trial.device == STORE for trial in candidates.values()):
             return None
         return _index_of(self._cache.lookup_winner(trial.job for trial in candidates.values()), candidates)
 
-    def _winner_under_old_rules(self, racers: dict[int, _Trial]) -> int | None:
+    def _winner_under_old_rules(self, racers: dict[int, ActiveTrial]) -> int | None:
         """Return the winner of an earlier release's race, if the new checks have left the same configs in it."""
         if not all(trial.old_samples and trial.device == STORE for trial in racers.values()):
             return None
@@ -645,8 +651,8 @@ class ActiveSearch:
         is_published = trial.device == STORE and trial.job.id in self.request.published and not trial.old_samples
         return self.request.wants_artifacts and not is_published
 
-    def _conclude(self, candidates: dict[int, _Trial], results: OutputGroups, winner: int | None) -> None:
-        """Reject the jobs that the guard pages or the vote have gone against, store the winner, and set `result`."""
+    def _settle(self, candidates: dict[int, ActiveTrial], results: OutputGroups, winner: int | None) -> int | None:
+        """Reject the jobs that the guard pages or the vote have gone against, and store and return the winner."""
         # Jobs that fault at guard pages keep their votes until now, since their outputs may well be right.
         faulted = self._guard_pages.rejected(self._vote.eligible(results))
         for index, outcome in faulted.items():
@@ -655,21 +661,23 @@ class ActiveSearch:
             self._set_outcome(index, Outcome(Status.WRONG_RESULT, reason))
         for notice in self._vote.warnings(results):
             self._send(notice)
-
-        jobs = [trial.job for trial in self._trials]
-        self._in_flight.clear(jobs)
-        artifacts = None
         if winner is None:
-            self._cache.erase_launch_failures(jobs)
-            unverified_reason = "there is none"
-        else:
-            sound = [trial.job for index, trial in candidates.items() if index not in faulted]
-            self._cache.save_winner(sound, self._trials[winner].job)
-            if self._must_send_artifacts(winner):
-                artifacts = self._artifacts.used_by(self._trials[winner])
-            unverified_reason = self._vote.unverified_reason(results, winner)
-            for notice in self._guard_pages.warnings(winner):
-                self._send(notice)
+            self._cache.erase_launch_failures(trial.job for trial in self._trials)
+            return None
+        sound = [trial.job for index, trial in candidates.items() if index not in faulted]
+        self._cache.save_winner(sound, self._trials[winner].job)
+        for notice in self._guard_pages.warnings(winner):
+            self._send(notice)
+        return winner
+
+    def _conclude(self, candidates: dict[int, ActiveTrial], results: OutputGroups, winner: int | None) -> None:
+        """Give the jobs their last outcomes, and set `result`."""
+        winner = self._settle(candidates, results, winner)
+        self._in_flight.clear([trial.job for trial in self._trials])
+        artifacts = None
+        if winner is not None and self._must_send_artifacts(winner):
+            artifacts = self._artifacts.used_by(self._trials[winner])
+        unverified_reason = "there is none" if winner is None else self._vote.unverified_reason(results, winner)
 
         self._enter(SearchPhase.DONE)
         self.result = SearchDone(
@@ -682,7 +690,7 @@ class ActiveSearch:
         )
 
 
-def _index_of(job_id: str | None, trials: dict[int, _Trial]) -> int | None:
+def _index_of(job_id: str | None, trials: dict[int, ActiveTrial]) -> int | None:
     return next((index for index, trial in trials.items() if trial.job.id == job_id), None)
 
 

@@ -288,6 +288,20 @@ class MajorityVote:
                     reasons[job] = f"disagrees with the reference\n{output}: it does not produce it, as others do"
         return reasons
 
+    def faults_in_an_audit(self, results: OutputGroups) -> dict[int, str]:
+        """Return the jobs whose outputs vary anywhere, and those that any majority of the others disagrees with."""
+        reasons = {
+            job: f"{output} differs from launch to launch: {check.difference}"
+            for job, checks in results.items()
+            for output, check in checks.items()
+            if check.varies or not check.deterministic
+        }
+        steady = {job: checks for job, checks in results.items() if job not in reasons}
+        if self._by_reference:
+            return self.outvoted(steady) | reasons
+        decided = [counted for counted in self._tallies(steady) if counted.has_majority]
+        return losers(decided, len(steady), minority_loses=self._all_cross_checked) | reasons
+
     def eligible(self, results: OutputGroups) -> set[int]:
         """Return the jobs that may win. A narrow majority rejects no job, but its members are still the better bet."""
         jobs = results.keys() - self.outvoted(results).keys()

@@ -25,6 +25,7 @@ from msgspec import Meta, Struct
 from tunepool.protocol.errors import BadValue
 from tunepool.protocol.limits import format_bytes
 from tunepool.protocol.types import MemoryKind
+from tunepool.recordings.callers import Caller
 from tunepool.runtime.host.files import Lock, sync_folder
 
 KIND = "tunepool.recording"
@@ -77,6 +78,7 @@ class SavedLaunch(Struct, frozen=True):
     own_modules: list[str]  # the user's, whose code the pickle holds
     pickle: Data
     regions: list[SavedRegion]
+    caller: Caller = Caller()
 
     @property
     def title(self) -> str:

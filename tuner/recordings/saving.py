@@ -16,6 +16,7 @@ from typing import Any
 from tunepool.options import DEFAULT_OPTIONS, Options
 from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import Outcome, Problem, digest
+from tunepool.recordings.callers import current_caller
 from tunepool.recordings.folder import (
     ALIGNMENT,
     PIECE_BYTES,
@@ -63,8 +64,11 @@ class UnsavedLaunch:
         return workload.prepare(workload.own_device(), Sweep(workload, self.space, DEFAULT_OPTIONS), list(positions))
 
 
-def save(folder: Path, launch: UnsavedLaunch, is_variant: bool = False) -> None:
-    """Save a launch with its inputs as they are now, unless this run has saved one with the same trials."""
+def save(folder: Path, launch: UnsavedLaunch, is_variant: bool = False, launch_id: str = "") -> None:
+    """Save a launch with its inputs as they are now, unless this run has saved one with the same id.
+
+    By default, launches with the same trials have the same id.
+    """
     recording = Recording(folder)
     recording.create()
     if not isinstance(launch.workload.convention, AutotunerCall):
@@ -73,7 +77,7 @@ def save(folder: Path, launch: UnsavedLaunch, is_variant: bool = False) -> None:
         raise CannotRecord("its inputs cannot be read while a CUDA graph is captured: call it once before")
     limit = env.recording_limit()
     try:
-        _save(recording, launch, is_variant, limit)
+        _save(recording, launch, is_variant, limit, launch_id)
     except (BadValue, CannotIsolate, CannotSend, DoesNotFit, NeverLaunched, OSError) as error:
         raise CannotRecord(str(error)) from None
 
@@ -85,14 +89,14 @@ def id_of(problem: Problem, prepared: PreparedWorkload) -> str:
     return digest(problem.id, fingerprint(prepared.check, contents=True), *trials)
 
 
-def _save(recording: Recording, launch: UnsavedLaunch, is_variant: bool, limit: int) -> None:
+def _save(recording: Recording, launch: UnsavedLaunch, is_variant: bool, limit: int, launch_id: str) -> None:
     workload = launch.workload
     key = workload.convention.autotuner_key
     assert key is not None
     device = workload.own_device()
     problem = workload.problem_on(device)
     prepared = launch.prepare(launch.space.positions())
-    launch_id = id_of(problem, prepared)
+    launch_id = launch_id or id_of(problem, prepared)
     if is_variant:  # another process may make it as its first launch, and save it whole
         launch_id = digest(launch_id, "variant")
     if recording.has(launch_id, _RUN):
@@ -129,6 +133,7 @@ def _save(recording: Recording, launch: UnsavedLaunch, is_variant: bool, limit: 
             SavedRegion(span.kind, span.address % ALIGNMENT, span.size, None if is_variant else storages[span].data)
             for span in spans
         ],
+        caller=current_caller(),
     )
     recording.add(entry, [code, *storages.values()], _imported_modules(), limit)
 

@@ -20,7 +20,7 @@ from tunepool.search.crashes import CrashRecorder
 from tunepool.search.earlier import named_key, other_keys
 from tunepool.search.sweep import Sweep
 from tunepool.search.table_picks import Buckets, TablePicks, warn_once
-from tunepool.store.records import Description, StoredResults
+from tunepool.store.records import Description, RuledOut, StoredResults
 from tunepool.store.store import ProblemStore
 from tunepool.store.tuned_keys import StoredKey, Verdicts, verdicts_on
 from tunepool.strategies.space import Listed, parameters_of
@@ -248,13 +248,18 @@ class Chooser:
             elif positions and not text.endswith(CUT_SHORT):
                 # A fault in a caller, or an earlier release, has left only a label.
                 configs[trial] = self._values[positions[0]]
-        return verdicts_on(configs, self._stored)
+        return verdicts_on(configs, self._stored, self._ruled_out)
+
+    @cached_attribute
+    def _ruled_out(self) -> list[RuledOut]:
+        return self._store.ruled_out(lambda: self._workload.build_on(self._device))
 
     @cached_attribute
     def _sound_twins(self) -> list[int]:
         """Return the winners that only look like a config which has failed, as those that differ in a hook do."""
         alike = [self._positions_of(config) for config, _ in self._own_verdicts.failures]
         twins = {position for positions in alike if len(positions) > 1 for position in positions}
+        twins -= {position for each in self._ruled_out for position in self._positions_of(each.config)}
         return list(filter(self._has_won_on_this_launch, sorted(twins)))
 
     @cached_attribute

@@ -119,7 +119,7 @@ class Search:
         """Return the failures of the configs that must not be launched in this process, by position."""
         if self.fallback_reason is not None and self.fallback_reason.known_bad is not None:
             return self.fallback_reason.known_bad
-        outcomes = {} if self._current is None else self._session.outcomes
+        outcomes = {} if self._current is None else self._ruled_out | self._session.outcomes
         return {position: outcome for position, outcome in outcomes.items() if outcome.status.is_config_fault}
 
     @property
@@ -185,7 +185,9 @@ class Search:
             progress = Progress(workload.title, selection.sweep.most_trials, self._options.quiet)
         else:
             progress = self._case.progress
-        session = Session(workload, prepared, selection, self.store, self._pool, self._options, progress)
+        session = Session(
+            workload, prepared, selection, self.store, self._pool, self._options, progress, self._ruled_out
+        )
         self._current = _Preparation(list(selection.planned), prepared, session)
         if workload.fallback is not Fallback.NEVER:  # such a workload is also launched in the caller
             self.crashes = CrashRecorder(self.store, device.target is not None, prepared.trial_ids)
@@ -205,6 +207,23 @@ class Search:
         workload = self.workload
         problem = workload.problem_on(self._pool.devices[0])
         return ProblemStore(self._pool.home, problem, workload.is_stored, workload.title)
+
+    @cached_attribute
+    def _ruled_out(self) -> dict[int, Outcome]:
+        """Return the failures of the configs that an audit has ruled out, by position. They are never all of them."""
+        found = self.store.ruled_out(lambda: self.workload.build_on(self._pool.devices[0]))
+        failures = {}
+        for position, config in enumerate(self._space if found else ()):
+            values = plain(parameters_of(config))
+            for each in found:
+                if each.config == values:
+                    failures[position] = each.outcome
+        if failures and len(failures) == self._space.size:
+            logger.warning(
+                "%s: audits have found each config to be bad on some launch, so all are tried", self.workload.title
+            )
+            return {}
+        return failures
 
     @cached_attribute
     def _pool(self) -> PoolHandle:

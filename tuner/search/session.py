@@ -6,7 +6,7 @@ import os
 import socket
 import time
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -31,6 +31,7 @@ from tunepool.protocol.types import (
     PoolKind,
     Region,
     Status,
+    TimingMode,
     digest,
 )
 from tunepool.results import NoWorker, SearchCancelled, Trial
@@ -83,7 +84,10 @@ class Session:
         pool: PoolHandle,
         options: Options,
         progress: Progress,
+        ruled_out: Mapping[int, Outcome],
     ) -> None:
+        """Set up a session. The configs that are `ruled_out`, by position, have those failures and are not sent."""
+        self._ruled_out = ruled_out
         self._workload = workload
         self._prepared = prepared
         self._selection = selection
@@ -111,8 +115,12 @@ class Session:
     def locate_inputs(self) -> tuple[Region, ...]:
         """Return where a worker finds the inputs. The first call waits for the GPU."""
         if self._regions is None:
-            self._regions = self._prepared.inputs.regions()
+            self._regions = () if self._is_compile_only else self._prepared.inputs.regions()
         return self._regions
+
+    @property
+    def _is_compile_only(self) -> bool:
+        return self._workload.timing.mode is TimingMode.COMPILE_ONLY
 
     def make_jobs(self, positions: Iterable[int]) -> None:
         """Pickle these configs now, so that one which cannot be pickled raises before a pool starts."""
@@ -276,9 +284,10 @@ class Session:
     # Making the request and the jobs.
 
     def _request(self, ignore_before: float, published: Iterable[str]) -> m.OpenSearch:
+        settings = compiler_variables()
         environment = Environment(
             client=f"{socket.gethostname()}:{os.getpid()}:{_PROCESS}",
-            settings=compiler_variables(),
+            settings=env.without_the_interpreter(settings) if self._is_compile_only else settings,
             variables=env.other_variables(),
             path=import_path(),
             folder=os.getcwd(),
@@ -297,7 +306,7 @@ class Session:
             regions=(),
             timeout=self._options.timeout,
             compile_timeout=self._options.compile_timeout,
-            wants_artifacts=self._prepared.has_winner_files,
+            wants_artifacts=self._prepared.has_winner_files and self._workload.timing.untimed is None,
             checking=self._checking,
             timing=self._workload.timing.mode,
             versions=env.own_versions(),
@@ -340,7 +349,7 @@ class Session:
 
     def _named_job(self, position: int) -> Job | Outcome:
         """Return a config's job with nothing in it but its names, which is all that a stored result needs."""
-        launch = self._prepared.record(position)
+        launch = self._ruled_out.get(position) or self._prepared.record(position)
         if isinstance(launch, Outcome):
             return launch
         trial_id = self._prepared.trial_ids[position]

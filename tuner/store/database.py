@@ -14,13 +14,17 @@ from msgspec.structs import astuple
 from tunepool.protocol.types import Outcome, OutputChecks, Problem, Resources, Status
 from tunepool.store.errors import UnknownFormat
 from tunepool.store.records import (
+    AUDIT,
+    CLEAN_AUDIT,
     WHOLE_SEARCH,
     Change,
     ConfigSelection,
     Description,
     EraseRecord,
     InFlight,
+    LaunchScope,
     Record,
+    RuledOut,
     SaveInFlight,
     SaveRecord,
     SaveSelection,
@@ -60,13 +64,13 @@ class Database:
         self._connection.close()
 
     def problems(self, *, with_empty: bool = False) -> list[Problem]:
-        """List the problems that have a stored or in-flight trial. `with_empty` adds those that have neither."""
+        """List the problems that have a stored or in-flight trial. `with_empty` adds the rest and clean audits."""
         rows = self._connection.execute(
             """SELECT id, name, key, model, origin, triton FROM problems
-            WHERE ? OR EXISTS (SELECT 1 FROM trials WHERE problem = id)
+            WHERE ? OR EXISTS (SELECT 1 FROM trials WHERE problem = id AND origin NOT LIKE ?)
                 OR EXISTS (SELECT 1 FROM suspects WHERE problem = id AND trial != ?)
             ORDER BY name, key, model, id""",
-            (with_empty, WHOLE_SEARCH),
+            (with_empty, f"{CLEAN_AUDIT}/%", WHOLE_SEARCH),
         )
         return [Problem(*row) for row in rows]
 
@@ -115,8 +119,30 @@ class Database:
     def describe(self, problem: Problem, description: Description) -> None:
         """Store a problem's description, in place of any earlier one."""
         with self._transaction():
-            self._insert("problems", astuple(problem))
-            self._insert("descriptions", (problem.id, json.dumps(msgspec.to_builtins(description)), time.time()))
+            self._describe(problem, description)
+
+    def save_audit(self, problem: Problem, records: Sequence[Record], description: Description) -> None:
+        """Store an audit, in place of any earlier one of the same launch."""
+        with self._transaction():
+            self._forget(problem.id)
+            self._describe(problem, description)
+            for record in records:
+                self._apply(SaveRecord(problem, record))
+
+    def ruled_out(self, name: str) -> list[RuledOut]:
+        """Return the configs that audits have ruled out for the kernels with this name."""
+        rows = self._connection.execute(
+            """SELECT id, name, key, model, origin, triton FROM problems
+            WHERE name = ? AND origin LIKE ? ORDER BY key, id""",
+            (name, f"{AUDIT}/%"),
+        )
+        found = []
+        for audit in [Problem(*row) for row in rows]:
+            description = self.description(audit.id)
+            for record in self.load(audit.id).records.values():
+                if record.launch == LaunchScope.RULED_OUT and description is not None:
+                    found.append(RuledOut(audit, description.configs[record.trial], record.outcome))
+        return found
 
     def apply(self, changes: Sequence[Change]) -> None:
         """Make all of the changes, or none."""
@@ -130,8 +156,7 @@ class Database:
     def forget(self, problem: str) -> None:
         """Delete every row about a problem."""
         with self._transaction():
-            for table, column in TABLES.items():
-                self._connection.execute(f"DELETE FROM {table} WHERE {column} = ?", (problem,))
+            self._forget(problem)
 
     def shrink(self) -> None:
         """Give the space of deleted rows back to the file system."""
@@ -185,6 +210,14 @@ class Database:
         query = f"SELECT max(saved_at) FROM {table} WHERE problem = ?"
         ((latest,),) = self._connection.execute(query, (problem,))
         return float(latest or 0)
+
+    def _describe(self, problem: Problem, description: Description) -> None:
+        self._insert("problems", astuple(problem))
+        self._insert("descriptions", (problem.id, json.dumps(msgspec.to_builtins(description)), time.time()))
+
+    def _forget(self, problem: str) -> None:
+        for table, column in TABLES.items():
+            self._connection.execute(f"DELETE FROM {table} WHERE {column} = ?", (problem,))
 
     def _apply(self, change: Change) -> None:
         problem = change.problem.id

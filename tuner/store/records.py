@@ -21,7 +21,13 @@ class LaunchScope(str, enum.Enum):
     IN_CALLER = "caller"
     # Such a fault was blamed on the inputs once, and the config has had its second try.
     RETRIED = "pardoned"
+    # An audit has found the config to be bad on a launch on which another is sound. That holds for every key.
+    RULED_OUT = "ruled out"
 
+
+# The origin of an audit's problem is one of these, then a slash, and then `AutotunerDescription.build`.
+AUDIT = "audit"
+CLEAN_AUDIT = "clean audit"  # it has found nothing, and is stored only so that it need not be repeated
 
 # An `InFlight` entry under this trial id says that a search of the problem was under way.
 WHOLE_SEARCH = ""
@@ -101,6 +107,26 @@ class Description(Struct, frozen=True):
     key: Any  # an autotuner's is by argument, as in the launch that was tuned
     configs: dict[str, dict[str, Any]]  # each trial's parameters, by its id
     autotuner: AutotunerDescription | None = None
+
+
+@dataclass(frozen=True)
+class RuledOut:
+    """This is a config that an audit has ruled out for one build of a kernel, on one GPU model."""
+
+    audit: Problem
+    config: dict[str, Any]
+    finding: Outcome
+
+    @property
+    def outcome(self) -> Outcome:
+        """Return the failure that the config has in a search, in place of a trial."""
+        origin = f"An audit found that on the launch {self.audit.key}"
+        advice = f"`tunepool results clear {self.audit.id[:8]}` forgets it"
+        status = self.finding.status if self.finding.status.is_config_fault else Status.CRASHED
+        return Outcome(status, f"{self.finding.detail}\n{origin}. {advice}.")
+
+    def applies_to(self, build: str, model: str) -> bool:
+        return (self.audit.origin, self.audit.model) == (f"{AUDIT}/{build}", model)
 
 
 @dataclass(frozen=True)

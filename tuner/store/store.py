@@ -22,7 +22,7 @@ from tunepool.runtime.host.files import Lock
 from tunepool.store import journal, winners
 from tunepool.store.database import FILE_NAME, Database
 from tunepool.store.errors import StoreError, UnknownFormat
-from tunepool.store.records import Change, Description, StoredResults
+from tunepool.store.records import Change, Description, Record, RuledOut, StoredResults
 from tunepool.store.winners import FolderContents, Winner, Winners, as_store_error
 
 logger = logging.getLogger("tunepool")
@@ -154,6 +154,21 @@ class ProblemStore:
         if self.in_use and is_writable and description != earlier:  # a read-only store still serves hits
             with self._logging_errors(), self._store.opened("write") as database:
                 database.describe(self.problem, description)
+
+    def save_audit(self, problem: Problem, records: Sequence[Record], description: Description) -> None:
+        """Store an audit of this problem, in place of any earlier one. `problem` has the origin that it has earned."""
+        if self.in_use:
+            with self._logging_errors(), self._store.opened("write", create=True) as database:
+                database.save_audit(problem, records, description)
+
+    def ruled_out(self, build: Callable[[], str]) -> list[RuledOut]:
+        """Return the configs that audits have ruled out for this kernel. `build` is called only if there may be any."""
+        found = []
+        if self.in_use:
+            with self._logging_errors(), self._store.opened("read") as database:
+                found = database.ruled_out(self.problem.name)
+        own_build = build() if found else ""
+        return [each for each in found if each.applies_to(own_build, self.problem.model)]
 
     def winner_folders(self) -> dict[str, Winner]:
         """Return the winners whose folders are intact, by trial."""

@@ -19,6 +19,7 @@ from tunepool.store.records import (
     Description,
     LaunchScope,
     Record,
+    RuledOut,
     StoredResults,
 )
 from tunepool.store.store import Store
@@ -76,6 +77,7 @@ def stored_keys(database: Database, problems: Iterable[Problem]) -> list[StoredK
         for record in stored.records.values()
         if description is not None and record.trial in description.configs and not record.label.endswith(CUT_SHORT)
     }
+    audited = {name: database.ruled_out(name) for name in {problem.name for problem, _, _ in loaded}}
     found = []
     for problem, description, stored in loaded:
         labels = {record.trial: record.label for record in stored.records.values()}
@@ -83,7 +85,9 @@ def stored_keys(database: Database, problems: Iterable[Problem]) -> list[StoredK
         configs = {trial: by_label.get((problem.name, label), label) for trial, label in labels.items()}
         if description is not None:
             configs |= description.configs
-        found.append(StoredKey(problem, description, verdicts_on(configs, stored)))
+        build = description.autotuner.build if description and description.autotuner else ""
+        ruled_out = [each for each in audited[problem.name] if each.applies_to(build, problem.model)]
+        found.append(StoredKey(problem, description, verdicts_on(configs, stored, ruled_out)))
     return found
 
 
@@ -117,8 +121,8 @@ def _has_values(config: object) -> bool:
     return isinstance(config, dict)
 
 
-def verdicts_on(configs: Mapping[str, Any], stored: StoredResults) -> Verdicts:
-    """Return the verdicts on the configs of these trials.
+def verdicts_on(configs: Mapping[str, Any], stored: StoredResults, ruled_out: Iterable[RuledOut] = ()) -> Verdicts:
+    """Return the verdicts on the configs of these trials, with the findings of the kernel's audits.
 
     Several trials may have the same values: those of one config's specializations, and those of configs that differ
     only in a hook. A fault of any of them counts against those values.
@@ -141,6 +145,7 @@ def verdicts_on(configs: Mapping[str, Any], stored: StoredResults) -> Verdicts:
 
     unsound = [record for trial, record in latest.items() if trial not in sound and not is_overruled(record)]
     failures = [(configs[record.trial], record.outcome) for record in unsound]
+    failures += {repr(each.config): (each.config, each.outcome) for each in ruled_out}.values()
     failed = [config for config, _ in failures]
     won = sorted((trial for trial in won if configs[trial] not in failed), key=lambda trial: _time_of(sound[trial]))
     winners = list({repr(configs[trial]): configs[trial] for trial in won}.values())

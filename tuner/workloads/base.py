@@ -135,6 +135,10 @@ class Workload(abc.ABC):
         """Return the name by which a settings file reaches it, or "" if none can."""
         return ""
 
+    def build_on(self, device: Device) -> str:
+        """Return the hash of its code and compiler under which audits keep their findings, or "" if it has none."""
+        return ""
+
     def describe(self, device: Device, configs: Iterable[Any]) -> tuple[object, "AutotunerDescription | None"]:
         """Return its key as people should read it, and what the exports need if it is a Triton autotuner's."""
         return self.key, None

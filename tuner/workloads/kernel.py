@@ -300,18 +300,18 @@ class PreparedKernel(PreparedWorkload):
         self._target = target
         self._configs = configs
         self._launches = made.launches
-        self._arguments = made.inputs
+        self.arguments = made.inputs  # by name
         self._recorder = workload.recorder(target)
         self._recorded: dict[int, RecordedKernel] = {}
 
     @cached_attribute
     def inputs(self) -> Exporter:
-        self._workload.refuse_raw_pointers(self._arguments, on_gpu=self._target is not None)
+        self._workload.refuse_raw_pointers(self.arguments, on_gpu=self._target is not None)
         # A kernel sees only a tensor's address. Its Python attributes matter to the functions that a worker calls.
         hooks = [launch.hooks for launch in self._launches.values()]
         pre_run_hooks = getattr(self._workload.kernel, "pre_run_hooks", ())
         attributes = names_read_by((hooks, self.check, pre_run_hooks))
-        return Exporter(self._arguments, lambda name: f"the argument {name}", attributes)
+        return Exporter(self.arguments, lambda name: f"the argument {name}", attributes)
 
     @cached_attribute
     def payload(self) -> Blob:
@@ -384,7 +384,7 @@ class PreparedKernel(PreparedWorkload):
         takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in accepted.values())
         args = next(iter(self._launches.values())).args
         names = [name for name in self._workload.arg_names[len(args) :] if takes_any or name in accepted]
-        kwargs = {name: self._arguments[name] for name in names if name in self._arguments}
+        kwargs = {name: self.arguments[name] for name in names if name in self.arguments}
         return dataclasses.replace(
             check, reference=functools.partial(_call_without_grad, check.reference, args, kwargs)
         )

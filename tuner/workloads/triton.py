@@ -76,6 +76,10 @@ class TritonWorkload(KernelWorkload):
     def compiler_id(self, target: Target) -> str:
         return compiler_identity(target)
 
+    def build_on(self, device: Device) -> str:
+        target = self.target_on(device)
+        return digest(self.code_id, "interpreter" if target is None else self.compiler_id(target))
+
     def describe(self, device: Device, configs: Iterable[Any]) -> tuple[object, AutotunerDescription | None]:
         key = self.convention.autotuner_key
         if key is None:
@@ -87,7 +91,7 @@ class TritonWorkload(KernelWorkload):
         return key.values, AutotunerDescription(
             module=str(self.kernel.fn.__module__),
             source=source_id(self.kernel),
-            build=digest(self.code_id, "interpreter" if target is None else self.compiler_id(target)),
+            build=self.build_on(device),
             dtypes=key.dtypes,
             tritons_key=plain(tritons_key),
             classes=list(key.classes),

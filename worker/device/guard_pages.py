@@ -74,6 +74,9 @@ class _Move:
     original: torch.Tensor
     storage: torch.UntypedStorage
 
+    def restore(self) -> None:
+        as_bytes(self.storage).copy_(self.original)
+
     def counterpart(self, address: int, size: int) -> torch.UntypedStorage | None:
         """Return what stands in for these bytes, if they are part of the working copy."""
         start = address - self.original.data_ptr()
@@ -108,6 +111,15 @@ class Edges:
             return [edge for edge in edges if edge.name == plan.control]
         return sorted((edge for edge in edges if edge.name not in plan.skipped), key=lambda edge: edge.name)
 
+    def can_move_at_once(self) -> bool:
+        """Return whether all the storages are few and small enough to be against guard pages in one launch."""
+        regions = range(len(self._workspace.copies))
+        return len(regions) <= _MOST_STORAGES and not any(map(self._is_large, regions))
+
+    def all_at_once(self, side: Side, plan: GuardPages) -> AbstractContextManager[Callable[[], None]]:
+        """Put every storage against a guard page within a block, which is given a function that restores them."""
+        return self._moved(list(range(len(self._workspace.copies))), side, False, plan)
+
     def _regions_by_argument(self) -> dict[str, list[int]]:
         """Return the regions that can be moved, by the names of the arguments that view them."""
         arguments: defaultdict[int, dict[str, None]] = defaultdict(dict)
@@ -127,9 +139,14 @@ class Edges:
         return len(self._workspace.copies[region].working) >= LARGE_BYTES
 
     @contextmanager
-    def _moved(self, regions: list[int], side: Side, has_zeros: bool, plan: GuardPages) -> Iterator[None]:
+    def _moved(self, regions: list[int], side: Side, has_zeros: bool, plan: GuardPages) -> Iterator[Callable[[], None]]:
         """Point the job's tensors and arrays at guarded copies of these regions, within the block."""
-        moves = []
+        moves: list[_Move] = []
+
+        def restore() -> None:
+            for move in moves:
+                move.restore()
+
         for region in regions:
             working = self._workspace.copies[region].working
             allocator = self._backend.page_allocator(self._workspace.memory_kinds[region])
@@ -145,7 +162,7 @@ class Edges:
             original_args = list(self._args)
             self._args[:] = [_with_moved_arrays(argument, moves) for argument in original_args]
             try:
-                yield
+                yield restore
             finally:
                 self._args[:] = original_args
 

@@ -1,6 +1,7 @@
 """A device worker's part of one search is to check its jobs and to take their samples."""
 
 import functools
+import itertools
 import random
 import statistics
 import time
@@ -25,7 +26,7 @@ from tunepool.worker import errors
 from tunepool.worker.device.checks.base import WrongResult
 from tunepool.worker.device.checks.comparison import epsilon
 from tunepool.worker.device.checks.runner import CheckRunner
-from tunepool.worker.device.guard_pages import Edge, Edges
+from tunepool.worker.device.guard_pages import Edge, Edges, Side
 from tunepool.worker.device.patches import Patches
 from tunepool.worker.device.workspace import Workspace
 from tunepool.worker.loop import WorkerLoop
@@ -33,6 +34,7 @@ from tunepool.worker.loop import WorkerLoop
 # This maps each format that a binary's instructions name to a dtype that is as precise.
 _FORMATS = {"tf32": torch.float16, "f16": torch.float16, "bf16": torch.bfloat16}
 _FP8_PRODUCTS = torch.bfloat16  # tensor cores sum them in few bits
+_ALL_EDGES = "beside any of its storages"
 _QUICK_CHECK_SECONDS = 0.01
 _REFERENCE_SAMPLES = 5
 _SLOW_REFERENCE_US = 10_000
@@ -193,7 +195,12 @@ class LoadedSearch:
             self._check_jobs(jobs, sampling, checks)
             if self._runner is not None and sampling.probes:
                 self._reject_if_stale(self._runner, jobs[0], peers=jobs[1:])
-            if sampling.guard_pages is not None:
+            if self._runner is not None and sampling.repeats:
+                for job in self._interleaved(jobs, 1, sampling):
+                    checks[job] = self._repeat(self._runner, job, sampling, checks[job])
+            if sampling.guard_pages is not None and sampling.guard_pages.at_once:
+                untested_edges = self._try_all_edges_at_once(jobs, sampling.guard_pages)
+            elif sampling.guard_pages is not None:
                 untested_edges = self._try_edges(jobs[0], sampling.guard_pages)
             if sampling.samples:
                 self._time_jobs(jobs, sampling, samples, checks)
@@ -298,6 +305,25 @@ class LoadedSearch:
             self.workspace.note_changes()
         return {}
 
+    def _repeat(self, runner: CheckRunner, job: int, sampling: SamplingPlan, checks: OutputChecks) -> OutputChecks:
+        """Launch a job again and again, and return its checks with any variation added.
+
+        Most kernels give the same bits every time. Until a launch does not, it is spared the full comparison.
+        """
+        out_of_time = time.monotonic() + sampling.seconds
+        launches = itertools.takewhile(
+            lambda done: done < sampling.at_least or time.monotonic() < out_of_time, range(sampling.repeats)
+        )
+        for done in launches:
+            self._reset()
+            checks = self._check_launch(job) | _nondeterministic(checks)
+            if done == 0:
+                with self._checking(job):
+                    found = runner.repeat_while_exact(job, launches)
+                if found is not None:
+                    checks = found | _nondeterministic(checks)
+        return checks
+
     def _launch_unchecked(self, job: int) -> None:
         self.workspace.note_changes()
         self.workspace.restore()
@@ -344,15 +370,44 @@ class LoadedSearch:
                     untested[edge.name] = reason
         return untested
 
+    def _try_all_edges_at_once(self, jobs: list[int], plan: GuardPages) -> dict[str, str]:
+        """Launch each job twice, with guard pages beside all its storages. Return why that could not be done, if so."""
+        if not self._uses_guard_pages:
+            return {}
+        tensors = [*self.workspace.tensors, *(tensor for job in jobs for tensor in self._job_tensors[job])]
+        edges = Edges(self._backend, self.workspace, tensors, self._args)
+        if not edges.can_move_at_once():
+            return {_ALL_EDGES: "the storages are too many or too large"}
+        with self._checking(jobs[0], is_slow=True):
+            self.workspace.restore()
+            try:
+                for side in Side:
+                    with edges.all_at_once(side, plan) as restore:
+                        for job in jobs:
+                            restore()
+                            self._launch_guarded(_ALL_EDGES, job)
+                    self._release_pages()
+            except Exception as error:
+                if self._backend.fault() is not None:
+                    raise
+                return {_ALL_EDGES: errors.describe(error)}
+        return {}
+
+    def _release_pages(self) -> None:
+        allocator = self._backend.page_allocator(MemoryKind.GPU)
+        if allocator is not None:
+            allocator.release()
+
     def _try_edge(self, edge: Edge, job: int, plan: GuardPages) -> str:
         """Return why the launch at this edge has shown nothing, or an empty string if the job has passed."""
         if plan.control and edge.has_zeros:
             return "most of the storage was replaced by zeros"
         try:
-            self._launch_at(edge, job, plan)
-            allocator = self._backend.page_allocator(MemoryKind.GPU)
-            if allocator is not None:
-                allocator.release()
+            self.workspace.restore()
+            self._modes.set_again()
+            with edge.guarded(plan):
+                self._launch_guarded(edge.name, job)
+            self._release_pages()
         except Exception as error:
             if self._backend.fault() is not None:
                 raise
@@ -363,11 +418,9 @@ class LoadedSearch:
             return self._try_edge(edge, job, replace(plan, alignment=ALLOCATORS_ALIGNMENT))
         return reason
 
-    def _launch_at(self, edge: Edge, job: int, plan: GuardPages) -> None:
-        self.workspace.restore()
-        self._modes.set_again()
-        with edge.guarded(plan), self._running(job):
-            self._loop.shared_state.edge = edge.name
+    def _launch_guarded(self, edge: str, job: int) -> None:
+        with self._running(job):
+            self._loop.shared_state.edge = edge
             try:
                 _launch(self._work[job])
                 self._backend.synchronize()

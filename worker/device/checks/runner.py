@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from typing import Any
 
+import torch
 from msgspec import structs
 
 from tunepool.protocol.types import UNCHANGED, UNREADABLE, OutputCheck, OutputChecks
@@ -135,6 +136,30 @@ class CheckRunner:
         """Check a launch's outputs. That may take more launches of the job."""
         checks = self._check_outputs(job, produced, functools.partial(self._relaunch, job))
         return checks | dict.fromkeys(self._rewritten_unchanged(job, checks), OutputCheck(UNCHANGED))
+
+    def repeat_while_exact(self, job: int, launches: Iterator[object]) -> OutputChecks | None:
+        """Launch a kernel's job once for each item, for as long as it writes the same bytes as it has just done.
+
+        Return the checks of the launch that does not. No item is taken if those bytes do not show all of its outputs.
+        """
+        copies = self._workspace.copies
+        written = [copy for copy in copies if copy.changed]
+        if job in self._jobs_with_post_hooks or not all(isinstance(copy, WholeCopy) for copy in written):
+            return None
+        try:
+            expected = [(copy.working, copy.working.clone()) for copy in written]
+        except (torch.OutOfMemoryError, MemoryError):
+            return None
+        is_exact = True
+        while is_exact and next(launches, None) is not None:
+            self._workspace.restore()
+            with self._running(job), self._work[job]():
+                is_exact = all(torch.equal(*pair) for pair in expected)
+                self._backend.synchronize()
+        self._workspace.note_changes()
+        if is_exact and sum(copy.changed for copy in copies) == len(written):
+            return None
+        return self.check(job, self._produced(None))
 
     def check_replay(self, job: int, returned: object) -> OutputChecks:
         """Check the replay of a CUDA graph, except for gradients, which it adds to those of earlier launches."""

@@ -1,0 +1,175 @@
+"""A `Summary` groups the reports of an audit's launches by kernel and cause."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from tunepool.audit.accepted import Acceptance
+from tunepool.audit.common import in_common
+from tunepool.audit.findings import Cause, ConfigReport, LaunchReport
+
+KIND = "tunepool.audit"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Group:
+    """A group is the configs of one kernel that have the same cause on one GPU, with the launches that show it."""
+
+    cause: Cause
+    is_accepted: bool
+    launches: list[tuple[LaunchReport, list[ConfigReport]]]
+    launches_audited: int  # of the kernel, on that GPU
+
+    @property
+    def first(self) -> LaunchReport:
+        return self.launches[0][0]
+
+    @property
+    def fails(self) -> bool:
+        return self.cause.is_a_finding and not self.is_accepted
+
+    @property
+    def configs(self) -> list[ConfigReport]:
+        """Return each config once, as it was on the first launch that shows it."""
+        return _distinct(config for _, configs in self.launches for config in configs)
+
+    @property
+    def configs_audited(self) -> int:
+        return len(_distinct(config for launch, _ in self.launches for config in launch.configs))
+
+    @property
+    def in_common(self) -> str:
+        """Return a sentence on what sets these configs apart from those that are sound on all of these launches."""
+        if self.configs_audited == 1:
+            return ""
+        if self.cause is Cause.DISAGREEMENT:
+            sides = defaultdict(list)
+            for config in self.launches[0][1]:
+                sides[config.detail].append(config.values)
+            one, *others = sides.values()
+            return "Either side may be right. About one side: " + in_common(
+                one, [each for side in others for each in side]
+            )
+        everything = [config for launch, _ in self.launches for config in launch.configs]
+        bad = {repr(config.values) for config in everything if config.cause.is_a_finding or config.cause is self.cause}
+        sound = _distinct(each for each in everything if each.cause is Cause.PASSED and repr(each.values) not in bad)
+        if not sound and any(launch.sound for launch, _ in self.launches):
+            return "Some configs are sound on one of these launches, but none is on all."
+        if not sound and not self.cause.is_a_finding:
+            return ""
+        return in_common([config.values for config in self.configs], [config.values for config in sound])
+
+
+class Summary:
+    """A summary is the result of a whole audit."""
+
+    def __init__(self, reports: Sequence[LaunchReport], accepted_for: Callable[[str, str], list[Acceptance]]) -> None:
+        """Group the reports. `accepted_for` is given a kernel's module and name."""
+        self.reports = reports
+        self.audited = [report for report in reports if not report.not_audited and not report.is_compile_only]
+        self.not_audited = [report for report in reports if report.not_audited]
+        self.groups: list[Group] = []
+        by_kernel = defaultdict(list)
+        for report in reports:
+            if not report.not_audited:
+                by_kernel[report.module, report.kernel, report.gpu].append(report)
+        for (module, kernel, _), launches in by_kernel.items():
+            self.groups += _groups_of(launches, accepted_for(module, kernel))
+        self.groups.sort(key=lambda group: (not group.cause.is_a_finding, group.is_accepted))
+
+    @property
+    def findings(self) -> list[Group]:
+        """Return the groups that are findings, the accepted ones among them."""
+        return [group for group in self.groups if group.cause.is_a_finding]
+
+    @property
+    def fails(self) -> bool:
+        return any(group.fails for group in self.groups)
+
+    @property
+    def nothing_fits(self) -> list[LaunchReport]:
+        """Return the launches whose every config is too large for its GPU, or is refused."""
+        refusals = (Cause.TOO_LARGE, Cause.REFUSED)
+        return [each for each in self.reports if each.configs and all(one.cause in refusals for one in each.configs)]
+
+    @property
+    def partly_checked(self) -> list[tuple[LaunchReport, str]]:
+        """Return the launches on which a config has passed without one of the checks, each with the first reason."""
+        reasons = [(each, next((one.detail for one in each.sound if one.detail), "")) for each in self.audited]
+        return [(launch, reason) for launch, reason in reasons if reason]
+
+    @property
+    def counts(self) -> dict[str, Any]:
+        """Return the totals. A pair is one config on one launch, and counts only if this audit has launched it."""
+        fresh = [report for report in self.audited if not report.remembered]
+        return {
+            "kernels": len({(report.module, report.kernel) for report in self.audited}),
+            "launches": len(self.audited),
+            "remembered": len(self.audited) - len(fresh),
+            "not_audited": len(self.not_audited),
+            "pairs": sum(config.cause.was_launched for report in fresh for config in report.configs),
+            "seconds": _covered_seconds(fresh),
+            "findings": sum(group.fails for group in self.groups),
+            "accepted": sum(group.is_accepted for group in self.groups),
+        }
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the object that `--json` prints."""
+        return {
+            "kind": KIND,
+            "format": FORMAT,
+            "counts": self.counts,
+            "findings": [_group_as_json(group) for group in self.findings],
+            "nothing_fits": [report.id for report in self.nothing_fits],
+            "launches": msgspec.to_builtins(self.reports),
+        }
+
+
+def _groups_of(launches: list[LaunchReport], accepted: list[Acceptance]) -> list[Group]:
+    found: defaultdict[tuple[Cause, bool], defaultdict[int, list[ConfigReport]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    for index, launch in enumerate(launches):
+        for config in launch.configs:
+            if config.cause is not Cause.PASSED:
+                is_accepted = any(acceptance.covers(config) for acceptance in accepted)
+                found[config.cause, is_accepted][index].append(config)
+    return [
+        Group(cause, is_accepted, [(launches[index], configs) for index, configs in by_launch.items()], len(launches))
+        for (cause, is_accepted), by_launch in found.items()
+    ]
+
+
+def _group_as_json(group: Group) -> dict[str, Any]:
+    return {
+        "kernel": group.first.kernel,
+        "module": group.first.module,
+        "gpu": group.first.gpu,
+        "cause": group.cause.value,
+        "accepted": group.is_accepted,
+        "configs": [config.values for config in group.configs],
+        "in_common": group.in_common,
+        "launches": [launch.id for launch, _ in group.launches],
+        "tests": list(dict.fromkeys(launch.caller.test for launch, _ in group.launches if launch.caller.test)),
+    }
+
+
+def _distinct(configs: Iterable[ConfigReport]) -> list[ConfigReport]:
+    by_values: dict[str, ConfigReport] = {}
+    for config in configs:
+        by_values.setdefault(repr(config.values), config)
+    return list(by_values.values())
+
+
+def _covered_seconds(reports: Iterable[LaunchReport]) -> float:
+    """Return for how long at least one of these audits was under way."""
+    seconds = 0.0
+    covered_until = 0.0
+    for report in sorted(reports, key=lambda report: report.began):
+        seconds += max(0, report.ended - max(report.began, covered_until))
+        covered_until = max(covered_until, report.ended)
+    return seconds

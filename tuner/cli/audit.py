@@ -1,0 +1,162 @@
+"""The command `tunepool audit` checks every config on every distinct launch of a program or a recording."""
+
+import json
+import os
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tunepool.cli.chosen import home_store
+from tunepool.cli.output import USAGE_ERROR, exit_on_setup_error, exit_on_store_error, fail, printable, warn
+from tunepool.cli.run import SettingsOption, exit_like_the_command, job_environment, run_to_its_end, settings_variables
+from tunepool.cli.tune import pool_for_a_recording
+from tunepool.protocol.errors import BadState, BadValue
+from tunepool.recordings.folder import Recording
+from tunepool.runtime.host import env
+from tunepool.store.store import is_part_of_a_store
+
+if TYPE_CHECKING:  # every command loads this file
+    from tunepool.audit.accepted import Acceptance
+    from tunepool.audit.findings import LaunchReport
+    from tunepool.audit.folder import Plan
+    from tunepool.audit.summary import Summary
+
+_FINDINGS = 1
+_INCOMPLETE = 3
+
+
+@exit_on_setup_error()
+@exit_on_store_error()
+def audit(
+    command: Annotated[list[str], typer.Argument(metavar="DIR | -- COMMAND...", show_default=False)],
+    max_launches: Annotated[
+        int | None, typer.Option(metavar="N", min=1, help="Audit only the first N distinct launches of each kernel.")
+    ] = None,
+    compile_for: Annotated[
+        str | None,
+        typer.Option(metavar="LIST", help="Also compile every config for these GPUs, such as sm_80,sm_100."),
+    ] = None,
+    settings_file: SettingsOption = None,
+    force: Annotated[bool, typer.Option("--force", help="Also audit the launches that have passed before.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the result as JSON. The command's own output then goes to stderr.")
+    ] = False,
+    junit: Annotated[
+        Path | None, typer.Option(metavar="FILE", dir_okay=False, help="Also write the result as JUnit XML.")
+    ] = None,
+    repros: Annotated[
+        Path | None, typer.Option(metavar="DIR", file_okay=False, help="Write a reproducer for each finding here.")
+    ] = None,
+    devices: Annotated[
+        str | None, typer.Option(metavar="LIST", help='Use these devices: "all", or names such as cuda:0,cuda:1.')
+    ] = None,
+    gpu: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="Audit a recording on this GPU model, if the pool has several.")
+    ] = None,
+) -> None:
+    """Run and check every config on every distinct launch of a command, or of the recording in DIR.
+
+    The exit status is 1 if there is a finding, 3 if the audit itself has failed, and the command's own if that failed.
+    """
+    from tunepool.audit.folder import Plan
+    from tunepool.audit.summary import Summary
+    from tunepool.runtime.triton.targets import targets_named
+
+    try:
+        plan = Plan(max_launches, () if compile_for is None else targets_named(compile_for))
+        if env.disabled():
+            raise BadValue("TUNEPOOL_DISABLE is set, so no launch would be audited")
+        for path in filter(None, [junit, repros]):
+            _check_destination(path)
+    except BadValue as error:
+        fail(str(error), USAGE_ERROR)
+    os.environ.update(settings_variables(settings_file))
+    os.environ.update(env.for_an_audit(force, devices))
+    env.allow_searches()
+    with home_store().opened("write", create=True):
+        pass  # a store that cannot be used is refused before any work is done
+
+    returncode = 0
+    folder = Path(command[0]).expanduser()
+    if len(command) == 1 and folder.is_dir():
+        reports = _audit_recording(Recording(folder.absolute()), plan, devices, gpu)
+    elif gpu is not None:
+        fail("--gpu is for a recording: a command is audited on the GPU model that it uses", USAGE_ERROR)
+    else:
+        reports, returncode = _audit_command(command, plan, prints_to_stderr=as_json)
+
+    summary = Summary(reports, _accepted_for)
+    _show(summary, as_json)
+    is_complete = _write_files(summary, junit, repros) and not any(report.has_failed for report in reports)
+    if returncode:
+        exit_like_the_command(returncode)
+    if summary.fails:
+        raise typer.Exit(_FINDINGS)
+    if not is_complete:
+        fail("the audit is incomplete, for the reasons above", _INCOMPLETE)
+
+
+def _check_destination(path: Path) -> None:
+    """Raise now if a file or folder could not be written once the audit is over."""
+    if is_part_of_a_store(path):
+        raise BadValue(f"cannot write {path}: it is part of a store")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadValue(f"cannot write {path}: {error.strerror}") from error
+
+
+def _audit_command(command: list[str], plan: "Plan", prints_to_stderr: bool) -> tuple[list["LaunchReport"], int]:
+    """Run the command, and return the reports of its launches and its return code."""
+    from tunepool.audit.folder import AuditFolder
+
+    with tempfile.TemporaryDirectory(prefix="tunepool-audit-") as path:
+        folder = AuditFolder(Path(path))
+        folder.create(plan)
+        environment = job_environment() | {env.AUDIT_FOLDER: path}
+        returncode = run_to_its_end(command, environment, stdout=sys.stderr.fileno() if prints_to_stderr else None)
+        return folder.reports(), returncode
+
+
+def _audit_recording(recording: Recording, plan: "Plan", devices: str | None, gpu: str | None) -> list["LaunchReport"]:
+    try:
+        by_file = recording.launches()
+        if not by_file:
+            return []
+        with pool_for_a_recording(recording, by_file, devices) as pool:
+            from tunepool.api.audited_recording import audit_recording
+
+            return audit_recording(recording, list(by_file.values()), plan, pool, gpu)
+    except (BadState, BadValue, OSError) as error:  # the status 1 would read as a finding
+        fail(str(error), _INCOMPLETE)
+
+
+def _accepted_for(module: str, kernel: str) -> list["Acceptance"]:
+    from tunepool.api.settings import tables
+
+    return [entry for table in tables() if table.matches(module, kernel) for entry in table.overrides.acceptances()]
+
+
+def _show(summary: "Summary", as_json: bool) -> None:
+    from tunepool.audit.text import summary_lines
+
+    for line in summary_lines(summary):
+        typer.echo(printable(line), err=as_json)
+    if as_json:
+        typer.echo(json.dumps(summary.as_json(), indent=2))
+
+
+def _write_files(summary: "Summary", junit: Path | None, repros: Path | None) -> bool:
+    """Write the JUnit file and the reproducers, and return whether all of them are written."""
+    from tunepool.audit.junit import junit_of
+
+    if junit is not None:
+        try:
+            junit.write_bytes(junit_of(summary, printable))
+        except OSError as error:
+            warn(f"cannot write {junit}: {error.strerror}")
+            return False
+    return True

@@ -1,0 +1,116 @@
+"""An audit is a search that checks every job and times none. Its result has any job that passed as its winner."""
+
+from collections.abc import Collection
+
+from msgspec import structs
+
+from tunepool.coordinator.blame import WorkerFailure
+from tunepool.coordinator.guard_pages import GuardPageCheck
+from tunepool.coordinator.race import Batch
+from tunepool.coordinator.search import ActiveSearch, ActiveTrial
+from tunepool.coordinator.vote import OutputGroups
+from tunepool.protocol.types import GuardPages, Outcome, SamplingPlan, Status, TimingMode
+
+_AT_ONCE = SamplingPlan(samples=0, at_least=1, seconds=0, guard_pages=GuardPages(at_once=True))
+_JOBS_AT_ONCE = 64
+
+
+class _GuardPagesForAll(GuardPageCheck):
+    """This check launches every job against guard pages, and takes no fault for the kernel's own.
+
+    Many jobs share one launch plan with all edges guarded. Only if that fails are they tried edge by edge.
+    """
+
+    def __init__(self) -> None:
+        super().__init__(TimingMode.AUDIT)
+
+    def rounds_for(self, jobs: Collection[int]) -> list[Batch]:
+        """Return the batches for those of these jobs that have not been tried."""
+        untried = [job for job in jobs if job not in self._passed and job not in self._faults]
+        return [
+            Batch(tuple(untried[first : first + _JOBS_AT_ONCE]), _AT_ONCE)
+            for first in range(0, len(untried), _JOBS_AT_ONCE)
+        ]
+
+    def on_passed(self, batch: Batch, untested: dict[str, str]) -> list[Batch]:
+        if batch.sampling != _AT_ONCE:
+            return super().on_passed(batch, untested)
+        if untested:
+            return [self._first_batch(job) for job in batch.jobs]
+        self._passed |= {job: {} for job in batch.jobs}
+        return []
+
+    def on_worker_failure(self, batch: Batch, failure: WorkerFailure) -> list[Batch]:
+        if batch.sampling != _AT_ONCE:
+            return super().on_worker_failure(batch, failure)
+        return [self._first_batch(job) for job in batch.jobs]
+
+    def faults(self) -> dict[int, Outcome]:
+        """Return the jobs that are out of bounds, and those that crash on moved memory where another job does not."""
+        return {job: fault.outcome for job, fault in self._faults.items() if fault.is_out_of_bounds or self._passed}
+
+    def gap(self, job: int) -> str:
+        """Return why the guard pages may have missed an access of a job that they have not rejected, or ""."""
+        causes = [self._faults[job].cause] if job in self._faults else list(self._passed.get(job, {}).values())
+        return f"it could not be launched against guard pages: {causes[0].splitlines()[0]}" if causes else ""
+
+
+class ActiveAudit(ActiveSearch):
+    """An ActiveAudit gives every job repeated checks and guard pages, and rejects all that fail them."""
+
+    _guard_pages: _GuardPagesForAll
+
+    def _new_guard_page_check(self) -> GuardPageCheck:
+        return _GuardPagesForAll()
+
+    def _next_step(self, candidates: dict[int, ActiveTrial], results: OutputGroups) -> list[Batch] | int:
+        cross_check = self._next_cross_check(results)
+        if cross_check is not None:
+            return [cross_check]
+        # A job that is outvoted is tried too, since a stray access would explain its result.
+        return self._guard_pages.rounds_for(results) or min(candidates)
+
+    def _settle(self, candidates: dict[int, ActiveTrial], results: OutputGroups, winner: int | None) -> int | None:
+        wrong = self._vote.faults_in_an_audit(results)
+        faulted = self._guard_pages.faults()
+        sound = {index: checks for index, checks in results.items() if index not in wrong}
+        for index, checks in results.items():
+            if index in faulted:
+                detail = "\n".join(filter(None, [faulted[index].detail, wrong.get(index)]))
+                outcome = structs.replace(faulted[index], detail=detail)
+            elif index in wrong:
+                outcome = Outcome(Status.WRONG_RESULT, wrong[index], output_checks=checks)
+            else:
+                gap = self._guard_pages.gap(index) or self._gap_in_the_vote(sound, index)
+                outcome = Outcome(Status.OK, gap, output_checks=checks)
+            self._set_outcome(index, outcome)
+        return next((index for index in sound if index not in faulted), None)
+
+    def _gap_in_the_vote(self, sound: OutputGroups, index: int) -> str:
+        """Return why a wrong result could have passed. That a kernel has no second config goes without saying."""
+        checking = self.request.checking
+        has_no_second_config = len(self._trials) == 1 and not (checking is not None and checking.by_reference)
+        return "" if has_no_second_config else self._vote.unverified_reason(sound, index)
+
+
+class CompileOnlySearch(ActiveSearch):
+    """A CompileOnlySearch passes each job as soon as it is compiled. Its binaries are for a GPU that the pool lacks."""
+
+    @property
+    def wants_a_device(self) -> bool:
+        return False
+
+    def _submit(self, batch: Batch) -> None:
+        super()._submit(batch)
+        while self.ready:
+            compiled = self.ready.popleft()
+            self.open_batches.remove(compiled)
+            self._set_outcome(compiled.jobs[0], Outcome(Status.OK))
+
+    def _next_step(self, candidates: dict[int, ActiveTrial], results: OutputGroups) -> list[Batch] | int:
+        return min(candidates)
+
+
+def kind_of_search(timing: TimingMode) -> type[ActiveSearch]:
+    """Return the class that carries out a search in this mode."""
+    return {TimingMode.AUDIT: ActiveAudit, TimingMode.COMPILE_ONLY: CompileOnlySearch}.get(timing, ActiveSearch)
