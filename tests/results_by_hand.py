@@ -1,6 +1,7 @@
 """These functions build results with chosen times, for the tests of the exports."""
 
 import statistics
+from dataclasses import replace
 
 from tunepool import Result, Trial
 from tunepool.protocol.types import Activity, ActivityKind, Status
@@ -11,6 +12,10 @@ DEFAULTS = {"name": "matmul", "gpu": "NVIDIA H100 80GB HBM3", "timer": "graph"}
 
 def timed(config, *samples):
     return Trial(config, Status.OK, statistics.median(samples), tuple(map(float, samples)))
+
+
+def needing(trial, registers, spills, shared_memory, occupancy):
+    return replace(trial, registers=registers, spills=spills, shared_memory=shared_memory, occupancy=occupancy)
 
 
 def failed(config, detail, status=Status.CRASHED):
@@ -30,6 +35,17 @@ def failed_case(error, *trials):
 def activity(kind, place, worker, began, ended, subject="", failure=""):
     """Return an activity whose times are in seconds after START."""
     return Activity(ActivityKind(kind), place, worker, START + began, START + ended, subject, failure)
+
+
+def triton_result():
+    """Return a result whose trials have resources. Its baseline spills, and its last config is too large."""
+    return result(
+        needing(timed({"BLOCK": 128}, 10), 128, 0, 65536, 0.25),
+        needing(timed({"BLOCK": 32}, 20), 32, 0, 8192, 1.0),
+        needing(timed({"BLOCK": 256}, 40), 255, 100, 131072, 0.0625),
+        needing(failed({"BLOCK": 512}, "too large", Status.TOO_LARGE), None, None, 262144, None),
+        baseline=2,
+    )
 
 
 def small_sweep():

@@ -10,7 +10,15 @@ import triton
 from support import tunepool_command
 from tunepool.protocol.types import Outcome, Problem, Status, digest
 from tunepool.runtime.host import env
-from tunepool.store.records import AutotunerDescription, Description, Record, SaveRecord, SaveWinner, TritonCacheEntry
+from tunepool.store.records import (
+    AUDIT,
+    AutotunerDescription,
+    Description,
+    Record,
+    SaveRecord,
+    SaveWinner,
+    TritonCacheEntry,
+)
 from tunepool.store.store import Store
 from tunepool.store.winners import FOLDER, RESULT, Winners
 
@@ -68,6 +76,16 @@ def add_result(home, size, *winners, failed=(), status=Status.WRONG_RESULT, **fi
     if winners:
         os.utime(home / FOLDER / identity, (time.time(), time.time()))  # the file system's own clock is coarse
     return identity
+
+
+def add_audit(home, launch, outcomes, *, name="scale", model=H100, origin=AUDIT):
+    """Store the audit of one launch, which has these outcomes by BLOCK, and return its id."""
+    problem = Problem(digest(name, launch, model), name, launch, model, f"{origin}/build", env.own_versions().triton)
+    records = [Record(digest(repr(block)), "", f"BLOCK: {block}", outcome) for block, outcome in outcomes.items()]
+    with Store(home, pytest.fail).opened("write", create=True) as database:
+        database.apply([SaveRecord(problem, record) for record in records])
+        database.describe(problem, Description(launch, {digest(repr(block)): config(block) for block in outcomes}))
+    return problem.id
 
 
 def export(home, target, form, *arguments, status=0):

@@ -16,7 +16,7 @@ import pytest
 import torch
 import triton
 
-from results_by_hand import START, failed, failed_case, result, small_sweep, timed
+from results_by_hand import START, failed, failed_case, needing, result, small_sweep, timed, triton_result
 from support import contents
 from tunepool import export
 from tunepool.reports import sglang
@@ -116,6 +116,27 @@ def test_csv_has_a_row_for_each_trial_and_failed_case(tmp_path):
     assert table[6] == ['[32, "causal"]', "crashed", "", "False", "False", "256"]
     assert table[8] == ["größer", "case_failed", "", "False", "False", ""]
     assert rows(path)[8]["detail"] == "the arguments did not fit\nsecond line"
+
+
+def test_json_and_csv_have_the_resources_that_are_known(tmp_path):
+    names = ["registers", "spills", "shared_memory", "occupancy"]
+    (case,) = strict_json(export.to_json(triton_result(), tmp_path / "one.json"))["cases"]
+    assert [case["trials"][2][name] for name in names] == [255, 100, 131072, 0.0625]
+    assert case["trials"][0]["spills"] == 0
+    assert case["trials"][3].keys() & names == {"shared_memory"}
+    table = rows(export.to_csv(triton_result(), tmp_path / "one.csv"))
+    assert list(table[0])[-4:] == names
+    assert [[row[name] for name in names] for row in table[2:]] == [
+        ["255", "100", "131072", "0.0625"],
+        ["", "", "262144", ""],
+    ]
+
+
+def test_a_parameter_named_occupancy_is_renamed_only_beside_the_resources(tmp_path):
+    trial = timed({"occupancy": 2}, 1)
+    assert rows(export.to_csv(result(trial), tmp_path / "one.csv"))[0]["occupancy"] == "2"
+    (row,) = rows(export.to_csv(result(needing(trial, 32, 0, 0, 0.5)), tmp_path / "one.csv"))
+    assert (row["config.occupancy"], row["occupancy"]) == ("2", "0.5")
 
 
 def test_parameters_do_not_take_the_place_of_fixed_columns(tmp_path):

@@ -11,11 +11,16 @@ from pathlib import Path
 from xml.etree.ElementTree import TreeBuilder
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from results_by_hand import activity, failed, failed_case, result, small_sweep, timed
+from results_by_hand import activity, failed, failed_case, needing, result, small_sweep, timed, triton_result
+from stores_by_hand import add_audit
 from support import contents, run_script, tunepool_command
 from tunepool import export
-from tunepool.protocol.types import Outcome, Problem, Status, digest
+from tunepool.protocol.types import Outcome, Problem, Resources, Status, digest
+from tunepool.reports.cases import cases_of
+from tunepool.reports.resource_plot import resource_plot
 from tunepool.store.records import AutotunerDescription, Description, LaunchScope, Record, SaveRecord, SaveWinner
 from tunepool.store.store import Store
 from tunepool.store.winners import Winners
@@ -115,6 +120,73 @@ def test_failures_are_grouped_across_cases(page):
     assert too_large.startswith("1 too_large needs 300000 bytes")
 
 
+def percent_of(element, attribute):
+    return float(element.get(attribute).removesuffix("%"))
+
+
+def test_each_config_is_plotted_at_its_time_and_resources_and_those_that_spill_are_marked(page_of):
+    page = page_of(triton_result())
+    points = {point.get("class"): point for point in page.find("resources", ".//g")}
+    assert list(points) == ["point", "point spills baseline", "point winner"]
+    title = "baseline: 40.00 µs BLOCK=256 255 registers, 100 spills, 128 KiB shared, 6.25% occupancy"
+    assert text_of(points["point spills baseline"]) == title
+
+    # Each of the winner's values is also a tick of its axis.
+    labels = page.find("resources", ".//svg/text[@dy='16']")
+    for circle, value in zip(points["point winner"].findall("circle"), ["128", "0", "64", "25%"], strict=True):
+        assert [label.text for label in labels if label.get("x") == circle.get("cx")] == [value]
+    times = {label.text: percent_of(label, "y") for label in page.find("resources", ".//svg/text[@dy='4']")}
+    heights = [percent_of(point.find("circle"), "cy") for point in points.values()]
+    assert heights == [times["20"], times["40"], times["10"]]
+    assert times["40"] < times["20"] < times["10"]
+
+    assert "The winner has 128 registers, no spills, 64 KiB shared, 25% occupancy." in page.text("resources")
+    assert "1 of 3 configs spills, at best 4.00x the winner's time." in page.text("resources")
+
+
+def test_the_ranking_has_each_configs_resources(page_of):
+    page = page_of(triton_result())
+    assert [row[-4:] for row in page.rows("cases", "table[@class='ranking']")] == [
+        ["Registers", "Spills", "Shared, KiB", "Occupancy"],
+        ["128", "0", "64", "25%"],
+        ["32", "0", "8", "100%"],
+        ["255", "100", "128", "6.25%"],
+    ]
+    assert [tag.text for tag in page.find("cases", ".//span[@class='tag bad']")] == ["100"]
+
+
+def test_results_without_resources_have_no_plot(page):
+    assert not page.find("resources")
+
+
+def test_a_json_export_makes_the_same_plot(tmp_path):
+    tunepool_command(tmp_path, "report", export.to_json(triton_result(), tmp_path / "one.json"))
+    assert (tmp_path / "one.html").read_bytes() == export.to_html(triton_result(), tmp_path / "direct").read_bytes()
+
+
+def test_a_plot_of_too_many_configs_keeps_their_range_the_winner_and_the_baseline():
+    trials = [needing(timed(n, 10 + n), 32, 0, 0, 1) for n in (7, *range(1000))]
+    plot = resource_plot(*cases_of(result(*trials, baseline=4)), max_points=4)
+    assert [point.trial.time_us for point in plot.points] == [1009, 675, 342, 10, 13, 17]
+    assert plot.timed == 1001
+    assert "Spills per thread" not in [panel.title for panel in plot.panels]
+
+
+COUNTS = st.none() | st.integers(0, 300) | st.integers(0, 2**62)
+
+
+@settings(derandomize=True, max_examples=100, deadline=None, database=None)
+@given(st.lists(st.tuples(st.floats(0, 1e18), COUNTS, COUNTS, COUNTS, st.floats(0, 1)), min_size=1, max_size=4))
+def test_every_point_lies_within_a_panel_and_the_axis_of_time_has_a_few_ticks(values):
+    trials = [needing(timed(index, time_us), *resources) for index, (time_us, *resources) in enumerate(values)]
+    plot = resource_plot(*cases_of(result(*trials)), max_points=10)
+    assert len(plot.points) == len(trials)
+    for point in plot.points:
+        assert 0 <= point.y <= 100
+        assert all(any(panel.left < x < panel.left + panel.width for panel in plot.panels) for x in point.xs)
+    assert 2 <= len(plot.time_ticks) <= 7
+
+
 def test_a_device_keeps_its_lane_through_a_restart(page):
     names = [name.get("title") for name in page.find("timeline", "div/span[@title]")]
     lanes = page.find("timeline", "div/svg")
@@ -136,14 +208,14 @@ def test_a_device_keeps_its_lane_through_a_restart(page):
 @pytest.mark.parametrize(
     ("others", "sections"),
     [
-        ({}, ["winners", "timeline", "effects", "cases", "failures"]),
+        ({}, ["winners", "timeline", "resources", "effects", "cases", "failures"]),
         ({3: result(timed(1, 1))}, ["kernels", "timeline", "kernel-1"]),
     ],
 )
 def test_users_text_is_escaped_and_the_page_loads_nothing_else(page_of, tmp_path, others, sections):
     text = "\"'></title></svg><script>{{7*7}}&lt;\udc80\u202e"
     timeline = activity("trial", text, text, 0, 1, text, text), activity("compile", text, f"{text}2", 0, 1, text)
-    trials = timed({text: text}, 1), timed({text: [text]}, 2), failed({text: text}, text)
+    trials = needing(timed({text: text}, 1), 32, 0, 0, 1), timed({text: [text]}, 2), failed({text: text}, text)
     case = result(*trials, name=text, gpu=text, timer=text, verified=text, timeline=timeline)
     page = page_of({text: case, 2: replace(failed_case(text), name=text, gpu=text)} | others)
     for section in sections:
@@ -216,6 +288,8 @@ def test_format_1_is_read_without_torch(tmp_path):
         ('"best":0', '"best":4', "best is trial 4, but there are 4 trials"),
         ('"time_us":25.0', '"time_us":NaN', "damaged at .cases[0].trials[1].time_us: Expected a finite number"),
         ('"time_us":25.0', '"time_us":"25"', "damaged at .cases[0].trials[1].time_us: Expected `float | null`, got"),
+        ('"time_us":25.0', '"time_us":25.0,"occupancy":25', "damaged at .cases[0].trials[1].occupancy"),
+        ('"time_us":25.0', '"time_us":25.0,"spills":-1', "damaged at .cases[0].trials[1].spills"),
         ('"gain":2.5', '"gain":Infinity', "damaged at .cases[0].gain: Expected a finite number"),
         ("[9.9]", r'["\udc80"]', "damaged at .cases[0].trials[2].samples_us[0]: Expected `float`, got `str`"),
         ('"too_large"', r'"\udc80"', "damaged at .cases[1].trials[3].status: Invalid enum value"),
@@ -400,6 +474,29 @@ def test_a_trial_without_parameters_is_ranked_but_has_no_part_in_the_effects(tmp
     page = report_of()
     assert page.rows("cases", "table[@class='ranking']")[3][-2:] == ["", "BLOCK: 16"]
     assert [row[0] for row in page.rows("cases", "table[@class='levels']")] == ["value", "32", "64"]
+
+
+def test_stored_resources_are_plotted_beside_trials_that_have_none(tmp_path, report_of):
+    problem = store_result(tmp_path, "scan", {"T": 8}, {32: 1, 64: 2})
+    outcome = Outcome(Status.OK, samples=(2.0,), resources=Resources(255, 12, 2048, 0.125))
+    Store(tmp_path, pytest.fail).apply([SaveRecord(problem, Record("64", "", "BLOCK: 64", outcome))])
+    page = report_of()
+    (point,) = page.find("resources", ".//g[@class='point spills']")
+    assert text_of(point) == "2.00 µs BLOCK=64 255 registers, 12 spills, 2 KiB shared, 12.5% occupancy"
+    assert page.rows("cases", "table[@class='ranking']")[1][-5:] == ["32", "", "", "", ""]
+
+
+def test_audits_have_a_part_of_their_own_that_asks_for_no_winner(tmp_path, report_of):
+    outcomes = {32: Outcome(Status.OK), 64: Outcome(Status.WRONG_RESULT, "differs"), 128: Outcome(Status.CRASHED)}
+    audit = add_audit(tmp_path, "size=<1000>", outcomes, name="scan", model="H100")
+    page = report_of()
+    assert page.rows("audits")[1:] == [["size=<1000>", "1", "1 crashed 1 wrong_result", audit[:8]]]
+    assert "differs" in page.text("failures")
+
+    store_result(tmp_path, "scan", {"T": 8}, {32: 1, 64: 2})
+    page = report_of()
+    assert page.rows("kernels")[1:] == [["scan", "1", "0", "1.00", "2", "0"], ["scan audit", "1", "", "", "3", "2"]]
+    assert "winner" not in page.text("kernel-2") + text_of(page.root.find(".//header"))
 
 
 def test_a_damaged_winners_folder_is_named_and_the_page_is_still_written(tmp_path):

@@ -25,17 +25,27 @@ from tunepool.cli.output import (
     warn,
 )
 from tunepool.pool.pool import also_in_daemon
+from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import Problem
+from tunepool.recordings import kept
 from tunepool.runtime.host import env
 from tunepool.store import archive, overview
 from tunepool.store.clearing import forget_problems, forget_trial
-from tunepool.store.records import Description, StoredResults
+from tunepool.store.records import AUDIT, Description, StoredResults
+from tunepool.store.store import INPUTS_FOLDER
 
 results = typer.Typer(no_args_is_help=True, help="List, show, clear, export or import the results in TUNEPOOL_HOME.")
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the output as JSON.")]
 _PRINTED_ID_LENGTH = 8
 _SECONDS_PER_DAY = 86_400
+# `show` has a column with this heading and format for each resource that one of a result's trials has.
+_RESOURCE_COLUMNS = {
+    "registers": ("registers", "d"),
+    "spills": ("spills", ",d"),
+    "shared_memory": ("shared", ",d"),
+    "occupancy": ("occupancy", ".1%"),
+}
 
 
 @results.command("list")
@@ -54,7 +64,8 @@ def list_results(chosen: ChosenArgument = None, as_json: JsonOption = False) -> 
 
 def _summary_row(summary: dict[str, Any]) -> list[object]:
     last_used = datetime.fromisoformat(summary["last_used"]).astimezone()
-    best = summary["best"] or {"time_us": None, "config": "none"}
+    no_winner = f"audit, {summary['passed']} passed" if summary["origin"] == AUDIT else "none"
+    best = summary["best"] or {"time_us": None, "config": no_winner}
     return [
         summary["id"][:_PRINTED_ID_LENGTH],
         summary["name"],
@@ -72,7 +83,7 @@ def _summary_row(summary: dict[str, Any]) -> list[object]:
 @results.command()
 @exit_on_store_error()
 def show(chosen: ChosenArgument = None, as_json: JsonOption = False) -> None:
-    """Print every trial of each result, with the reason for each one that failed."""
+    """Print every trial of each result, with its time and resources, or the reason why it failed."""
     found = [overview.details(env.home(), *result, on_error=warn) for result in _described(chosen)]
     if as_json:
         _print_json(found)
@@ -98,11 +109,19 @@ def _print_details(details: dict[str, Any]) -> None:
             if fact:
                 typer.echo(printable(f"  {name}: {fact}"))
     trials = details["trials"]
-    rows = [
-        [trial["id"][:_PRINTED_ID_LENGTH], trial["status"], _format_time(trial["time_us"]), trial["config"]]
-        for trial in trials
-    ]
-    print_table(["trial", "status", "us", "config"], rows, notes=[trial["detail"] for trial in trials])
+    columns = {
+        "trial": [trial["id"][:_PRINTED_ID_LENGTH] for trial in trials],
+        "status": [trial["status"] for trial in trials],
+    }
+    if details["origin"] == AUDIT:
+        typer.echo(f"  audit: {details['passed']} passed, {details['failed']} failed")
+    else:
+        columns["us"] = [_format_time(trial["time_us"]) for trial in trials]
+    for name, (heading, form) in _RESOURCE_COLUMNS.items():
+        if any(trial[name] is not None for trial in trials):
+            columns[heading] = ["" if trial[name] is None else format(trial[name], form) for trial in trials]
+    columns["config"] = [trial["config"] for trial in trials]
+    print_table(list(columns), list(zip(*columns.values(), strict=True)), notes=[trial["detail"] for trial in trials])
     typer.echo()
 
 
@@ -140,9 +159,9 @@ def clear(
 
 
 def _clear_results(chosen: list[str] | None, older_than: float | None, as_json: bool) -> None:
-    # Problems without trials are cleared too, but they are not counted, since `list` does not show them.
-    listed = set(find_problems(chosen))
-    problems = find_problems(chosen, with_empty=not chosen)
+    # Problems that `list` does not show, such as passed audits, are cleared too. They do not count as results.
+    listed = set(find_problems(None))
+    problems = find_problems(chosen, with_empty=True)
     if older_than is not None:
         if math.isnan(older_than):
             fail("--older-than must be a number of days", USAGE_ERROR)
@@ -152,8 +171,20 @@ def _clear_results(chosen: list[str] | None, older_than: float | None, as_json: 
         ]
     # A result that is old in this store may be in daily use by the daemon's other clients.
     with also_in_daemon(problems if older_than is None else []):
+        # The inputs go first, since once a result is forgotten no command could name them again.
+        _forget_inputs(problems)
         forget_problems(home_store(), (problem.id for problem in problems))
     _print_done("cleared", [problem for problem in problems if problem in listed], as_json)
+    audits = sum(overview.is_audit(problem) for problem in problems if problem not in listed)
+    if audits and not as_json:
+        typer.echo(f"Forgot {audits} audit{'' if audits == 1 else 's'} that had found nothing.")
+
+
+def _forget_inputs(problems: Sequence[Problem]) -> None:
+    try:
+        kept.forget(env.home(), (problem.id for problem in problems))
+    except (OSError, BadValue) as error:
+        fail(printable(f"cannot delete the inputs in {env.home() / INPUTS_FOLDER}, so no result is cleared: {error}"))
 
 
 def _clear_trial(chosen: list[str] | None, id_prefix: str, as_json: bool) -> None:

@@ -15,7 +15,7 @@ from tunepool.reports.cases import ExportedCase, ExportedTrial, LabelledTrial, p
 from tunepool.results import Trial, failures_by_cause
 from tunepool.strategies.space import is_number
 
-_MIN_TIME_US = 1e-3  # A clock may read zero, and times are divided by each other.
+MIN_TIME_US = 1e-3  # A clock may read zero, and times are divided by each other.
 _MAX_CURVE_STEPS = 200
 _MAX_SLOWDOWN_ON_SCALE = 4
 _MAX_VALUES = 16  # shown for one parameter
@@ -38,7 +38,7 @@ class LogScale:
 
 
 def _ratio(time_us: float, other_us: float) -> float:
-    return max(time_us, _MIN_TIME_US) / max(other_us, _MIN_TIME_US)
+    return max(time_us, MIN_TIME_US) / max(other_us, MIN_TIME_US)
 
 
 class Spread(NamedTuple):

@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from tunepool.protocol.types import Activity, ActivityKind, Status
+from tunepool.protocol.types import Activity, ActivityKind, Resources, Status
 from tunepool.results import Result, Trial
 from tunepool.strategies.space import is_same, parameters_of
 from tunepool.tables.loader import plain
@@ -23,14 +23,17 @@ from tunepool.tables.loader import plain
 Results = Result | Mapping[Any, Result]
 # These bounds also refuse NaN and infinity.
 Time = Annotated[float, Meta(ge=0, le=1e18)]
+Count = Annotated[int, Meta(ge=0, le=2**62)]
+Share = Annotated[float, Meta(ge=0, le=1)]
 Gain = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 
+RESOURCES = Resources.__struct_fields__  # A `Trial` has an attribute for each.
 _MAX_DEPTH = 8  # A list or dict that is nested deeper in a label or a parameter becomes text.
 # This matches control characters other than tabs and line ends, characters that reorder text, and lone surrogates.
 _INVISIBLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-class ExportedTrial(Struct, frozen=True):
+class ExportedTrial(Struct, frozen=True, omit_defaults=True):
     """This is a `Trial` as plain data."""
 
     config: dict[str, Any]  # the parameters by name
@@ -39,6 +42,15 @@ class ExportedTrial(Struct, frozen=True):
     samples_us: list[Time]
     compile_s: Time
     detail: str
+    # A file has each of these only where it is known.
+    registers: Count | None = None
+    spills: Count | None = None
+    shared_memory: Count | None = None
+    occupancy: Share | None = None
+
+    @property
+    def has_resources(self) -> bool:
+        return any(getattr(self, name) is not None for name in RESOURCES)
 
 
 class LabelledTrial(ExportedTrial, frozen=True):
@@ -158,6 +170,7 @@ def _trial_fields(trial: Trial) -> dict[str, Any]:
         "samples_us": [float(sample) for sample in trial.samples if math.isfinite(sample)],
         "compile_s": float(trial.compile_seconds),
         "detail": escape_surrogates(trial.detail),
+        **{name: getattr(trial, name) for name in RESOURCES},
     }
 
 

@@ -20,6 +20,12 @@ class KernelCases:
     cases: Sequence[ExportedCase]
     variant: str = ""  # what tells it from other kernels that have the same name
     shared_key: str = ""  # the part of the key that all of the cases have, and that their labels leave out
+    is_audit: bool = False  # its cases are audited launches, which have no times and no winner
+
+    @property
+    def without_winner(self) -> int:
+        """Return how many of its cases should have a winner and have none."""
+        return 0 if self.is_audit else sum(case.best is None for case in self.cases)
 
     @property
     def gains(self) -> list[float]:

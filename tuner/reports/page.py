@@ -21,6 +21,7 @@ from tunepool.reports.cases import (
 )
 from tunepool.reports.files import AnyPath, write_export
 from tunepool.reports.kernels import KernelCases, by_kernel
+from tunepool.reports.resource_plot import ResourcePlot, resource_plot
 from tunepool.reports.timeline import timeline
 
 # The page shows at most this many of each thing for one kernel, so that it stays small however large the sweep is.
@@ -31,6 +32,8 @@ _MAX_WINNERS = 5000
 _MAX_DETAILED_CASES = 300
 _MAX_RANKED_ROWS = 2000
 _MIN_RANKED_ROWS = 10  # for one case
+_MAX_PLOTTED_CONFIGS = 4000
+_MIN_PLOTTED_CONFIGS = 24  # for one case
 _MAX_LABEL_LENGTH = 240  # Keys are long, and may differ only in their middle.
 
 
@@ -41,6 +44,7 @@ class _Part:
     kernel: KernelCases
     winners: int  # how many of its cases have a row
     rankings: list[Ranking | None]  # for its first cases, which are shown in full
+    plots: list[tuple[ExportedCase, ResourcePlot]]  # for those of them that have resources
     causes: list[Cause]
 
 
@@ -72,10 +76,15 @@ def _parts(kernels: Sequence[KernelCases]) -> list[_Part]:
     detailed = _share(sizes, _MAX_DETAILED_CASES, most=_LIMITS["cases"])
     all_detailed = sum(min(size, detailed) for size in sizes)
     rows = max(_MAX_RANKED_ROWS // all_detailed, _MIN_RANKED_ROWS)
-    return [
-        _Part(kernel, winners, [rank(case, rows) for case in kernel.cases[:detailed]], causes(kernel.cases))
-        for kernel in kernels
-    ]
+    points = max(_MAX_PLOTTED_CONFIGS // all_detailed, _MIN_PLOTTED_CONFIGS)
+    parts = []
+    for kernel in kernels:
+        shown = kernel.cases[:detailed]
+        rankings = [rank(case, rows) for case in shown]
+        plots = [(case, resource_plot(case, points)) for case in shown]
+        drawn = [(case, plot) for case, plot in plots if plot is not None]
+        parts.append(_Part(kernel, winners, rankings, drawn, causes(kernel.cases)))
+    return parts
 
 
 def _share(sizes: Sequence[int], total: int, most: int) -> int:
@@ -102,6 +111,8 @@ def _template() -> jinja2.Template:
         "microseconds": _microseconds,
         "factor": _factor,
         "duration": _duration,
+        "kibibytes": _kibibytes,
+        "percent": _percent,
         "failure_count": _failure_count,
     }
     environment.tests["labelled"] = _is_labelled
@@ -161,6 +172,15 @@ def _duration(seconds: float) -> str:
     if seconds >= 0.1:
         return f"{seconds:.3g} s"
     return f"{seconds * 1000:.3g} ms" if seconds else "0"
+
+
+def _kibibytes(size: int) -> str:
+    kibibytes = size / 1024
+    return f"{kibibytes:,.0f}" if kibibytes >= 100 else f"{kibibytes:.3g}"
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:.3g}%"
 
 
 def _is_labelled(trial: ExportedTrial) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from tunepool.reports.cases import ExportedCase, Results, as_text, cases_of, parameter_names
+from tunepool.reports.cases import RESOURCES, ExportedCase, Results, as_text, cases_of, parameter_names
 from tunepool.reports.files import AnyPath, write_export
 
 # The parameters' columns come between these two groups.
@@ -26,8 +26,11 @@ _NOT_READ_AS_TEXT = re.compile(
 def to_csv(results: Results, path: AnyPath) -> Path:
     """Write a row for each trial and for each failed case, with a column for each parameter. Return the path."""
     cases = cases_of(results)
-    parameter_headings = _parameter_headings(parameter_names(trial for case in cases for trial in case.trials))
-    headings = [*_FIRST_COLUMNS, *parameter_headings.values(), *_LAST_COLUMNS]
+    trials = [trial for case in cases for trial in case.trials]
+    # Other kernels get no such columns, which would rename a parameter such as cuTile's `occupancy`.
+    resources = RESOURCES if any(trial.has_resources for trial in trials) else ()
+    parameter_headings = _parameter_headings(parameter_names(trials), {*_FIRST_COLUMNS, *_LAST_COLUMNS, *resources})
+    headings = [*_FIRST_COLUMNS, *parameter_headings.values(), *_LAST_COLUMNS, *resources]
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(_cell, headings))
@@ -37,10 +40,10 @@ def to_csv(results: Results, path: AnyPath) -> Path:
     return write_export(path, text.getvalue().encode("utf-8-sig"))  # Excel needs the byte order mark to read UTF-8.
 
 
-def _parameter_headings(parameters: list[str]) -> dict[str, str]:
+def _parameter_headings(parameters: list[str], fixed: set[str]) -> dict[str, str]:
     """Return each parameter's heading. That is its name, with "config." before it if a fixed column has that name."""
     headings = {name: name for name in parameters}
-    for name in headings.keys() & {*_FIRST_COLUMNS, *_LAST_COLUMNS}:
+    for name in headings.keys() & fixed:
         heading = f"config.{name}"
         while heading in headings:
             heading = f"config.{heading}"
@@ -56,6 +59,7 @@ def _rows(case: ExportedCase, parameter_headings: dict[str, str]) -> Iterator[di
     for index, trial in enumerate(case.trials):
         yield {
             **shared,
+            **{name: getattr(trial, name) for name in RESOURCES},
             **{parameter_headings[name]: value for name, value in trial.config.items()},
             "status": trial.status.value,
             "time_us": trial.time_us,

@@ -1,6 +1,6 @@
 """This module turns the results in a store into cases for the report. It imports neither torch nor Triton.
 
-The store has no baselines, timelines or compile times, so these cases have none either.
+The store has no baselines or timelines, so these cases have none either. The page shows no compile times.
 """
 
 import hashlib
@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from tunepool.protocol.types import Problem, Status
-from tunepool.reports.cases import ExportedCase, ExportedTrial, LabelledTrial, as_text, natural_order
+from tunepool.reports.cases import RESOURCES, ExportedCase, ExportedTrial, LabelledTrial, as_text, natural_order
 from tunepool.reports.kernels import KernelCases
 from tunepool.store import overview
 from tunepool.store.records import Description, StoredResults
@@ -96,17 +96,23 @@ def _trial(row: dict[str, Any], samples: Sequence[float], config: dict[str, Any]
         samples_us=[sample for sample in samples if math.isfinite(sample)] if has_time else [],
         compile_s=0,
         detail=row["detail"],
+        **{name: row[name] for name in RESOURCES},
     )
 
 
 def _kernels_of_one_name(entries: Sequence[_Entry]) -> list[KernelCases]:
-    """Group the results that have one name by their code and GPU model."""
-    codes = {entry.code for entry in entries}
+    """Group the results that have one name by their code and GPU model. Audits come last, by their GPU model."""
+    codes = {entry.code for entry in entries if not overview.is_audit(entry.problem)}
     groups = defaultdict(list)
+    audits = defaultdict(list)
     for entry in entries:
-        groups[_likely_code(entry.code, codes), entry.problem.model].append(entry)
+        if overview.is_audit(entry.problem):
+            audits[entry.problem.model].append(entry)
+        else:
+            groups[_likely_code(entry.code, codes), entry.problem.model].append(entry)
     codes = {code for code, _ in groups}
-    return [_kernel(group, _variant(code, codes)) for (code, _), group in sorted(groups.items())]
+    tuned = [_kernel(group, _variant(code, codes)) for (code, _), group in sorted(groups.items())]
+    return tuned + [_kernel(group, "audit") for _, group in sorted(audits.items())]
 
 
 def _likely_code(code: _Code, codes: set[_Code]) -> _Code:
@@ -139,7 +145,7 @@ def _kernel(entries: Sequence[_Entry], variant: str) -> KernelCases:
         cases.append(_case(entry, _key_text(own) or "no key"))
     cases.sort(key=lambda case: natural_order(case.label))
     problem = entries[0].problem
-    return KernelCases(problem.name, problem.model, cases, variant, shared_key=_key_text(shared))
+    return KernelCases(problem.name, problem.model, cases, variant, _key_text(shared), overview.is_audit(problem))
 
 
 class _Part(NamedTuple):
@@ -180,7 +186,7 @@ def _key_text(parts: dict[_Part, str]) -> str:
 
 
 def _case(entry: _Entry, label: str) -> StoredCase:
-    if entry.best is not None:
+    if entry.best is not None or overview.is_audit(entry.problem):
         error = ""
     elif any(trial.status is Status.OK for trial in entry.trials):
         error = "the search has not finished, or its winner has failed since"

@@ -6,12 +6,19 @@ from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any
 
-from tunepool.protocol.types import Outcome, Problem, Status
-from tunepool.store.records import GIVEN_UP, WHOLE_SEARCH, Description, LaunchScope, StoredResults
+from msgspec import structs
+
+from tunepool.protocol.types import Outcome, Problem, Resources, Status
+from tunepool.store.records import AUDIT, CLEAN_AUDIT, GIVEN_UP, WHOLE_SEARCH, Description, LaunchScope, StoredResults
 from tunepool.store.store import Store
 from tunepool.store.winners import RESULT, Winners
 
 _IN_FLIGHT = Outcome(Status.ERROR, "in flight now, or when a pool or host went down: the next search runs it alone")
+
+
+def is_audit(problem: Problem) -> bool:
+    """Return whether a problem is the audit of one launch. Its trials have no samples, and it has no winner."""
+    return problem.origin.partition("/")[0] in (AUDIT, CLEAN_AUDIT)
 
 
 def last_used(store: Store, problems: Iterable[Problem]) -> dict[Problem, float]:
@@ -26,7 +33,8 @@ def last_used(store: Store, problems: Iterable[Problem]) -> dict[Problem, float]
 def summary(problem: Problem, stored: StoredResults, used_at: float, description: Description | None) -> dict[str, Any]:
     """Return the object that `tunepool results list` prints for a problem."""
     all_trials = trials(stored, description)
-    timed = [trial for trial in all_trials if trial["status"] == Status.OK]
+    passed = [trial for trial in all_trials if trial["status"] == Status.OK]
+    timed = [trial for trial in passed if trial["samples"]]
     latest_winner = next(reversed(stored.winners.values()), None)
     best = None  # A winner that has since faulted in its caller is not among the timed trials.
     for trial in timed:
@@ -44,7 +52,8 @@ def summary(problem: Problem, stored: StoredResults, used_at: float, description
         "triton": problem.triton or None,
         "last_used": datetime.fromtimestamp(used_at, timezone.utc).isoformat(timespec="milliseconds"),
         "timed": len(timed),
-        "failed": len(all_trials) - len(timed),
+        "passed": len(passed),
+        "failed": len(all_trials) - len(passed),
         "best": best,
     }
 
@@ -74,9 +83,9 @@ def trials(stored: StoredResults, description: Description | None = None) -> lis
     outcomes = _current_outcomes(stored)
     configs = description.configs if description else {}
 
-    def rank(trial: str) -> tuple[bool, float, str]:
+    def rank(trial: str) -> tuple[bool, bool, float, str]:
         label, outcome = outcomes[trial]
-        return outcome.time_us is None, outcome.time_us or 0, label
+        return outcome.time_us is None, outcome.status is not Status.OK, outcome.time_us or 0, label
 
     objects = []
     for trial in sorted(outcomes, key=rank):
@@ -90,6 +99,7 @@ def trials(stored: StoredResults, description: Description | None = None) -> lis
                 "time_us": outcome.time_us,
                 "samples": len(outcome.samples),
                 "detail": outcome.detail,
+                **structs.asdict(outcome.resources or Resources()),
             }
         )
     return objects
