@@ -9,6 +9,7 @@ from tunepool.cli.cancel import cancel
 from tunepool.cli.daemon import keygen, serve, worker
 from tunepool.cli.demo import demo
 from tunepool.cli.report import report
+from tunepool.cli.repro import repro
 from tunepool.cli.results import results
 from tunepool.cli.run import run
 from tunepool.cli.status import status
@@ -20,6 +21,7 @@ app.command()(demo)
 app.command(context_settings={"allow_interspersed_args": False})(run)
 for command in (tune, audit, serve, worker, status, cancel, keygen, report):
     app.command()(command)
+results.command()(repro)
 app.add_typer(results, name="results")
 
 
