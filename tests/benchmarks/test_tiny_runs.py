@@ -72,6 +72,14 @@ def test_nearest_key_gets_the_same_picks_from_the_store_and_from_the_loader(devi
     assert summary["Loader's timings"] == "0"
 
 
+def test_prune_keeps_the_shapes_that_it_is_given_within_the_limit():
+    table = run_tiny("prune")["Shape left out"]
+    assert len(table) == 5
+    assert all(1 <= kept <= 4 for kept in numbers(table, "Configs kept"))
+    assert max(numbers(table, "Worst given shape")) <= 3
+    assert min(numbers(table[1:], "Shape left out, slower by")) >= 0
+
+
 def test_libraries_times_both_sides(device):
     (row,) = run_tiny("libraries", "--time")["Op"]
     assert number(row["Triton"]) > 0

@@ -8,6 +8,8 @@ from tunepool.cli.audit import audit
 from tunepool.cli.cancel import cancel
 from tunepool.cli.daemon import keygen, serve, worker
 from tunepool.cli.demo import demo
+from tunepool.cli.diff import diff
+from tunepool.cli.prune import prune
 from tunepool.cli.report import report
 from tunepool.cli.repro import repro
 from tunepool.cli.results import results
@@ -22,6 +24,8 @@ app.command(context_settings={"allow_interspersed_args": False})(run)
 for command in (tune, audit, serve, worker, status, cancel, keygen, report):
     app.command()(command)
 results.command()(repro)
+results.command()(prune)
+results.command()(diff)
 app.add_typer(results, name="results")
 
 
