@@ -48,8 +48,9 @@ def delta_inputs() -> tuple[torch.Tensor, ...]:
     return normal(), F.normalize(normal(), dim=-1), normal()
 
 
-def fla_gla() -> list[torch.Tensor]:
-    return with_gradients(fla_op("chunk_gla"), normal(), normal(), normal(), gate())
+def fla_gla(tokens: int = SHAPE[1]) -> list[torch.Tensor]:
+    shape = (SHAPE[0], tokens, *SHAPE[2:])
+    return with_gradients(fla_op("chunk_gla"), normal(*shape), normal(*shape), normal(*shape), gate(*shape))
 
 
 def fla_retention() -> list[torch.Tensor]:
@@ -71,7 +72,7 @@ def fla_hgrn() -> list[torch.Tensor]:
     return with_gradients(lambda *inputs: chunk_hgrn(*inputs)[0], normal().flatten(2), gate().flatten(2))
 
 
-def mamba_scan() -> list[torch.Tensor]:
+def mamba_scan(tokens: int = 2048) -> list[torch.Tensor]:
     # The package's __init__.py imports a CUDA extension, which its Triton kernels do not need.
     sys.modules["mamba_ssm"] = importlib.util.module_from_spec(importlib.util.find_spec("mamba_ssm"))
     from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
@@ -79,7 +80,7 @@ def mamba_scan() -> list[torch.Tensor]:
     def scan(x, dt, A, B, C, D):
         return mamba_chunk_scan_combined(x, dt, A, B, C, chunk_size=256, D=D, dt_softplus=True)
 
-    batch, tokens, heads, features, state = 2, 2048, 32, 64, 128
+    batch, heads, features, state = 2, 32, 64, 128
     x = normal(batch, tokens, heads, features)
     dt = normal(batch, tokens, heads) - 4
     A = -torch.rand(heads, device=DEVICE).exp()
@@ -89,11 +90,11 @@ def mamba_scan() -> list[torch.Tensor]:
     return with_gradients(scan, x, dt, A, B, C, D)
 
 
-def liger_dyt() -> list[torch.Tensor]:
+def liger_dyt(tokens: int = 4096) -> list[torch.Tensor]:
     from liger_kernel.ops import LigerDyTFunction
 
     alpha = torch.full((1,), 0.5, dtype=torch.bfloat16, device=DEVICE)
-    return with_gradients(LigerDyTFunction.apply, normal(4096, 2048), alpha, normal(2048), normal(2048))
+    return with_gradients(LigerDyTFunction.apply, normal(tokens, 2048), alpha, normal(2048), normal(2048))
 
 
 def liger_mlp() -> list[torch.Tensor]:
@@ -134,10 +135,10 @@ def flaggems_addmm() -> list[torch.Tensor]:
         return [torch.addmm(bias, a, b)]
 
 
-def stand_in() -> list[torch.Tensor]:
+def stand_in(tokens: int = 256) -> list[torch.Tensor]:
     from stand_in_library import Double
 
-    return with_gradients(Double.apply, normal(256))
+    return with_gradients(Double.apply, normal(tokens))
 
 
 LIBRARY_OPS = {
