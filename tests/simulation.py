@@ -424,7 +424,7 @@ class SimulatedPool:
     def output_check(self, worker, behaviour, sampling):
         """Return what a worker finds in a job's output. Each worker has names of its own for the groups."""
         answer = behaviour if behaviour.startswith("wrong") else "right"
-        is_caught_varying = behaviour == "flaky" and sampling.checks >= 10
+        is_caught_varying = behaviour == "flaky" and sampling.checks + sampling.repeats >= 10
         return OutputCheck(f"{answer} to {worker}", informative=True, deterministic=not is_caught_varying)
 
 

@@ -12,6 +12,11 @@ from benchmark_runs import ROOT, column, number, numbers, run_tiny
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
+def test_audit_checks_each_pair_of_the_stand_in(device):
+    (row,) = run_tiny("audit")["Audit"]
+    assert [row[name] for name in ("Launches", "Not audited", "Findings", "Pairs")] == ["1", "0", "0", "2"]
+
+
 def test_checks_catch_each_bug_of_one_op():
     table = run_tiny("checks")["Judged by"]
     assert column(table, "Judged by") == ["majority", "reference"]

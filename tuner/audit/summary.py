@@ -112,6 +112,7 @@ class Summary:
             "remembered": len(self.audited) - len(fresh),
             "not_audited": len(self.not_audited),
             "pairs": sum(config.cause.was_launched for report in fresh for config in report.configs),
+            "unchecked": sum(config.cause is Cause.UNCHECKED for report in fresh for config in report.configs),
             "seconds": _covered_seconds(fresh),
             "findings": sum(group.fails for group in self.groups),
             "accepted": sum(group.is_accepted for group in self.groups),

@@ -108,6 +108,8 @@ def _totals(summary: Summary) -> str:
     if counts["not_audited"]:
         parts.append(f"{counts['not_audited']:,} not audited")
     parts.append(f"{counted(counts['pairs'], 'pair')} of config and launch checked in {counts['seconds']:.1f} s")
+    if counts["unchecked"]:
+        parts.append(f"{counts['unchecked']:,} more that could not be checked")
     targets = dict.fromkeys(report.gpu for report in summary.reports if report.is_compile_only)
     if targets:
         parts.append(f"also compiled for {' and '.join(targets)}")
