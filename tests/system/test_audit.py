@@ -27,6 +27,7 @@ from tunepool.protocol.types import Target
 from tunepool.recordings import kept
 from tunepool.runtime.host import env
 from tunepool.runtime.triton.targets import targets_named
+from tunepool.tables import table
 
 
 def double(x, out, size, stride, BLOCK: tl.constexpr, BUG: tl.constexpr):
@@ -104,6 +105,7 @@ def test_a_later_launch_of_a_key_shows_a_bug_and_the_program_is_spared(audits, d
     assert ragged.caller.site.startswith(f"{__file__}:")
 
 
+@pytest.mark.slow
 def test_strides_alignment_and_scalars_each_make_a_launch_distinct_up_to_the_limit(audits, device):
     audits.begin(max_launches=4)
     kernel = triton.jit(double)
@@ -121,6 +123,7 @@ def test_strides_alignment_and_scalars_each_make_a_launch_distinct_up_to_the_lim
     assert audits.reports[-1].not_audited == "--max-launches is 4"
 
 
+@pytest.mark.slow
 def test_a_pass_is_remembered_until_something_changes(audits, device, monkeypatch):
     def is_remembered(configs, **options):
         audits.begin()
@@ -158,6 +161,7 @@ def on_every_seventh_launch(change):
     return hook
 
 
+@pytest.mark.slow
 def test_a_rare_variation_is_found_and_not_forgotten_by_a_luckier_audit(audits, device, tmp_path):
     lucky = tmp_path / "lucky"
 
@@ -174,6 +178,7 @@ def test_a_rare_variation_is_found_and_not_forgotten_by_a_luckier_audit(audits, 
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.slow
 def test_a_hang_a_launch_that_raises_and_a_tie_are_findings(audits, device):
     configs = [config(64, pre_hook=lambda _: spin()), config(32, pre_hook=lambda _: 1 / 0), config(128)]
     launch(tunepool.autotune(configs, key=[], timeout=1)(triton.jit(double)), device)
@@ -181,6 +186,22 @@ def test_a_hang_a_launch_that_raises_and_a_tie_are_findings(audits, device):
     assert audits.causes == [["timeout", "error", "passed"], ["disagreement", "disagreement"]]
 
 
+def test_partial_sums_that_are_all_zeros_blame_no_config(audits, device):
+    def with_partial_sums(x, out, sums, BLOCK: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + at, 2 * tl.load(x + at))
+        tl.store(sums + tl.program_id(0), 0.0)
+
+    configs = [triton.Config({"BLOCK": block}) for block in (32, 64, 128)]
+    kernel = triton.autotune(configs, key=[])(triton.jit(with_partial_sums))
+    x = torch.rand(128, device=device)
+    left_over = torch.tensor([0.0, 0.0, 5.0, 7.0], device=device)
+    kernel[lambda meta: (128 // meta["BLOCK"],)](x, torch.zeros_like(x), left_over)
+    assert audits.causes == [["passed"] * 3]
+    assert "sums is not compared" in audits.reports[0].configs[0].detail
+
+
+@pytest.mark.slow
 def test_a_reference_overrules_a_wrong_majority(audits, device):
     def reference(x, out, size, stride):
         out.copy_(2 * x)
@@ -190,6 +211,7 @@ def test_a_reference_overrules_a_wrong_majority(audits, device):
     assert audits.causes == [["wrong_result", "wrong_result", "passed"]]
 
 
+@pytest.mark.slow
 def test_a_subclass_that_chooses_by_itself_has_all_its_configs_audited(audits, device):
     class LastConfig(Autotuner):
         def run(self, *args, **kwargs):
@@ -213,6 +235,7 @@ def test_a_launch_that_cannot_be_audited_says_why_and_still_runs(audits, device)
     assert (report.has_failed, out.item()) == (False, 1)
 
 
+@pytest.mark.slow
 def test_no_search_frozen_process_or_export_picks_a_config_with_a_finding(audits, device, monkeypatch, tmp_path):
     def sleep(arguments):
         time.sleep(0.01 * (not arguments["BUG"]))
@@ -242,8 +265,9 @@ def test_no_search_frozen_process_or_export_picks_a_config_with_a_finding(audits
         assert bug_of_the_winner(64) == ""
     assert bug_of_the_winner(64) == ""
     tunepool_command(home, "results", "export", tmp_path / "table.json", "--format", "table")
-    (exported,) = table.read(tmp_path / "table.json")["kernels"].values()
-    print(exported)
+    ((exported,),) = [models.values() for models in table.read(tmp_path / "table.json").kernels.values()]
+    assert [pick.config["BUG"] for pick in exported.picks] == [""]
+    assert [bad["BUG"] for bad in exported.bad] == ["drops the tail"]
 
     tunepool_command(home, "results", "clear", report.id)
     assert not kept.launches_of(home, report.id)

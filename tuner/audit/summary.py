@@ -15,7 +15,7 @@ KIND = "tunepool.audit"
 FORMAT = 1
 
 
-@dataclass(frozen=True)
+@dataclass
 class Group:
     """A group is the configs of one kernel that have the same cause on one GPU, with the launches that show it."""
 
@@ -23,6 +23,7 @@ class Group:
     is_accepted: bool
     launches: list[tuple[LaunchReport, list[ConfigReport]]]
     launches_audited: int  # of the kernel, on that GPU
+    repro: str = ""  # the script that shows it, if one has been written
 
     @property
     def first(self) -> LaunchReport:
@@ -154,6 +155,7 @@ def _group_as_json(group: Group) -> dict[str, Any]:
         "accepted": group.is_accepted,
         "configs": [config.values for config in group.configs],
         "in_common": group.in_common,
+        "repro": group.repro or None,
         "launches": [launch.id for launch, _ in group.launches],
         "tests": list(dict.fromkeys(launch.caller.test for launch, _ in group.launches if launch.caller.test)),
     }

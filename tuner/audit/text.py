@@ -68,6 +68,8 @@ def _group_lines(group: Group, most_launches: int) -> Iterator[str]:
         yield from _at_most(_MOST_DETAIL_LINES, [f"      {line}" for line in configs[0].detail.splitlines()])
     if 0 < most_launches < len(group.launches):
         yield f"  and {counted(len(group.launches) - most_launches, 'more launch', 'es')}"
+    if group.repro:
+        yield f"  reproducer: {group.repro}"
     yield ""
 
 

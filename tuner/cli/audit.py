@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -16,6 +17,7 @@ from tunepool.cli.tune import pool_for_a_recording
 from tunepool.protocol.errors import BadState, BadValue
 from tunepool.recordings.folder import Recording
 from tunepool.runtime.host import env
+from tunepool.store.errors import StoreError
 from tunepool.store.store import is_part_of_a_store
 
 if TYPE_CHECKING:  # every command loads this file
@@ -89,8 +91,12 @@ def audit(
         reports, returncode = _audit_command(command, plan, prints_to_stderr=as_json)
 
     summary = Summary(reports, _accepted_for)
+    is_complete = not any(report.has_failed for report in reports)
+    if junit is not None:
+        is_complete &= _write_junit(summary, junit)
+    if repros is not None:
+        is_complete &= _write_repros(summary, repros)
     _show(summary, as_json)
-    is_complete = _write_files(summary, junit, repros) and not any(report.has_failed for report in reports)
     if returncode:
         exit_like_the_command(returncode)
     if summary.fails:
@@ -140,6 +146,41 @@ def _accepted_for(module: str, kernel: str) -> list["Acceptance"]:
     return [entry for table in tables() if table.matches(module, kernel) for entry in table.overrides.acceptances()]
 
 
+def _write_repros(summary: "Summary", folder: Path) -> bool:
+    """Write a reproducer of each finding's first launch and config, and return whether all of them are written."""
+    from tunepool.repros.writing import write_repro
+
+    store = home_store()
+    with store.opened("read") as database:
+        problems = {problem.id: problem for problem in database.problems()}
+    names: Counter[str] = Counter()
+    for group in summary.findings:
+        launch, configs = group.launches[0]
+        name = f"{launch.kernel}-{group.cause.value}"
+        names[name] += 1
+        if names[name] > 1:
+            name += f"-{names[name]}"
+        try:
+            if launch.id not in problems:
+                raise BadValue(f"its audit is not in {store.folder}. The command may have set a TUNEPOOL_HOME of its own")
+            group.repro = str(write_repro(store, problems[launch.id], configs[0].trial, folder.absolute() / name))
+        except (BadValue, StoreError) as error:
+            warn(printable(f"there is no reproducer {name}: {error}"))
+    return all(group.repro for group in summary.findings)
+
+
+def _write_junit(summary: "Summary", path: Path) -> bool:
+    """Write the JUnit file, and return whether it is written."""
+    from tunepool.audit.junit import junit_of
+
+    try:
+        path.write_bytes(junit_of(summary, printable))
+    except OSError as error:
+        warn(f"cannot write {path}: {error.strerror}")
+        return False
+    return True
+
+
 def _show(summary: "Summary", as_json: bool) -> None:
     from tunepool.audit.text import summary_lines
 
@@ -147,16 +188,3 @@ def _show(summary: "Summary", as_json: bool) -> None:
         typer.echo(printable(line), err=as_json)
     if as_json:
         typer.echo(json.dumps(summary.as_json(), indent=2))
-
-
-def _write_files(summary: "Summary", junit: Path | None, repros: Path | None) -> bool:
-    """Write the JUnit file and the reproducers, and return whether all of them are written."""
-    from tunepool.audit.junit import junit_of
-
-    if junit is not None:
-        try:
-            junit.write_bytes(junit_of(summary, printable))
-        except OSError as error:
-            warn(f"cannot write {junit}: {error.strerror}")
-            return False
-    return True

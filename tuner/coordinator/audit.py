@@ -8,8 +8,9 @@ from tunepool.coordinator.blame import WorkerFailure
 from tunepool.coordinator.guard_pages import GuardPageCheck
 from tunepool.coordinator.race import Batch
 from tunepool.coordinator.search import ActiveSearch, ActiveTrial
-from tunepool.coordinator.vote import OutputGroups
+from tunepool.coordinator.vote import OutputGroups, tally
 from tunepool.protocol.types import GuardPages, Outcome, SamplingPlan, Status, TimingMode
+from tunepool.runtime.output_names import is_surroundings
 
 _AT_ONCE = SamplingPlan(samples=0, at_least=1, seconds=0, guard_pages=GuardPages(at_once=True))
 _JOBS_AT_ONCE = 64
@@ -71,6 +72,11 @@ class ActiveAudit(ActiveSearch):
         return self._guard_pages.rounds_for(results) or min(candidates)
 
     def _settle(self, candidates: dict[int, ActiveTrial], results: OutputGroups, winner: int | None) -> int | None:
+        cleared = _cleared_differently(results)
+        results = {
+            index: {output: check for output, check in checks.items() if output not in cleared}
+            for index, checks in results.items()
+        }
         wrong = self._vote.faults_in_an_audit(results)
         faulted = self._guard_pages.faults()
         sound = {index: checks for index, checks in results.items() if index not in wrong}
@@ -82,6 +88,8 @@ class ActiveAudit(ActiveSearch):
                 outcome = Outcome(Status.WRONG_RESULT, wrong[index], output_checks=checks)
             else:
                 gap = self._guard_pages.gap(index) or self._gap_in_the_vote(sound, index)
+                if cleared and not gap:
+                    gap = f"{cleared[0]} is not compared, since the configs write only zeros there, to different elements"
                 outcome = Outcome(Status.OK, gap, output_checks=checks)
             self._set_outcome(index, outcome)
         return next((index for index in sound if index not in faulted), None)
@@ -109,6 +117,21 @@ class CompileOnlySearch(ActiveSearch):
 
     def _next_step(self, candidates: dict[int, ActiveTrial], results: OutputGroups) -> list[Batch] | int:
         return min(candidates)
+
+
+def _cleared_differently(results: OutputGroups) -> list[str]:
+    """Return the outputs in which the jobs differ only by where they write zeros, if they have a real output too.
+
+    On a short input, a buffer with a partial sum for each tile may get nothing else, over whatever it held.
+    """
+    has_values = {
+        output
+        for checks in results.values()
+        for output, check in checks.items()
+        if check.informative or check.is_nan or is_surroundings(output)
+    }
+    others = {output for checks in results.values() for output in checks} - has_values
+    return [output for output in sorted(others) if has_values and tally(output, results, set(results)).is_split]
 
 
 def kind_of_search(timing: TimingMode) -> type[ActiveSearch]:
