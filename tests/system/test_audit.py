@@ -110,7 +110,14 @@ def test_strides_alignment_and_scalars_each_make_a_launch_distinct_up_to_the_lim
     audits.begin(max_launches=4)
     kernel = triton.jit(double)
     data = torch.rand(64, device=device)
-    for x, block in [(data[:16], 16), (data[4:20], 16), (data[1:17], 16), (data[:32:2], 16), (data[:16], 32), (data, 64)]:
+    for x, block in [
+        (data[:16], 16),
+        (data[4:20], 16),
+        (data[1:17], 16),
+        (data[:32:2], 16),
+        (data[:16], 32),
+        (data, 64),
+    ]:
         launch(kernel, device, x=x, BLOCK=block, BUG="")
     assert [report.launch.partition(", out")[0] for report in audits.reports] == [
         "x=float32[16]",
@@ -246,7 +253,11 @@ def test_no_search_frozen_process_or_export_picks_a_config_with_a_finding(audits
         return [time.perf_counter() - began] * len(quantiles)
 
     def bug_of_the_winner(size):
-        configs = [config(32, "drops the tail", pre_hook=sleep), config(64, pre_hook=sleep), config(128, pre_hook=sleep)]
+        configs = [
+            config(32, "drops the tail", pre_hook=sleep),
+            config(64, pre_hook=sleep),
+            config(128, pre_hook=sleep),
+        ]
         kernel = triton.autotune(configs, key=["size"], do_bench=slow_unless_buggy)(triton.jit(double))
         launch(kernel, device, size)
         return kernel.best_config.kwargs["BUG"]
@@ -306,7 +317,9 @@ def run_audit(folder, *arguments, cwd=None):
     """Run `tunepool audit` on a store in the folder, and return the process."""
     command = [sys.executable, "-m", "tunepool", "audit", *map(str, arguments)]
     environment = os.environ | {"TUNEPOOL_HOME": str(folder / "home")}
-    process = subprocess.run(command, cwd=cwd or folder, env=environment, capture_output=True, text=True, timeout=2 * PATIENCE)
+    process = subprocess.run(
+        command, cwd=cwd or folder, env=environment, capture_output=True, text=True, timeout=2 * PATIENCE
+    )
     print(process.stderr)
     return process
 
@@ -333,7 +346,9 @@ def test_the_sample_librarys_bugs_are_found_and_each_reproducer_fails_without_tu
     }
     assert len(ElementTree.parse(tmp_path / "audit.xml").findall(".//failure")) == len(expected)
 
-    without_tunepool = "import runpy, sys; sys.modules['tunepool'] = None; runpy.run_path(sys.argv.pop(), run_name='__main__')"
+    without_tunepool = (
+        "import runpy, sys; sys.modules['tunepool'] = None; runpy.run_path(sys.argv.pop(), run_name='__main__')"
+    )
     for finding in result["findings"]:
         script = finding["repro"]
         command = [sys.executable, "-c", without_tunepool, script]

@@ -29,7 +29,9 @@ CAUSES = {
 def audit(behaviours, seed=0, devices=1, kills=0, timing=TimingMode.AUDIT):
     """Audit jobs with these behaviours, and return the pool and each job's cause."""
     pool = SimulatedPool(seed, devices)
-    pool.search("client", jobs_of((behaviour, number + 1) for number, behaviour in enumerate(behaviours)), timing=timing)
+    pool.search(
+        "client", jobs_of((behaviour, number + 1) for number, behaviour in enumerate(behaviours)), timing=timing
+    )
     pool.run(pool.killing_workers(kills))
     assert isinstance(pool.ending("client"), m.SearchDone)
     judged = judge(pool.outcomes_by_job("client"), by_majority=True, is_compile_only=False)

@@ -134,7 +134,9 @@ def test_only_what_is_accepted_does_not_fail(accept, failing):
     assert summary.fails == bool(failing)
 
 
-@pytest.mark.parametrize("entries", ["varies", ["passed"], ["oob"], [{"config": {}}], [{"cause": "varies", "B": 1}], [1]])
+@pytest.mark.parametrize(
+    "entries", ["varies", ["passed"], ["oob"], [{"config": {}}], [{"cause": "varies", "B": 1}], [1]]
+)
 def test_a_malformed_acceptance_is_refused(entries):
     with pytest.raises((TypeError, ValueError), match="accept"):
         acceptances(entries)

@@ -22,7 +22,9 @@ def signature_of(arguments: Mapping[str, Any]) -> str:
 
 def text_of(arguments: Mapping[str, Any]) -> str:
     """Return a launch's arguments in one line, such as "x=float16[4, 1000], n=1000"."""
-    text = ", ".join(f"{name}={_text_of(value)}" for name, value in _without_options(arguments).items())
+    # The tensors show their own strides, so those arguments are the first to be cut off.
+    named = sorted(_without_options(arguments).items(), key=lambda item: "stride" in item[0])
+    text = ", ".join(f"{name}={_text_of(value)}" for name, value in named)
     return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - len(CUT_SHORT)] + CUT_SHORT
 
 

@@ -162,7 +162,9 @@ def _write_repros(summary: "Summary", folder: Path) -> bool:
             name += f"-{names[name]}"
         try:
             if launch.id not in problems:
-                raise BadValue(f"its audit is not in {store.folder}. The command may have set a TUNEPOOL_HOME of its own")
+                raise BadValue(
+                    f"its audit is not in {store.folder}. The command may have set a TUNEPOOL_HOME of its own"
+                )
             group.repro = str(write_repro(store, problems[launch.id], configs[0].trial, folder.absolute() / name))
         except (BadValue, StoreError) as error:
             warn(printable(f"there is no reproducer {name}: {error}"))

@@ -89,7 +89,9 @@ class ActiveAudit(ActiveSearch):
             else:
                 gap = self._guard_pages.gap(index) or self._gap_in_the_vote(sound, index)
                 if cleared and not gap:
-                    gap = f"{cleared[0]} is not compared, since the configs write only zeros there, to different elements"
+                    gap = (
+                        f"{cleared[0]} is not compared, since the configs write only zeros there, to different elements"
+                    )
                 outcome = Outcome(Status.OK, gap, output_checks=checks)
             self._set_outcome(index, outcome)
         return next((index for index in sound if index not in faulted), None)
