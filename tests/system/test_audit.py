@@ -355,7 +355,7 @@ def test_the_sample_librarys_bugs_are_found_and_each_reproducer_fails_without_tu
         run = subprocess.run(command, cwd=os.path.dirname(script), capture_output=True, text=True, timeout=PATIENCE)
         print(run.stdout, run.stderr)
         assert run.returncode != 0
-        assert "REPRODUCED" in run.stdout + run.stderr
+        assert "The failure shows: " in run.stdout
 
 
 @pytest.mark.slow
