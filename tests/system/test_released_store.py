@@ -46,7 +46,9 @@ def test_the_program_that_wrote_it_keeps_its_timings_and_is_checked_once_more(ho
         assert run_stored_program(home, part, variables) == [winners, pool]
     after = trials_in(home)
     assert any(trial["config_values"] for trial in after.values())  # which that release did not store
-    assert {name: trial | {"config_values": None} for name, trial in after.items()} == before
+    assert any(trial["registers"] for trial in after.values()) == (part == "compiled")  # nor did it store these
+    added = dict.fromkeys(("config_values", "registers", "spills", "shared_memory", "occupancy"))
+    assert {name: trial | added for name, trial in after.items()} == before
 
 
 def trials_in(home):
