@@ -10,7 +10,7 @@ from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import Outcome, Problem, Status
 from tunepool.recordings import kept
 from tunepool.recordings.folder import Recording, SavedLaunch
-from tunepool.store.records import Description, LaunchScope, Record
+from tunepool.store.records import AUDIT, CLEAN_AUDIT, Description, LaunchScope, Record
 from tunepool.store.store import Store
 
 _COMPILERS_VERDICTS = (Status.COMPILE_ERROR, Status.COMPILE_CRASH, Status.COMPILE_TIMEOUT, Status.TOO_LARGE)
@@ -34,23 +34,28 @@ class Failure:
         return self.description.autotuner is None
 
     @property
+    def is_compile_only(self) -> bool:
+        """Return whether an audit has compiled the config for a GPU that it did not have."""
+        return self.is_audited and self.arch is not None
+
+    @property
     def arch(self) -> int | None:
-        """Return the GPU for which the config was only compiled, as 80 for sm_80."""
-        found = re.fullmatch(r"sm_(\d+)", self.problem.model)
+        """Return the GPU for which the config was compiled, as 80 for sm_80, if the store says so."""
+        autotuner = self.description.autotuner
+        if autotuner is None:
+            found = re.fullmatch(r"sm_(\d+)", self.problem.model)
+        else:
+            found = re.search(r"-(\d+)\Z", autotuner.cache_entry.backend if autotuner.cache_entry else "")
         return int(found[1]) if found else None
 
     @property
     def is_the_compilers(self) -> bool:
         """Return whether the failure came before any launch, so that it needs no values of the inputs."""
-        return self.outcome.status in _COMPILERS_VERDICTS or self.arch is not None
+        return self.outcome.status in _COMPILERS_VERDICTS or self.is_compile_only
 
     @property
     def is_in_the_outputs(self) -> bool:
         return self.outcome.status in (Status.WRONG_RESULT, Status.OK)
-
-    @property
-    def varies(self) -> bool:
-        return any(not check.deterministic or check.varies for check in self.outcome.output_checks.values())
 
     def values_of(self, record: Record) -> dict[str, Any] | None:
         return self.description.configs.get(record.trial)
@@ -99,7 +104,7 @@ def find_failure(store: Store, problem: Problem, trial: str) -> Failure:
         records = list(database.load(problem.id).records.values())
         description = database.description(problem.id)
     front_end = problem.origin.partition("/")[0]
-    is_audited = "audit" in front_end
+    is_audited = front_end in (AUDIT, CLEAN_AUDIT)
     if not is_audited and front_end not in ("", "autotune"):
         raise BadValue(
             f"{problem.name} is a result of `{front_end}`. Reproducers are written only for Triton kernels that were "
@@ -142,9 +147,7 @@ def candidate_launches(store: Store, failure: Failure, folder: Path | None) -> l
 
 def how_to_record(failure: Failure) -> str:
     """Return the sentences that tell a user how to get the inputs of a failure."""
+    record = "`TUNEPOOL_FORCE=1 tunepool run --record DIR -- COMMAND`, and give `--recording DIR` here"
     if failure.is_audited:
-        return "Run the audit again, which keeps the inputs of each finding"
-    return (
-        "Record them with `TUNEPOOL_FORCE=1 tunepool run --record DIR -- COMMAND`, and give `--recording DIR` here. "
-        "Or run `tunepool audit --repros DIR -- COMMAND`, which writes a reproducer for each failure that it finds"
-    )
+        return f"Run the audit again, which keeps the inputs of each finding. Or record them with {record}"
+    return f"Record them with {record}. Or run `tunepool audit --repros DIR -- COMMAND`"

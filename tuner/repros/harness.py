@@ -6,6 +6,7 @@ It is the same for every kernel. The launches run in a child process, so that a 
 import argparse
 import ctypes
 import faulthandler
+import functools
 import itertools
 import math
 import mmap
@@ -210,6 +211,7 @@ def _gpu_tensor(address: int, size: int) -> torch.Tensor:
     return torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=interface), device="cuda")
 
 
+@functools.cache
 def _band(size: int, seed: int, device: torch.device) -> torch.Tensor:
     """Return bytes that are small floats of either sign in any width, so that a stray read or write has an effect."""
     generator = torch.Generator().manual_seed(seed)
@@ -258,6 +260,7 @@ class _Outputs:
 _FORMATS = {"f16": torch.float16, "tf32": torch.float16}  # any other short format counts as bf16
 _FLOATS = (torch.float64, torch.float32, torch.float16, torch.bfloat16, torch.float8_e4m3fn, torch.float8_e5m2)
 _SHORTEST_ROW = 16
+_MASK_VALUE = -1e4  # an output's least value, if it is as low as this, stands for minus infinity
 
 
 def _epsilon_of(compiled: Any, inputs: Inputs) -> float:
@@ -278,16 +281,17 @@ def _differs(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
     return (_bytes_of(first) != _bytes_of(second)).any(-1)
 
 
-def _scale_of(values: torch.Tensor) -> torch.Tensor:
-    """Return how large each cell may be expected to be, by the geometric mean of its row, its column or all cells."""
-    counts = values.isfinite() & (values != 0)
-    logs = values.abs().log().where(counts, 0)
-    scale = (logs.sum() / counts.sum()).exp().nan_to_num(0)
-    for dimensions in ([-1], list(range(values.ndim - 1))) if values.ndim > 1 else ():
-        count = counts.sum(dimensions, keepdim=True)
-        mean = (logs.sum(dimensions, keepdim=True) / count).exp()
-        scale = torch.maximum(scale, mean.where(count >= _SHORTEST_ROW, 0))
-    return 1.887 * scale  # for normally distributed values, this is their root mean square
+def _scales_of(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return how large each cell usually is, by its row, its column or all cells, and how large it might have been."""
+    is_masked = (values == values.nan_to_num(0, neginf=0).min()) & (values <= _MASK_VALUE)
+    sizes = values.abs().where(values.isfinite() & (values != 0) & ~is_masked, math.nan).reshape(-1, values.shape[-1])
+    usual = sizes.nanmedian().nan_to_num(0)
+    largest = sizes.nan_to_num(0).max()
+    for dimension in (0, 1) if min(sizes.shape) >= _SHORTEST_ROW else ():
+        usual = torch.maximum(usual, sizes.nanmedian(dimension, keepdim=True).values.nan_to_num(0))
+        largest = torch.minimum(largest, sizes.nan_to_num(0).amax(dimension, keepdim=True))
+    usual = 1.48 * usual  # for normally distributed values, this is their root mean square
+    return usual.expand_as(sizes).reshape(values.shape), largest.expand_as(sizes).reshape(values.shape)
 
 
 def _beyond_rounding(
@@ -297,11 +301,10 @@ def _beyond_rounding(
     arithmetic = min(epsilon, torch.finfo(torch.bfloat16).eps)  # nothing sums in a shorter float
     share = min(math.sqrt(arithmetic) / 2, 1 / 64) if rtol is None else rtol  # half the digits
     excess = _excess(found, expected, max(share, epsilon) if rtol is None else rtol)
-    written = expected.where(expected.isfinite() & ~is_unwritten, 0)
-    scale = _scale_of(written if written.any() else expected)
+    scale, largest = _scales_of(expected)
     off = excess > share * scale
     # A sound config is off in a few cells, where large terms cancel.
-    cancelling = max(2 * share, 32 * arithmetic) * scale + arithmetic * written.abs().max()
+    cancelling = max(2 * share, 32 * arithmetic) * scale + arithmetic * largest
     is_far = (off & (is_unwritten | (excess > cancelling))).any()
     has_a_wrong_row = (2 * off.sum(-1) > max(off.shape[-1], _SHORTEST_ROW)).any()
     are_many = off.sum() > max(off.numel() / 64, _SHORTEST_ROW)
@@ -328,9 +331,8 @@ def _are_partial_sums(terms: Sequence[torch.Tensor], sizes: Sequence[Mapping[str
             return theirs == 1  # a reference may put the totals in the first cells
         for name in sizes[0].keys() & sizes[1].keys():
             our_size, their_size = sizes[0][name], sizes[1][name]
-            one_length_fits = max((ours - 1) * our_size, (theirs - 1) * their_size) < min(
-                ours * our_size, theirs * their_size
-            )
+            longest = min(ours * our_size, theirs * their_size)
+            one_length_fits = max((ours - 1) * our_size, (theirs - 1) * their_size) < longest
             if one_length_fits or (name.startswith("grid") and ours * their_size == theirs * our_size):
                 return True
         return False
@@ -374,8 +376,10 @@ class _Comparison:
                     f"{name}{list(cell)} is {' and should be '.join(values)}"
                 )
         ignored = {found.inputs.storage_of.get(name) for name in self._check.ignore}
-        for name in found.inputs.storages:
-            if name not in ignored and not torch.equal(*_gaps(name, found.inputs, expected.inputs)):
+        for name, storage in found.inputs.storages.items():
+            if name in ignored or torch.equal(storage, expected.inputs.storages[name]):
+                continue
+            if not torch.equal(*_gaps(name, found.inputs, expected.inputs)):
                 yield f"the storage of {name} differs outside the tensors that view it"
 
     def _wrong_cells(self, name: str, found: _Outputs, expected: _Outputs) -> torch.Tensor:
@@ -526,11 +530,11 @@ class Reproducer:
                 config(before)
             comparison = _Comparison(check or Check(), before)
             standards = {}
-            if reference is not None:
-                standards["the reference"] = self._outputs_of_reference(reference)
-            elif other is not None:
+            if other is not None:
                 standards["the other config"] = expected = self._outputs(other, "the other config's launch")
                 comparison.skip_what_varies(expected, self._outputs(other, "the other config's launch"))
+            if reference is not None:
+                standards = {"the reference": self._outputs_of_reference(reference)}
             deadline = math.inf
             for count in range(1, launches + 1):
                 found = self._outputs(self.failing, f"launch {count}")
@@ -589,12 +593,14 @@ class Reproducer:
             launch = config(inputs)
             self._begin(_Step(f"the compile for {doing}", self.compile_timeout))
             compiled = launch.compile()
+            if compiled is not None:
+                compiled._init_handles()  # this may build a launcher, which is no part of the launch's time
             self._begin(_Step(doing, self.timeout, is_tested))
             launch.run()
+            self._begin(_Step("checking the outputs"))
             for where, band, known in bands:
                 if not torch.equal(band, known):
                     raise Failure(f"{doing} wrote out of bounds, {where}")
-            self._begin(_Step("comparing the outputs"))
             yield launch, inputs, compiled
 
     def _outputs(self, config: Config, doing: str) -> _Outputs:
@@ -636,6 +642,7 @@ class Reproducer:
         receiver, sender = multiprocessing.Pipe(duplex=False)
         child = multiprocessing.get_context("fork").Process(target=self._in_child, args=(check, sender))
         child.start()
+        assert child.pid is not None
         sender.close()
         step = _Step("the setup")
         try:
@@ -657,7 +664,7 @@ class Reproducer:
         finally:
             child.kill()
             with suppress(ProcessLookupError):
-                os.killpg(child.pid or 0, signal.SIGKILL)  # a compiler that it has started
+                os.killpg(child.pid, signal.SIGKILL)  # a compiler that it has started
             child.join()
         return FAILS if step.is_tested else CANNOT_TELL, f"{step.doing} {how}"
 

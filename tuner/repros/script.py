@@ -13,7 +13,7 @@ from tunepool.protocol.types import Status
 from tunepool.repros.arguments import Arguments
 from tunepool.repros.files import HARNESS, INPUTS, MARK, SCRIPT
 from tunepool.repros.function_text import CannotWrite
-from tunepool.repros.matching import Match
+from tunepool.repros.matching import Likeness, Match, positions_of
 from tunepool.repros.source import Source, keyword_argument
 from tunepool.runtime.check import Check, ignored_names, tolerance_of, with_paths
 from tunepool.runtime.output_names import is_surroundings, path_of
@@ -21,7 +21,6 @@ from tunepool.runtime.payload.arguments import leaves_of, on_other_storages
 from tunepool.runtime.payload.tensors import as_bytes, copy_of, is_plain_tensor
 from tunepool.runtime.triton.kernels import is_interpreted
 from tunepool.runtime.triton.launch import Hook, Launch, ZeroArguments
-from tunepool.store.records import Record
 
 _OWN_NAMES = (
     *("os", "Path", "harness", "STORAGES", "reproducer", "inputs", "arguments"),
@@ -38,7 +37,7 @@ class Script:
         self._match = match
         self._failure = failure = match.failure
         self._loaded = loaded = match.loaded
-        self._is_interpreted = is_interpreted(loaded.kernel) and failure.arch is None
+        self._is_interpreted = is_interpreted(loaded.kernel) and not failure.is_compile_only
         self._only_compiles = failure.is_the_compilers and not self._is_interpreted
         self._source = Source(_OWN_NAMES)
         self.caveats: list[str] = []  # how the script may differ from what has failed
@@ -46,7 +45,7 @@ class Script:
 
         self._kernel = self._source.expression(loaded.kernel)
         self._launches = {"failing_config": self._failing_launch()}
-        self._other: Record | None = None
+        self._compared_with = ""
         if failure.is_in_the_outputs:
             self._choose_other_config()
         named = [self._named(launch) for launch in self._launches.values()]
@@ -63,29 +62,30 @@ class Script:
     def _note_differences(self) -> None:
         problem = self._failure.problem
         saved = self._match.saved
-        if saved.model != problem.model and self._failure.arch is None:
+        if saved.model != problem.model and not self._failure.is_compile_only:
             self.caveats.append(f"The launch was recorded on {saved.model}, whose heuristics and pruning it has.")
         if problem.triton and saved.triton != problem.triton:
             self.caveats.append(f"The launch was recorded with Triton {saved.triton}.")
         autotuner = self._failure.description.autotuner
         if autotuner is not None and autotuner.source != saved.source:
             self.caveats.append("The recording has another version of the kernel's source than the one that failed.")
-        if self._failure.record.launch and not self._failure.is_audited and not self._match.is_noted:
-            self.caveats.append("The inputs are those of the recording's first launch with this key.")
+        if self._match.likeness < Likeness.LAUNCH and not self.caveats:
+            self.caveats.append(
+                "The recorded launch may have other shapes, strides or scalars than the one that failed."
+            )
 
     def _failing_launch(self) -> Launch:
-        launch, *alike = self._match.launches_of(self._failure.record)
+        launch = self._loaded.call.launches[self._match.position]
         if isinstance(launch, str):
             raise BadValue(f"the config has no launch, since its heuristics or its grid have raised {launch}")
-        if any(isinstance(each, Launch) and each.hooks != launch.hooks for each in alike):
-            self.caveats.append("Several configs have these values, and differ in their hooks. This is the first.")
         return launch
 
     def _choose_other_config(self) -> None:
         for record in self._failure.to_compare_with():
-            for launch in self._match.launches_of(record):
-                if isinstance(launch, Launch) and launch is not self._launches["failing_config"]:
-                    self._other = record
+            for position in positions_of(self._failure, record, self._loaded):
+                launch = self._loaded.call.launches[position]
+                if isinstance(launch, Launch) and position != self._match.position:
+                    self._compared_with = record.label
                     self._launches["other_config"] = launch
                     return
 
@@ -218,27 +218,30 @@ class Script:
         return [*definitions, 'if __name__ == "__main__":\n' + _indented(statements)]
 
     def _target(self) -> list[str]:
-        arch = self._failure.arch
-        if arch is None:
+        """Return the arguments that name the GPU, unless only a real one can show the failure."""
+        failure = self._failure
+        # The store has the limit only in Triton's message.
+        limit = re.search(r"shared memory, Required: \d+, Hardware limit: (\d+)", failure.outcome.detail)
+        if failure.arch is None or (failure.outcome.status is Status.TOO_LARGE and limit is None):
             return []
-        limit = re.search(r"shared memory, Required: \d+, Hardware limit: (\d+)", self._failure.outcome.detail)
-        return [f"arch={arch}", *([f"shared_memory={limit[1]}"] if limit else [])]
+        return [f"arch={failure.arch}", *([f"shared_memory={limit[1]}"] if limit else [])]
 
     def _check_of_outputs(self) -> tuple[list[str], str]:
         """Return the definitions that a comparison of the outputs needs, and the call that makes it."""
         check = self._loaded.options.check or Check()
         reference = self._optional("The reference", check.reference)
-        if reference is None and self._other is None and not self._failure.varies:
+        if reference is None and not self._compared_with and not self._failure.outcome.varies:
             raise BadValue(" ".join(["no config has passed on this launch, to compare this one with.", *self.caveats]))
         definitions = []
-        fields = [] if self._other is None else ["other=other_config"]
+        fields = ["other=other_config"] if self._compared_with else []
         if reference is not None:
             definitions.append(self._call_of_reference(reference, check))
             fields.append("reference=run_reference")
+            self._compared_with = "the reference"
         rules = self._rules_of(check)
         if rules:
             fields.append(f"check=harness.Check({', '.join(rules)})")
-        if self._failure.varies:
+        if self._failure.outcome.varies:
             fields += ["launches=1000", "seconds=10"]
         return definitions, f"check_outputs({', '.join(fields)})"
 
@@ -293,7 +296,7 @@ class Script:
             "Kernel": f"{saved.name}, of {saved.module}",
             "Launch": problem.key if failure.is_audited else saved.key,
             "Config": failure.record.label,
-            "Compared with": self._other and self._other.label,
+            "Compared with": self._compared_with,
             "Device": "the CPU, under Triton's interpreter" if self._is_interpreted else problem.model,
             "Versions": f"Triton {problem.triton or saved.triton}, Python {saved.python}. "
             f"This script was written with torch {torch.__version__}",

@@ -107,7 +107,7 @@ class Source:
         if isinstance(value, functools.partial):
             arguments = [*map(inner, (value.func, *value.args)), *self._keywords(value.keywords, inner)]
             return f"{self._module('functools')}.partial({', '.join(arguments)})"
-        if isinstance(value, enum.Enum) or hasattr(kind, "__members__"):
+        if hasattr(kind, "__members__") and not isinstance(value, type):  # an enum, of Python or of Triton's C++
             return f"{inner(kind)}.{value.name}" if _is_name(value.name) else f"{inner(kind)}({inner(value.value)})"
         if isinstance(value, tuple | list | set | frozenset | dict):
             return self._container(value, inner)
