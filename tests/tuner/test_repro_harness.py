@@ -67,6 +67,12 @@ def test_equal_totals_pass_only_if_the_filled_cells_follow_the_tiles():
     assert len(differences(coarse, fine, sizes=({"BLOCK": 2}, {"BLOCK": 4}))) == 1  # as a softmax with a short tile
 
 
+def test_partial_sums_of_zero_pass_over_uninitialized_memory():
+    before, coarse, fine = torch.tensor([[5.0, 6, 7, 8], [0, 0, 7, 8], [0, 0, 0, 0]])
+    comparison = harness._Comparison(harness.Check(), outputs_of(before).inputs)
+    assert not list(comparison.differences(outputs_of(coarse, {"BLOCK": 64}), outputs_of(fine, {"BLOCK": 32})))
+
+
 def test_a_write_between_the_rows_of_a_view_is_found():
     storages = torch.zeros(3, 4, 8)
     storages[0, 1, 6] = 1

@@ -317,13 +317,15 @@ def _excess(found: torch.Tensor, expected: torch.Tensor, rtol: float) -> torch.T
     return ((found - expected).abs() - rtol * expected.abs()).nan_to_num(math.inf, math.inf).where(~are_same, 0)
 
 
-def _extents(terms: torch.Tensor) -> list[int]:
+def _extents(is_filled: torch.Tensor) -> list[int]:
     """Return how far a buffer is filled along each dimension."""
-    along = [(terms != 0).movedim(d, 0).reshape(length, -1).any(1) for d, length in enumerate(terms.shape)]
-    return [int(is_filled.nonzero().max()) + 1 if is_filled.any() else 0 for is_filled in along]
+    along = [is_filled.movedim(d, 0).reshape(length, -1).any(1) for d, length in enumerate(is_filled.shape)]
+    return [int(used.nonzero().max()) + 1 if used.any() else 0 for used in along]
 
 
-def _are_partial_sums(terms: Sequence[torch.Tensor], sizes: Sequence[Mapping[str, int]], share: float) -> bool:
+def _are_partial_sums(
+    terms: Sequence[torch.Tensor], filled: Sequence[torch.Tensor], sizes: Sequence[Mapping[str, int]], share: float
+) -> bool:
     """Return whether two buffers have the same totals, in one cell for each tile or for each program."""
 
     def follows_a_size(ours: int, theirs: int) -> bool:
@@ -337,8 +339,9 @@ def _are_partial_sums(terms: Sequence[torch.Tensor], sizes: Sequence[Mapping[str
                 return True
         return False
 
-    for first, second in (terms, [each.flatten() for each in terms]):
-        extents = list(zip(_extents(first), _extents(second), strict=True))
+    for shape in (terms[0].shape, (-1,)):  # a buffer's rows may be packed as tightly as the tile allows
+        first, second = (each.reshape(shape) for each in terms)
+        extents = list(zip(*(_extents(each.reshape(shape)) for each in filled), strict=True))
         dimensions = [d for d, (ours, theirs) in enumerate(extents) if ours != theirs]
         if dimensions and all(follows_a_size(*extents[d]) for d in dimensions):
             totals = second.sum(dimensions)
@@ -408,8 +411,10 @@ class _Comparison:
         else:
             wrong = differs
         terms = ours.where(is_ours, 0), theirs.where(is_theirs, 0)
-        if wrong.any() and _are_partial_sums(terms, (found.sizes, expected.sizes), share):
-            return torch.zeros_like(wrong)
+        # A config may clear the cells that it does not use, or write sums that happen to be zero.
+        for filled in ([each != 0 for each in terms], [is_ours, is_theirs]) if wrong.any() else ():
+            if _are_partial_sums(terms, filled, (found.sizes, expected.sizes), share):
+                return torch.zeros_like(wrong)
         return wrong
 
 
