@@ -20,9 +20,17 @@ from harness import (
     require_gpu,
     scratch_folder,
 )
+from tunepool.audit.findings import Cause
 
 LIBRARIES = ("fla", "mamba", "liger")
 JOB = Path(__file__).with_name("audited_job.py")
+
+
+def rate(launches: list[dict]) -> str:
+    """Return how many pairs a second the audits of these launches have checked."""
+    fresh = [launch for launch in launches if not launch["remembered"]]
+    pairs = sum(Cause(config["cause"]).was_launched for launch in fresh for config in launch["configs"])
+    return f"{pairs / sum(launch['ended'] - launch['began'] for launch in fresh):.0f}" if pairs else ""
 
 
 def audit(name: str, libraries: list[str], flags: list[str], environment: Variables, keep: Path | None) -> dict:
@@ -35,7 +43,8 @@ def audit(name: str, libraries: list[str], flags: list[str], environment: Variab
     sys.stderr.write("".join(f"[{name}] {line}\n" for line in lines))
     if keep is not None:
         (keep / f"{name.replace(' ', '_')}.json").write_text(process.stdout)
-    counts = json.loads(process.stdout)["counts"]
+    result = json.loads(process.stdout)
+    counts = result["counts"]
     if process.returncode != bool(counts["findings"]):
         sys.exit(f"The audit has ended with status {process.returncode}.")
     return {
@@ -46,7 +55,8 @@ def audit(name: str, libraries: list[str], flags: list[str], environment: Variab
         "Findings": counts["findings"],
         "Pairs": counts["pairs"],
         "Auditing": f"{counts['seconds']:.1f} s",
-        "Pairs a second": f"{counts['pairs'] / counts['seconds']:.0f}" if counts["pairs"] else "",
+        "Pairs a second": rate(result["launches"]),
+        "After the first launch": rate(result["launches"][1:]),  # which waits for the pool's start
         "Whole command": f"{seconds:.1f} s",
     }
 

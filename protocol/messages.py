@@ -98,6 +98,7 @@ class OpenSearch(Message, frozen=True, tag="OpenSearch"):
     steered: bool = False  # the client adds jobs as results come in, and is sent WorkerCount and Straggling
     sweep: str = ""  # searches with the same sweep id share their artifacts
     wants_timeline: bool = False
+    audit_launches: int = 0  # under TimingMode.AUDIT, how often each job is launched and compared
 
 
 class AddJobs(Message, frozen=True, tag="AddJobs"):

@@ -193,6 +193,7 @@ class SimulatedPool:
             steered=steered,
             sweep=sweep,
             wants_timeline=bool(sweep),
+            audit_launches=16 if timing is TimingMode.AUDIT else 0,
         )
         self.scheduler.open(client, request, stored)
         for job in jobs:

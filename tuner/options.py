@@ -107,6 +107,7 @@ class Timing:
     race: bool = True
     user_timer: "UserTimer | None" = None  # if there is one, it takes the place of the other two
     untimed: TimingMode | None = None  # an audit's mode, which takes the place of all three
+    audit_launches: int = 0  # as in `OpenSearch`
 
     @property
     def uses_graph(self) -> bool:

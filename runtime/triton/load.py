@@ -5,6 +5,7 @@ import functools
 import json
 import pickle
 import weakref
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -27,6 +28,8 @@ from tunepool.runtime.triton.compile import (
     pack_kernel,
     short_formats,
 )
+
+_MOST_KEPT = 512  # binaries
 
 
 class _NotCompiled(BaseException):
@@ -124,6 +127,9 @@ class Interceptor:
         self._packed: weakref.WeakKeyDictionary[Any, Blob] = weakref.WeakKeyDictionary()
         # Each case of a sweep has its own copy of a kernel, and they launch the same binaries.
         self._loaded: weakref.WeakValueDictionary[tuple[str, str], CompiledKernel] = weakref.WeakValueDictionary()
+        # An audit launches the same binaries on one launch after another, so it has the latest ones kept loaded.
+        self.keeps_binaries = False
+        self._kept: deque[CompiledKernel] = deque(maxlen=_MOST_KEPT)
         self._patch_triton()
 
     def _patch_triton(self) -> None:
@@ -187,6 +193,8 @@ class Interceptor:
                 on_launch = functools.partial(self._on_launch, artifact_id, binary.formats)
                 compiled._run = _GridChecked(compiled._run, on_launch)
                 self._loaded[artifact_id, artifact.name] = compiled
+                if self.keeps_binaries:
+                    self._kept.append(compiled)
         kernels[key] = compiled
         return compiled
 

@@ -21,12 +21,14 @@ import tunepool
 from sample_bugs import BUGS, LIBRARY, SOUND_KERNEL, bad_configs
 from support import FAR, PATIENCE, spin, tunepool_command, tunepool_run
 from tunepool.api import audit_hooks, audited_program, autotuner
-from tunepool.audit.folder import AuditFolder, Plan
+from tunepool.audit.folder import AuditFolder
+from tunepool.audit.plan import Plan
 from tunepool.pool.pool import current_home
 from tunepool.protocol.types import Target
 from tunepool.recordings import kept
 from tunepool.runtime.host import env
 from tunepool.runtime.triton.targets import targets_named
+from tunepool.search import misses
 from tunepool.tables import table
 
 
@@ -132,8 +134,8 @@ def test_strides_alignment_and_scalars_each_make_a_launch_distinct_up_to_the_lim
 
 @pytest.mark.slow
 def test_a_pass_is_remembered_until_something_changes(audits, device, monkeypatch):
-    def is_remembered(configs, **options):
-        audits.begin()
+    def is_remembered(configs, repeats=2, **options):
+        audits.begin(repeats=repeats)
         launch(tunepool.autotune(configs, key=[], **options)(triton.jit(double)), device)
         (report,) = audits.reports
         return report.remembered
@@ -141,6 +143,7 @@ def test_a_pass_is_remembered_until_something_changes(audits, device, monkeypatc
     configs = [config(64), config(128)]
     assert [is_remembered(configs), is_remembered(configs)] == [False, True]
     assert "Nothing is stored" in tunepool_command(current_home(), "results", "list")
+    assert not is_remembered(configs, repeats=3)
     assert not is_remembered([*configs, config(256)])
     assert not is_remembered(configs, check=tunepool.Check(rtol=0.1))
     monkeypatch.setenv("TUNEPOOL_FORCE", "1")
@@ -159,10 +162,11 @@ def test_a_kernel_without_an_autotuner_is_checked_for_strays_and_a_crash_is_not_
 
 
 def on_every_seventh_launch(change):
-    launches = itertools.count(1)
+    launches = []
 
     def hook(arguments):
-        if next(launches) % 7 == 0:
+        launches.append(None)
+        if len(launches) % 7 == 0:
             change(arguments)
 
     return hook
@@ -274,6 +278,7 @@ def test_no_search_frozen_process_or_export_picks_a_config_with_a_finding(audits
     with monkeypatch.context() as patch:
         patch.setenv("TUNEPOOL_FROZEN", "1")
         assert bug_of_the_winner(64) == ""
+        misses.summarize()
     assert bug_of_the_winner(64) == ""
     tunepool_command(home, "results", "export", tmp_path / "table.json", "--format", "table")
     ((exported,),) = [models.values() for models in table.read(tmp_path / "table.json").kernels.values()]

@@ -78,6 +78,24 @@ def test_only_a_majority_blames_a_steady_job(behaviours, expected):
     assert audit(behaviours, devices=2)[1] == expected
 
 
+def test_a_programs_later_launches_reuse_its_binaries_until_the_pool_is_idle():
+    pool = SimulatedPool(seed=0)
+    waiting = ["second"]
+
+    def launch(name):
+        pool.search(name, jobs_of([("good", 1), ("good", 2)]), timing=TimingMode.AUDIT, owner="program", sweep="audit")
+
+    def launch_the_next():
+        if waiting and pool.received("first", m.SearchDone):
+            launch(waiting.pop())
+
+    launch("first")
+    pool.run(launch_the_next)
+    assert pool.statuses("second") == ["ok", "ok"]
+    assert len(pool.builds) == 2
+    assert pool.scheduler.compiles.known == 0
+
+
 def test_jobs_for_another_gpu_are_compiled_and_never_reach_a_device():
     pool, causes = audit(["segfault", "bad compiler", "good"], timing=TimingMode.COMPILE_ONLY)
     assert causes == ["passed", "compile_crash", "passed"]

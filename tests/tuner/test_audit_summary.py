@@ -11,8 +11,9 @@ import pytest
 from tunepool.audit.accepted import acceptances
 from tunepool.audit.common import in_common
 from tunepool.audit.findings import Cause, ConfigReport, LaunchReport, judge
-from tunepool.audit.folder import AuditFolder, Plan
+from tunepool.audit.folder import AuditFolder
 from tunepool.audit.junit import junit_of
+from tunepool.audit.plan import Plan
 from tunepool.audit.summary import Summary
 from tunepool.audit.text import summary_lines
 from tunepool.cli.output import printable

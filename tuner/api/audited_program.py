@@ -16,8 +16,9 @@ from tunepool.api.autotuner import Call
 from tunepool.audit import auditor
 from tunepool.audit.arguments import signature_of, text_of
 from tunepool.audit.findings import Cause, LaunchReport
-from tunepool.audit.folder import AuditFolder, Plan
+from tunepool.audit.folder import AuditFolder
 from tunepool.audit.launch import Subject, Together
+from tunepool.audit.plan import Plan
 from tunepool.log import logger
 from tunepool.options import Options
 from tunepool.pool.base import PoolHandle
@@ -40,6 +41,7 @@ class _Verdict:
 
 
 _FATAL = (Cause.CRASHED, Cause.TIMEOUT)
+_together = Together()
 # By the autotuner's id, the ids of its configs and the launch's signature. Each entry keeps those objects alive.
 _verdicts: dict[tuple[object, ...], tuple[_Verdict, object]] = {}
 
@@ -90,7 +92,7 @@ def _audit(folder: AuditFolder, subject: Subject, call: Call) -> _Verdict:
     elif not folder.admits(f"{subject.module}.{subject.kernel}", subject.signature, plan.max_launches):
         reports = [auditor.not_audited(subject, f"--max-launches is {plan.max_launches}")]
     else:
-        reports = auditor.Auditor(plan.targets, _pool_for, Together()).reports_on(
+        reports = auditor.Auditor(plan, _pool_for, _together).reports_on(
             subject, workload, launch.space, launch.options
         )
     for report in reports:

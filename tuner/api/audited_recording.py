@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import uuid
 from collections import Counter
 from collections.abc import Sequence
 
@@ -11,8 +10,9 @@ from tunepool.api.settings import KernelSettings, with_overrides
 from tunepool.audit import auditor
 from tunepool.audit.arguments import signature_of, text_of
 from tunepool.audit.findings import LaunchReport
-from tunepool.audit.folder import Plan, without_repeats
+from tunepool.audit.folder import without_repeats
 from tunepool.audit.launch import Subject, Together
+from tunepool.audit.plan import Plan
 from tunepool.log import logger
 from tunepool.pool.base import PoolHandle
 from tunepool.pool.pool import Pool
@@ -48,7 +48,7 @@ def audit_recording(
         env.adopt_recorded(chosen[group[0]].variables)
         reread_compiler_settings()
         devices = devices_for(chosen[group[0]], pool, gpu)
-        together = Together(uuid.uuid4().hex)
+        together = Together()
         audit = functools.partial(_audit, recording, plan, devices, together, memory)
         tasks = {index: functools.partial(audit, chosen[index]) for index in group}
         for found in run_on_threads(tasks, together.cancelled).values():
@@ -77,7 +77,7 @@ def _audit(
             return [auditor.not_audited(subject, auditor.SKIPPED)]
         options = settings.options or loaded.options
         workload = loaded.workload(options, settings.buckets)
-        launch_auditor = auditor.Auditor(plan.targets, lambda workload, options: devices, together)
+        launch_auditor = auditor.Auditor(plan, lambda workload, options: devices, together)
         reports = launch_auditor.reports_on(subject, workload, loaded.space, options)
     for report in reports:
         if report.findings:

@@ -9,6 +9,7 @@ import torch
 
 from tunepool.audit.findings import LaunchReport
 from tunepool.audit.launch import Audit, Subject, Together
+from tunepool.audit.plan import Plan
 from tunepool.audit.targets import for_target
 from tunepool.log import logger
 from tunepool.options import Options, Timing
@@ -31,7 +32,7 @@ SKIPPED = "the settings skip it"
 class Auditor:
     """An auditor has what all the launches of one `tunepool audit` have in common."""
 
-    targets: tuple[Target, ...]
+    plan: Plan
     pool_for: Callable[[TritonWorkload, Options], PoolHandle]
     together: Together
 
@@ -39,7 +40,7 @@ class Auditor:
         self, subject: Subject, workload: TritonWorkload, space: Listed, options: Options
     ) -> list[LaunchReport]:
         """Return the launch's report, and then one for each other target."""
-        workload = replace(workload, timing=Timing(untimed=TimingMode.AUDIT))
+        workload = replace(workload, timing=Timing(untimed=TimingMode.AUDIT, audit_launches=self.plan.repeats))
 
         @functools.cache
         def own_audit() -> Audit:
@@ -50,7 +51,7 @@ class Auditor:
             return Audit(subject, other, space, options, self.pool_for(workload, options), self.together).run()
 
         reports = [_report_of(subject, lambda: own_audit().run())]
-        for target in () if reports[0].not_audited else self.targets:
+        for target in () if reports[0].not_audited else self.plan.targets:
             about_target = replace(subject, signature=f"{subject.signature} {target.arch}")
             reports.append(_report_of(about_target, functools.partial(compile_for, target)))
         for report in reports:

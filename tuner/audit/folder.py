@@ -12,18 +12,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import msgspec
-from msgspec import Struct
 
 from tunepool.audit.findings import LaunchReport
-from tunepool.protocol.types import Target, digest
+from tunepool.audit.plan import Plan
+from tunepool.protocol.types import digest
 from tunepool.runtime.host.files import Lock
-
-
-class Plan(Struct, frozen=True):
-    """A plan has the options of one audit that apply to all its launches."""
-
-    max_launches: int | None = None  # for each kernel
-    targets: tuple[Target, ...] = ()  # the other GPUs to compile for
 
 
 class AuditFolder:

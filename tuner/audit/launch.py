@@ -2,6 +2,7 @@
 
 import threading
 import time
+import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -54,9 +55,9 @@ class Subject:
 
 @dataclass(frozen=True)
 class Together:
-    """Audits that run side by side share their binaries, and are cancelled together."""
+    """The audits of one program or recording share their binaries, and are cancelled together."""
 
-    id: str = ""
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
     cancelled: threading.Event = field(default_factory=threading.Event)
 
 
@@ -83,7 +84,7 @@ class Audit:
         self._device = pool.devices[0]
         self._is_compile_only = workload.timing.mode is TimingMode.COMPILE_ONLY
         self._sweep = Sweep(workload, space, self._options)
-        self._sweep.id = together.id or self._sweep.id
+        self._sweep.id = together.id
         self._sweep.cancelled = together.cancelled
         self._values = [plain(parameters_of(config)) for config in space]
         self.prepared = workload.prepare(self._device, self._sweep, list(space.positions()))
@@ -147,7 +148,9 @@ class Audit:
         """Return a hash of all that an outcome depends on besides its trial."""
         if self._is_compile_only:
             return _RULES
-        parts = [_RULES, self._check_id, self.prepared.trial_ids[position].launch_hash, str(env.no_guard_pages())]
+        parts = [_RULES, self._check_id, self.prepared.trial_ids[position].launch_hash]
+        if outcome.status is Status.OK:
+            parts.append(repr((self._workload.timing.audit_launches, env.no_guard_pages())))
         if outcome.status is Status.OK and outcome.detail:  # the checks may cover more on other values
             parts += self._zeros
         return digest(*parts)

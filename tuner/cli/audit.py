@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from tunepool.audit.plan import DEFAULT_REPEATS, Plan
 from tunepool.cli.chosen import home_store
 from tunepool.cli.output import USAGE_ERROR, exit_on_setup_error, exit_on_store_error, fail, printable, warn
 from tunepool.cli.run import SettingsOption, exit_like_the_command, job_environment, run_to_its_end, settings_variables
@@ -23,7 +24,6 @@ from tunepool.store.store import is_part_of_a_store
 if TYPE_CHECKING:  # every command loads this file
     from tunepool.audit.accepted import Acceptance
     from tunepool.audit.findings import LaunchReport
-    from tunepool.audit.folder import Plan
     from tunepool.audit.summary import Summary
 
 _FINDINGS = 1
@@ -41,6 +41,10 @@ def audit(
         str | None,
         typer.Option(metavar="LIST", help="Also compile every config for these GPUs, such as sm_80,sm_100."),
     ] = None,
+    repeats: Annotated[
+        int,
+        typer.Option(metavar="N", min=2, help="Launch each config so often on each launch. More finds rarer races."),
+    ] = DEFAULT_REPEATS,
     settings_file: SettingsOption = None,
     force: Annotated[bool, typer.Option("--force", help="Also audit the launches that have passed before.")] = False,
     as_json: Annotated[
@@ -63,12 +67,11 @@ def audit(
 
     The exit status is 1 if there is a finding, 3 if the audit itself has failed, and the command's own if that failed.
     """
-    from tunepool.audit.folder import Plan
     from tunepool.audit.summary import Summary
     from tunepool.runtime.triton.targets import targets_named
 
     try:
-        plan = Plan(max_launches, () if compile_for is None else targets_named(compile_for))
+        plan = Plan(max_launches, () if compile_for is None else targets_named(compile_for), repeats)
         if env.disabled():
             raise BadValue("TUNEPOOL_DISABLE is set, so no launch would be audited")
         for path in filter(None, [junit, repros]):
@@ -115,7 +118,7 @@ def _check_destination(path: Path) -> None:
         raise BadValue(f"cannot write {path}: {error.strerror}") from error
 
 
-def _audit_command(command: list[str], plan: "Plan", prints_to_stderr: bool) -> tuple[list["LaunchReport"], int]:
+def _audit_command(command: list[str], plan: Plan, prints_to_stderr: bool) -> tuple[list["LaunchReport"], int]:
     """Run the command, and return the reports of its launches and its return code."""
     from tunepool.audit.folder import AuditFolder
 
@@ -127,7 +130,7 @@ def _audit_command(command: list[str], plan: "Plan", prints_to_stderr: bool) -> 
         return folder.reports(), returncode
 
 
-def _audit_recording(recording: Recording, plan: "Plan", devices: str | None, gpu: str | None) -> list["LaunchReport"]:
+def _audit_recording(recording: Recording, plan: Plan, devices: str | None, gpu: str | None) -> list["LaunchReport"]:
     try:
         by_file = recording.launches()
         if not by_file:

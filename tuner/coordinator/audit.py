@@ -1,6 +1,7 @@
 """An audit is a search that checks every job and times none. Its result has any job that passed as its winner."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from msgspec import structs
 
@@ -8,7 +9,7 @@ from tunepool.coordinator.blame import WorkerFailure
 from tunepool.coordinator.guard_pages import GuardPageCheck
 from tunepool.coordinator.race import Batch
 from tunepool.coordinator.search import ActiveSearch, ActiveTrial
-from tunepool.coordinator.vote import OutputGroups, tally
+from tunepool.coordinator.vote import CHECK_ONCE, OutputGroups, tally
 from tunepool.protocol.types import GuardPages, Outcome, SamplingPlan, Status, TimingMode
 from tunepool.runtime.output_names import is_surroundings
 
@@ -61,6 +62,9 @@ class ActiveAudit(ActiveSearch):
 
     _guard_pages: _GuardPagesForAll
 
+    def _first_round(self) -> SamplingPlan:
+        return replace(CHECK_ONCE, repeats=max(0, self.request.audit_launches - 1))
+
     def _new_guard_page_check(self) -> GuardPageCheck:
         return _GuardPagesForAll()
 
@@ -109,6 +113,9 @@ class CompileOnlySearch(ActiveSearch):
     @property
     def wants_a_device(self) -> bool:
         return False
+
+    def _first_round(self) -> SamplingPlan:
+        return CHECK_ONCE  # it never reaches a device
 
     def _submit(self, batch: Batch) -> None:
         super()._submit(batch)

@@ -38,6 +38,11 @@ class CompileDispatcher:
         """Return how many compiles are waiting for a worker."""
         return sum(map(len, self._queues.values()))
 
+    @property
+    def known(self) -> int:
+        """Return how many compiles are waiting, are running, or have a result that is kept."""
+        return len(self._compiles)
+
     def request(self, search: ActiveSearch, wanted: Compile, depth: int) -> None:
         """Ask for a compile on behalf of a search, which gets the result in a later `deliver`.
 

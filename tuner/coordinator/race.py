@@ -18,14 +18,7 @@ SEMIFINAL = SamplingPlan(samples=30, at_least=3, seconds=0.15)
 FINAL = SamplingPlan(samples=90, at_least=3, seconds=0.3, checks=4)
 FULL = SamplingPlan(samples=90, at_least=20, seconds=2, checks=80)  # for every job under TimingMode.FULL
 SINGLE = SamplingPlan(samples=1, at_least=1, seconds=0, checks=1)  # for every job under TimingMode.USER_TIMER
-REPEATED = SamplingPlan(samples=0, at_least=3, seconds=0.5, checks=1, repeats=15)  # for every job of an audit
-FIRST_ROUND = {
-    TimingMode.RACE: SCREENING,
-    TimingMode.FULL: FULL,
-    TimingMode.USER_TIMER: SINGLE,
-    TimingMode.AUDIT: REPEATED,
-    TimingMode.COMPILE_ONLY: SINGLE,  # it never reaches a device
-}
+FIRST_ROUND = {TimingMode.RACE: SCREENING, TimingMode.FULL: FULL, TimingMode.USER_TIMER: SINGLE}
 
 FINALISTS = 8
 SEMIFINALISTS = 32

@@ -24,11 +24,12 @@ from tunepool.coordinator.workers import CompileWork, LoadWork, Node, RunWork, W
 from tunepool.protocol import limits
 from tunepool.protocol import messages as m
 from tunepool.protocol.codec import ProtocolError
-from tunepool.protocol.types import Outcome, Status
+from tunepool.protocol.types import Outcome, Status, TimingMode
 from tunepool.store.records import StoredResults
 
 IDLE_SECONDS = 10.0  # how long workers are kept when no search has use for them
 _OUTAGES_BEFORE_TAKING_TURNS = 2
+_MOST_COMPILES_KEPT = 2048  # for an audit's later launches; beyond that they come from Triton's cache again
 
 SearchMessage = m.AddJobs | m.FinishSearch | m.RegionContents  # what a client sends about a search that is open
 
@@ -56,6 +57,7 @@ class Scheduler:
         self.served_at: dict[ActiveSearch, float] = {}  # when a worker last held its work, or else when it began
         self._began_at: dict[ActiveSearch, float] = {}
         self._expected_sweeps: set[str] = set()
+        self._audits_ended_at: dict[str, float] = {}  # by the sweep, whose artifacts are kept for its next launches
         self._devices = DeviceDispatcher(self.registry, self._effects)
         self.node_waits = NodeWaits(self.registry, self._devices, self._effects)
         self._timelines = Timelines(self._effects)
@@ -170,6 +172,7 @@ class Scheduler:
         self._log_in_flight()
 
         self._stop_unneeded_workers()
+        self._forget_idle_audits()
         self._send_delayed_endings()
         return self._take_effects()
 
@@ -370,6 +373,10 @@ class Scheduler:
         search.close()
         self._timelines.flush(search)
         del self.served_at[search]
+        if search.request.timing is TimingMode.AUDIT and self._config is None:  # a daemon must account for its memory
+            self._audits_ended_at[search.request.sweep] = self.registry.now
+        if self.compiles.known > _MOST_COMPILES_KEPT:
+            self._audits_ended_at.clear()
         self.compiles.remove_search(search, self._open_sweeps())
         self._devices.remove_search(search)
         stopped = self._free_scarce_memory(search)
@@ -382,7 +389,15 @@ class Scheduler:
 
     def _open_sweeps(self) -> set[str]:
         sweeps = self._expected_sweeps | {search.request.sweep for search in self.searches.values()}
-        return sweeps - {""}
+        return sweeps.union(self._audits_ended_at) - {""}
+
+    def _forget_idle_audits(self) -> None:
+        ended = self._audits_ended_at
+        idle = [sweep for sweep, ended_at in ended.items() if self.registry.now - ended_at >= IDLE_SECONDS]
+        for sweep in idle:
+            del ended[sweep]
+        if idle:
+            self.compiles.drop_unwanted(self._open_sweeps())
 
     def _count_ending(self, search: ActiveSearch, last_message: m.Ending | None) -> None:
         """Add a search that has ended to the totals and to the log."""

@@ -208,6 +208,9 @@ class ActiveSearch:
         """
         return bool(self._suspect_queue) and (self._all_added or self.request.steered)
 
+    def _first_round(self) -> SamplingPlan:
+        return FIRST_ROUND[self.request.timing]
+
     def _new_guard_page_check(self) -> GuardPageCheck:
         return GuardPageCheck(self.request.timing)
 
@@ -226,7 +229,7 @@ class ActiveSearch:
             self._report(index, trial.outcome, stored=True)
             return
         trial.old_samples = self._cache.samples_under_old_rules(job)
-        batch = Batch((index,), CHECK_ONCE if trial.old_samples else FIRST_ROUND[self.request.timing])
+        batch = Batch((index,), CHECK_ONCE if trial.old_samples else self._first_round())
         if self._in_flight.crash_count(job):
             self._suspect_queue.append(batch)
             self._advance()

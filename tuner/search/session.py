@@ -293,6 +293,8 @@ class Session:
             folder=os.getcwd(),
         )
         has_timeline = self._workload.has_timeline
+        timing = self._workload.timing
+        is_an_audit = timing.untimed is not None
         return m.OpenSearch(
             search="",
             problem=self._store.problem,
@@ -306,13 +308,14 @@ class Session:
             regions=(),
             timeout=self._options.timeout,
             compile_timeout=self._options.compile_timeout,
-            wants_artifacts=self._prepared.has_winner_files and self._workload.timing.untimed is None,
+            wants_artifacts=self._prepared.has_winner_files and not is_an_audit,
             checking=self._checking,
-            timing=self._workload.timing.mode,
+            timing=timing.mode,
             versions=env.own_versions(),
             steered=not self._selection.is_complete,
-            sweep=self._sweep.id if has_timeline else "",
-            wants_timeline=has_timeline,
+            sweep=self._sweep.id if has_timeline or is_an_audit else "",
+            wants_timeline=has_timeline and not is_an_audit,
+            audit_launches=timing.audit_launches,
         )
 
     @cached_attribute

@@ -28,14 +28,15 @@ class WholeCopy:
         self.changed = False
         self._words = buffer.view(torch.int64)
         dtype = torch.uint8 if len(working) % 8 or working.storage_offset() % 8 else torch.int64
-        self._pieces = [each.view(dtype).split(_COMPARED_AT_ONCE) for each in (working, self.pristine)]
+        self.working_pieces = working.view(dtype).split(_COMPARED_AT_ONCE)  # these are the quickest to compare
+        self._pristine_pieces = self.pristine.view(dtype).split(_COMPARED_AT_ONCE)
         self.expected_checksum = 0
 
     def restore(self) -> None:
         self.working.copy_(self.pristine)
 
     def note_changes(self) -> None:
-        self.changed = self.changed or not all(map(torch.equal, *self._pieces))
+        self.changed = self.changed or not all(map(torch.equal, self.working_pieces, self._pristine_pieces))
 
     def checksum(self) -> torch.Tensor:
         """Return a sum of the pristine bytes, which changes if a store out of bounds hits them."""

@@ -74,9 +74,6 @@ class _Move:
     original: torch.Tensor
     storage: torch.UntypedStorage
 
-    def restore(self) -> None:
-        as_bytes(self.storage).copy_(self.original)
-
     def counterpart(self, address: int, size: int) -> torch.UntypedStorage | None:
         """Return what stands in for these bytes, if they are part of the working copy."""
         start = address - self.original.data_ptr()
@@ -141,18 +138,22 @@ class Edges:
     @contextmanager
     def _moved(self, regions: list[int], side: Side, has_zeros: bool, plan: GuardPages) -> Iterator[Callable[[], None]]:
         """Point the job's tensors and arrays at guarded copies of these regions, within the block."""
-        moves: list[_Move] = []
+        moves = []
+        written: list[tuple[torch.Tensor, torch.Tensor]] = []  # the guarded copies that launches write to
 
         def restore() -> None:
-            for move in moves:
-                move.restore()
+            for guarded, working in written:
+                guarded.copy_(working)
 
         for region in regions:
             working = self._workspace.copies[region].working
             allocator = self._backend.page_allocator(self._workspace.memory_kinds[region])
             if allocator is not None:
                 ends_only = has_zeros and self._is_large(region)
-                moves.append(_Move(working, copy_to_edge(working, allocator, side, plan, ends_only)))
+                storage = copy_to_edge(working, allocator, side, plan, ends_only)
+                moves.append(_Move(working, storage))
+                if self._workspace.copies[region].changed:
+                    written.append((as_bytes(storage), working))
         with ExitStack() as stack:
             for tensor in self._tensors:
                 storage = tensor.untyped_storage()

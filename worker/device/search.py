@@ -1,7 +1,6 @@
 """A device worker's part of one search is to check its jobs and to take their samples."""
 
 import functools
-import itertools
 import random
 import statistics
 import time
@@ -195,9 +194,6 @@ class LoadedSearch:
             self._check_jobs(jobs, sampling, checks)
             if self._runner is not None and sampling.probes:
                 self._reject_if_stale(self._runner, jobs[0], peers=jobs[1:])
-            if self._runner is not None and sampling.repeats:
-                for job in self._interleaved(jobs, 1, sampling):
-                    checks[job] = self._repeat(self._runner, job, sampling, checks[job])
             if sampling.guard_pages is not None and sampling.guard_pages.at_once:
                 untested_edges = self._try_all_edges_at_once(jobs, sampling.guard_pages)
             elif sampling.guard_pages is not None:
@@ -222,6 +218,8 @@ class LoadedSearch:
         for job in order:
             self._reset()
             checks[job] = self._check_launch(job) | _nondeterministic(checks[job])
+            if self._runner is not None and sampling.repeats:
+                checks[job] = self._repeat(self._runner, job, sampling.repeats, checks[job])
 
     def _time_jobs(
         self, jobs: list[int], sampling: SamplingPlan, samples: dict[int, list[float]], checks: dict[int, OutputChecks]
@@ -305,23 +303,19 @@ class LoadedSearch:
             self.workspace.note_changes()
         return {}
 
-    def _repeat(self, runner: CheckRunner, job: int, sampling: SamplingPlan, checks: OutputChecks) -> OutputChecks:
-        """Launch a job again and again, and return its checks with any variation added.
+    def _repeat(self, runner: CheckRunner, job: int, count: int, checks: OutputChecks) -> OutputChecks:
+        """Launch a job so many more times after a checked launch, and return its checks with any variation added.
 
         Most kernels give the same bits every time. Until a launch does not, it is spared the full comparison.
         """
-        out_of_time = time.monotonic() + sampling.seconds
-        launches = itertools.takewhile(
-            lambda done: done < sampling.at_least or time.monotonic() < out_of_time, range(sampling.repeats)
-        )
-        for done in launches:
+        launches = iter(range(count))
+        with self._checking(job):
+            found = runner.repeat_while_exact(job, launches)
+        if found is not None:
+            checks = found | _nondeterministic(checks)
+        for _ in launches:
             self._reset()
             checks = self._check_launch(job) | _nondeterministic(checks)
-            if done == 0:
-                with self._checking(job):
-                    found = runner.repeat_while_exact(job, launches)
-                if found is not None:
-                    checks = found | _nondeterministic(checks)
         return checks
 
     def _launch_unchecked(self, job: int) -> None:

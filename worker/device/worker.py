@@ -18,6 +18,7 @@ from tunepool.protocol.messages import (
     Ready,
     Release,
     Run,
+    Timed,
 )
 from tunepool.protocol.types import Device, MemoryKind, Outcome, Status
 from tunepool.runtime.backends.base import Backend
@@ -108,6 +109,8 @@ class DeviceWorker:
         except Exception as error:
             return Failed(errors.outcome_of(error, Status.ERROR), search.current_job)
         self._intercept_triton(search)
+        if self._interceptor is not None:
+            self._interceptor.keeps_binaries = request.sampling.repeats > 0
         with self._loop.device_locked():
             if self._last_run not in (None, request.search):
                 damage = search.workspace.damage()
@@ -120,7 +123,8 @@ class DeviceWorker:
             if damage:
                 self._loop.give_up(Fatal(Outcome(Status.OUT_OF_BOUNDS, damage)))
             try:
-                search.workspace.note_changes()
+                if not (isinstance(answer, Timed) and request.sampling.repeats):  # repeats end with this
+                    search.workspace.note_changes()
             except (torch.OutOfMemoryError, MemoryError):
                 self._loop.request_restart()  # without room for a large input's pristine bytes, it cannot restore them
         return answer

@@ -144,10 +144,11 @@ class CheckRunner:
         """
         copies = self._workspace.copies
         written = [copy for copy in copies if copy.changed]
-        if job in self._jobs_with_post_hooks or not all(isinstance(copy, WholeCopy) for copy in written):
+        whole = [copy for copy in written if isinstance(copy, WholeCopy)]
+        if job in self._jobs_with_post_hooks or len(whole) < len(written):
             return None
         try:
-            expected = [(copy.working, copy.working.clone()) for copy in written]
+            expected = [(piece, piece.clone()) for copy in whole for piece in copy.working_pieces]
         except (torch.OutOfMemoryError, MemoryError):
             return None
         is_exact = True
