@@ -132,11 +132,11 @@ def test_json_and_csv_have_the_resources_that_are_known(tmp_path):
     ]
 
 
-def test_a_parameter_named_occupancy_is_renamed_only_beside_the_resources(tmp_path):
+def test_a_parameter_named_occupancy_keeps_its_column_beside_the_resources(tmp_path):
     trial = timed({"occupancy": 2}, 1)
     assert rows(export.to_csv(result(trial), tmp_path / "one.csv"))[0]["occupancy"] == "2"
     (row,) = rows(export.to_csv(result(needing(trial, 32, 0, 0, 0.5)), tmp_path / "one.csv"))
-    assert (row["config.occupancy"], row["occupancy"]) == ("2", "0.5")
+    assert (row["occupancy"], row["trial.occupancy"]) == ("2", "0.5")
 
 
 def test_parameters_do_not_take_the_place_of_fixed_columns(tmp_path):

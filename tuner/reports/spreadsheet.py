@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,31 +27,34 @@ def to_csv(results: Results, path: AnyPath) -> Path:
     """Write a row for each trial and for each failed case, with a column for each parameter. Return the path."""
     cases = cases_of(results)
     trials = [trial for case in cases for trial in case.trials]
-    # Other kernels get no such columns, which would rename a parameter such as cuTile's `occupancy`.
     resources = RESOURCES if any(trial.has_resources for trial in trials) else ()
-    parameter_headings = _parameter_headings(parameter_names(trials), {*_FIRST_COLUMNS, *_LAST_COLUMNS, *resources})
-    headings = [*_FIRST_COLUMNS, *parameter_headings.values(), *_LAST_COLUMNS, *resources]
+    parameter_headings = _headings(parameter_names(trials), {*_FIRST_COLUMNS, *_LAST_COLUMNS}, "config.")
+    # A parameter such as `occupancy` keeps its heading, since programs read it from files that have no resources too.
+    resource_headings = _headings(resources, parameter_headings.values(), "trial.")
+    headings = [*_FIRST_COLUMNS, *parameter_headings.values(), *_LAST_COLUMNS, *resource_headings.values()]
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(map(_cell, headings))
     for case in cases:
-        for row in _rows(case, parameter_headings):
+        for row in _rows(case, parameter_headings, resource_headings):
             writer.writerow(_cell(row.get(heading)) for heading in headings)
     return write_export(path, text.getvalue().encode("utf-8-sig"))  # Excel needs the byte order mark to read UTF-8.
 
 
-def _parameter_headings(parameters: list[str], fixed: set[str]) -> dict[str, str]:
-    """Return each parameter's heading. That is its name, with "config." before it if a fixed column has that name."""
-    headings = {name: name for name in parameters}
-    for name in headings.keys() & fixed:
-        heading = f"config.{name}"
-        while heading in headings:
-            heading = f"config.{heading}"
+def _headings(names: Iterable[str], taken: Collection[str], prefix: str) -> dict[str, str]:
+    """Return the heading for each name. That is the name, with the prefix before it if another column has taken it."""
+    headings = {name: name for name in names}
+    for name in headings.keys() & taken:
+        heading = prefix + name
+        while heading in headings or heading in taken:
+            heading = prefix + heading
         headings[name] = heading
     return headings
 
 
-def _rows(case: ExportedCase, parameter_headings: dict[str, str]) -> Iterator[dict[str, Any]]:
+def _rows(
+    case: ExportedCase, parameter_headings: dict[str, str], resource_headings: dict[str, str]
+) -> Iterator[dict[str, Any]]:
     """Yield the rows of one case, each as its values by heading."""
     shared = {"case": case.label, "name": case.name, "gpu": case.gpu, "timer": case.timer}
     if case.best is None:
@@ -59,7 +62,7 @@ def _rows(case: ExportedCase, parameter_headings: dict[str, str]) -> Iterator[di
     for index, trial in enumerate(case.trials):
         yield {
             **shared,
-            **{name: getattr(trial, name) for name in RESOURCES},
+            **{heading: getattr(trial, name) for name, heading in resource_headings.items()},
             **{parameter_headings[name]: value for name, value in trial.config.items()},
             "status": trial.status.value,
             "time_us": trial.time_us,
