@@ -137,6 +137,11 @@ def is_failed_timing(timing: object) -> bool:
     return isinstance(timing, list) and timing == list(FAILED_TIMING)
 
 
+def counted(count: int, noun: str, plural: str = "s") -> str:
+    """Return a text such as "1 key" or "1,200 keys"."""
+    return f"{count:,} {noun}{'' if count == 1 else plural}"
+
+
 def label(config: object) -> str:
     """Return a short text by which people can recognize a config or a key."""
     has_own_text = type(config).__str__ is not object.__str__ and not isinstance(config, str)

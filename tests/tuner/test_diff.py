@@ -1,8 +1,10 @@
 """`tunepool results diff` compares two stores or exports, changes neither, and can be a gate."""
 
 import json
+import os
 import shutil
 import sqlite3
+import time
 import zipfile
 from contextlib import closing
 from pathlib import Path
@@ -14,6 +16,8 @@ from stores_by_hand import export
 from support import contents, tunepool_command
 from timed_stores import add_audit, add_times
 from tunepool.export import to_json
+from tunepool.protocol.types import Status
+from tunepool.results import Trial
 from tunepool.store.database import FILE_NAME
 
 DATA = Path(__file__).parents[1] / "data"
@@ -110,6 +114,8 @@ def test_a_slowdown_on_few_samples_fails_the_gate_and_is_marked(old, new):
         (20, "compile_error", True, 0),
         (None, "too_large", False, 0),
         ("crashed", "out_of_bounds", False, 0),
+        (20, "error", True, 0),
+        ("error", "error", False, 0),
         (20, "out_of_memory", False, 0),
     ],
 )
@@ -306,3 +312,39 @@ def test_a_users_text_cannot_control_the_terminal(old, new):
     add_times(old, "\x1b[2J", {16: 10, 32: 11}, **hostile)
     add_times(new, "\x1b[2J", {16: "crashed", 32: 11}, **hostile)
     assert diff(old, new).count("\\x1b[2J") == 9
+
+
+def test_an_export_has_the_configs_that_now_raise_too(old, new):
+    before = to_json(result(timed({"BLOCK": 16}, 10), timed({"BLOCK": 32}, 20)), old)
+    after = to_json(result(timed({"BLOCK": 16}, 10), Trial({"BLOCK": 32}, Status.ERROR)), new)
+    assert failures(differences(before, after, "--fail-above", 5)) == [(32, "ok", "error")]
+
+
+def test_a_key_on_which_every_launch_now_faults_fails_the_gate(old, new):
+    for size in (1, 2):
+        add_times(old, size, {16: 10, 32: 20})
+    add_times(new, 1, {16: 10, 32: 20}, **NEWER)
+    add_times(new, 2, {}, **NEWER)  # Such a search stores no trials, since its inputs may be to blame.
+    assert "1 key left without a winner" in diff(old, new, "--fail-above", 5, status=1)
+
+
+def test_copying_a_store_does_not_make_an_earlier_version_the_current_one(old, new):
+    add_times(old, 1, {16: 10})
+    earlier = add_times(new, 1, {16: 50}, source="before an edit")
+    add_times(new, 1, {16: 10})
+    folder = new / "winners" / earlier
+    (folder / "trial.1").mkdir(parents=True)
+    copied_at = time.time() + 100
+    for path in (folder, folder / "trial.1"):
+        os.utime(path, (copied_at, copied_at))
+    assert differences(old, new)["slower"] == []
+    assert "takes 10.00 us" in tunepool_command(new, "results", "prune", "scale")
+
+    os.utime(folder, (copied_at + 1, copied_at + 1))  # as a cache hit does
+    assert sizes(differences(old, new)["slower"]) == [1]
+
+
+def test_a_wrong_path_is_not_taken_for_a_failed_gate(old):
+    add_times(old, 1, {16: 10})
+    assert "No such file" in diff(old, "~nobody by this name/store", status=2)
+    assert "name its folder" in diff(old, old / FILE_NAME, status=2)

@@ -241,3 +241,16 @@ def test_bad_arguments_get_a_clear_error(tmp_path, arguments, status, message):
     add_times(tmp_path, 1, {16: 10})
     add_times(tmp_path, 1, {16: "crashed"}, name="failing")
     assert message in prune(tmp_path, *arguments, status=status)
+
+
+def test_the_count_of_too_few_samples_is_that_of_the_config_that_lacks_them(tmp_path):
+    add_times(tmp_path, 1, {16: 10, 32: [10.1, 10.2, 10.2, 10.3], 64: [50.0]})
+    assert "too few samples to tell (4)" in prune(tmp_path, "scale")
+
+
+def test_a_key_whose_configs_are_all_bad_elsewhere_names_the_results(tmp_path):
+    first = add_times(tmp_path, 1, {16: 10, 32: "wrong_result"})
+    second = add_audit(tmp_path, 2, {16: "crashed", 32: "ok"})
+    assert f"was bad in audit {second[:8]}" in prune(tmp_path, "scale", status=1)
+    add_times(tmp_path, 3, {16: 10, 32: 20})
+    assert f"was bad in audit {second[:8]} or result {first[:8]}" in prune(tmp_path, "scale", status=1)

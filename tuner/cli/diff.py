@@ -71,7 +71,7 @@ def _read(path: Path, triton: str | None) -> "list[Measured]":
     from tunepool.reports.any_results import read_results
 
     try:
-        results = read_results(path.expanduser(), lambda text: warn(printable(text)))
+        results = read_results(path, lambda text: warn(printable(text)))
     except (StoreError, ValueError) as error:
         fail(printable(str(error)), _CANNOT_COMPARE)
     if not results:

@@ -10,8 +10,9 @@ import typer
 from tunepool.cli.chosen import home_store
 from tunepool.cli.export import on_gpu
 from tunepool.cli.output import USAGE_ERROR, exit_on_store_error, fail, printable, warn
+from tunepool.results import counted
 from tunepool.runtime.host import env
-from tunepool.store.overview import last_used
+from tunepool.store.overview import last_used_by_a_program
 
 
 @exit_on_store_error()
@@ -37,11 +38,13 @@ def prune(
     store = home_store()
     with store.opened("read") as database:
         problems = [problem for problem in database.problems() if problem.name in (kernel, kernel.rpartition(".")[2])]
-        related = [read_result(database, problem, used_at) for problem, used_at in last_used(store, problems).items()]
+        related = [
+            read_result(database, each, last_used_by_a_program(database, store.folder, each)) for each in problems
+        ]
     chosen = [result for result in related if kernel in (result.problem.name, result.kernel) and not result.is_audit]
     if not chosen:
         others = sorted({result.kernel for result in related if not result.is_audit})
-        hint = f". It has {', '.join(others)}" if others else ""
+        hint = f". It has {', '.join(others)}" if others else ". `tunepool results list` shows those that have"
         fail(printable(f"no kernel called {kernel!r} has been tuned in {env.home()}{hint}"))
     if gpu is not None:
         problems = on_gpu([result.problem for result in chosen], gpu)
@@ -52,7 +55,7 @@ def prune(
         (result.kernel, result.problem.model, reason) for each in lists for result, reason in each.left_out.items()
     )
     for (name, model, reason), count in left_out.items():
-        warn(printable(f"left out {pruned_text.counted(count, 'result')} of {name} on {model}: {reason}"))
+        warn(printable(f"left out {counted(count, 'result')} of {name} on {model}: {reason}"))
     lists = [each for each in lists if each.keys]
     if not lists:
         fail(printable(f"no result of {kernel} can be used, so there is nothing to prune"))

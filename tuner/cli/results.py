@@ -28,6 +28,7 @@ from tunepool.pool.pool import also_in_daemon
 from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import Problem
 from tunepool.recordings import kept
+from tunepool.results import counted
 from tunepool.runtime.host import env
 from tunepool.store import archive, overview
 from tunepool.store.clearing import forget_problems, forget_trial
@@ -177,7 +178,7 @@ def _clear_results(chosen: list[str] | None, older_than: float | None, as_json: 
     _print_done("cleared", [problem for problem in problems if problem in listed], as_json)
     audits = sum(overview.is_audit(problem) for problem in problems if problem not in listed)
     if audits and not as_json:
-        typer.echo(f"Forgot {audits} audit{'' if audits == 1 else 's'} that had found nothing.")
+        typer.echo(f"Forgot {counted(audits, 'audit')} that had found nothing.")
 
 
 def _forget_inputs(problems: Sequence[Problem]) -> None:

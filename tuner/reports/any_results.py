@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Any
 
 from tunepool.protocol.types import Outcome, Problem, Status
 from tunepool.reports import json_file
@@ -18,8 +17,6 @@ from tunepool.store.database import FILE_NAME, Database
 from tunepool.store.errors import StoreError, UnknownFormat
 from tunepool.store.records import AUDIT
 from tunepool.store.store import Store
-from tunepool.store.tuned_keys import Verdicts
-from tunepool.store.winners import Winners
 from tunepool.tables import loader, table
 
 JSON_EXPORT = "to_json"  # the origin of the results in such a file
@@ -33,6 +30,8 @@ def read_results(path: Path, on_error: Callable[[str], None]) -> list[Measured]:
         with tempfile.TemporaryDirectory() as scratch:
             if path.is_dir():
                 return _read_store(path, Path(scratch), on_error)
+            if path.name == FILE_NAME:
+                raise StoreError(f"{path} is only a part of a store: name its folder")
             with path.open("rb") as file:
                 is_zip = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
             return _read_archive(path, Store(Path(scratch), on_error)) if is_zip else _read_json(path)
@@ -57,13 +56,11 @@ def _read_store(folder: Path, scratch: Path, on_error: Callable[[str], None]) ->
             _copy_database(original, scratch / FILE_NAME)
         with closing(Database(scratch / FILE_NAME)) as database:
             database.apply(changes)
-            # Clean audits are not listed by default, and they show that a config has passed before.
-            audits = filter(overview.is_audit, database.problems(with_empty=True))
-            results = []
-            for problem in dict.fromkeys([*database.problems(), *audits]):
-                used_at = max(database.saved_at(problem.id), Winners(folder, problem.id).used_at())
-                results.append(read_result(database, problem, used_at))
-            return results
+            # Clean audits show that a config has passed, and a key on which every launch has faulted has no trials.
+            return [
+                read_result(database, problem, overview.last_used_by_a_program(database, folder, problem))
+                for problem in database.problems(with_empty=True)
+            ]
     except UnknownFormat as error:
         raise UnknownFormat(f"the store {original}", error.found, error.known) from None
     except (sqlite3.Error, ValueError) as error:
@@ -125,8 +122,10 @@ def _from_case(case: ExportedCase) -> Measured:
     configs = [Config.of(trial.config) for trial in case.trials]
     trials = list(zip(configs, case.trials, strict=True))
     samples = {config: trial.samples_us for config, trial in trials if trial.status is Status.OK}
-    faults: list[tuple[Any, Outcome]] = [
-        (config, Outcome(trial.status, trial.detail)) for config, trial in trials if trial.status.is_config_fault
+    failed = [
+        (config, Outcome(trial.status, trial.detail))
+        for config, trial in trials
+        if trial.status.is_config_fault or trial.status is Status.ERROR
     ]
     key = "no key" if case.label is None else as_text(case.label)
     return Measured(
@@ -135,5 +134,5 @@ def _from_case(case: ExportedCase) -> Measured:
         winners=[] if case.best is None else [configs[case.best]],
         passed=set(samples),
         timings=timings_of(samples),
-        failures=failures_of(Verdicts([], faults, None)),
+        failures=failures_of(failed),
     )

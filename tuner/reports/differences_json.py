@@ -5,7 +5,7 @@ from typing import Any
 
 from tunepool.reports.differences import Differences, NewFailure, Pair, winners_timing
 from tunepool.reports.measured import Measured
-from tunepool.reports.pruned_text import counted
+from tunepool.results import counted
 
 LISTED_PERCENT = 3  # a winner that is slower by less is listed only if the gate is tighter
 NO_TIMES = "no key has a time on both sides"
@@ -15,7 +15,6 @@ def as_json(differences: Differences, fail_above: float | None) -> dict[str, Any
     """Return the object that `--json` prints. The text output is made from it too."""
     pairs = differences.pairs
     listed = LISTED_PERCENT if fail_above is None else min(LISTED_PERCENT, fail_above)
-    changes = [pair.slower_percent for pair in pairs if pair.slower_percent is not None]
     ratios = [pair.timings[1].median / pair.timings[0].median for pair in pairs if pair.timings]
     slower = sorted((pair for pair in pairs if pair.is_slower_by(listed)), key=lambda pair: -(pair.slower_percent or 0))
 
@@ -25,7 +24,7 @@ def as_json(differences: Differences, fail_above: float | None) -> dict[str, Any
 
     return {
         "matched": len(pairs),
-        "timed": len(changes),
+        "timed": len(ratios),
         "same_samples": sum(pair.is_same_run for pair in pairs),
         "mean_slower_percent": 100 * (statistics.geometric_mean(ratios) - 1) if ratios else None,
         "listed_above_percent": listed,

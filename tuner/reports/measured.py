@@ -9,11 +9,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunepool.protocol.types import CUT_SHORT, Problem, Status
+from tunepool.protocol.types import CUT_SHORT, Outcome, Problem, Status
 from tunepool.store import overview
 from tunepool.store.database import Database
 from tunepool.store.records import AUDIT, AutotunerDescription, LaunchScope, StoredResults
-from tunepool.store.tuned_keys import ConfigValues, Verdicts, verdicts_on
+from tunepool.store.tuned_keys import REFUSALS, ConfigValues, verdicts_on
 from tunepool.tables import loader
 
 # Fewer samples than this give no 95% interval for their median. They are taken to be off by up to the share below,
@@ -21,6 +21,7 @@ from tunepool.tables import loader
 ENOUGH_SAMPLES = 6
 _ERROR_OF_FEW_SAMPLES = 0.1
 _TAIL = 0.025
+_SHOWN_ID_LENGTH = 8
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def _samples_outside(count: int) -> int:
 
 @dataclass(frozen=True)
 class Failure:
-    """A Failure is one that was the config's own doing."""
+    """A Failure is how one config has failed on one key or audited launch."""
 
     status: str
     detail: str
@@ -116,6 +117,11 @@ class Measured:
         return f"{self.module}.{self.problem.name}" if self.module else self.problem.name
 
     @property
+    def title(self) -> str:
+        """Return a text such as "audit 3fa9c1d2", with the id that `tunepool results` takes."""
+        return f"{'audit' if self.is_audit else 'result'} {self.problem.id[:_SHOWN_ID_LENGTH]}"
+
+    @property
     def key_text(self) -> str:
         """Return the key as it is printed, such as "M=64, N=128 (float16, float32)"."""
         if self.key is None:
@@ -140,12 +146,12 @@ def timings_of(samples: Mapping[Config, Sequence[float]]) -> dict[Config, Timing
     return {config: timing for config, timing in timings.items() if 0 < timing.median < math.inf}
 
 
-def failures_of(verdicts: Verdicts) -> dict[Config, Failure]:
-    """Return the failures in verdicts on `Config`s. Of one config's failures, a bad one counts."""
-    found: dict[Any, Failure] = {}
-    for config, outcome in verdicts.failures:
+def failures_of(failed: Iterable[tuple[Any, Outcome]]) -> dict[Config, Failure]:
+    """Return one failure for each `Config` in these pairs. That is its last, unless an earlier one is bad."""
+    found: dict[Config, Failure] = {}
+    for config, outcome in failed:
         if config not in found or not found[config].is_bad:
-            is_bad = bool(Verdicts([], [(config, outcome)], None).bad)
+            is_bad = outcome.status.is_config_fault and outcome.status not in REFUSALS
             found[config] = Failure(outcome.status.value, outcome.detail, is_bad)
     return found
 
@@ -158,7 +164,7 @@ def read_result(database: Database, problem: Problem, used_at: float) -> Measure
     labels = {trial: entry.label for trial, entry in stored.in_flight.items()}
     labels |= {record.trial: record.label for record in stored.records.values()}
     configs = {trial: Config.of(values.get(trial), label) for trial, label in labels.items()}
-    failures = failures_of(verdicts_on(configs, stored))
+    failures = failures_of(verdicts_on(configs, stored).failures)
     if problem.origin.startswith(f"{AUDIT}/"):
         failures |= _other_findings(configs, stored, failures)
 
@@ -171,6 +177,11 @@ def read_result(database: Database, problem: Problem, used_at: float) -> Measure
             samples[config] = record.outcome.samples
         if record.compile_seconds > compile_seconds.get(config, 0):
             compile_seconds[config] = record.compile_seconds
+    # An exception may be the host's doing, so it counts only for a config that has no other outcome.
+    for record in stored.records.values():
+        config = configs[record.trial]
+        if record.outcome.status is Status.ERROR and config not in samples:
+            failures.setdefault(config, Failure(Status.ERROR.value, record.outcome.detail, is_bad=False))
     winners = [configs[trial] for trial in reversed(stored.winners.values()) if configs.get(trial) in samples]
 
     autotuner = description.autotuner if description else None

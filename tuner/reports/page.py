@@ -23,6 +23,7 @@ from tunepool.reports.files import AnyPath, write_export
 from tunepool.reports.kernels import KernelCases, by_kernel
 from tunepool.reports.resource_plot import ResourcePlot, resource_plot
 from tunepool.reports.timeline import timeline
+from tunepool.results import counted
 
 # The page shows at most this many of each thing for one kernel, so that it stays small however large the sweep is.
 _LIMITS = {"winners": 1000, "cases": 48, "parameters": 16, "causes": 40, "examples": 8}
@@ -144,7 +145,7 @@ def _counted(number: int, noun: str = "") -> str:
     """Return text such as "1,200", "1 trial" or "2 trials"."""
     if not noun:
         return f"{number:,}"
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return counted(number, noun)
 
 
 def _microseconds(time_us: float | None) -> str:

@@ -6,9 +6,9 @@ from typing import Any
 from tunepool.reports.measured import Config
 from tunepool.reports.pruning import Key, Pruned
 from tunepool.reports.shipping import config_arguments
+from tunepool.results import counted
 from tunepool.strategies.space import WHOLE
 
-_SHOWN_ID_LENGTH = 8
 _TRITONS_OPTIONS = {"num_warps", "num_ctas", "num_stages"}
 
 
@@ -72,17 +72,16 @@ def as_python(pruned: Pruned) -> list[str]:
         *(f"    {each['python']},  # {counted(each['keys'], 'key')}" for each in facts["kept"]),
         "]",
     ]
-    for key in keys:
+    for key, fewest_samples in zip(keys, map(pruned.samples_in_doubt, pruned.keys), strict=True):
         model = f" on {key['model']}" if len(facts["models"]) > 1 else ""
-        doubt = "" if key["is_certain"] else f", but too few samples to tell ({key['samples']})"
+        doubt = "" if fewest_samples is None else f", but too few samples to tell ({fewest_samples})"
         lines.append(
             f"# {key['key']}{model}: config {key['kept'] + 1} takes {key['time_us']:,.2f} us, "
             f"{key['slower_percent']:.1f}% above the best of {key['timed']}{doubt}"
         )
     for config, result in pruned.bad.items():
         status = next(failure.status for each, failure in result.failures.items() if each.names & config.names)
-        where = f"{'audit' if result.is_audit else 'result'} {result.problem.id[:_SHOWN_ID_LENGTH]}"
-        lines.append(f"# Never kept, as {status} in {where}: {config.label}")
+        lines.append(f"# Never kept, as {status} in {result.title}: {config.label}")
     lines += [f"# {remark}" for remark in facts["remarks"]]
     return [*lines, "# A shape that is unlike all of these keys may be far slower with this list."]
 
@@ -143,8 +142,3 @@ def _remarks(pruned: Pruned) -> list[str]:
     if may_be_fewer or not all(map(pruned.is_certain, pruned.keys)):
         remarks.append("To give every config a finalist's samples, tune again with race=False and force=True.")
     return remarks
-
-
-def counted(count: int, noun: str) -> str:
-    """Return a text such as "1 key" or "1,200 keys"."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

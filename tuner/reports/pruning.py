@@ -50,9 +50,16 @@ class Pruned:
 
     def is_certain(self, key: Key) -> bool:
         """Return whether the samples suffice to show that the key's pick is close to every config that is dropped."""
-        _, slowest = key.timings[key.pick_among(self.kept)].bounds
+        return self.samples_in_doubt(key) is None
+
+    def samples_in_doubt(self, key: Key) -> int | None:
+        """Return the fewest samples of the key's pick and the dropped configs that may be far faster, if any may."""
+        pick = key.timings[key.pick_among(self.kept)]
         dropped = (timing for config, timing in key.timings.items() if config not in self.kept)
-        return all(slowest <= timing.bounds[0] * (1 + self.within + _ROUNDING) for timing in dropped)
+        rivals = [timing for timing in dropped if pick.bounds[1] > timing.bounds[0] * (1 + self.within + _ROUNDING)]
+        if not rivals:
+            return None
+        return min(len(timing.samples) for timing in [pick, *rivals])
 
     def compile_seconds(self, configs: Iterable[Config]) -> float | None:
         """Return how long it takes to compile each of these once, or None if no config's compile time is stored."""
@@ -105,7 +112,10 @@ def _prune_kernel(results: list[Measured], related: Sequence[Measured], within: 
         if sound:
             keys.append(Key(result, sound))
             del left_out[result]
-        elif result.timings and not described:
+        elif described:
+            titles = {failed_in[name].title for config in described for name in config.names if name in failed_in}
+            left_out[result] = f"each config that has a time on it was bad in {' or '.join(sorted(titles))}"
+        elif result.timings:
             left_out[result] = "it has no configs as objects yet. Run its program once more with this store"
         else:
             left_out[result] = "no sound config has a time on it"

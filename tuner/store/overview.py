@@ -9,6 +9,7 @@ from typing import Any
 from msgspec import structs
 
 from tunepool.protocol.types import Outcome, Problem, Resources, Status
+from tunepool.store.database import Database
 from tunepool.store.records import AUDIT, CLEAN_AUDIT, GIVEN_UP, WHOLE_SEARCH, Description, LaunchScope, StoredResults
 from tunepool.store.store import Store
 from tunepool.store.winners import RESULT, Winners
@@ -28,6 +29,12 @@ def last_used(store: Store, problems: Iterable[Problem]) -> dict[Problem, float]
             problem: max(database.saved_at(problem.id), Winners(store.folder, problem.id).used_at())
             for problem in problems
         }
+
+
+def last_used_by_a_program(database: Database, home: Path, problem: Problem) -> float:
+    """Return the time by which to tell a kernel's current version. Unlike in `last_used`, copying does not count."""
+    winners = Winners(home, problem.id)
+    return max(database.saved_at(problem.id), 0 if winners.is_unused_copy() else winners.used_at())
 
 
 def summary(problem: Problem, stored: StoredResults, used_at: float, description: Description | None) -> dict[str, Any]:

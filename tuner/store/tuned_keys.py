@@ -27,7 +27,7 @@ from tunepool.store.store import Store
 ConfigValues = dict[str, Any]  # those of `triton.Config.all_kwargs`, as `tables.loader.plain` gives them
 
 # The compiler finds these out again without any harm, and another key may compile differently.
-_REFUSALS = (Status.TOO_LARGE, Status.COMPILE_ERROR)
+REFUSALS = (Status.TOO_LARGE, Status.COMPILE_ERROR)
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Verdicts:
     @property
     def bad(self) -> list[ConfigValues]:
         """Return the configs that were wrong, crashed or hung here, and so must not be guessed for other keys."""
-        return [config for config, outcome in self.failures if outcome.status not in _REFUSALS]
+        return [config for config, outcome in self.failures if outcome.status not in REFUSALS]
 
 
 @dataclass(frozen=True)
@@ -141,7 +141,7 @@ def verdicts_on(configs: Mapping[str, Any], stored: StoredResults, ruled_out: It
             return any(
                 ages[each] < ages[failure.trial] and sound[each].check not in ("", failure.check) for each in same
             )
-        return status in _REFUSALS and bool(same)
+        return status in REFUSALS and bool(same)
 
     unsound = [record for trial, record in latest.items() if trial not in sound and not is_overruled(record)]
     failures = [(configs[record.trial], record.outcome) for record in unsound]

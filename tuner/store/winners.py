@@ -63,6 +63,16 @@ class Winners:
             return self._folder.stat().st_mtime
         return 0
 
+    def is_unused_copy(self) -> bool:
+        """Return whether `used_at` is only the time at which a tool such as `cp -r` has copied the folder.
+
+        A copy fills a winner's folder after it has made it. `publish` and `note_use` change the parent last.
+        """
+        used_at = self.used_at()
+        with as_store_error("read", self._folder), suppress(FileNotFoundError):
+            return any(folder.stat().st_mtime >= used_at for folder in self._published())
+        return False  # A winner was replaced just now.
+
     def publish(self, trial: str, files: Mapping[str, bytes]) -> None:
         """Write a trial's folder, in place of any that it had. A reader sees either the old files or the new."""
         with self.staged(trial, files) as commit:
