@@ -17,6 +17,7 @@ ABSENT = "absent"  # the reference leaves this output, such as a gradient, and t
 GROUP_SEPARATOR = "/"  # groups whose names are the same up to this character were made by one worker
 
 CUT_SHORT = "..."  # this ends a job's label that does not show all of its config
+SHORT_ID_LENGTH = 8  # of the ids that are printed for people
 UNKNOWN_VERSION = "of an unknown version"  # a package that states none; it is taken to match any
 ALLOCATORS_ALIGNMENT = 512  # torch aligns GPU allocations to this many bytes, and a config may rely on that
 
@@ -295,6 +296,8 @@ class OutputCheck(Struct, frozen=True):
     fills: bool = False
     # The output may be partial sums, so its group depends on which jobs the worker has seen.
     is_tentative: bool = False
+    # It has every cell written, and differs from the largest group only in cells which that group leaves unchanged.
+    writes_more: bool = False
 
 
 OutputChecks = dict[str, OutputCheck]  # by the output's name

@@ -247,7 +247,9 @@ def job(variables: Mapping[str, str] = os.environ) -> str | None:
 
 def for_an_audit(forces: bool, devices: str | None) -> dict[str, str]:
     """Return the variables that stand for these options of `tunepool audit`."""
-    variables = {"TUNEPOOL_FORCE": "1"} if forces else {}
+    variables = {"TUNEPOOL_HOME": str(home())}  # a relative one would move with the command's working folder
+    if forces:
+        variables["TUNEPOOL_FORCE"] = "1"
     if devices is not None:
         variables |= {"TUNEPOOL_DEVICES": devices, "TUNEPOOL_ADDRESS": ""}
     return variables

@@ -29,6 +29,7 @@ from tunepool.recordings import kept
 from tunepool.runtime.host import env
 from tunepool.runtime.triton.targets import targets_named
 from tunepool.search import misses
+from tunepool.store.store import Store
 from tunepool.tables import table
 
 
@@ -88,6 +89,7 @@ def audits(default_pool, tmp_path, monkeypatch):
     audits = Audits(tmp_path, monkeypatch)
     audits.begin()
     yield audits
+    autotuner.audited_run = None
     tunepool.uninstall()
     del Autotuner.__init_subclass__
     audit_hooks.install.cache_clear()
@@ -99,6 +101,7 @@ def test_a_later_launch_of_a_key_shows_a_bug_and_the_program_is_spared(audits, d
     configs = [config(64, "drops the tail"), config(64), config(128), config(32, "refused")]
     kernel = triton.autotune(configs, key=[])(triton.jit(double))
     for size in (64, 64, 40, 40):
+        tunepool.uninstall()  # as a test's fixture may do
         launch(kernel, device, size)
     assert audits.causes == [["passed", "passed", "passed", "refused"], ["wrong_result", "passed", "passed", "refused"]]
     ragged = audits.reports[1]
@@ -113,7 +116,7 @@ def test_strides_alignment_and_scalars_each_make_a_launch_distinct_up_to_the_lim
     kernel = triton.jit(double)
     data = torch.rand(64, device=device)
     for x, block in [
-        (data[:16], 16),
+        (data[8:24], 16),
         (data[4:20], 16),
         (data[1:17], 16),
         (data[:32:2], 16),
@@ -234,6 +237,45 @@ def test_a_subclass_that_chooses_by_itself_has_all_its_configs_audited(audits, d
     assert audits.causes == [["wrong_result", "passed", "passed"]]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("second", ["whole storage", "other grid", "real values"])
+def test_a_launch_that_hides_a_bug_does_not_stand_for_one_that_shows_it(audits, device, second):
+    audits.begin(repeats=2)
+    bug = {"whole storage": "reads on", "other grid": "", "real values": "drops the tail"}[second]
+    kernel = triton.autotune([config(64, bug), config(8), config(4)], key=[])(triton.jit(double))
+    first = torch.zeros(40, device=device) if second == "real values" else torch.rand(64, device=device)[:40].clone()
+    launch(kernel, device, x=torch.rand(64, device=device)[:40] if second == "whole storage" else first)
+    assert not audits.reports[0].findings
+    if second == "other grid":
+        kernel[lambda meta: (40 // meta["BLOCK"],)](first, torch.zeros_like(first), 40, 1)
+    else:
+        launch(kernel, device, 40)
+    assert [each.values["BLOCK"] for report in audits.reports for each in report.findings] == [64]
+
+
+@pytest.mark.slow
+def test_a_minority_that_writes_a_tail_which_the_others_leave_out_is_not_ruled_out(audits, device):
+    kernel = triton.autotune([config(block) for block in (8, 16, 32)], key=[])(triton.jit(double))
+    x = torch.rand(40, device=device) + 1
+    kernel[lambda meta: (40 // meta["BLOCK"],)](x, torch.zeros_like(x), 40, 1)
+    assert audits.causes == [["disagreement"] * 3]
+
+
+@pytest.mark.slow
+def test_a_finding_is_lifted_by_a_full_pass_and_not_by_a_weaker_audit(audits, device):
+    def ruled_out(blocks, rounding, **options):
+        audits.begin(repeats=2)
+        kernel = tunepool.autotune(list(map(config, blocks)), key=[], **options)(triton.jit(double))
+        x = torch.rand(40, device=device) + 1
+        kernel[lambda meta: ((40 + rounding) // meta["BLOCK"],)](x, torch.zeros_like(x), 40, 1)
+        with Store(current_home(), pytest.fail).opened("read") as database:
+            return [each.config["BLOCK"] for each in database.ruled_out("double")]
+
+    assert ruled_out([4, 8, 32], rounding=0) == [32]
+    assert ruled_out([4, 8, 32], rounding=0, check=None) == [32]
+    assert ruled_out([4, 8, 16, 32], rounding=31) == []
+
+
 def test_a_launch_that_cannot_be_audited_says_why_and_still_runs(audits, device):
     def follow(table, out):
         tl.store(out, tl.load(tl.load(table).to(tl.pointer_type(tl.float32))))
@@ -255,6 +297,9 @@ def test_no_search_frozen_process_or_export_picks_a_config_with_a_finding(audits
         began = time.perf_counter()
         launch()
         return [time.perf_counter() - began] * len(quantiles)
+
+    def unreachable(*arguments):
+        raise ConnectionError("there is no pool")
 
     def bug_of_the_winner(size):
         configs = [
@@ -281,6 +326,12 @@ def test_no_search_frozen_process_or_export_picks_a_config_with_a_finding(audits
         misses.summarize()
     assert bug_of_the_winner(64) == ""
     tunepool_command(home, "results", "export", tmp_path / "table.json", "--format", "table")
+    with monkeypatch.context() as patch:
+        patch.setattr("tunepool.search.search.handle_for", unreachable)
+        assert bug_of_the_winner(128) == ""
+    (tuned,) = [each for each in json.loads(tunepool_command(home, "results", "list", "--json")) if each["best"]]
+    tunepool_command(home, "results", "export", tmp_path / "one.zip", tuned["id"])
+    assert report.id in tunepool_command(tmp_path / "other", "results", "import", tmp_path / "one.zip", "--json")
     ((exported,),) = [models.values() for models in table.read(tmp_path / "table.json").kernels.values()]
     assert [pick.config["BUG"] for pick in exported.picks] == [""]
     assert [bad["BUG"] for bad in exported.bad] == ["drops the tail"]
@@ -388,6 +439,7 @@ def test_a_recording_is_audited_without_its_program_and_a_finding_can_be_accepte
         (["no-such-job"], 127, "cannot run 'no-such-job'"),
         (["."], 3, "is no recording"),
         (["--compile-for", "sm_1", "--", "true"], 2, "'sm_1' is no GPU"),
+        (["--devices", "bogus", "--", "true"], 2, "bogus"),
         (["--junit", "home/trials.sqlite", "--", "true"], 2, "part of a store"),
     ],
 )

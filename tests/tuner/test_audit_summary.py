@@ -81,7 +81,7 @@ def test_the_sentence_is_true_of_any_configs(seed):
         ("compile_error", ("CompilationError", "ValueError"), "compile_error", "compile_error", "refused"),
         ("compile_error", ("RuntimeError",), "compile_crash", "compile_crash", "compile_crash"),
         ("too_large", ("OutOfResources",), "too_large", "too_large", "too_large"),
-        ("error", ("HookFailed", "KeyError"), "error", "unchecked", "unchecked"),
+        ("error", ("HookFailed", "KeyError"), "error", "unchecked", "refused"),
         ("error", ("HookFailed", "ImportError"), "unchecked", "unchecked", "unchecked"),
         ("error", (), "unchecked", "unchecked", "unchecked"),
         ("out_of_memory", ("OutOfMemoryError",), "unchecked", "unchecked", "unchecked"),

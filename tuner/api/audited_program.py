@@ -14,7 +14,7 @@ from triton.runtime import Autotuner
 from tunepool.api import autotuner
 from tunepool.api.autotuner import Call
 from tunepool.audit import auditor
-from tunepool.audit.arguments import signature_of, text_of
+from tunepool.audit.arguments import grid_signature, signature_of, text_of
 from tunepool.audit.findings import Cause, LaunchReport
 from tunepool.audit.folder import AuditFolder
 from tunepool.audit.launch import Subject, Together
@@ -38,9 +38,20 @@ class _Verdict:
 
     config: Config | None = None  # with None it goes on as under `tunepool run`
     refusal: str = ""  # why it must not be launched at all
+    may_depend_on_zeros: bool = False  # its checks had a gap, which other values in the same tensors may close
 
 
 _FATAL = (Cause.CRASHED, Cause.TIMEOUT)
+# The other causes come last. If every config has one, the program gets Triton's own error, which its tests may expect.
+_LEAST_HARMFUL_FIRST = (
+    Cause.PASSED,
+    Cause.DISAGREEMENT,
+    Cause.OUT_OF_BOUNDS,
+    Cause.VARIES,
+    Cause.WRONG_RESULT,
+    Cause.UNCHECKED,
+    *_FATAL,
+)
 _together = Together()
 # By the autotuner's id, the ids of its configs and the launch's signature. Each entry keeps those objects alive.
 _verdicts: dict[tuple[object, ...], tuple[_Verdict, object]] = {}
@@ -55,21 +66,32 @@ def config_for(folder: Path, tuner: Autotuner, args: tuple[Any, ...], kwargs: di
         call = Call(
             tuner, autotuner.tuning_key(tuner, args, kwargs, autotuner.settings_of(tuner).buckets), args, kwargs
         )
-        signature = signature_of(call.positional | kwargs)
-        # A library's tests may replace the list of configs.
-        identity = id(tuner), *map(id, tuner.configs), signature
-        if identity in _verdicts:
-            verdict, _ = _verdicts[identity]
-        else:
-            function = tuner.base_fn
-            text = text_of(call.positional | kwargs)
-            subject = Subject(call.name, str(function.__module__), text, signature, current_caller())
-            verdict = _audit(AuditFolder(folder), subject, call)
-            if not is_capturing():  # otherwise it may still be launched outside a capture
-                _verdicts[identity] = verdict, (tuner, *tuner.configs)
+        verdict = _known_or_new_verdict(AuditFolder(folder), call)
     if verdict.refusal:
         raise NoValidConfig(verdict.refusal)
     return verdict.config
+
+
+def _known_or_new_verdict(folder: AuditFolder, call: Call) -> _Verdict:
+    tuner = call.tuner
+    arguments = call.positional | call.kwargs
+    signature = signature_of(arguments)
+    grid = grid_signature(arguments.get("grid"))
+    # A library's tests may replace the list of configs.
+    identity: tuple[object, ...] = id(tuner), *map(id, tuner.configs), signature, grid
+    verdict, _ = _verdicts.get(identity, (None, None))
+    if verdict is not None and verdict.may_depend_on_zeros and not is_capturing():
+        identity += (tuple(autotuner.unsaved_launch(call, tuner.configs).prepare([]).inputs.all_zeros()),)
+        verdict, _ = _verdicts.get(identity, (None, None))
+    if verdict is None:
+        module = str(tuner.base_fn.__module__)
+        subject = Subject(
+            call.name, module, text_of(arguments), signature, current_caller(), grid, len(tuner.configs) == 1
+        )
+        verdict = _audit(folder, subject, call)
+        if not is_capturing():  # otherwise it may still be launched outside a capture
+            _verdicts[identity] = verdict, (tuner, *tuner.configs)
+    return verdict
 
 
 def _audit(folder: AuditFolder, subject: Subject, call: Call) -> _Verdict:
@@ -89,7 +111,7 @@ def _audit(folder: AuditFolder, subject: Subject, call: Call) -> _Verdict:
     plan = _plan_in(folder.path)
     if is_capturing():
         reports = [auditor.not_audited(subject, "it is made while a CUDA graph is captured: make it once before")]
-    elif not folder.admits(f"{subject.module}.{subject.kernel}", subject.signature, plan.max_launches):
+    elif not folder.admits(f"{subject.module}.{subject.kernel}", subject.id, plan.max_launches):
         reports = [auditor.not_audited(subject, f"--max-launches is {plan.max_launches}")]
     else:
         reports = auditor.Auditor(plan, _pool_for, _together).reports_on(
@@ -114,26 +136,17 @@ def _pool_for(workload: TritonWorkload, options: Options) -> PoolHandle:
 
 def _verdict_on(report: LaunchReport, configs: list[Config], preferred: Config | None) -> _Verdict:
     """Return the least harmful config, which is the key's last one if that is as good as any."""
-    ranked = sorted(
-        zip(report.configs, configs, strict=True), key=lambda pair: (_harm(pair[0].cause), pair[1] is not preferred)
-    )
-    best, config = ranked[0]
+    pairs = zip(report.configs, configs, strict=True)
+    best, config = min(pairs, key=lambda pair: (_harm(pair[0].cause), pair[1] is not preferred))
     if best.cause not in _FATAL:
-        return _Verdict(config)
+        return _Verdict(config, may_depend_on_zeros=bool(report.gap))
     problem = f"{report.kernel} is not launched, since no config has survived its audit"
     advice = "If it cannot run alone in a worker, give it `skip = true` in the settings file."
     return _Verdict(refusal=f"{problem}. The first is {best.cause.value}: {best.detail}\n{advice}")
 
 
 def _harm(cause: Cause) -> int:
-    if cause is Cause.PASSED:
-        return 0
-    if cause in (Cause.DISAGREEMENT, Cause.VARIES, Cause.WRONG_RESULT, Cause.OUT_OF_BOUNDS):
-        return 1
-    if cause is Cause.UNCHECKED:
-        return 2
-    # If every config is one of the rest, the program gets Triton's own error, which its tests may expect.
-    return 3 if cause in _FATAL else 4
+    return _LEAST_HARMFUL_FIRST.index(cause) if cause in _LEAST_HARMFUL_FIRST else len(_LEAST_HARMFUL_FIRST)
 
 
 def _known_config(launch: UnsavedLaunch) -> Config | None:
@@ -157,7 +170,9 @@ def _keep_inputs(report: LaunchReport, launch: UnsavedLaunch) -> None:
         if report.findings:
             save(recording.path, launch, launch_id=report.id)
             kept.note(home, report.id, recording, report.id)
-        elif kept.launches_of(home, report.id):
+        elif not report.gap and kept.launches_of(home, report.id):
             kept.forget(home, [report.id])
+        if report.superseded:
+            kept.forget(home, report.superseded)
     except (CannotRecord, OSError, ValueError) as error:
         logger.warning("%s: its inputs are not kept, so there can be no reproducer: %s", report.kernel, error)

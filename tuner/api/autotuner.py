@@ -78,7 +78,7 @@ class _Answer:
     crashes: "CrashRecorder | None" = None
     input_signature: str = ""
 
-    def has_ruled_out(self, config: Config) -> bool:
+    def has_rejected(self, config: Config) -> bool:
         """Return whether the config was one of the search's, and has failed or was left untried."""
         return config in self.configs and is_failed_timing(self.timings.get(config, list(FAILED_TIMING)))
 
@@ -544,7 +544,7 @@ def _record_if_a_variant(call: Call) -> None:
 
 
 def _ask_subclass(call: Call, configs: list[Config], state: _State) -> _Answer:
-    """Let the timings of a subclass's `_bench` decide, among the configs that the search has not ruled out."""
+    """Let the timings of a subclass's `_bench` decide, among the configs that the search has not rejected."""
     outer = state.loop
     loop = state.loop = _BenchLoop(configs)
     try:
@@ -561,7 +561,7 @@ def _ask_subclass(call: Call, configs: list[Config], state: _State) -> _Answer:
         cause = f"{type(call.tuner).__name__}._bench times configs in its own way"
         fallback.announce_once(call.tuner, call.name, cause)
         return _Answer(configs, min(timings, key=timings.__getitem__), timings)
-    allowed = [config for config in timings if not searched.has_ruled_out(config)]
+    allowed = [config for config in timings if not searched.has_rejected(config)]
     allowed.sort(key=lambda config: config is not searched.winner)  # so that the search's winner wins a tie
     return replace(searched, winner=min(allowed or timings, key=timings.__getitem__), timings=timings)
 

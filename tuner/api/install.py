@@ -43,6 +43,8 @@ def uninstall() -> None:
 
     settings.set_options_of_install({})
     autotuner.settings_by_tuner.clear()
+    if autotuner.audited_run is not None:  # an audit must go on seeing whole autotuners
+        return
     for name, tritons in list(autotuner.displaced.items()):
         setattr(Autotuner, name, tritons)
         del autotuner.displaced[name]

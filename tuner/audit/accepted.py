@@ -31,8 +31,11 @@ def acceptances(entries: object) -> list[Acceptance]:
 
 
 def _acceptance(entry: object) -> Acceptance:
-    is_a_table = isinstance(entry, dict) and entry.keys() <= {"cause", "config"}
-    if not (is_a_table and isinstance(entry, dict) and isinstance(entry.get("config", {}), dict)):
+    if (
+        not isinstance(entry, dict)
+        or entry.keys() - {"cause", "config"}
+        or not isinstance(entry.get("config", {}), dict)
+    ):
         raise TypeError(
             f"an entry of accept must be a cause, or a cause with a config, as in {_EXAMPLE}, not {entry!r}"
         )

@@ -42,13 +42,15 @@ class Auditor:
         """Return the launch's report, and then one for each other target."""
         workload = replace(workload, timing=Timing(untimed=TimingMode.AUDIT, audit_launches=self.plan.repeats))
 
-        @functools.cache
-        def own_audit() -> Audit:
-            return Audit(subject, workload, space, options, self.pool_for(workload, options), self.together)
+        def audit_of(each: TritonWorkload) -> Audit:
+            return Audit(
+                subject, each, space, options, self.pool_for(workload, options), self.together, self.plan.began
+            )
+
+        own_audit = functools.cache(lambda: audit_of(workload))
 
         def compile_for(target: Target) -> LaunchReport:
-            other = for_target(workload, own_audit().prepared, space, target)
-            return Audit(subject, other, space, options, self.pool_for(workload, options), self.together).run()
+            return audit_of(for_target(workload, own_audit().prepared, space, target)).run()
 
         reports = [_report_of(subject, lambda: own_audit().run())]
         for target in () if reports[0].not_audited else self.plan.targets:

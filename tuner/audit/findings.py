@@ -21,7 +21,7 @@ class Cause(str, enum.Enum):
 
     WRONG_RESULT = "wrong_result"
     VARIES = "varies"  # its outputs differ from one launch to the next
-    DISAGREEMENT = "disagreement"  # the configs' outputs differ, and no side has a majority
+    DISAGREEMENT = "disagreement"  # the configs' outputs differ, and either side may be right
     OUT_OF_BOUNDS = "out_of_bounds"
     CRASHED = "crashed"
     TIMEOUT = "timeout"
@@ -70,6 +70,7 @@ class LaunchReport(Struct, frozen=True, kw_only=True):
     is_compile_only: bool = False
     configs: list[ConfigReport] = []
     remembered: bool = False  # an earlier audit has passed it, and nothing has changed
+    superseded: list[str] = []  # the earlier audits of this launch whose findings it has lifted
     not_audited: str = ""  # the reason
     has_failed: bool = False  # that reason is a failure of the pool or of tunepool
     began: float = 0  # in seconds since 1970
@@ -82,6 +83,16 @@ class LaunchReport(Struct, frozen=True, kw_only=True):
     @property
     def sound(self) -> list[ConfigReport]:
         return [each for each in self.configs if each.cause is Cause.PASSED]
+
+    @property
+    def gap(self) -> str:
+        """Return why a config that has passed is only partly checked, or "" if none is."""
+        return next((each.detail for each in self.sound if each.detail), "")
+
+    @property
+    def strength(self) -> int:
+        """Return a number that is greater for the more telling of two reports on one launch."""
+        return 2 if self.findings else int(not self.gap)
 
 
 def judge(outcomes: Mapping[int, Outcome], by_majority: bool, is_compile_only: bool) -> dict[int, tuple[Cause, str]]:
@@ -111,8 +122,10 @@ def _cause_of(outcome: Outcome, any_has_passed: bool, is_compile_only: bool) -> 
         return Cause.REFUSED if _ERROR_IN_THE_SOURCE in outcome.exceptions else Cause.COMPILE_ERROR
     if status.is_config_fault:
         return Cause(status.value)
-    has_raised = bool(outcome.exceptions) and _HOSTS_ERRORS.isdisjoint(outcome.exceptions)
-    return Cause.ERROR if status is Status.ERROR and has_raised and any_has_passed else Cause.UNCHECKED
+    has_raised = status is Status.ERROR and bool(outcome.exceptions) and _HOSTS_ERRORS.isdisjoint(outcome.exceptions)
+    if has_raised and is_compile_only:  # that GPU's backend rejects one of its options
+        return Cause.COMPILE_ERROR if any_has_passed else Cause.REFUSED
+    return Cause.ERROR if has_raised and any_has_passed else Cause.UNCHECKED
 
 
 def _disagreements(passed: Mapping[int, Outcome]) -> dict[int, str]:
@@ -124,7 +137,7 @@ def _disagreements(passed: Mapping[int, Outcome]) -> dict[int, str]:
         if len(sides) > 1:
             difference = next(filter(None, (check.difference for check in counted.checks.values())), "")
             return {
-                position: f"on side {number} of {len(sides)}, none of which has a majority on {output}: {difference}"
+                position: f"configs disagree on {output}, and this is on side {number} of {len(sides)}: {difference}"
                 for number, side in enumerate(sides, 1)
                 for position in side
             }

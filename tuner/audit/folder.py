@@ -1,7 +1,7 @@
 """`tunepool audit` and the processes of its command exchange the plan and the reports through a temporary folder.
 
 plan.json               what the command line has asked for
-reports/<id>.json       one `LaunchReport`, from the first process that has made that launch
+reports/<id>-<n>.json   one `LaunchReport`, from the first process that has made that launch
 launches/<kernel>/<id>  an empty file for each launch that counts towards the kernel's limit
 """
 
@@ -50,8 +50,8 @@ class AuditFolder:
             lock.release()
 
     def add(self, report: LaunchReport) -> None:
-        """Save a report, unless the launch has one already. A report with findings is never dropped for one without."""
-        path = self._reports / f"{report.id}{'-findings' if report.findings else ''}.json"
+        """Save a report, unless the launch has one already that says as much."""
+        path = self._reports / f"{report.id}-{report.strength}.json"
         with tempfile.NamedTemporaryFile("w", dir=self.path) as draft, suppress(FileExistsError):
             json.dump(msgspec.to_builtins(report), draft)  # msgspec's encoder refuses a path's lone surrogates
             draft.flush()
@@ -64,8 +64,8 @@ class AuditFolder:
 
 
 def without_repeats(reports: list[LaunchReport]) -> list[LaunchReport]:
-    """Return one report for each launch, in the order in which their audits began. One with findings is preferred."""
+    """Return one report for each launch, in the order in which their audits began. The most telling one is kept."""
     by_id: dict[str, LaunchReport] = {}
-    for report in sorted(reports, key=lambda report: (not report.findings, report.remembered, report.began)):
+    for report in sorted(reports, key=lambda report: (-report.strength, report.remembered, report.began)):
         by_id.setdefault(report.id, report)
     return sorted(by_id.values(), key=lambda report: report.began)

@@ -30,6 +30,7 @@ from tunepool.workloads.triton import TritonWorkload
 
 # Changing this has every remembered launch audited once more. Do so when audits catch what a release let through.
 _RULES = "audit 1"
+_PRUNED_TO_ONE = "pruning has left no other config to compare it with"
 _AS_LAUNCHED = "as launched"  # the label of a kernel's only config, if it has no autotuner
 
 
@@ -42,14 +43,17 @@ class Subject:
     text: str  # the launch's arguments
     signature: str  # their hash
     caller: Caller
+    grid: str = ""  # its hash
+    has_one_config: bool = False  # even before any pruning
 
     @property
-    def title(self) -> str:
-        return f"{self.kernel} ({self.text})"
+    def id(self) -> str:
+        """Return a hash that differs for each distinct launch of one kernel."""
+        return digest(self.signature, self.grid)
 
     def report(self, **fields: Any) -> LaunchReport:
         """Return a report with these fields. Its id is by default one that is in no store."""
-        fields.setdefault("id", digest(self.module, self.kernel, self.signature))
+        fields.setdefault("id", digest(self.module, self.kernel, self.id))
         return LaunchReport(kernel=self.kernel, module=self.module, launch=self.text, caller=self.caller, **fields)
 
 
@@ -75,6 +79,7 @@ class Audit:
         options: Options,
         pool: PoolHandle,
         together: Together,
+        command_began: float,
     ) -> None:
         self._subject = subject
         self._workload = workload
@@ -86,6 +91,7 @@ class Audit:
         self._sweep = Sweep(workload, space, self._options)
         self._sweep.id = together.id
         self._sweep.cancelled = together.cancelled
+        self._command_began = command_began  # the findings from before it may be of code that is fixed by now
         self._values = [plain(parameters_of(config)) for config in space]
         self.prepared = workload.prepare(self._device, self._sweep, list(space.positions()))
 
@@ -95,25 +101,28 @@ class Audit:
         if not self._is_compile_only:
             # This waits for the GPU, whose work may be waiting for another rank. So it must come before the lock.
             self._session.locate_inputs()
+        superseded: list[str] = []
         with self._store.locked():
             is_forced = self._options.force or env.force()
-            earlier = {} if is_forced else self._unchanged_records()
-            outcomes = {position: record.outcome for position, record in earlier.items()}
+            earlier = {} if is_forced else self._earlier_records()
+            outcomes = {
+                position: each.outcome for position, each in earlier.items() if self._still_holds(position, each)
+            }
             is_remembered = len(outcomes) == self._space.size and _is_clean(self._reports_of(outcomes))
             if not is_remembered:
                 # A data race need not show in every audit.
                 races = {position: outcome for position, outcome in outcomes.items() if outcome.varies}
                 outcomes = self._run_in_pool()
-                outcomes |= {
-                    position: race for position, race in races.items() if outcomes[position].status is Status.OK
-                }
-                self._save(outcomes)
+                outcomes |= {position: races[position] for position in races if outcomes[position].status is Status.OK}
+                if not _would_lose_a_finding(earlier, outcomes):
+                    superseded = self._save(outcomes)
         return self._subject.report(
             id=self._problem.id,
             gpu=self._problem.model,
             is_compile_only=self._is_compile_only,
             configs=self._reports_of(outcomes),
             remembered=is_remembered,
+            superseded=superseded,
             began=began,
             ended=time.time(),
         )
@@ -124,9 +133,9 @@ class Audit:
     def _problem(self) -> Problem:
         subject = self._subject
         build = self._workload.build_on(self._device)
-        origin = f"{AUDIT}/{build}"
+        origin = f"{AUDIT}/{build}/{'' if self._is_compile_only else subject.signature}"
         if not self._is_compile_only:
-            identity = digest(origin, subject.signature, fingerprint(self._values))
+            identity = digest(origin, subject.grid, fingerprint(self._values))
             return problem_on(self._device, identity, subject.kernel, subject.text, origin)
         # All the launches that have the same binaries are one problem.
         self.prepared.identify_all()
@@ -165,19 +174,17 @@ class Audit:
 
     # The store.
 
-    def _unchanged_records(self) -> dict[int, Record]:
-        """Return the records of an earlier audit whose config, launch and check are still the same, by position."""
+    def _earlier_records(self) -> dict[int, Record]:
+        """Return the records of an earlier audit of this launch whose configs are still the same, by position."""
         by_trial = {record.trial: record for record in self._store.load().records.values()}
-        if not by_trial:
-            return {}
-        found = {position: by_trial.get(self._trial_at(position)) for position in self._space.positions()}
-        return {
-            position: record
-            for position, record in found.items()
-            if record is not None and record.check == self._conditions_of(position, record.outcome)
-        }
+        trials = {position: self._trial_at(position) for position in (self._space.positions() if by_trial else ())}
+        return {position: by_trial[trial] for position, trial in trials.items() if trial in by_trial}
 
-    def _save(self, outcomes: Mapping[int, Outcome]) -> None:
+    def _still_holds(self, position: int, record: Record) -> bool:
+        return record.check == self._conditions_of(position, record.outcome)
+
+    def _save(self, outcomes: Mapping[int, Outcome]) -> list[str]:
+        """Store the audit, and return the ids of the earlier ones that are deleted since it has overruled them."""
         reports = self._reports_of(outcomes)
         # If no config is sound, the fault is the kernel's, and searches gain nothing by leaving one out.
         has_a_sound_config = any(report.cause is Cause.PASSED for report in reports)
@@ -194,6 +201,8 @@ class Audit:
             problem = structs.replace(problem, origin=problem.origin.replace(AUDIT, CLEAN_AUDIT, 1))
         description = Description(self._subject.text, {report.trial: report.values for report in reports})
         self._store.save_audit(problem, records, description)
+        fully_checked = [report.values for report in reports if report.cause is Cause.PASSED and not report.detail]
+        return self._store.forget_overruled_audits(fully_checked, self._command_began)
 
     # The pool.
 
@@ -217,6 +226,9 @@ class Audit:
             except CannotIsolate as error:
                 if error.reason.error_if_wrong is None:  # otherwise it is a guess, which only a fallback could test
                     raise
+            if self._space.size == 1 and not self._subject.has_one_config and self._sweep.is_by_majority:
+                (lone,) = outcomes.values()
+                return {0: structs.replace(lone, detail=lone.detail or _PRUNED_TO_ONE)}
         return outcomes
 
     def _reports_of(self, outcomes: Mapping[int, Outcome]) -> list[ConfigReport]:
@@ -226,6 +238,13 @@ class Audit:
             label = self._sweep.label_at(position) if values else _AS_LAUNCHED
             reports.append(ConfigReport(self._trial_at(position), label, values, *judged[position]))
         return reports
+
+
+def _would_lose_a_finding(earlier: Mapping[int, Record], outcomes: Mapping[int, Outcome]) -> bool:
+    """Return whether a config that was ruled out has now been neither rejected nor fully checked, as on zeros."""
+    again = [outcomes[position] for position, record in earlier.items() if record.launch == LaunchScope.RULED_OUT]
+    is_inconclusive = [bool(outcome.detail) and not outcome.status.is_config_fault for outcome in again]
+    return any(is_inconclusive) and not any(outcome.status.is_config_fault for outcome in again)
 
 
 def _is_clean(reports: list[ConfigReport]) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from tunepool.audit.accepted import Acceptance
-from tunepool.audit.common import in_common
+from tunepool.audit.common import Values, in_common
 from tunepool.audit.findings import Cause, ConfigReport, LaunchReport
 
 KIND = "tunepool.audit"
@@ -48,21 +48,23 @@ class Group:
         if self.configs_audited == 1:
             return ""
         if self.cause is Cause.DISAGREEMENT:
-            sides = defaultdict(list)
-            for config in self.launches[0][1]:
-                sides[config.detail].append(config.values)
-            one, *others = sides.values()
-            return "Either side may be right. About one side: " + in_common(
-                one, [each for side in others for each in side]
-            )
-        everything = [config for launch, _ in self.launches for config in launch.configs]
-        bad = {repr(config.values) for config in everything if config.cause.is_a_finding or config.cause is self.cause}
-        sound = _distinct(each for each in everything if each.cause is Cause.PASSED and repr(each.values) not in bad)
+            return f"Either side may be right. About one side: {in_common(*self._two_sides())}"
+        sound = self._always_sound()
         if not sound and any(launch.sound for launch, _ in self.launches):
             return "Some configs are sound on one of these launches, but none is on all."
-        if not sound and not self.cause.is_a_finding:
-            return ""
-        return in_common([config.values for config in self.configs], [config.values for config in sound])
+        return in_common([config.values for config in self.configs], sound) if sound or self.cause.is_a_finding else ""
+
+    def _two_sides(self) -> tuple[list[Values], list[Values]]:
+        """Return the configs that agree with the first on the first launch, and the others."""
+        _, configs = self.launches[0]
+        one = [config.values for config in configs if config.detail == configs[0].detail]
+        return one, [config.values for config in configs if config.values not in one]
+
+    def _always_sound(self) -> list[Values]:
+        everything = [config for launch, _ in self.launches for config in launch.configs]
+        bad = {repr(config.values) for config in everything if config.cause.is_a_finding or config.cause is self.cause}
+        passed = _distinct(config for config in everything if config.cause is Cause.PASSED)
+        return [config.values for config in passed if repr(config.values) not in bad]
 
 
 class Summary:
@@ -98,10 +100,9 @@ class Summary:
         return [each for each in self.reports if each.configs and all(one.cause in refusals for one in each.configs)]
 
     @property
-    def partly_checked(self) -> list[tuple[LaunchReport, str]]:
-        """Return the launches on which a config has passed without one of the checks, each with the first reason."""
-        reasons = [(each, next((one.detail for one in each.sound if one.detail), "")) for each in self.audited]
-        return [(launch, reason) for launch, reason in reasons if reason]
+    def partly_checked(self) -> list[LaunchReport]:
+        """Return the launches on which a config has passed without one of the checks."""
+        return [report for report in self.audited if report.gap]
 
     @property
     def counts(self) -> dict[str, Any]:
@@ -111,6 +112,7 @@ class Summary:
             "kernels": len({(report.module, report.kernel) for report in self.audited}),
             "launches": len(self.audited),
             "remembered": len(self.audited) - len(fresh),
+            "partly_checked": len(self.partly_checked),
             "not_audited": len(self.not_audited),
             "pairs": sum(config.cause.was_launched for report in fresh for config in report.configs),
             "unchecked": sum(config.cause is Cause.UNCHECKED for report in fresh for config in report.configs),

@@ -5,15 +5,16 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tunepool.audit.findings import Cause, LaunchReport
 from tunepool.audit.summary import Group, Summary
+from tunepool.protocol.types import SHORT_ID_LENGTH
+from tunepool.results import counted
 
-_PRINTED_ID_LENGTH = 8
 _MOST_CONFIGS = 8
 _MOST_LAUNCHES = 3
 _MOST_DETAIL_LINES = 6
 _MEANINGS = {
     Cause.WRONG_RESULT: "wrong results",
     Cause.VARIES: "outputs that vary from launch to launch",
-    Cause.DISAGREEMENT: "outputs that differ, with no majority",
+    Cause.DISAGREEMENT: "outputs that differ, where either side may be right",
     Cause.OUT_OF_BOUNDS: "a read or write out of bounds",
     Cause.CRASHED: "a crash",
     Cause.TIMEOUT: "a launch that does not end",
@@ -32,9 +33,8 @@ def summary_lines(summary: Summary) -> Iterator[str]:
     for group in summary.groups:
         if not group.cause.is_a_finding:
             yield from _group_lines(group, most_launches=1 if group.cause is Cause.UNCHECKED else 0)
-    nothing_fits = [(launch, f"no config compiles and fits on {launch.gpu}") for launch in summary.nothing_fits]
-    yield from _by_kernel("NOTHING FITS", nothing_fits)
-    yield from _by_kernel("Partly checked", summary.partly_checked)
+    yield from _by_kernel("NOTHING FITS", [(launch, _why_nothing_fits(launch)) for launch in summary.nothing_fits])
+    yield from _by_kernel("Partly checked", [(launch, launch.gap) for launch in summary.partly_checked])
     yield from _by_kernel("Not audited", [(launch, launch.not_audited) for launch in summary.not_audited])
     for group in reversed(summary.findings):
         yield from _group_lines(group, _MOST_LAUNCHES)
@@ -51,10 +51,6 @@ def headline(group: Group) -> str:
     return f"{prefix}: {first.module}.{first.kernel} on {first.gpu}: {cause} in {configs}, on {launches}"
 
 
-def counted(count: int, noun: str, plural: str = "s") -> str:
-    return f"{count:,} {noun}{'' if count == 1 else plural}"
-
-
 def _group_lines(group: Group, most_launches: int) -> Iterator[str]:
     yield headline(group)
     if group.in_common:
@@ -63,7 +59,7 @@ def _group_lines(group: Group, most_launches: int) -> Iterator[str]:
         yield from _at_most(_MOST_CONFIGS, [f"    {config.config}" for config in group.configs])
     for launch, configs in group.launches[:most_launches]:
         yield from _launch_lines(launch)
-        ids = f"result {launch.id[:_PRINTED_ID_LENGTH]}, trial {configs[0].trial[:_PRINTED_ID_LENGTH]}"
+        ids = f"result {launch.id[:SHORT_ID_LENGTH]}, trial {configs[0].trial[:SHORT_ID_LENGTH]}"
         yield f"    {configs[0].config} ({ids}):"
         yield from _at_most(_MOST_DETAIL_LINES, [f"      {line}" for line in configs[0].detail.splitlines()])
     if 0 < most_launches < len(group.launches):
@@ -79,6 +75,11 @@ def _launch_lines(launch: LaunchReport) -> Iterator[str]:
         yield f"    test: {launch.caller.test}"
     if launch.caller.site:
         yield f"    from: {launch.caller.site}"
+
+
+def _why_nothing_fits(launch: LaunchReport) -> str:
+    last_lines = launch.configs[0].detail.splitlines()[-_MOST_DETAIL_LINES:]  # a compiler's message ends with the cause
+    return "\n".join([f"no config compiles and fits on {launch.gpu}", *last_lines])
 
 
 def _by_kernel(heading: str, reasons: Iterable[tuple[LaunchReport, str]]) -> Iterator[str]:
@@ -107,6 +108,8 @@ def _totals(summary: Summary) -> str:
     parts = [f"{counted(counts['launches'], 'launch', 'es')} of {counted(counts['kernels'], 'kernel')} audited"]
     if counts["remembered"]:
         parts[0] += f" ({counts['remembered']:,} unchanged since an earlier audit)"
+    if counts["partly_checked"]:
+        parts.append(f"{counts['partly_checked']:,} of them only partly")
     if counts["not_audited"]:
         parts.append(f"{counts['not_audited']:,} not audited")
     parts.append(f"{counted(counts['pairs'], 'pair')} of config and launch checked in {counts['seconds']:.1f} s")
@@ -114,7 +117,7 @@ def _totals(summary: Summary) -> str:
         parts.append(f"{counts['unchecked']:,} more that could not be checked")
     targets = dict.fromkeys(report.gpu for report in summary.reports if report.is_compile_only)
     if targets:
-        parts.append(f"also compiled for {' and '.join(targets)}")
+        parts.append(f"also compiled for {' '.join(targets)}")
     findings = counted(counts["findings"], "finding") if counts["findings"] else "no findings"
     if counts["accepted"]:
         findings += f", and {counts['accepted']} accepted"

@@ -15,6 +15,7 @@ from tunepool.cli.chosen import home_store
 from tunepool.cli.output import USAGE_ERROR, exit_on_setup_error, exit_on_store_error, fail, printable, warn
 from tunepool.cli.run import SettingsOption, exit_like_the_command, job_environment, run_to_its_end, settings_variables
 from tunepool.cli.tune import pool_for_a_recording
+from tunepool.pool import local
 from tunepool.protocol.errors import BadState, BadValue
 from tunepool.recordings.folder import Recording
 from tunepool.runtime.host import env
@@ -30,8 +31,8 @@ _FINDINGS = 1
 _INCOMPLETE = 3
 
 
-@exit_on_setup_error()
-@exit_on_store_error()
+@exit_on_setup_error(_INCOMPLETE)
+@exit_on_store_error(_INCOMPLETE)
 def audit(
     command: Annotated[list[str], typer.Argument(metavar="DIR | -- COMMAND...", show_default=False)],
     max_launches: Annotated[
@@ -74,6 +75,8 @@ def audit(
         plan = Plan(max_launches, () if compile_for is None else targets_named(compile_for), repeats)
         if env.disabled():
             raise BadValue("TUNEPOOL_DISABLE is set, so no launch would be audited")
+        if devices is not None:
+            local.resolve(devices)
         for path in filter(None, [junit, repros]):
             _check_destination(path)
     except BadValue as error:
@@ -82,7 +85,8 @@ def audit(
     os.environ.update(env.for_an_audit(force, devices))
     env.allow_searches()
     with home_store().opened("write", create=True):
-        pass  # a store that cannot be used is refused before any work is done
+        if not os.access(env.home(), os.W_OK):  # this is refused before any work is done
+            raise StoreError(f"cannot keep findings in {env.home()}, which is read-only. Set TUNEPOOL_HOME")
 
     returncode = 0
     folder = Path(command[0]).expanduser()
@@ -131,16 +135,16 @@ def _audit_command(command: list[str], plan: Plan, prints_to_stderr: bool) -> tu
 
 
 def _audit_recording(recording: Recording, plan: Plan, devices: str | None, gpu: str | None) -> list["LaunchReport"]:
-    try:
-        by_file = recording.launches()
-        if not by_file:
-            return []
-        with pool_for_a_recording(recording, by_file, devices) as pool:
-            from tunepool.api.audited_recording import audit_recording
+    by_file = recording.launches()
+    if not by_file:
+        return []
+    with pool_for_a_recording(recording, by_file, devices) as pool:
+        from tunepool.api.audited_recording import audit_recording
 
+        try:
             return audit_recording(recording, list(by_file.values()), plan, pool, gpu)
-    except (BadState, BadValue, OSError) as error:  # the status 1 would read as a finding
-        fail(str(error), _INCOMPLETE)
+        except BadState as error:
+            fail(str(error), _INCOMPLETE)
 
 
 def _accepted_for(module: str, kernel: str) -> list["Acceptance"]:

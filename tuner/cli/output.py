@@ -24,23 +24,23 @@ def fail(text: str, status: int = 1) -> NoReturn:
 
 
 @contextmanager
-def exit_on_store_error() -> Iterator[None]:
+def exit_on_store_error(status: int = 1) -> Iterator[None]:
     """Print a StoreError without a traceback, and exit."""
     try:
         yield
     except StoreError as error:
-        fail(str(error))
+        fail(str(error), status)
 
 
 @contextmanager
-def exit_on_setup_error() -> Iterator[None]:
+def exit_on_setup_error(status: int = 1) -> Iterator[None]:
     """Print an error about an address, a key, a device or a connection without a traceback, and exit."""
     try:
         yield
     except BrokenPipeError:
         raise  # A reader such as `head` has closed the pipe, and typer then exits quietly.
     except (ValueError, OSError, DriverError) as error:
-        fail(str(error))
+        fail(str(error), status)
 
 
 def printable(text: str) -> str:

@@ -8,10 +8,8 @@ import typer
 from tunepool.cli.chosen import MIN_ID_LENGTH, ChosenArgument, home_store, load_results
 from tunepool.cli.output import USAGE_ERROR, exit_on_store_error, fail, printable
 from tunepool.protocol.errors import BadValue
-from tunepool.protocol.types import Problem
+from tunepool.protocol.types import SHORT_ID_LENGTH, Problem
 from tunepool.repros.writing import write_repro
-
-_PRINTED_ID_LENGTH = 8
 
 
 @exit_on_store_error()
@@ -50,7 +48,7 @@ def _find_trial(chosen: list[str] | None, id_prefix: str) -> tuple[Problem, str]
     matches = list(dict.fromkeys((problem, record.trial) for problem, record in failed or records))
     if not matches:
         fail(f"no trial has the id {id_prefix!r}")
-    problem_ids = dict.fromkeys(problem.id[:_PRINTED_ID_LENGTH] for problem, _ in matches)
+    problem_ids = dict.fromkeys(problem.id[:SHORT_ID_LENGTH] for problem, _ in matches)
     if len(problem_ids) > 1:
         fail(f"{id_prefix!r} matches trials of {', '.join(problem_ids)}: name one result")
     if len(matches) > 1:

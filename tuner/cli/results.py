@@ -26,7 +26,7 @@ from tunepool.cli.output import (
 )
 from tunepool.pool.pool import also_in_daemon
 from tunepool.protocol.errors import BadValue
-from tunepool.protocol.types import Problem
+from tunepool.protocol.types import SHORT_ID_LENGTH, Problem
 from tunepool.recordings import kept
 from tunepool.results import counted
 from tunepool.runtime.host import env
@@ -38,7 +38,6 @@ from tunepool.store.store import INPUTS_FOLDER
 results = typer.Typer(no_args_is_help=True, help="List, show, clear, export or import the results in TUNEPOOL_HOME.")
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the output as JSON.")]
-_PRINTED_ID_LENGTH = 8
 _SECONDS_PER_DAY = 86_400
 # `show` has a column with this heading and format for each resource that one of a result's trials has.
 _RESOURCE_COLUMNS = {
@@ -68,7 +67,7 @@ def _summary_row(summary: dict[str, Any]) -> list[object]:
     no_winner = f"audit, {summary['passed']} passed" if summary["origin"] == AUDIT else "none"
     best = summary["best"] or {"time_us": None, "config": no_winner}
     return [
-        summary["id"][:_PRINTED_ID_LENGTH],
+        summary["id"][:SHORT_ID_LENGTH],
         summary["name"],
         summary["key"],
         summary["model"],
@@ -96,7 +95,7 @@ def show(chosen: ChosenArgument = None, as_json: JsonOption = False) -> None:
 
 
 def _print_details(details: dict[str, Any]) -> None:
-    short_id = details["id"][:_PRINTED_ID_LENGTH]
+    short_id = details["id"][:SHORT_ID_LENGTH]
     typer.echo(printable(f"{short_id}  {details['name']}, key {details['key']}, on {details['model']}"))
     best = details["best"]
     if best:
@@ -111,7 +110,7 @@ def _print_details(details: dict[str, Any]) -> None:
                 typer.echo(printable(f"  {name}: {fact}"))
     trials = details["trials"]
     columns = {
-        "trial": [trial["id"][:_PRINTED_ID_LENGTH] for trial in trials],
+        "trial": [trial["id"][:SHORT_ID_LENGTH] for trial in trials],
         "status": [trial["status"] for trial in trials],
     }
     if details["origin"] == AUDIT:
@@ -200,7 +199,7 @@ def _clear_trial(chosen: list[str] | None, id_prefix: str, as_json: bool) -> Non
     if not matches:
         fail(f"no trial has the id {id_prefix!r}")
     if len(matches) > 1:
-        problem_ids = dict.fromkeys(problem.id[:_PRINTED_ID_LENGTH] for problem, _, _ in matches)
+        problem_ids = dict.fromkeys(problem.id[:SHORT_ID_LENGTH] for problem, _, _ in matches)
         fail(f"{id_prefix!r} matches trials of {', '.join(problem_ids)}: name one result")
     problem, stored, trial = matches[0]
     with also_in_daemon([problem], trial["id"]):

@@ -10,7 +10,7 @@ from tunepool.coordinator.guard_pages import GuardPageCheck
 from tunepool.coordinator.race import Batch
 from tunepool.coordinator.search import ActiveSearch, ActiveTrial
 from tunepool.coordinator.vote import CHECK_ONCE, OutputGroups, tally
-from tunepool.protocol.types import GuardPages, Outcome, SamplingPlan, Status, TimingMode
+from tunepool.protocol.types import GuardPages, Outcome, OutputChecks, SamplingPlan, Status, TimingMode
 from tunepool.runtime.output_names import is_surroundings
 
 _AT_ONCE = SamplingPlan(samples=0, at_least=1, seconds=0, guard_pages=GuardPages(at_once=True))
@@ -77,34 +77,33 @@ class ActiveAudit(ActiveSearch):
 
     def _settle(self, candidates: dict[int, ActiveTrial], results: OutputGroups, winner: int | None) -> int | None:
         cleared = _cleared_differently(results)
-        results = {
-            index: {output: check for output, check in checks.items() if output not in cleared}
-            for index, checks in results.items()
-        }
-        wrong = self._vote.faults_in_an_audit(results)
-        faulted = self._guard_pages.faults()
-        sound = {index: checks for index, checks in results.items() if index not in wrong}
+        results = {index: _without(cleared, checks) for index, checks in results.items()}
+        rejected = self._rejections(results)
+        sound = {index: checks for index, checks in results.items() if index not in rejected}
         for index, checks in results.items():
-            if index in faulted:
-                detail = "\n".join(filter(None, [faulted[index].detail, wrong.get(index)]))
-                outcome = structs.replace(faulted[index], detail=detail)
-            elif index in wrong:
-                outcome = Outcome(Status.WRONG_RESULT, wrong[index], output_checks=checks)
-            else:
-                gap = self._guard_pages.gap(index) or self._gap_in_the_vote(sound, index)
-                if cleared and not gap:
-                    gap = (
-                        f"{cleared[0]} is not compared, since the configs write only zeros there, to different elements"
-                    )
-                outcome = Outcome(Status.OK, gap, output_checks=checks)
+            outcome = rejected.get(index) or Outcome(Status.OK, self._gap(index, sound, cleared), output_checks=checks)
             self._set_outcome(index, outcome)
-        return next((index for index in sound if index not in faulted), None)
+        return next(iter(sound), None)
 
-    def _gap_in_the_vote(self, sound: OutputGroups, index: int) -> str:
-        """Return why a wrong result could have passed. That a kernel has no second config goes without saying."""
+    def _rejections(self, results: OutputGroups) -> dict[int, Outcome]:
+        """Return the failures of the jobs that are wrong or have strayed. A stray access gives the status."""
+        wrong = self._vote.faults_in_an_audit(results)
+        rejected = {
+            index: Outcome(Status.WRONG_RESULT, why, output_checks=results[index]) for index, why in wrong.items()
+        }
+        for index, fault in self._guard_pages.faults().items():
+            rejected[index] = structs.replace(fault, detail="\n".join(filter(None, [fault.detail, wrong.get(index)])))
+        return rejected
+
+    def _gap(self, index: int, sound: OutputGroups, cleared: list[str]) -> str:
+        """Return why a job's fault could have gone unseen, or "". That it has no second config goes without saying."""
         checking = self.request.checking
-        has_no_second_config = len(self._trials) == 1 and not (checking is not None and checking.by_reference)
-        return "" if has_no_second_config else self._vote.unverified_reason(sound, index)
+        is_alone = len(self._trials) == 1 and checking is not None and not checking.by_reference
+        gaps = [self._guard_pages.gap(index), "" if is_alone else self._vote.unverified_reason(sound, index)]
+        gaps += [
+            f"{output} is not compared, since the configs write only zeros to different parts" for output in cleared
+        ]
+        return next(filter(None, gaps), "")
 
 
 class CompileOnlySearch(ActiveSearch):
@@ -141,6 +140,10 @@ def _cleared_differently(results: OutputGroups) -> list[str]:
     }
     others = {output for checks in results.values() for output in checks} - has_values
     return [output for output in sorted(others) if has_values and tally(output, results, set(results)).is_split]
+
+
+def _without(outputs: list[str], checks: OutputChecks) -> OutputChecks:
+    return {output: check for output, check in checks.items() if output not in outputs}
 
 
 def kind_of_search(timing: TimingMode) -> type[ActiveSearch]:

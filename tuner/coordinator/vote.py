@@ -300,7 +300,9 @@ class MajorityVote:
         if self._by_reference:
             return self.outvoted(steady) | reasons
         decided = [counted for counted in self._tallies(steady) if counted.has_majority]
-        return losers(decided, len(steady), minority_loses=self._all_cross_checked) | reasons
+        outvoted = losers(decided, len(steady), minority_loses=self._all_cross_checked)
+        # If a grid is rounded down, most configs leave out a tail, and the few that write it are the right ones.
+        return {job: reason for job, reason in outvoted.items() if not _only_writes_more(steady[job])} | reasons
 
     def eligible(self, results: OutputGroups) -> set[int]:
         """Return the jobs that may win. A narrow majority rejects no job, but its members are still the better bet."""
@@ -382,6 +384,14 @@ class MajorityVote:
         if len(jobs) > _NAMED_PER_SIDE:
             lines.append(f"    and {len(jobs) - _NAMED_PER_SIDE} more")
         return lines
+
+
+def _only_writes_more(checks: OutputChecks) -> bool:
+    """Return whether a job differs from the majority only by writing more of the elements of its arguments."""
+    differing = {output: check for output, check in checks.items() if check.difference}
+    return bool(differing) and all(
+        check.writes_more and not is_surroundings(output) for output, check in differing.items()
+    )
 
 
 def _passes_on_racy_cells(check: OutputCheck) -> bool:

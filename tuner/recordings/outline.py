@@ -11,7 +11,7 @@ import torch
 from tunepool.runtime.payload.arguments import leaves
 from tunepool.tables.loader import plain
 
-_ALIGNMENT = 16  # on which Triton specializes
+SPECIALIZED_ALIGNMENT = 16  # on which Triton specializes
 _LARGEST_TILE = 1024
 
 
@@ -26,7 +26,11 @@ def outline_of(arguments: Mapping[str, Any], constants: Container[str]) -> int:
 
 def _outline_of_leaf(value: Any) -> object:
     if isinstance(value, torch.Tensor):
-        return value.dtype, value.data_ptr() % _ALIGNMENT, *map(_outline_of_number, (*value.shape, *value.stride()))
+        return (
+            value.dtype,
+            value.data_ptr() % SPECIALIZED_ALIGNMENT,
+            *map(_outline_of_number, (*value.shape, *value.stride())),
+        )
     if isinstance(value, int):
         return _outline_of_number(value)
     if isinstance(value, float):

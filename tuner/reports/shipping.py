@@ -3,6 +3,7 @@
 Each format takes the winners that it can use, says why it leaves out the rest, and adds the contents of its files.
 """
 
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -13,13 +14,14 @@ from typing import Any
 from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import Problem
 from tunepool.reports.files import write_export
+from tunepool.store.overview import is_audit
 from tunepool.store.store import Store
 from tunepool.store.tuned_keys import ConfigValues, TunedKey, tuned_keys
 from tunepool.store.winners import RESULT, Winners
 
 _UNDESCRIBED = "it has no key and configs as objects yet. Run its program once more with this store, and not frozen"
 _NO_AUTOTUNER = "it is not the result of a Triton autotuner"
-_NO_WINNER = "it has no winner, or its winner has failed since"
+_NO_WINNER = "it has no winner, or its winner has failed since, in a launch or an audit"
 _CONFIG_OPTIONS = ("num_warps", "num_ctas", "num_stages", "maxnreg", "ir_override")
 
 
@@ -44,7 +46,7 @@ class Shipment:
         names = {problem.name for problem in problems}
         with self.store.opened("read") as database:
             related = [problem for problem in database.problems() if problem.name in names]
-            for problem in problems:
+            for problem in itertools.filterfalse(is_audit, problems):
                 description = database.description(problem.id)
                 if description is None:
                     self.left_out[problem] = _UNDESCRIBED

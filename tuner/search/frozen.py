@@ -20,7 +20,7 @@ from tunepool.search.crashes import CrashRecorder
 from tunepool.search.earlier import named_key, other_keys
 from tunepool.search.sweep import Sweep
 from tunepool.search.table_picks import Buckets, TablePicks, warn_once
-from tunepool.store.records import Description, RuledOut, StoredResults
+from tunepool.store.records import Description, RuledOut, StoredResults, unless_all
 from tunepool.store.store import ProblemStore
 from tunepool.store.tuned_keys import StoredKey, Verdicts, verdicts_on
 from tunepool.strategies.space import Listed, parameters_of
@@ -252,7 +252,8 @@ class Chooser:
 
     @cached_attribute
     def _ruled_out(self) -> list[RuledOut]:
-        return self._store.ruled_out(lambda: self._workload.build_on(self._device))
+        found = self._store.ruled_out(lambda: self._workload.build_on(self._device))
+        return found and unless_all(found, self._values)
 
     @cached_attribute
     def _sound_twins(self) -> list[int]:

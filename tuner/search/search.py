@@ -13,10 +13,10 @@ import torch
 from tunepool.log import Progress, log_failures, logger
 from tunepool.options import Options
 from tunepool.pool.base import PoolHandle
-from tunepool.pool.pool import handle_for
+from tunepool.pool.pool import current_home, handle_for
 from tunepool.protocol.errors import BadState
 from tunepool.protocol.messages import SearchDone
-from tunepool.protocol.types import Blob, Outcome
+from tunepool.protocol.types import Blob, Device, Outcome
 from tunepool.results import NoValidConfig, Result, label, no_valid_config
 from tunepool.runtime.build import build_files_in
 from tunepool.runtime.host import env
@@ -28,12 +28,13 @@ from tunepool.search.sampled import SampledSelection
 from tunepool.search.session import Cancelled, Session
 from tunepool.search.steered import SteeredSelection
 from tunepool.search.sweep import Selection, Sweep
-from tunepool.store.records import Description, StoredResults
+from tunepool.store.records import Description, StoredResults, unless_all
 from tunepool.store.store import ProblemStore
 from tunepool.store.winners import RESULT, FolderContents, Winner
 from tunepool.strategies.space import Space, parameters_of
 from tunepool.tables.loader import plain
 from tunepool.workloads.base import Fallback, FallbackReason, PreparedWorkload, RecordedLaunch, Workload
+from tunepool.workloads.kernel import KernelWorkload
 
 # These are files in a winner's folder.
 _SOURCE = "source.py"
@@ -118,9 +119,11 @@ class Search:
     def known_bad(self) -> dict[int, Outcome]:
         """Return the failures of the configs that must not be launched in this process, by position."""
         if self.fallback_reason is not None and self.fallback_reason.known_bad is not None:
-            return self.fallback_reason.known_bad
-        outcomes = {} if self._current is None else self._ruled_out | self._session.outcomes
-        return {position: outcome for position, outcome in outcomes.items() if outcome.status.is_config_fault}
+            failures = self.fallback_reason.known_bad
+        else:
+            outcomes = {} if self._current is None else self._session.outcomes
+            failures = {position: outcome for position, outcome in outcomes.items() if outcome.status.is_config_fault}
+        return self._ruled_out_for_the_fallback | failures
 
     @property
     def has_raised_in_a_launch(self) -> bool:
@@ -210,20 +213,34 @@ class Search:
 
     @cached_attribute
     def _ruled_out(self) -> dict[int, Outcome]:
-        """Return the failures of the configs that an audit has ruled out, by position. They are never all of them."""
-        found = self.store.ruled_out(lambda: self.workload.build_on(self._pool.devices[0]))
-        failures = {}
-        for position, config in enumerate(self._space if found else ()):
-            values = plain(parameters_of(config))
-            for each in found:
-                if each.config == values:
-                    failures[position] = each.outcome
-        if failures and len(failures) == self._space.size:
-            logger.warning(
-                "%s: audits have found each config to be bad on some launch, so all are tried", self.workload.title
-            )
+        return self._ruled_out_in(self.store, self._pool.devices[0])
+
+    @cached_attribute
+    def _ruled_out_for_the_fallback(self) -> dict[int, Outcome]:
+        """Return what `_ruled_out` does, also if the search has never found its pool."""
+        workload = self.workload
+        if self._current is not None or not isinstance(workload, KernelWorkload):
+            return self._ruled_out
+        try:
+            device = workload.own_device()
+            problem = workload.problem_on(device)
+        except Exception as error:  # this is why it falls back, and no audit can have got further
+            fallback.raise_unless_recoverable(error, ())
             return {}
-        return failures
+        return self._ruled_out_in(ProblemStore(current_home(self._options.pool), problem), device)
+
+    def _ruled_out_in(self, store: ProblemStore, device: Device) -> dict[int, Outcome]:
+        """Return the failures of the configs that audits have ruled out, by position. They are never all of them."""
+        found = store.ruled_out(lambda: self.workload.build_on(device))
+        if not found:
+            return {}
+        configs = [plain(parameters_of(config)) for config in self._space]
+        if not unless_all(found, configs):
+            logger.warning("%s: audits have found each config to be bad somewhere, so all are tried", store.title)
+            return {}
+        return {
+            position: each.outcome for position, config in enumerate(configs) for each in found if each.config == config
+        }
 
     @cached_attribute
     def _pool(self) -> PoolHandle:

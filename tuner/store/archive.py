@@ -43,11 +43,13 @@ def write(store: Store, problems: Sequence[Problem], path: Path, on_error: Calla
 
 
 def _database_file_of(store: Store, problems: Sequence[Problem]) -> bytes:
-    """Return the contents of a new SQLite file that holds only these problems."""
+    """Return the contents of a new SQLite file that holds only these problems, and their audits."""
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, FILE_NAME)
         with store.opened("export") as source, closing(Database(path)) as copy:
-            copy.copy_from(source, (problem.id for problem in problems))
+            # Without its kernel's audits, a winner that they have ruled out would be used again.
+            audits = [each.audit for name in {problem.name for problem in problems} for each in source.ruled_out(name)]
+            copy.copy_from(source, {problem.id for problem in (*problems, *audits)})
         return path.read_bytes()
 
 

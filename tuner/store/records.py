@@ -2,13 +2,14 @@
 
 import enum
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from tunepool.protocol.types import Outcome, Problem, Status
+from tunepool.protocol.types import SHORT_ID_LENGTH, Outcome, Problem, Status
 
 
 class LaunchScope(str, enum.Enum):
@@ -25,7 +26,8 @@ class LaunchScope(str, enum.Enum):
     RULED_OUT = "ruled out"
 
 
-# The origin of an audit's problem is one of these, then a slash, and then `AutotunerDescription.build`.
+# The origin of an audit's problem is one of these, `AutotunerDescription.build` and a hash of the launch's arguments,
+# with slashes between them.
 AUDIT = "audit"
 CLEAN_AUDIT = "clean audit"  # it has found nothing, and is stored only so that it need not be repeated
 
@@ -121,12 +123,18 @@ class RuledOut:
     def outcome(self) -> Outcome:
         """Return the failure that the config has in a search, in place of a trial."""
         origin = f"An audit found that on the launch {self.audit.key}"
-        advice = f"`tunepool results clear {self.audit.id[:8]}` forgets it"
+        advice = f"`tunepool results clear {self.audit.id[:SHORT_ID_LENGTH]}` forgets it"
         status = self.finding.status if self.finding.status.is_config_fault else Status.CRASHED
         return Outcome(status, f"{self.finding.detail}\n{origin}. {advice}.")
 
     def applies_to(self, build: str, model: str) -> bool:
-        return (self.audit.origin, self.audit.model) == (f"{AUDIT}/{build}", model)
+        return self.audit.origin.split("/")[1] == build and self.audit.model == model
+
+
+def unless_all(ruled_out: list[RuledOut], configs: Iterable[object]) -> list[RuledOut]:
+    """Return what audits have ruled out, or nothing if that would leave a program none of these configs."""
+    bad = [each.config for each in ruled_out]
+    return ruled_out if any(config not in bad for config in configs) else []
 
 
 @dataclass(frozen=True)

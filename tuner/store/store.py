@@ -161,6 +161,24 @@ class ProblemStore:
             with self._logging_errors(), self._store.opened("write", create=True) as database:
                 database.save_audit(problem, records, description)
 
+    def forget_overruled_audits(self, passed: Sequence[object], before: float) -> list[str]:
+        """Delete this launch's audits from before that time whose bad configs have now passed. Return their ids.
+
+        Such an audit is another problem than this one if it had another grid or list of configs.
+        """
+        overruled = []
+        if self.in_use:
+            with self._logging_errors(), self._store.opened("write") as database:
+                found = [
+                    each for each in database.ruled_out(self.problem.name) if each.audit.origin == self.problem.origin
+                ]
+                still_bad = {each.audit for each in found if each.config not in passed}
+                for audit in {each.audit for each in found} - still_bad:
+                    if audit.model == self.problem.model and database.saved_at(audit.id) < before:
+                        database.forget(audit.id)
+                        overruled.append(audit.id)
+        return overruled
+
     def ruled_out(self, build: Callable[[], str]) -> list[RuledOut]:
         """Return the configs that audits have ruled out for this kernel. `build` is called only if there may be any."""
         found = []

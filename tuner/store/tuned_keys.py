@@ -21,6 +21,7 @@ from tunepool.store.records import (
     Record,
     RuledOut,
     StoredResults,
+    unless_all,
 )
 from tunepool.store.store import Store
 
@@ -87,7 +88,9 @@ def stored_keys(database: Database, problems: Iterable[Problem]) -> list[StoredK
             configs |= description.configs
         build = description.autotuner.build if description and description.autotuner else ""
         ruled_out = [each for each in audited[problem.name] if each.applies_to(build, problem.model)]
-        found.append(StoredKey(problem, description, verdicts_on(configs, stored, ruled_out)))
+        found.append(
+            StoredKey(problem, description, verdicts_on(configs, stored, unless_all(ruled_out, configs.values())))
+        )
     return found
 
 

@@ -374,6 +374,7 @@ class LoadedSearch:
             return {_ALL_EDGES: "the storages are too many or too large"}
         with self._checking(jobs[0], is_slow=True):
             self.workspace.restore()
+            self._modes.set_again()
             try:
                 for side in Side:
                     with edges.all_at_once(side, plan) as restore:

@@ -252,6 +252,21 @@ class Expected:
             return f"in the parts of its storage that are written, {difference}"
         return difference
 
+    def is_completed_by(self, actual: torch.Tensor, rules: Rules) -> bool:
+        """Return whether `actual` has every cell written, and differs only in those that this output has unchanged."""
+        if (
+            self.before is None
+            or self.is_in_blocks
+            or (actual.dtype, actual.shape) != (self.values.dtype, self.values.shape)
+        ):
+            return False
+        patched = copy_of(actual.to(self.values.device))
+        if (bits(patched) == bits(self.before)).any():
+            return False
+        own = bits(self.values)
+        bits(patched).copy_(torch.where(own == bits(self.before), own, bits(patched)))
+        return self.agrees(patched, rules)
+
     def differing_cells(self, actual: torch.Tensor, rules: Rules, most: int) -> torch.Tensor | None:
         """Return the flat indices of the cells that differ, on the host. It is None if there are more than `most`."""
         actual = self._aligned(actual)

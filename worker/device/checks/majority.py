@@ -17,6 +17,7 @@ from tunepool.worker.device.checks.variation import Variation
 _MOST_REPRESENTATIVES = 4  # for each output
 _MOST_SMALL_REPRESENTATIVES = 12  # partial sums need one for each tile
 _SMALL_BYTES = 16 << 20
+_LARGE_BYTES = 64 << 20  # a larger output is not copied just to see where it differs
 _ONLY_SOME_LAUNCHES = "only some launches produce it"
 
 
@@ -180,6 +181,10 @@ class MajorityChecker(OutputChecker):
             if not changes.get(name) and (name not in first_groups or groups.named(first_groups[name]) is None):
                 first_groups[name] = representative.check.group
             check = structs.replace(groups.enter(job, representative, rules.of(name)), difference=difference)
+            # Only after a job's first launch are its outputs sure not to have been overwritten by another.
+            if difference and not is_new and not check.is_tentative and outputs[name].values.nbytes <= _LARGE_BYTES:
+                writes_more = groups.representatives[0].expected.is_completed_by(outputs[name].values, rules.of(name))
+                check = structs.replace(check, writes_more=writes_more)
             checks[name] = self._variation.added_to(check, job, name)
         for name, change in changes.items():
             if change:
