@@ -24,8 +24,11 @@ class _Condition:
         return config.get(self.name, _UNSET) in self.values
 
 
-def in_common(bad: Sequence[Values], sound: Sequence[Values]) -> str:
-    """Return a sentence with the fewest conditions that all the bad configs meet, and no sound one does."""
+def in_common(bad: Sequence[Values], sound: Sequence[Values], others: str = "sound") -> str:
+    """Return a sentence with the fewest conditions that all the bad configs meet, and no sound one does.
+
+    `others` is what the sentence calls the sound ones.
+    """
     if not sound:
         return "No config is sound, so the fault is probably the kernel's or its caller's."
     subject = "It has" if len(bad) == 1 else "They all have"
@@ -35,13 +38,13 @@ def in_common(bad: Sequence[Values], sound: Sequence[Values]) -> str:
     for count in range(1, _MOST_CONDITIONS + 1):
         for chosen in itertools.combinations(conditions, count):
             if not _count_meeting(chosen, sound):
-                return f"{subject} {_joined(chosen)}, and no sound config does."
+                return f"{subject} {_joined(chosen)}, and no {others} config does."
     if not conditions:
-        return "No parameter sets them apart from the sound configs."
-    others = _count_meeting(conditions, sound)
-    if not others:
-        return f"{subject} {_joined(conditions)}, and no sound config does."
-    return f"{subject} {_joined(conditions)}, but that is also true of {others} of the {len(sound)} sound configs."
+        return f"No parameter sets them apart from the {others} configs."
+    alike = _count_meeting(conditions, sound)
+    if not alike:
+        return f"{subject} {_joined(conditions)}, and no {others} config does."
+    return f"{subject} {_joined(conditions)}, but that is also true of {alike} of the {len(sound)} {others} configs."
 
 
 def _condition_on(name: str, bad: Sequence[Values], sound: Sequence[Values]) -> _Condition | None:

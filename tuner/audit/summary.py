@@ -48,7 +48,7 @@ class Group:
         if self.configs_audited == 1:
             return ""
         if self.cause is Cause.DISAGREEMENT:
-            return f"Either side may be right. About one side: {in_common(*self._two_sides())}"
+            return f"Either side may be right. On one side: {in_common(*self._two_sides(), others='other')}"
         sound = self._always_sound()
         if not sound and any(launch.sound for launch, _ in self.launches):
             return "Some configs are sound on one of these launches, but none is on all."
@@ -57,7 +57,7 @@ class Group:
     def _two_sides(self) -> tuple[list[Values], list[Values]]:
         """Return the configs that agree with the first on the first launch, and the others."""
         _, configs = self.launches[0]
-        one = [config.values for config in configs if config.detail == configs[0].detail]
+        one: list[Values] = [config.values for config in configs if config.detail == configs[0].detail]
         return one, [config.values for config in configs if config.values not in one]
 
     def _always_sound(self) -> list[Values]:
