@@ -199,6 +199,8 @@ def tunepool_json(environment: Variables, *arguments: str) -> Any:
 def exit_on_sigterm() -> None:
     """Make SIGTERM unwind the stack, so that no process that this one has started is left running."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    # A pool of processes ends its children by this signal. One that is about to wait for a lock would miss a handler.
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
 
 
 class DaemonKeys:

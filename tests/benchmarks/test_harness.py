@@ -10,6 +10,7 @@ from benchmark_runs import BENCHMARKS, ROOT, read_tables
 
 # Every other file in benchmarks/ is a benchmark.
 SUPPORT_MODULES = {
+    "audited_job",
     "checked_ops",
     "faults",
     "harness",

@@ -249,6 +249,8 @@ def test_journal_lines_keep_the_tags_and_field_names_of_format_5():
     expected = [json.loads(line) for line in (DATA / "journal_format_5.jsonl").read_text().splitlines()]
     _, save_record = expected[0]
     save_record["record"]["outcome"]["exceptions"] = []  # Format 6 added only this field.
-    save_record["record"]["outcome"]["resources"] = None  # Format 8 added these two.
+    save_record["record"]["outcome"]["resources"] = None  # Format 8 added these three.
     save_record["record"]["compile_seconds"] = 0
+    for check in save_record["record"]["outcome"]["findings"].values():
+        check["writes_more"] = False
     assert [json.loads(journal.line_of(change)) for change in CHANGES_5] == expected
