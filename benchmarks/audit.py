@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -47,6 +48,9 @@ def audit(name: str, libraries: list[str], flags: list[str], environment: Variab
     counts = result["counts"]
     if process.returncode != bool(counts["findings"]):
         sys.exit(f"The audit has ended with status {process.returncode}.")
+    by_package = defaultdict(list)
+    for launch in result["launches"][1:]:
+        by_package[launch["module"].partition(".")[0]].append(launch)
     return {
         "Audit": name,
         "Kernels": counts["kernels"],
@@ -57,6 +61,7 @@ def audit(name: str, libraries: list[str], flags: list[str], environment: Variab
         "Auditing": f"{counts['seconds']:.1f} s",
         "Pairs a second": rate(result["launches"]),
         "After the first launch": rate(result["launches"][1:]),  # which waits for the pool's start
+        "By library": ", ".join(f"{package} {rate(each)}" for package, each in by_package.items() if rate(each)),
         "Whole command": f"{seconds:.1f} s",
     }
 
