@@ -19,8 +19,8 @@ def favour(x, size, FOR: tl.constexpr, SLOW: tl.constexpr, ADDS: tl.constexpr):
     tl.atomic_add(x, ADDS)
 
 
-def config_for(size, device, adds=1.0):
-    return triton.Config({"FOR": size, "SLOW": 15 if device == "cpu" else 3000, "ADDS": adds})
+def config_for(size, device, adds=1.0, slow_on_a_cpu=40):
+    return triton.Config({"FOR": size, "SLOW": slow_on_a_cpu if device == "cpu" else 3000, "ADDS": adds})
 
 
 def named(name):

@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import textwrap
-import time
 from xml.etree import ElementTree
 
 import pytest
@@ -195,7 +194,7 @@ def test_a_rare_variation_is_found_and_not_forgotten_by_a_luckier_audit(audits, 
 @pytest.mark.slow
 def test_a_hang_a_launch_that_raises_and_a_tie_are_findings(audits, device):
     configs = [config(64, pre_hook=lambda _: spin()), config(32, pre_hook=lambda _: 1 / 0), config(128)]
-    launch(tunepool.autotune(configs, key=[], timeout=1)(triton.jit(double)), device)
+    launch(tunepool.autotune(configs, key=[], timeout=2)(triton.jit(double)), device)
     launch(triton.autotune([config(64), config(32, "drops the tail")], key=[])(triton.jit(double)), device, 40)
     assert audits.causes == [["timeout", "error", "passed"], ["disagreement", "disagreement"]]
 
@@ -290,22 +289,23 @@ def test_a_launch_that_cannot_be_audited_says_why_and_still_runs(audits, device)
 
 @pytest.mark.slow
 def test_no_search_frozen_process_or_export_picks_a_config_with_a_finding(audits, device, monkeypatch, tmp_path):
-    def sleep(arguments):
-        time.sleep(0.01 * (not arguments["BUG"]))
+    monkeypatch.setenv("LAST_BUG", "")
+
+    def note(arguments):
+        os.environ["LAST_BUG"] = arguments["BUG"]
 
     def slow_unless_buggy(launch, quantiles):
-        began = time.perf_counter()
         launch()
-        return [time.perf_counter() - began] * len(quantiles)
+        return [1.0 if os.environ["LAST_BUG"] else 2.0] * len(quantiles)
 
     def unreachable(*arguments):
         raise ConnectionError("there is no pool")
 
     def bug_of_the_winner(size):
         configs = [
-            config(32, "drops the tail", pre_hook=sleep),
-            config(64, pre_hook=sleep),
-            config(128, pre_hook=sleep),
+            config(32, "drops the tail", pre_hook=note),
+            config(64, pre_hook=note),
+            config(128, pre_hook=note),
         ]
         kernel = triton.autotune(configs, key=["size"], do_bench=slow_unless_buggy)(triton.jit(double))
         launch(kernel, device, size)

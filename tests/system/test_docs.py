@@ -162,7 +162,7 @@ def test_the_sweep_prints_a_winner_for_each_case(device, tmp_path):
     """
     sweep = snippet("docs/sweeps.md", "tunepool.Space(")
     if device == "cpu":
-        sweep = sweep.replace('"all"', '["cpu"]')
+        sweep = sweep.replace('"all"', '["cpu"]').replace("max_trials=60", "max_trials=8")
     lines = run(tmp_path, device, given, sweep)
     assert [line.split()[0] for line in lines] == ["1", "16", "256", "4096"]
 

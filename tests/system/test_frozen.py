@@ -95,7 +95,8 @@ def test_configs_that_differ_only_in_a_hook_are_told_apart(device, freeze):
 
 def test_the_fastest_of_a_keys_winners_is_used_and_not_the_latest(device, freeze):
     kernel = named("subsets")
-    configs = [config_for(size, device) for size in (1, 2, 3)]
+    # The two searches' times are compared, and the host's load may have changed between them.
+    configs = [config_for(size, device, slow_on_a_cpu=400) for size in (1, 2, 3)]
     assert choice_of(tuner_of(kernel, configs), 3, device) == 3
     assert choice_of(tuner_of(kernel, configs[:2]), 3, device) != 3
     freeze()
