@@ -85,6 +85,7 @@ class Audits:
 def audits(default_pool, tmp_path, monkeypatch):
     for owner, name in [(JITFunction, "run"), (InterpretedFunction, "run"), (autotuner, "audited_run")]:
         monkeypatch.setattr(owner, name, getattr(owner, name))
+    tunepool_command(current_home(), "results", "clear", "--all")  # The pool's store is shared with other tests.
     audits = Audits(tmp_path, monkeypatch)
     audits.begin()
     yield audits
