@@ -80,7 +80,8 @@ def add_result(home, size, *winners, failed=(), status=Status.WRONG_RESULT, **fi
 
 def add_audit(home, launch, outcomes, *, name="scale", model=H100, origin=AUDIT):
     """Store the audit of one launch, which has these outcomes by BLOCK, and return its id."""
-    problem = Problem(digest(name, launch, model), name, launch, model, f"{origin}/build", env.own_versions().triton)
+    origin = f"{origin}/build/signature"
+    problem = Problem(digest(name, launch, model), name, launch, model, origin, env.own_versions().triton)
     records = [Record(digest(repr(block)), "", f"BLOCK: {block}", outcome) for block, outcome in outcomes.items()]
     with Store(home, pytest.fail).opened("write", create=True) as database:
         database.apply([SaveRecord(problem, record) for record in records])

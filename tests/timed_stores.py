@@ -89,13 +89,13 @@ def add_times(home, size, outcomes, **fields):
     return identity
 
 
-def add_audit(home, size, statuses, disagree=False, **fields):
+def add_audit(home, size, statuses, disagree=False, signature="aligned", **fields):
     """Store an audit of one launch, with a status for each BLOCK, and return its id.
 
     Every status but "ok" is a finding, and `disagree` makes one of those too.
     """
     is_clean = set(statuses.values()) == {"ok"} and not disagree
-    origin = f"{CLEAN_AUDIT if is_clean else AUDIT}/{build_of(**fields)}"
+    origin = f"{CLEAN_AUDIT if is_clean else AUDIT}/{build_of(**fields)}/{signature}"
     ruled_out = [block for block, status in statuses.items() if status != "ok" and "ok" in statuses.values()]
     return add_times(home, size, statuses, origin=origin, ruled_out=ruled_out, **fields)
 

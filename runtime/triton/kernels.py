@@ -155,9 +155,9 @@ def reduce_triton_object(value: Any) -> Any:
 
 
 def compilable(value: Any, twins: dict[int, Any]) -> Any:
-    """Return a value with a kernel that can be compiled in place of each of the interpreter's, and of their helpers.
+    """Return a `JITFunction` for a kernel of Triton's interpreter, so that it can be compiled. Other values stay.
 
-    `twins` has those that have been made, by the ids of their originals.
+    Its helpers are converted too. `twins` has the kernels that have been converted, by the ids of their originals.
     """
     if isinstance(value, tl.constexpr) and is_interpreted(value.value):
         return tl.constexpr(compilable(value.value, twins))

@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import textwrap
+import time
 from xml.etree import ElementTree
 
 import pytest
@@ -164,6 +165,15 @@ def test_a_kernel_without_an_autotuner_is_checked_for_strays_and_a_crash_is_not_
     assert "past the end of the storage of x" in audits.reports[0].configs[0].detail
 
 
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+def test_a_kernel_without_an_autotuner_is_checked_for_outputs_that_vary(audits, device):
+    def stamp(out):
+        tl.store(out + tl.arange(0, 8), time.monotonic_ns() % 2**31)  # only the interpreter can call Python
+
+    triton.jit(stamp)[(1,)](torch.zeros(8, dtype=torch.int32))
+    assert audits.causes == [["varies"]]
+
+
 def on_every_seventh_launch(change):
     launches = []
 
@@ -274,6 +284,34 @@ def test_a_finding_is_lifted_by_a_full_pass_and_not_by_a_weaker_audit(audits, de
     assert ruled_out([4, 8, 32], rounding=0) == [32]
     assert ruled_out([4, 8, 32], rounding=0, check=None) == [32]
     assert ruled_out([4, 8, 16, 32], rounding=31) == []
+
+
+def mended_double():
+    def double(x, out, size, stride, BLOCK: tl.constexpr, BUG: tl.constexpr):
+        at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+        tl.store(out + at, 2 * tl.load(x + at * stride, mask=at < size), mask=at < size)
+
+    return triton.jit(double)
+
+
+@pytest.mark.slow
+def test_prune_counts_a_finding_until_the_kernel_is_edited(audits, device):
+    def bad_blocks():
+        output = tunepool_command(current_home(), "results", "prune", "double", "--json")
+        (found,) = json.loads(output[output.index("[\n") :])  # after any warning about the earlier source
+        return [each["config_values"]["BLOCK"] for each in found["bad"]]
+
+    configs = [config(64, "drops the tail"), config(64), config(128)]
+    kernel = triton.autotune(configs, key=[])(triton.jit(double))
+    audits.end()
+    launch(kernel, device)
+    assert bad_blocks() == []
+    audits.begin(repeats=2)
+    launch(kernel, device, 40)
+    audits.end()
+    assert bad_blocks() == [64]
+    launch(triton.autotune(configs, key=[])(mended_double()), device)
+    assert bad_blocks() == []
 
 
 def test_a_launch_that_cannot_be_audited_says_why_and_still_runs(audits, device):

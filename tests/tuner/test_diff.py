@@ -142,6 +142,14 @@ def test_an_audits_finding_is_new_unless_the_old_side_knew_the_config_as_bad(old
     assert found["only_new"] == []
 
 
+def test_audited_launches_that_print_alike_all_count(old, new):
+    for home in (old, new):
+        add_times(home, 1, {16: 10})
+    add_audit(new, 7, {16: "ok", 32: "out_of_bounds"}, signature="unaligned")
+    add_audit(new, 7, {16: "ok", 32: "ok"}, signature="aligned")
+    assert failures(differences(old, new, "--fail-above", 5, status=1)) == [(32, None, "out_of_bounds")]
+
+
 def test_findings_with_a_harmless_status_fail_the_gate_too(old, new):
     for home in (old, new):
         add_times(home, 1, {16: 10})

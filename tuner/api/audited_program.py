@@ -17,7 +17,7 @@ from tunepool.audit import auditor
 from tunepool.audit.arguments import grid_signature, signature_of, text_of
 from tunepool.audit.findings import Cause, LaunchReport
 from tunepool.audit.folder import AuditFolder
-from tunepool.audit.launch import Subject, Together
+from tunepool.audit.launch import AuditGroup, LaunchInfo
 from tunepool.audit.plan import Plan
 from tunepool.log import logger
 from tunepool.options import Options
@@ -52,7 +52,7 @@ _LEAST_HARMFUL_FIRST = (
     Cause.UNCHECKED,
     *_FATAL,
 )
-_together = Together()
+_group = AuditGroup()
 # By the autotuner's id, the ids of its configs and the launch's signature. Each entry keeps those objects alive.
 _verdicts: dict[tuple[object, ...], tuple[_Verdict, object]] = {}
 
@@ -85,24 +85,24 @@ def _known_or_new_verdict(folder: AuditFolder, call: Call) -> _Verdict:
         verdict, _ = _verdicts.get(identity, (None, None))
     if verdict is None:
         module = str(tuner.base_fn.__module__)
-        subject = Subject(
+        info = LaunchInfo(
             call.name, module, text_of(arguments), signature, current_caller(), grid, len(tuner.configs) == 1
         )
-        verdict = _audit(folder, subject, call)
+        verdict = _audit(folder, info, call)
         if not is_capturing():  # otherwise it may still be launched outside a capture
             _verdicts[identity] = verdict, (tuner, *tuner.configs)
     return verdict
 
 
-def _audit(folder: AuditFolder, subject: Subject, call: Call) -> _Verdict:
+def _audit(folder: AuditFolder, info: LaunchInfo, call: Call) -> _Verdict:
     if autotuner.is_left_to_triton(call.tuner):
         is_skipped = autotuner.settings_of(call.tuner).skip
-        folder.add(auditor.not_audited(subject, auditor.SKIPPED if is_skipped else "its GPU is not NVIDIA's"))
+        folder.add(auditor.not_audited(info, auditor.SKIPPED if is_skipped else "its GPU is not NVIDIA's"))
         return _Verdict()
     try:
         configs = autotuner.pruned_configs(call) if len(call.tuner.configs) > 1 else list(call.tuner.configs)
     except Exception as error:  # Triton prunes only for a new key, and the program will then get this error
-        folder.add(auditor.not_audited(subject, f"pruning raises {type(error).__name__}: {error}"))
+        folder.add(auditor.not_audited(info, f"pruning raises {type(error).__name__}: {error}"))
         return _Verdict()
     launch = autotuner.unsaved_launch(call, configs)
     workload = launch.workload
@@ -110,13 +110,11 @@ def _audit(folder: AuditFolder, subject: Subject, call: Call) -> _Verdict:
 
     plan = _plan_in(folder.path)
     if is_capturing():
-        reports = [auditor.not_audited(subject, "it is made while a CUDA graph is captured: make it once before")]
-    elif not folder.admits(f"{subject.module}.{subject.kernel}", subject.id, plan.max_launches):
-        reports = [auditor.not_audited(subject, f"--max-launches is {plan.max_launches}")]
+        reports = [auditor.not_audited(info, "it is made while a CUDA graph is captured: make it once before")]
+    elif not folder.admits(f"{info.module}.{info.kernel}", info.id, plan.max_launches):
+        reports = [auditor.not_audited(info, f"--max-launches is {plan.max_launches}")]
     else:
-        reports = auditor.Auditor(plan, _pool_for, _together).reports_on(
-            subject, workload, launch.space, launch.options
-        )
+        reports = auditor.Auditor(plan, _pool_for, _group).reports_on(info, workload, launch.space, launch.options)
     for report in reports:
         folder.add(report)
         _keep_inputs(report, launch)

@@ -11,7 +11,7 @@ from tunepool.audit import auditor
 from tunepool.audit.arguments import signature_of, text_of
 from tunepool.audit.findings import LaunchReport
 from tunepool.audit.folder import without_repeats
-from tunepool.audit.launch import Subject, Together
+from tunepool.audit.launch import AuditGroup, LaunchInfo
 from tunepool.audit.plan import Plan
 from tunepool.log import logger
 from tunepool.pool.base import PoolHandle
@@ -48,20 +48,25 @@ def audit_recording(
         env.adopt_recorded(chosen[group[0]].variables)
         reread_compiler_settings()
         devices = devices_for(chosen[group[0]], pool, gpu)
-        together = Together()
-        audit = functools.partial(_audit, recording, plan, devices, together, memory)
+        audit_group = AuditGroup()
+        audit = functools.partial(_audit, recording, plan, devices, audit_group, memory)
         tasks = {index: functools.partial(audit, chosen[index]) for index in group}
-        for found in run_on_threads(tasks, together.cancelled).values():
+        for found in run_on_threads(tasks, audit_group.cancelled).values():
             reports += found
     return without_repeats(reports)
 
 
-def _unloaded(launch: SavedLaunch) -> Subject:
-    return Subject(launch.name, launch.module, launch.key, launch.id, launch.caller)
+def _unloaded(launch: SavedLaunch) -> LaunchInfo:
+    return LaunchInfo(launch.name, launch.module, launch.key, launch.id, launch.caller)
 
 
 def _audit(
-    recording: Recording, plan: Plan, devices: PoolHandle, together: Together, memory: MemoryBudget, launch: SavedLaunch
+    recording: Recording,
+    plan: Plan,
+    devices: PoolHandle,
+    audit_group: AuditGroup,
+    memory: MemoryBudget,
+    launch: SavedLaunch,
 ) -> list[LaunchReport]:
     with memory.taking(sum(data.size for data in launch.files)):
         try:
@@ -72,13 +77,13 @@ def _audit(
             reason = f"it cannot be loaded: {type(error).__name__}: {error}"
             return [auditor.not_audited(_unloaded(launch), reason, has_failed=True)]
         inputs = loaded.call.inputs
-        subject = Subject(launch.name, launch.module, text_of(inputs), signature_of(inputs), launch.caller)
+        info = LaunchInfo(launch.name, launch.module, text_of(inputs), signature_of(inputs), launch.caller)
         if settings.skip:
-            return [auditor.not_audited(subject, auditor.SKIPPED)]
+            return [auditor.not_audited(info, auditor.SKIPPED)]
         options = settings.options or loaded.options
         workload = loaded.workload(options, settings.buckets)
-        launch_auditor = auditor.Auditor(plan, lambda workload, options: devices, together)
-        reports = launch_auditor.reports_on(subject, workload, loaded.space, options)
+        launch_auditor = auditor.Auditor(plan, lambda workload, options: devices, audit_group)
+        reports = launch_auditor.reports_on(info, workload, loaded.space, options)
     for report in reports:
         if report.findings:
             try:

@@ -50,7 +50,7 @@ Timings = dict[Config, Any]  # as in `Autotuner.configs_timings`, where the leas
 
 @dataclass(frozen=True)
 class Call:
-    """This is one call of an autotuned kernel whose key is new."""
+    """This is one call of an autotuned kernel, with its key."""
 
     tuner: Autotuner
     key: tuple[Any, ...]

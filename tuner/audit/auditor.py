@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from tunepool.audit.findings import LaunchReport
-from tunepool.audit.launch import Audit, Subject, Together
+from tunepool.audit.launch import Audit, AuditGroup, LaunchInfo
 from tunepool.audit.plan import Plan
 from tunepool.audit.targets import for_target
 from tunepool.log import logger
@@ -34,17 +34,17 @@ class Auditor:
 
     plan: Plan
     pool_for: Callable[[TritonWorkload, Options], PoolHandle]
-    together: Together
+    audit_group: AuditGroup
 
     def reports_on(
-        self, subject: Subject, workload: TritonWorkload, space: Listed, options: Options
+        self, info: LaunchInfo, workload: TritonWorkload, space: Listed, options: Options
     ) -> list[LaunchReport]:
         """Return the launch's report, and then one for each other target."""
         workload = replace(workload, timing=Timing(untimed=TimingMode.AUDIT, audit_launches=self.plan.repeats))
 
         def audit_of(each: TritonWorkload) -> Audit:
             return Audit(
-                subject, each, space, options, self.pool_for(workload, options), self.together, self.plan.began
+                info, each, space, options, self.pool_for(workload, options), self.audit_group, self.plan.began
             )
 
         own_audit = functools.cache(lambda: audit_of(workload))
@@ -52,30 +52,30 @@ class Auditor:
         def compile_for(target: Target) -> LaunchReport:
             return audit_of(for_target(workload, own_audit().prepared, space, target)).run()
 
-        reports = [_report_of(subject, lambda: own_audit().run())]
+        reports = [_report_of(info, lambda: own_audit().run())]
         for target in () if reports[0].not_audited else self.plan.targets:
-            about_target = replace(subject, signature=f"{subject.signature} {target.arch}")
+            about_target = replace(info, signature=f"{info.signature} {target.arch}")
             reports.append(_report_of(about_target, functools.partial(compile_for, target)))
         for report in reports:
             _log(report)
         return reports
 
 
-def not_audited(subject: Subject, reason: str, has_failed: bool = False) -> LaunchReport:
+def not_audited(info: LaunchInfo, reason: str, has_failed: bool = False) -> LaunchReport:
     """Return the report of a launch that has had no audit."""
     now = time.time()
-    return subject.report(not_audited=reason, has_failed=has_failed, began=now, ended=now)
+    return info.report(not_audited=reason, has_failed=has_failed, began=now, ended=now)
 
 
-def _failed(subject: Subject, error: Exception) -> LaunchReport:
+def _failed(info: LaunchInfo, error: Exception) -> LaunchReport:
     """Return the report of a launch whose audit has raised this error."""
     if isinstance(error, CannotIsolate | CannotSend | NeverLaunched):
-        return not_audited(subject, f"it cannot be run in a worker: {error}")
+        return not_audited(info, f"it cannot be run in a worker: {error}")
     is_explained = isinstance(error, BadState | torch.OutOfMemoryError)
-    return not_audited(subject, str(error) if is_explained else fallback.describe(error), has_failed=True)
+    return not_audited(info, str(error) if is_explained else fallback.describe(error), has_failed=True)
 
 
-def _report_of(subject: Subject, audit: Callable[[], LaunchReport]) -> LaunchReport:
+def _report_of(info: LaunchInfo, audit: Callable[[], LaunchReport]) -> LaunchReport:
     try:
         return audit()
     except (Cancelled, SearchCancelled):
@@ -83,7 +83,7 @@ def _report_of(subject: Subject, audit: Callable[[], LaunchReport]) -> LaunchRep
     except Exception as error:
         if fallback.is_the_programs(error):
             raise
-        return _failed(subject, error)
+        return _failed(info, error)
 
 
 def _log(report: LaunchReport) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from tunepool.coordinator.vote import tally
+from tunepool.coordinator.vote import disputes
 from tunepool.protocol.types import Outcome, Status
 from tunepool.recordings.callers import Caller
 
@@ -131,14 +131,15 @@ def _cause_of(outcome: Outcome, any_has_passed: bool, is_compile_only: bool) -> 
 def _disagreements(passed: Mapping[int, Outcome]) -> dict[int, str]:
     """Return how each config differs from the others, if those that the vote has left still differ."""
     results = {position: outcome.output_checks for position, outcome in passed.items()}
-    for output in sorted({output for checks in results.values() for output in checks}):
-        counted = tally(output, results, set(results))
-        sides = [side for side in (*counted.groups, list(counted.empty)) if side]
-        if len(sides) > 1:
-            difference = next(filter(None, (check.difference for check in counted.checks.values())), "")
-            return {
-                position: f"configs disagree on {output}, and this is on side {number} of {len(sides)}: {difference}"
-                for number, side in enumerate(sides, 1)
-                for position in side
-            }
-    return {}
+    disputed = disputes(results)
+    if not disputed:
+        return {}
+    output = min(disputed)
+    sides = disputed[output]
+    differences = (checks[output].difference for checks in results.values() if output in checks)
+    difference = next(filter(None, differences), "")
+    return {
+        position: f"configs disagree on {output}, and this is on side {number} of {len(sides)}: {difference}"
+        for number, side in enumerate(sides, 1)
+        for position in side
+    }

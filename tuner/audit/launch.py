@@ -35,8 +35,8 @@ _AS_LAUNCHED = "as launched"  # the label of a kernel's only config, if it has n
 
 
 @dataclass(frozen=True)
-class Subject:
-    """A subject is what a report says about a launch before it is audited."""
+class LaunchInfo:
+    """This names one launch and tells it from others. All of it is known before the launch is audited."""
 
     kernel: str
     module: str
@@ -58,7 +58,7 @@ class Subject:
 
 
 @dataclass(frozen=True)
-class Together:
+class AuditGroup:
     """The audits of one program or recording share their binaries, and are cancelled together."""
 
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -73,15 +73,15 @@ class Audit:
 
     def __init__(
         self,
-        subject: Subject,
+        info: LaunchInfo,
         workload: TritonWorkload,
         space: Listed,
         options: Options,
         pool: PoolHandle,
-        together: Together,
+        audit_group: AuditGroup,
         command_began: float,
     ) -> None:
-        self._subject = subject
+        self._info = info
         self._workload = workload
         self._space = space
         self._options = replace(options, policy=SearchPolicy(), baseline=None)
@@ -89,8 +89,8 @@ class Audit:
         self._device = pool.devices[0]
         self._is_compile_only = workload.timing.mode is TimingMode.COMPILE_ONLY
         self._sweep = Sweep(workload, space, self._options)
-        self._sweep.id = together.id
-        self._sweep.cancelled = together.cancelled
+        self._sweep.id = audit_group.id
+        self._sweep.cancelled = audit_group.cancelled
         self._command_began = command_began  # the findings from before it may be of code that is fixed by now
         self._values = [plain(parameters_of(config)) for config in space]
         self.prepared = workload.prepare(self._device, self._sweep, list(space.positions()))
@@ -116,7 +116,7 @@ class Audit:
                 outcomes |= {position: races[position] for position in races if outcomes[position].status is Status.OK}
                 if not _would_lose_a_finding(earlier, outcomes):
                     superseded = self._save(outcomes)
-        return self._subject.report(
+        return self._info.report(
             id=self._problem.id,
             gpu=self._problem.model,
             is_compile_only=self._is_compile_only,
@@ -131,22 +131,22 @@ class Audit:
 
     @cached_attribute
     def _problem(self) -> Problem:
-        subject = self._subject
+        info = self._info
         build = self._workload.build_on(self._device)
-        origin = f"{AUDIT}/{build}/{'' if self._is_compile_only else subject.signature}"
+        origin = f"{AUDIT}/{build}/{'' if self._is_compile_only else info.signature}"
         if not self._is_compile_only:
-            identity = digest(origin, subject.grid, fingerprint(self._values))
-            return problem_on(self._device, identity, subject.kernel, subject.text, origin)
+            identity = digest(origin, info.grid, fingerprint(self._values))
+            return problem_on(self._device, identity, info.kernel, info.text, origin)
         # All the launches that have the same binaries are one problem.
         self.prepared.identify_all()
         identity = digest(origin, *(self._trial_at(position) for position in self._space.positions()))
         target = self._workload.target_on(self._device)
         assert target is not None
-        return Problem(identity, subject.kernel, subject.text, f"sm_{target.arch}", origin, env.own_versions().triton)
+        return Problem(identity, info.kernel, info.text, f"sm_{target.arch}", origin, env.own_versions().triton)
 
     @cached_attribute
     def _store(self) -> ProblemStore:
-        return ProblemStore(self._pool.home, self._problem, title=self._subject.kernel)
+        return ProblemStore(self._pool.home, self._problem, title=self._info.kernel)
 
     def _trial_at(self, position: int) -> str:
         if position not in self.prepared.trial_ids:
@@ -199,7 +199,7 @@ class Audit:
         problem = self._problem
         if not any(report.cause.is_a_finding for report in reports):
             problem = structs.replace(problem, origin=problem.origin.replace(AUDIT, CLEAN_AUDIT, 1))
-        description = Description(self._subject.text, {report.trial: report.values for report in reports})
+        description = Description(self._info.text, {report.trial: report.values for report in reports})
         self._store.save_audit(problem, records, description)
         fully_checked = [report.values for report in reports if report.cause is Cause.PASSED and not report.detail]
         return self._store.forget_overruled_audits(fully_checked, self._command_began)
@@ -211,8 +211,8 @@ class Audit:
         selection = Selection(self._sweep)
         selection.start_with_the_costliest(self._workload)
         problem = structs.replace(self._problem, model=self._device.model)
-        unstored = ProblemStore(self._pool.home, problem, in_use=False, title=self._subject.kernel)
-        progress = Progress(self._subject.kernel, total=None, quiet=True)
+        unstored = ProblemStore(self._pool.home, problem, in_use=False, title=self._info.kernel)
+        progress = Progress(self._info.kernel, total=None, quiet=True)
         return Session(
             self._workload, self.prepared, selection, unstored, self._pool, self._options, progress, ruled_out={}
         )
@@ -226,7 +226,7 @@ class Audit:
             except CannotIsolate as error:
                 if error.reason.error_if_wrong is None:  # otherwise it is a guess, which only a fallback could test
                     raise
-            if self._space.size == 1 and not self._subject.has_one_config and self._sweep.is_by_majority:
+            if self._space.size == 1 and not self._info.has_one_config and self._sweep.is_by_majority:
                 (lone,) = outcomes.values()
                 return {0: structs.replace(lone, detail=lone.detail or _PRUNED_TO_ONE)}
         return outcomes

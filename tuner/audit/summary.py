@@ -129,7 +129,7 @@ class Summary:
             "counts": self.counts,
             "findings": [_group_as_json(group) for group in self.findings],
             "nothing_fits": [report.id for report in self.nothing_fits],
-            "launches": msgspec.to_builtins(self.reports),
+            "launches": [_launch_as_json(report) for report in self.reports],
         }
 
 
@@ -146,6 +146,12 @@ def _groups_of(launches: list[LaunchReport], accepted: list[Acceptance]) -> list
         Group(cause, is_accepted, [(launches[index], configs) for index, configs in by_launch.items()], len(launches))
         for (cause, is_accepted), by_launch in found.items()
     ]
+
+
+def _launch_as_json(report: LaunchReport) -> dict[str, Any]:
+    fields: dict[str, Any] = msgspec.to_builtins(report)
+    del fields["superseded"]  # it only tells which kept inputs to delete
+    return fields
 
 
 def _group_as_json(group: Group) -> dict[str, Any]:

@@ -44,7 +44,7 @@ def audit(
     ] = None,
     repeats: Annotated[
         int,
-        typer.Option(metavar="N", min=2, help="Launch each config so often on each launch. More finds rarer races."),
+        typer.Option(metavar="N", min=2, help="Run and compare each config N times. More finds rarer races."),
     ] = DEFAULT_REPEATS,
     settings_file: SettingsOption = None,
     force: Annotated[bool, typer.Option("--force", help="Also audit the launches that have passed before.")] = False,

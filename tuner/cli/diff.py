@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tunepool.cli.output import USAGE_ERROR, fail, print_table, printable, warn
+from tunepool.cli.output import USAGE_ERROR, fail, format_time, print_table, printable, warn
 from tunepool.store.errors import StoreError
 
 if TYPE_CHECKING:
@@ -101,12 +101,12 @@ def _print_differences(found: dict[str, Any]) -> None:
     _print_section(
         "Changed picks",
         ["old us", "new us", "change", "old pick now"],
-        [[*_place(pair), *_times(pair), _time(pair["old_pick_now_us"])] for pair in found["changed"]],
+        [[*_place(pair), *_times(pair), format_time(pair["old_pick_now_us"])] for pair in found["changed"]],
         ["\n".join(_pick(side, pair) for side in ("old", "new")) for pair in found["changed"]],
     )
     _print_failures(found["new_failures"])
     for side in ("old", "new"):
-        rows = [[*_place(result), _time(result["time_us"])] for result in found[f"only_{side}"]]
+        rows = [[*_place(result), format_time(result["time_us"])] for result in found[f"only_{side}"]]
         _print_section(f"Only in {side.upper()}", ["us"], rows)
 
 
@@ -162,8 +162,4 @@ def _pick(side: str, pair: dict[str, Any]) -> str:
 
 def _times(pair: dict[str, Any]) -> list[str]:
     change = "" if pair["slower_percent"] is None else f"{pair['slower_percent']:+.1f}%"
-    return [_time(pair["old"]["time_us"]), _time(pair["new"]["time_us"]), change]
-
-
-def _time(microseconds: float | None) -> str:
-    return "" if microseconds is None else f"{microseconds:,.2f}"
+    return [format_time(pair["old"]["time_us"]), format_time(pair["new"]["time_us"]), change]

@@ -48,6 +48,11 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
+def format_time(microseconds: float | None) -> str:
+    """Return a time as a table's cell has it, which is empty if there is none."""
+    return "" if microseconds is None else f"{microseconds:,.2f}"
+
+
 def print_table(headings: list[str], rows: Sequence[Sequence[object]], notes: Sequence[str] = ()) -> None:
     """Print aligned columns. A row is one line however wide it is, so that `grep` finds all of it.
 

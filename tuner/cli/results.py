@@ -20,6 +20,7 @@ from tunepool.cli.output import (
     exit_on_setup_error,
     exit_on_store_error,
     fail,
+    format_time,
     print_table,
     printable,
     warn,
@@ -75,7 +76,7 @@ def _summary_row(summary: dict[str, Any]) -> list[object]:
         f"{last_used:%Y-%m-%d %H:%M}",
         summary["timed"],
         summary["failed"],
-        _format_time(best["time_us"]),
+        format_time(best["time_us"]),
         best["config"],
     ]
 
@@ -102,7 +103,7 @@ def _print_details(details: dict[str, Any]) -> None:
         facts = {
             "best": best["config"],
             "verified by": best["verified"],
-            "reference": f"{_format_time(best['reference_us'])} us" if best["reference_us"] else None,
+            "reference": f"{format_time(best['reference_us'])} us" if best["reference_us"] else None,
             "folder": best["folder"],
         }
         for name, fact in facts.items():
@@ -116,7 +117,7 @@ def _print_details(details: dict[str, Any]) -> None:
     if details["origin"] == AUDIT:
         typer.echo(f"  audit: {details['passed']} passed, {details['failed']} failed")
     else:
-        columns["us"] = [_format_time(trial["time_us"]) for trial in trials]
+        columns["us"] = [format_time(trial["time_us"]) for trial in trials]
     for name, (heading, form) in _RESOURCE_COLUMNS.items():
         if any(trial[name] is not None for trial in trials):
             columns[heading] = ["" if trial[name] is None else format(trial[name], form) for trial in trials]
@@ -269,10 +270,6 @@ def _described(chosen: list[str] | None) -> Iterator[tuple[Problem, StoredResult
         descriptions = {problem: database.description(problem.id) for problem in problems}
     for problem, stored, used_at in load_results(chosen):
         yield problem, stored, used_at, descriptions.get(problem)
-
-
-def _format_time(microseconds: float | None) -> str:
-    return "" if microseconds is None else f"{microseconds:,.2f}"
 
 
 def _print_empty_store() -> None:

@@ -132,6 +132,17 @@ def tally(output: str, results: OutputGroups, voters: set[int]) -> Tally:
     return Tally(output, checks, groups, votes, empty, unused, racy_cells)
 
 
+def disputes(results: OutputGroups) -> dict[str, list[list[int]]]:
+    """Return the sides of each output on which these jobs disagree, by the output's name."""
+    found = {}
+    for output in sorted({output for checks in results.values() for output in checks}):
+        counted = tally(output, results, set(results))
+        sides = [side for side in (*counted.groups, list(counted.empty)) if side]
+        if len(sides) > 1:
+            found[output] = sides
+    return found
+
+
 def _empty_on(output: str, results: OutputGroups) -> tuple[dict[int, str], set[int]]:
     """Return the jobs that must neither beat nor outvote one with a real output, and those with other outputs."""
     real = [checks[output] for checks in results.values() if checks.get(output, _UNTOUCHED).informative]

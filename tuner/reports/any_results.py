@@ -115,7 +115,8 @@ def _from_table(kernel: str, model: str, entry: table.Entry) -> Iterator[Measure
         )
     if entry.bad:
         failures = dict.fromkeys(map(Config.of, entry.bad), Failure("bad", "", is_bad=True))
-        yield Measured(problem=Problem("", name, "", model, AUDIT, entry.triton), module=module, failures=failures)
+        audit = Problem("", name, "", model, f"{AUDIT}/", entry.triton)  # a table does not name the build
+        yield Measured(problem=audit, module=module, failures=failures)
 
 
 def _from_case(case: ExportedCase) -> Measured:

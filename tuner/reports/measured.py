@@ -9,10 +9,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunepool.protocol.types import CUT_SHORT, Outcome, Problem, Status
+from tunepool.log import key_text
+from tunepool.protocol.types import CUT_SHORT, SHORT_ID_LENGTH, Outcome, Problem, Status
 from tunepool.store import overview
 from tunepool.store.database import Database
-from tunepool.store.records import AUDIT, AutotunerDescription, LaunchScope, StoredResults
+from tunepool.store.records import AUDIT, AutotunerDescription, LaunchScope, StoredResults, audited_build
 from tunepool.store.tuned_keys import REFUSALS, ConfigValues, verdicts_on
 from tunepool.tables import loader
 
@@ -21,7 +22,6 @@ from tunepool.tables import loader
 ENOUGH_SAMPLES = 6
 _ERROR_OF_FEW_SAMPLES = 0.1
 _TAIL = 0.025
-_SHOWN_ID_LENGTH = 8
 
 
 @dataclass(frozen=True)
@@ -119,14 +119,14 @@ class Measured:
     @property
     def title(self) -> str:
         """Return a text such as "audit 3fa9c1d2", with the id that `tunepool results` takes."""
-        return f"{'audit' if self.is_audit else 'result'} {self.problem.id[:_SHOWN_ID_LENGTH]}"
+        return f"{'audit' if self.is_audit else 'result'} {self.problem.id[:SHORT_ID_LENGTH]}"
 
     @property
     def key_text(self) -> str:
         """Return the key as it is printed, such as "M=64, N=128 (float16, float32)"."""
         if self.key is None:
             return self.problem.key
-        values = ", ".join(f"{name}={value}" for name, value in self.key.items()) or "no key"
+        values = key_text(self.key)
         dtypes = dict.fromkeys(str(dtype).removeprefix("torch.") for dtype in self.dtypes.values())
         return f"{values} ({', '.join(dtypes)})" if dtypes else values
 
@@ -240,7 +240,7 @@ def current(results: Sequence[Measured]) -> list[Measured]:
 
     def run_of(result: Measured) -> Hashable:
         # Audited launches that print alike are all kept, if they are of the same build.
-        return result.problem.origin.partition("/")[2] if result.is_audit else result
+        return audited_build(result.problem) if result.is_audit else result
 
     results = _like_the_latest(results, name_of, lambda result: result.problem.triton)
     results = _like_the_latest(results, kernel_of, lambda result: result.source)

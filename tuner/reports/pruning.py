@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tunepool.reports.cases import natural_order
 from tunepool.reports.measured import Config, Measured, Timing, current, grouped
 from tunepool.reports.set_cover import Cover, smallest_cover, union
+from tunepool.store.records import audited_build
 
 _ROUNDING = 1e-9  # so that 10.3 us is within 3% of 10 us
 
@@ -149,7 +150,7 @@ def _failures_of_kernel(results: list[Measured], related: Sequence[Measured]) ->
 
     def is_same_code(other: Measured) -> bool:
         if other.is_audit:
-            tuned = builds.get(other.problem.origin.partition("/")[2])
+            tuned = builds.get(audited_build(other.problem))
             return any(map(is_same_code, tuned)) if tuned else is_autotuner
         is_undescribed = other.autotuner is None and other.front_end in ("", "autotune")
         return (is_autotuner and is_undescribed) or (_kernel_of(other), other.source) in kernels

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tunepool.coordinator.vote import tally
+from tunepool.coordinator.vote import disputes
 from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import Outcome, Problem, Status
 from tunepool.recordings import kept
 from tunepool.recordings.folder import Recording, SavedLaunch
-from tunepool.store.records import AUDIT, CLEAN_AUDIT, Description, LaunchScope, Record
+from tunepool.store.overview import is_audit
+from tunepool.store.records import Description, LaunchScope, Record
 from tunepool.store.store import Store
 
 _COMPILERS_VERDICTS = (Status.COMPILE_ERROR, Status.COMPILE_CRASH, Status.COMPILE_TIMEOUT, Status.TOO_LARGE)
@@ -89,13 +90,10 @@ class Failure:
 def _disputes(records: list[Record]) -> dict[str, list[list[Record]]]:
     """Return the sides of each output on which the trials disagree."""
     results = {number: record.outcome.output_checks for number, record in enumerate(records)}
-    disputes = {}
-    for output in sorted({output for checks in results.values() for output in checks}):
-        counted = tally(output, results, set(results))
-        sides = [[records[number] for number in side] for side in (*counted.groups, counted.empty) if side]
-        if len(sides) > 1:
-            disputes[output] = sides
-    return disputes
+    found = {}
+    for output, sides in disputes(results).items():
+        found[output] = [[records[number] for number in side] for side in sides]
+    return found
 
 
 def find_failure(store: Store, problem: Problem, trial: str) -> Failure:
@@ -104,7 +102,7 @@ def find_failure(store: Store, problem: Problem, trial: str) -> Failure:
         records = list(database.load(problem.id).records.values())
         description = database.description(problem.id)
     front_end = problem.origin.partition("/")[0]
-    is_audited = front_end in (AUDIT, CLEAN_AUDIT)
+    is_audited = is_audit(problem)
     if not is_audited and front_end not in ("", "autotune"):
         raise BadValue(
             f"{problem.name} is a result of `{front_end}`. Reproducers are written only for Triton kernels that were "

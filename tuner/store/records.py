@@ -128,7 +128,12 @@ class RuledOut:
         return Outcome(status, f"{self.finding.detail}\n{origin}. {advice}.")
 
     def applies_to(self, build: str, model: str) -> bool:
-        return self.audit.origin.split("/")[1] == build and self.audit.model == model
+        return audited_build(self.audit) == build and self.audit.model == model
+
+
+def audited_build(audit: Problem) -> str:
+    """Return the hash of the kernel and the compiler that an audit has checked."""
+    return audit.origin.split("/")[1]
 
 
 def unless_all(ruled_out: list[RuledOut], configs: Iterable[object]) -> list[RuledOut]:

@@ -156,7 +156,7 @@ class ProblemStore:
                 database.describe(self.problem, description)
 
     def save_audit(self, problem: Problem, records: Sequence[Record], description: Description) -> None:
-        """Store an audit of this problem, in place of any earlier one. `problem` has the origin that it has earned."""
+        """Store an audit of this problem, in place of any earlier one. `problem` says whether it is a clean one."""
         if self.in_use:
             with self._logging_errors(), self._store.opened("write", create=True) as database:
                 database.save_audit(problem, records, description)
