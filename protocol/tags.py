@@ -29,6 +29,8 @@ LOCATIONS = {
     "search.parameters:RangeAxis": "tunepool.strategies.space.RangeAxis",
     "search.space:Listed": "tunepool.strategies.space.Listed",
     "search.space:LongRange": "tunepool.strategies.space.LongRange",
+    "runtime.payload.library_call:LibraryCall": "tunepool.runtime.payload.library_call.LibraryCall",
+    "strategies.descent:Descent": "tunepool.strategies.descent.Descent",
     # These are public, so a user's code may read them and a `build` may return them.
     "api.autotune:autotune": "tunepool.api.autotune.autotune",
     "api.install:install": "tunepool.api.install.install",

@@ -213,6 +213,7 @@ class Job:
     is_baseline: bool = False
     votes: bool = True  # if False, the majority judges the job, but the job does not count towards the majority
     is_callable: bool = False  # it runs any Python and not just one kernel, so it could return a cached result
+    is_reference: bool = False  # it is timed for comparison and not checked, and wins only if no other job passes
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from tunepool.protocol.types import Device, TimingMode
 from tunepool.runtime.check import DEFAULT_CHECK, Check
 from tunepool.runtime.validation import check_seconds, make_numbers_plain
 from tunepool.strategies.base import Strategy
+from tunepool.strategies.descent import Descent
 from tunepool.strategies.simple import Exhaustive, Random
 from tunepool.strategies.space import Space, SpaceLike, space_of
 
@@ -22,11 +23,12 @@ if TYPE_CHECKING:  # `install` may load this file, and must not load torch
 EXHAUSTIVE = "exhaustive"
 RANDOM = "random"
 GUIDED = "guided"
+DESCENT = "descent"
 EVENTS = "events"
 GRAPH = "graph"
 VOTERS = 24
 _FEWEST_VOTERS = 3
-_STRATEGY_NAMES = (EXHAUSTIVE, RANDOM, GUIDED)
+_STRATEGY_NAMES = (EXHAUSTIVE, RANDOM, GUIDED, DESCENT)
 
 
 @dataclass(frozen=True)
@@ -81,10 +83,15 @@ class SearchPolicy:
     def voters(self, space: Space, seed: int) -> list[int]:
         """Return the positions of the only configs that vote on outputs, or none if all configs do.
 
-        A strategy that learns gathers around whatever is fast, right or wrong. So its voters are drawn at random.
+        A strategy that learns gathers around whatever is fast, right or wrong. So its voters are chosen beforehand, by
+        default at random.
         """
         if not self.learns:
             return []
+        chosen = self.strategy.choose_voters(space) if isinstance(self.strategy, Strategy) else None
+        if chosen is not None:
+            asker = f"{type(self.strategy).__name__}.choose_voters"
+            return list(dict.fromkeys(space.position_given_by(asker, config) for config in chosen))
         count = VOTERS if self.max_trials is None else min(VOTERS, max(_FEWEST_VOTERS, self.max_trials // 2))
         return list(itertools.islice(space.shuffled_positions(seed), count))
 
@@ -96,6 +103,8 @@ class SearchPolicy:
             from tunepool.strategies.guided import Guided  # scikit-learn takes a second to import
 
             return Guided()
+        if self.strategy == DESCENT:
+            return Descent()
         return Random() if self.strategy == RANDOM else Exhaustive()
 
 

@@ -160,17 +160,24 @@ def disabled() -> bool:
     return _switch("TUNEPOOL_DISABLE")
 
 
+def inductor_adapter() -> bool:
+    """Return whether the searches of `torch.compile` may go through a pool."""
+    return _switch("TUNEPOOL_INDUCTOR", default=True)
+
+
 def no_guard_pages() -> bool:
     """Return whether workers leave out the launches that make a stray access fault."""
     return _switch("TUNEPOOL_NO_GUARD_PAGES")
 
 
-def _switch(name: str) -> bool:
+def _switch(name: str, default: bool = False) -> bool:
     value = os.environ.get(name, "")
     word = value.strip().lower()
+    if not word:
+        return default
     if word in ("1", "true", "yes", "on"):
         return True
-    if word in ("", "0", "false", "no", "off"):
+    if word in ("0", "false", "no", "off"):
         return False
     raise BadValue(f"{name} must be 1 or 0, not {value!r}")
 

@@ -20,7 +20,7 @@ from typing import Any
 import triton
 from triton import knobs
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import CUDABackend, CUDAOptions
+from triton.backends.nvidia.compiler import CUDABackend, CUDAOptions, get_ptxas_version
 from triton.compiler import ASTSource, CompiledKernel, make_backend
 from triton.runtime import driver
 from triton.runtime.cache import triton_key
@@ -96,6 +96,11 @@ def reread_compiler_settings() -> None:
     defaults = list(CUDAOptions.__init__.__defaults__)
     defaults[_PTXAS_OPTIONS_INDEX] = env.ptxas_options()
     CUDAOptions.__init__.__defaults__ = tuple(defaults)
+
+
+def forget_ptxas_version() -> None:
+    """Have Triton ask `ptxas` for its version again, since another one has been chosen. It is in the cache's keys."""
+    get_ptxas_version.cache_clear()
 
 
 def default_libdevice() -> str:

@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, ClassVar
 
 import triton
 from triton.backends.compiler import GPUTarget
@@ -117,6 +117,8 @@ class Interceptor:
     It patches Triton for the rest of the process. `setting_up` marks a block whose time is not the config's.
     """
 
+    of_this_process: ClassVar["Interceptor"]
+
     def __init__(self, setting_up: Callable[[], AbstractContextManager[None]]) -> None:
         self.artifacts: Mapping[str, Blob] | None = None  # by id; if None, kernels are compiled in this process
         self.formats: set[str] = set()  # the float formats of the binaries that have been launched
@@ -131,6 +133,7 @@ class Interceptor:
         self.keeps_binaries = False
         self._kept: deque[CompiledKernel] = deque(maxlen=_MOST_KEPT)
         self._patch_triton()
+        Interceptor.of_this_process = self
 
     def _patch_triton(self) -> None:
         compile_here = JITFunction._do_compile
@@ -179,8 +182,12 @@ class Interceptor:
             if kernel not in self._packed:
                 self._packed[kernel] = pack_kernel(kernel)
             raise _NotCompiled(specialization.task(kernel, self._packed[kernel]))
+        kernels[key] = self.loaded(artifact_id, artifact, specialization.source(kernel), warmup)
+        return kernels[key]
+
+    def loaded(self, artifact_id: str, artifact: Blob, source: Any, warmup: bool = False) -> CompiledKernel:
+        """Return the kernel in an artifact. Unless it is only for a `warmup`, it is ready to launch."""
         self.on_use(artifact_id)
-        source = specialization.source(kernel)
         compiled = self._loaded.get((artifact_id, artifact.name))
         if compiled is not None:
             compiled.src = source  # so that it keeps only the latest search's kernel alive
@@ -195,7 +202,6 @@ class Interceptor:
                 self._loaded[artifact_id, artifact.name] = compiled
                 if self.keeps_binaries:
                     self._kept.append(compiled)
-        kernels[key] = compiled
         return compiled
 
     def _on_launch(self, artifact: str, formats: frozenset[str]) -> None:

@@ -9,6 +9,7 @@ from triton.runtime import Autotuner
 
 from tunepool.api import autotuner, settings
 from tunepool.api.buckets import Bucketing, Buckets, bucketings
+from tunepool.api.inductor import hooks
 from tunepool.options import Options
 from tunepool.pool.pool import Pool
 from tunepool.results import label
@@ -74,6 +75,7 @@ def autotune(
         raise ValueError(f"baseline must be one of the configs, and {label(baseline)} is not")
     bucket_functions = bucketings(buckets, key)
     settings.tables()  # so that a mistake in the file shows before any work is done
+    hooks.enable()  # in a compiled graph, the autotuner's own `run` is never called
 
     def decorator(fn: Any) -> Autotuner:
         innermost_kernel(fn)

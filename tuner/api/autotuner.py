@@ -217,6 +217,15 @@ def launch_without_a_search(tuner: Autotuner, config: Config, args: tuple[Any, .
     return _launch(tuner, config, args, kwargs)
 
 
+@contextmanager
+def choosing(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Config]:
+    """Give the config that `run` would launch, to a block that launches it in some other way."""
+    call = Call(tuner, tuning_key(tuner, args, kwargs, settings_of(tuner).buckets), args, kwargs)
+    answer = _choose_once(call)
+    with _watching_first_launch(call, answer):
+        yield tuner.cache[call.key]
+
+
 def _reset_for_the_launch(call: Call, winner: Config) -> None:
     """Run the hook that Triton runs between a search and the real launch."""
     pre_hook = _pre_hook_of(call.tuner)

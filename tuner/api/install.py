@@ -1,4 +1,4 @@
-"""`tunepool.install` and `uninstall` turn tunepool on and off for all of Triton's own autotuners.
+"""`tunepool.install` and `uninstall` turn tunepool on and off for Triton's own autotuners and for `torch.compile`.
 
 Triton is imported only inside them, since under `tunepool run` importing it calls `install`.
 """
@@ -11,6 +11,8 @@ from tunepool.runtime.host import env
 def install(**options: Any) -> None:
     """Have every Triton autotuner in this process search through the pool, whenever it was made.
 
+    The searches of `torch.compile` go through the pool too.
+
     It takes the keyword-only options of `tunepool.autotune`, and a later call replaces them. The outputs and key
     arguments that they name are skipped for a kernel that lacks them.
 
@@ -20,6 +22,7 @@ def install(**options: Any) -> None:
     from triton.runtime import Autotuner
 
     from tunepool.api import autotuner, settings
+    from tunepool.api.inductor import hooks
 
     settings.tables()  # so that a mistake in the file shows before any work is done
     settings.set_options_of_install(options)
@@ -29,6 +32,7 @@ def install(**options: Any) -> None:
     for name, ours in (("run", autotuner.run), ("_bench", autotuner.bench)):
         autotuner.displaced.setdefault(name, getattr(Autotuner, name))
         setattr(Autotuner, name, ours)
+    hooks.enable()
     if env.audit_folder() is not None:
         from tunepool.api import audit_hooks
 
@@ -36,11 +40,13 @@ def install(**options: Any) -> None:
 
 
 def uninstall() -> None:
-    """Give Triton's autotuners their own search back. They keep the configs that they have chosen."""
+    """Give Triton's autotuners and Inductor their own searches back. They keep the configs that they have chosen."""
     from triton.runtime import Autotuner
 
     from tunepool.api import autotuner, settings
+    from tunepool.api.inductor import hooks
 
+    hooks.disable()
     settings.set_options_of_install({})
     autotuner.settings_by_tuner.clear()
     if autotuner.audited_run is not None:  # an audit must go on seeing whole autotuners

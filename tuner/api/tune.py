@@ -49,7 +49,7 @@ def tune(
         key: names what the code and the arguments' layouts do not show. Without it nothing is stored.
         check: how outputs are compared; None for not at all.
         baseline: a config that is always timed. The result has the gain over it.
-        strategy: "exhaustive", "random", "guided", or an instance of a `Strategy`.
+        strategy: "exhaustive", "random", "guided", "descent", or an instance of a `Strategy`.
         max_trials: how many configs to try at most, besides the baseline.
         time_budget: seconds after which no more are tried. The race among the fastest comes on top.
         seed: for the strategy's random choices.

@@ -14,9 +14,10 @@ from tunepool.coordinator.retries import Eligibility, NodeHealth, RetryQueue
 from tunepool.coordinator.search import ActiveSearch
 from tunepool.coordinator.workers import CompileWork, Node, Worker, WorkerRegistry, worker_key
 from tunepool.protocol.messages import Build, Built
-from tunepool.protocol.types import Compile, Outcome, Status
+from tunepool.protocol.types import Compile, Outcome, Status, TimingMode
 
 _LEADING_COMPILES = 2
+_LOWEST_PRIORITY = -1
 
 
 class CompileDispatcher:
@@ -66,6 +67,7 @@ class CompileDispatcher:
             self._health[search] = NodeHealth(search.peer, self._effects)
         work.sweep = request.sweep or work.sweep
         if search not in work.wanted_by:
+            self._has_new_priorities |= work.result is None and _has_no_trial_waiting(work)
             work.wanted_by.append(search)
             if work.result is not None:
                 self._deliveries.append((search, work))
@@ -232,8 +234,10 @@ class CompileDispatcher:
 
         Jobs that are begun are finished first, so that the devices have trials to run while the rest compile. Otherwise
         long compiles go first, so that none is left to run alone at the end. A search's leading ones show how long its
-        others are.
+        others are. Those for which no trial waits come last.
         """
+        if _has_no_trial_waiting(work):
+            return _LOWEST_PRIORITY
         leading = self._leading.get(work.wanted_by[0], [])
         if work in leading:
             return work.depth + 0.75
@@ -263,6 +267,10 @@ class CompileDispatcher:
         work.result = result
         self._deliveries.extend((search, work) for search in work.wanted_by)
         self._has_new_priorities |= any(work in self._leading.get(search, ()) for search in work.wanted_by)
+
+
+def _has_no_trial_waiting(work: CompileWork) -> bool:
+    return all(search.request.timing is TimingMode.COMPILE_ONLY for search in work.wanted_by)
 
 
 class _Demand:

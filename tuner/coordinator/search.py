@@ -587,9 +587,12 @@ class ActiveSearch:
         if isinstance(step, list):
             return step
 
-        leader = step
-        others = sorted(readings.keys() - {leader}, key=lambda index: (readings[index].median, index))
-        guarded = self._guard_pages.next_round([leader, *others])
+        others = sorted(readings.keys() - {step}, key=lambda index: (readings[index].median, index))
+        ranking = [index for index in (step, *others) if not racers[index].job.is_reference]
+        if not ranking:
+            return step
+        leader = ranking[0]
+        guarded = self._guard_pages.next_round(ranking)
         if guarded is not None:
             return guarded
 

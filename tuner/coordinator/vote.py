@@ -337,6 +337,8 @@ class MajorityVote:
         """Return why the winner is not verified, or an empty string if it is."""
         if self._checking is None:
             return "checks are off"
+        if self._job_at(winner).is_reference:
+            return ""
         if not self._by_reference and len(results) == 1:
             return "no other config ran, to compare it with"
         if not self._by_reference and not self._voters(results):

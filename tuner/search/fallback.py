@@ -34,7 +34,7 @@ def reason_or_raise(error: Exception, workload: Workload) -> FallbackReason:
         has_users_check = check is not None and (check.reference is not None or check.compare is not None)
         if has_users_check and error.in_users_code:
             raise error  # an error in the user's reference or `compare` is for the user to see
-        return FallbackReason(_without_frames(error.reason))
+        return FallbackReason(without_frames(error.reason))
     if workload.fallback is not Fallback.ON_ANY_ERROR:
         raise error
     raise_unless_recoverable(error, workload.expected_errors)
@@ -96,6 +96,6 @@ def is_the_programs(error: Exception) -> bool:
     return False
 
 
-def _without_frames(reason: str) -> str:
+def without_frames(reason: str) -> str:
     """Return a worker's last words without the frames of its traceback, for a warning."""
     return "\n".join(line for line in reason.splitlines() if line and not line.startswith(("  ", "Traceback")))

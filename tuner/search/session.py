@@ -364,6 +364,7 @@ class Session:
             is_baseline=position == self._sweep.baseline,
             votes=self._sweep.is_voter(position),
             is_callable=launch.runs_python,
+            is_reference=launch.is_reference,
         )
 
     def _job(self, position: int) -> Job | Outcome:
@@ -379,6 +380,8 @@ class Session:
         launch = self._prepared.record(position)
         assert not isinstance(launch, Outcome)
         compiles = launch.compiles()
+        if self._is_compile_only:
+            return replace(job, compiles=compiles)
         what = f"the config {job.label}" if launch.runs_python else f"the config {job.label}, or one of its hooks,"
         return replace(job, entry=self._prepared.inputs.pack(launch.runnable(), what), compiles=compiles)
 

@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tunepool.options import SearchPolicy
-from tunepool.protocol.errors import BadValue
 from tunepool.strategies.base import Scope, Strategy
 from tunepool.strategies.space import Space
 
@@ -67,6 +66,7 @@ class StrategyRunner:
         self._strategy = strategy
         self._space = space
         self._baseline = baseline
+        self._voters = set(voters)
         self._clock = clock
         self._max_trials = policy.max_trials or math.inf
         waves = math.ceil(cases / CASES_AT_ONCE)
@@ -155,7 +155,14 @@ class StrategyRunner:
         return not may_get_more and not self._awaits_a_trial(case)
 
     def _awaits_a_trial(self, case: int) -> bool:
-        return any((case, position) not in self._stragglers for position in self._cases[case].pending)
+        return any(self._is_awaited(case, position) for position in self._cases[case].pending)
+
+    def _is_awaited(self, case: int, position: int) -> bool:
+        if (case, position) in self._stragglers:
+            return False
+        if position == self._baseline or position in self._voters:
+            return True
+        return self._strategy.must_wait_for(case, self._space.at(position))
 
     def _ask(self, case: int, count: int) -> list[int]:
         """Ask the strategy for up to `count` configs that the case has not had.
@@ -170,7 +177,7 @@ class StrategyRunner:
         while not new and repeats_left > 0 and identical_answers < _MOST_IDENTICAL_ANSWERS:
             repeats = []
             for config in self._strategy.ask(case, count):
-                position = self._position_of(config)
+                position = self._space.position_given_by(f"{type(self._strategy).__name__}.ask", config)
                 if position in chosen or position in new:
                     repeats.append(position)
                 else:
@@ -217,9 +224,3 @@ class StrategyRunner:
         if position not in self._seen:
             self._seen.add(position)
             state.uncompiled.add(position)
-
-    def _position_of(self, config: object) -> int:
-        position = self._space.position(config)
-        if position is None:
-            raise BadValue(f"{type(self._strategy).__name__}.ask gave {config!r}, which is not in the space")
-        return position

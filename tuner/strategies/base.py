@@ -56,3 +56,14 @@ class Strategy(abc.ABC):
 
         The trial may be one that was not asked for, such as a stored one.
         """
+
+    def must_wait_for(self, case: int, config: Any) -> bool:
+        """Return whether a case that has nothing new to try must still wait for this config's trial."""
+        return True
+
+    def choose_voters(self, space: Space) -> Iterable[Any] | None:
+        """Return the configs whose majority judges the outputs, or None to have them drawn at random.
+
+        They are chosen before `start`, so that no timing can affect them. Every case tries them first.
+        """
+        return None

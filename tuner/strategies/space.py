@@ -16,6 +16,7 @@ import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from tunepool.protocol.errors import BadValue
 from tunepool.runtime.validation import plain_number
 
 SpaceLike = Iterable[Any] | Mapping[str, Iterable[Any]] | Callable[[], Iterable[Any]]
@@ -175,6 +176,13 @@ class Space:
                 return None
             ranks.append(rank)
         return self.position_at(ranks)
+
+    def position_given_by(self, method: str, config: object) -> int:
+        """Return the position of a config that this method of a strategy has given. Raise if it has none."""
+        position = self.position(config)
+        if position is None:
+            raise BadValue(f"{method} gave {config!r}, which is not in the space")
+        return position
 
     def ranks(self, position: int) -> tuple[int, ...]:
         """Return the rank of a config's value on each axis."""

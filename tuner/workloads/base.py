@@ -204,6 +204,7 @@ class RecordedLaunch(abc.ABC):
     """A recorded launch is one config's compiles and launch, reduced to data."""
 
     runs_python: ClassVar[bool] = False  # it runs any Python and not just one kernel, so it can keep an earlier result
+    is_reference: ClassVar[bool] = False  # as in `Job`
 
     @abc.abstractmethod
     def runnable(self) -> "Runnable":

@@ -110,9 +110,7 @@ class TritonWorkload(KernelWorkload):
     def shared_code(self, target: Target | None) -> tuple[Any, StagesHook | None]:
         if target is None:
             return self.kernel, None
-        stage = replaced_stage()
-        if stage is not None:
-            raise CannotIsolate(f"this process has replaced {stage}, and a compile worker would use Triton's own")
+        refuse_replaced_stages()
         return self.kernel, current_stages_hook()
 
     def recorder(self, target: Target | None) -> Callable[[ConfigLaunch], RecordedKernel]:
@@ -133,6 +131,13 @@ class TritonWorkload(KernelWorkload):
 
     def launch(self, kernel: Any, grid: Any, args: tuple[Any, ...]) -> None:
         kernel[grid](*args)
+
+
+def refuse_replaced_stages() -> None:
+    """Raise `CannotIsolate` if this process compiles with other code than a compile worker would."""
+    stage = replaced_stage()
+    if stage is not None:
+        raise CannotIsolate(f"this process has replaced {stage}, and a compile worker would use Triton's own")
 
 
 class KernelWithHints(KernelInterface):  # type: ignore[misc]

@@ -19,6 +19,7 @@ from tunepool.runtime.backends.base import Backend
 from tunepool.runtime.check import Check, argument_names, with_paths
 from tunepool.runtime.host import env
 from tunepool.runtime.payload.entries import BuiltCall, Call, Runnable, Work, WorkloadPayload
+from tunepool.runtime.payload.library_call import LibraryCall
 from tunepool.runtime.payload.tensors import unpack
 from tunepool.runtime.timers import DoBenchTimer, GraphCapturer, GraphTimer, Launch, Timer, WallClockTimer
 from tunepool.worker import errors
@@ -70,6 +71,7 @@ class LoadedSearch:
         self._work: dict[int, Work] = {}
         self._timers: dict[int, Timer] = {}  # a job gets one once it has passed its first checked launch
         self._callables: set[int] = set()  # the jobs that run any Python, and not just one kernel
+        self._library_calls: set[int] = set()  # these jobs are not checked
         self._job_tensors: defaultdict[int, list[torch.Tensor]] = defaultdict(list)  # those in each job's own entry
         self._launched: defaultdict[int | None, dict[str, None]] = defaultdict(dict)  # each job's artifacts, in order
         self._patches = Patches()
@@ -173,7 +175,9 @@ class LoadedSearch:
             self._work[task.job] = entry.bind(self._shared, self._args, self.artifacts)
             if isinstance(entry, Call | BuiltCall):
                 self._callables.add(task.job)
-            if self._runner is not None:
+            if isinstance(entry, LibraryCall):
+                self._library_calls.add(task.job)
+            elif self._runner is not None:
                 self._runner.add(task.job, entry, self._work[task.job])
 
     def note_use(self, artifact: str) -> None:
@@ -293,7 +297,7 @@ class LoadedSearch:
         return checks
 
     def _launch_and_compare(self, job: int) -> OutputChecks:
-        if self._runner is not None:
+        if self._runner is not None and job not in self._library_calls:
             with self._checking(job, launches_first=True):
                 return self._runner.check(job, self._runner.launch(job))
         with self._running(job):

@@ -1,0 +1,1 @@
+"""This is the adapter for `torch.compile`. No other part of tunepool uses anything of Inductor's."""
