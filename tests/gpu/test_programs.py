@@ -178,16 +178,11 @@ def test_a_tuned_key_is_captured_and_a_cold_one_is_a_clear_error(pool):
     assert x.tolist() == [2] * SIZE
 
 
-@pytest.mark.parametrize(("backend", "isolated"), [("inductor", False), ("aot_eager", True)])
 @pytest.mark.parametrize("installed", [False, True])
-def test_a_kernel_under_torch_compile_gives_the_right_result(
-    default_pool, backend, isolated, installed, caplog, monkeypatch
-):
+def test_a_kernel_under_a_backend_without_inductor_gives_the_right_result(default_pool, installed, caplog, monkeypatch):
     monkeypatch.setenv("TUNEPOOL_FORCE", "1")
-    monkeypatch.setattr("torch._inductor.config.compile_threads", 1)
     autotune = triton.autotune if installed else tunepool.autotune
-    # Inductor times the configs itself, on the caller's tensors.
-    kernel = autotune(blocks(512, 1024), ["size"], restore_value=None if isolated else ["x"])(triton.jit(add_one))
+    kernel = autotune(blocks(512, 1024), ["size"])(triton.jit(add_one))
 
     def twice_plus_one(x):
         y = 2 * x
@@ -198,11 +193,11 @@ def test_a_kernel_under_torch_compile_gives_the_right_result(
     if installed:
         tunepool.install()
     try:
-        y = torch.compile(twice_plus_one, backend=backend, fullgraph=True)(torch.ones(SIZE, device="cuda"))
+        y = torch.compile(twice_plus_one, backend="aot_eager", fullgraph=True)(torch.ones(SIZE, device="cuda"))
     finally:
         tunepool.uninstall()
     assert y.tolist() == [3] * SIZE
-    assert ("best is" in caplog.text) == isolated
+    assert "best is" in caplog.text
 
 
 def test_an_fp32_update_is_not_held_to_the_precision_of_its_bf16_input(pool):
@@ -217,8 +212,7 @@ def test_an_fp32_update_is_not_held_to_the_precision_of_its_bf16_input(pool):
     assert failed(kernel) == blocks(32)
 
 
-def test_a_custom_op_in_compiled_code_is_isolated(pool, caplog, monkeypatch):
-    monkeypatch.setattr("torch._inductor.config.compile_threads", 1)
+def test_a_custom_op_in_compiled_code_is_isolated(pool, caplog):
     kernel = tuned(pool, blocks(512, 1024))
 
     @torch.library.custom_op("tunepool_tests::add_one", mutates_args=["x"])
@@ -226,6 +220,6 @@ def test_a_custom_op_in_compiled_code_is_isolated(pool, caplog, monkeypatch):
         kernel[grid](x, SIZE)
 
     x = torch.ones(SIZE, device="cuda")
-    torch.compile(lambda x: op(x), fullgraph=True)(x)
+    torch.compile(lambda x: op(x), fullgraph=True, options={"compile_threads": 1})(x)
     assert x.tolist() == [2] * SIZE
     assert "best is" in caplog.text

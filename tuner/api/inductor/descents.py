@@ -74,22 +74,19 @@ class KernelDescent:
         with self._kernel.on_its_device():
             self._ahead = CompilesAhead(self._workload(args=()), space, list(positions), self._options)
 
-    def cancel(self) -> None:
+    def close(self) -> None:
         """Compile nothing more ahead."""
         self._is_over = True
         if self._ahead is not None:
             self._ahead.cancel()
 
-    def run(self, args: Sequence[Any]) -> Config:
+    def winner(self, args: Sequence[Any]) -> Config:
         """Return the fastest sound config for these arguments of `CachingAutotuner.run`."""
         autotuner = self._autotuner
         kind = repr((autotuner.heuristic_type, autotuner.size_hints, list(self._space.axes)))
         # What Inductor has fixed for this kernel, such as the size of a split, may differ from the earlier one's.
         leads = [_latest_winners[kind] | self._space.fixed] if kind in _latest_winners else []
-        try:
-            result = Search(self._workload(args), self._space, self._options, prior_winners=leads).run()
-        finally:
-            self.cancel()
+        result = Search(self._workload(args), self._space, self._options, prior_winners=leads).run()
         _latest_winners[kind] = result.best.config
         winner = self._space.config_of(result.best.config)
         winner.found_by_coordesc = True

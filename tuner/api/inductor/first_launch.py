@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 from torch._inductor import async_compile, codecache
@@ -18,10 +18,9 @@ from triton import Config
 from tunepool.api.inductor import fallback, hooks
 from tunepool.api.inductor.descents import KernelDescent, can_descend
 from tunepool.api.inductor.kernels import runs_on_a_pools_device, use_inductors_compiler
-from tunepool.api.inductor.user_kernels import UserKernel, is_tuned_by_us
+from tunepool.api.inductor.user_kernels import UserKernel
 from tunepool.runtime.host import env
 from tunepool.runtime.torch_modes import is_capturing, outside_torch_modes
-from tunepool.workloads.base import CannotIsolate
 
 # Inductor takes about a second for one descent, and a pool about three to start.
 _DESCENTS_THAT_REPAY_A_POOL = 3
@@ -73,7 +72,7 @@ def _defer(autotuner: Any, compiles_ahead: bool) -> bool:
         return False
     search: KernelDescent | UserKernel | None = None
     if autotuner.custom_kernel:
-        search = UserKernel(autotuner) if is_tuned_by_us(autotuner) else None
+        search = UserKernel.of(autotuner)
     elif hooks.covers_generated_kernels():
         use_inductors_compiler()  # also for a kernel that is tuned already, so that its binary is found
         search = KernelDescent.of(autotuner) if can_descend(autotuner) else None
@@ -99,27 +98,34 @@ def _first_run(
     autotuner: Any, search: KernelDescent | UserKernel, lock: threading.RLock, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Choose the kernel's config, and then launch it through Inductor's own `run`."""
-    with lock, ExitStack() as watch:
+    with lock, ExitStack() as launch:
         if "run" in vars(autotuner):  # or else another thread was first
-            with fallback.left_to_inductor(autotuner.fn.fn.__name__), outside_torch_modes():
-                _choose(autotuner, search, args, watch)
+            began = time.time_ns()
+            with outside_torch_modes():
+                winner = _winner(autotuner, search, args, launch)
+            if winner is not None:
+                _keep_only(winner, autotuner, time.time_ns() - began)
             del autotuner.run
         return autotuner.run(*args, **kwargs)
 
 
-def _choose(autotuner: Any, search: KernelDescent | UserKernel, args: tuple[Any, ...], watch: ExitStack) -> None:
-    """Leave the autotuner with the winner as its only config, unless the search is Inductor's after all."""
-    began = time.time_ns()
+def _winner(autotuner: Any, search: KernelDescent | UserKernel, args: tuple[Any, ...], launch: ExitStack) -> Any:
+    """Return the kernel's best config, or None if the search is Inductor's after all."""
     if not hooks.displaced or autotuner.compile_results:  # `uninstall`, or Inductor's compile, has come in between
-        return
-    if isinstance(search, KernelDescent) and _early_descents is not None:
-        search.cancel()
-        return
+        return None
+    name = autotuner.fn.fn.__name__
     if is_capturing():
-        raise CannotIsolate("its first launch is captured in a CUDA graph")
-    winner: Config = search.run(args) if isinstance(search, KernelDescent) else watch.enter_context(search.run(args))
+        fallback.announce_once(name, "its first launch is captured in a CUDA graph")
+        return None
+    if isinstance(search, UserKernel):
+        return search.winner(args, launch)
+    with closing(search), fallback.left_to_inductor(name):
+        return search.winner(args) if _early_descents is None else None
+
+
+def _keep_only(winner: Config, autotuner: Any, nanoseconds: int) -> None:
+    """Make the winner the kernel's only config, here and in Inductor's cache."""
     autotuner.configs = [winner]
     # A frozen process picks without timing, and Inductor would keep that pick even once there is a result.
     if autotuner.save_cache_hook and not env.frozen():
-        is_a_descent = getattr(winner, "found_by_coordesc", False)
-        autotuner.save_cache_hook(winner, time.time_ns() - began, found_by_coordesc=is_a_descent)
+        autotuner.save_cache_hook(winner, nanoseconds, found_by_coordesc=getattr(winner, "found_by_coordesc", False))

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -50,7 +51,7 @@ class GeneratedKernel:
         self.fn = autotuner.fn
         self.name = str(self.fn.fn.__name__)
         # The name of the kernel's file is a hash of its text, which calls helpers in torch.
-        self.id = digest(autotuner.kernel_hash, str(torch.__version__))
+        self.id = digest(Path(self.fn.fn.__code__.co_filename).stem, str(torch.__version__))
         # This is a template's only config. Inductor drops its list of them once it has compiled them.
         self.config: Config = autotuner.configs[0] if autotuner.configs else autotuner.compile_results[0].config
         self._gpu = None if is_interpreted(self.fn) else autotuner.device_props.index

@@ -181,10 +181,14 @@ class _Template:
         workload = self._with_inputs(self.workload(options), tensors)
         search = Search(workload, self.space, options)
         try:
-            return self._timings_of(search.run())
+            result = search.run()
         finally:
             bad = [self.choices[position] for position in search.known_bad]
             self.known_bad = bad if len(bad) < len(self.choices) else []
+        trials = result.trials[: len(self._kernels)]
+        if not any(trial.time_us is not None or trial.status.is_config_fault for trial in trials):
+            raise CannotIsolate(f"none of its kernels runs in a worker: {trials[0].detail}")
+        return self._timings_of(result)
 
     def _with_inputs(self, workload: InductorWorkload, tensors: Any) -> InductorWorkload:
         inputs, out = tensors.triton.unpack()

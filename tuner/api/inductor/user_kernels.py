@@ -3,80 +3,99 @@
 So the kernel has the same options, key and stored results as outside the graph.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import inspect
+import itertools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from typing import Any
 
-import torch
 import triton
 from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
 from triton import Config
 from triton.runtime import Autotuner
 
 from tunepool.api import autotuner as ours
+from tunepool.api.inductor.fallback import left_to_inductor
 from tunepool.api.inductor.kernels import grid_of, passed_arguments
 from tunepool.runtime.triton.kernels import innermost_kernel, source_id
+
+_Grids = list[tuple[Config, tuple[int, int, int]]]
 
 
 class NotInTheGraph(Exception):
     """A config was pruned when the graph was traced, so the graph has no grid for it."""
 
 
-def is_tuned_by_us(copy: Any) -> bool:
-    """Return whether this copy of a user's kernel has a search, and that search is tunepool's outside a graph too."""
-    if len(copy.configs) <= 1:  # it may be the pick from Inductor's cache
-        return False
-    original = _original_of(copy)
-    return bool(ours.displaced) if original is None else not ours.is_left_to_triton(original)
-
-
 class UserKernel:
     """A user kernel is Inductor's copy of one, which has only the configs that were left when the graph was traced."""
 
-    def __init__(self, copy: Any) -> None:
+    def __init__(self, copy: Any, original: Autotuner | None) -> None:
         self._copy = copy
+        self._original = original
 
-    @contextmanager
-    def run(self, args: Sequence[Any]) -> Iterator[Config]:
-        """Give the copy's best config for these arguments of `CachingAutotuner.run`. The block should launch it."""
-        original = _original_of(self._copy)
-        if original is not None:
-            with self._choosing(original, args) as config:
-                if config is not None:
-                    yield config
-                    return
-        with self._choosing(self._own_autotuner(args), args) as config:
-            assert config is not None
-            yield config
+    @classmethod
+    def of(cls, copy: Any) -> "UserKernel | None":
+        """Return the search of this copy, or None if it has none, or if tunepool would not do it outside a graph."""
+        if len(copy.configs) <= 1:  # it may be the pick from Inductor's cache
+            return None
+        original = _original_of(copy)
+        is_ours = bool(ours.displaced) if original is None else not ours.is_left_to_triton(original)
+        return cls(copy, original) if is_ours else None
 
-    @contextmanager
-    def _choosing(self, tuner: Autotuner, args: Sequence[Any]) -> Iterator[Config | None]:
-        """Give the copy's form of that autotuner's winner, or None if the copy lacks it."""
+    def winner(self, args: Sequence[Any], launch: ExitStack) -> Config | None:
+        """Return the copy's best config for these arguments of its `run`. It should be launched within `launch`.
+
+        The search raises what it would raise outside a graph.
+        """
         copy = self._copy
-        constants = copy.triton_meta["constants"]
-        passed = passed_arguments(copy, args)
-        named = {name: constants.get(name, value) for name, value in passed.items()}
-        # Most callers pass the constexprs by name and the rest by position. A stored failure holds for the same form.
-        leading = [name for name, parameter in zip(named, tuner.arg_names, strict=False) if name == parameter]
-        keywords = {name: value for name, value in (named | constants).items() if name not in leading}
+        grids: _Grids = []
+        with left_to_inductor(copy.fn.fn.__name__):
+            values = passed_arguments(copy, args) | copy.triton_meta["constants"]
+            key = [name for name, value in values.items() if isinstance(value, int)]
+            stand_in = triton.autotune(copy.configs, key, reset_to_zero=copy.reset_to_zero_arg_names)(copy.fn)
+            grids = [(config, grid_of(copy, config, args)) for config in copy.configs]
+        if not grids:
+            return None
+        # The user's autotuner may have a winner for this key that the graph lacks.
+        for tuner in filter(None, [self._original, stand_in]):
+            leading = _leading_names(tuner, values, passed_arguments(copy, args))
+            keywords = {name: values[name] for name in tuner.arg_names if name in values and name not in leading}
+            keywords |= {"grid": _grid_function(grids), "warmup": False}
+            chosen = launch.enter_context(ours.choosing(tuner, tuple(values[name] for name in leading), keywords))
+            for config in copy.configs:
+                if _stands_for(config, chosen):
+                    return config
+        return None
 
-        def grid(values: dict[str, Any]) -> tuple[int, int, int]:
-            config = next((each for each in copy.configs if each.kwargs.items() <= values.items()), None)
-            if config is None:
-                raise NotInTheGraph("this config was pruned when the graph was traced")
-            return grid_of(copy, config, args)
 
-        positional = tuple(named[name] for name in leading)
-        with ours.choosing(tuner, positional, keywords | {"grid": grid, "warmup": False}) as winner:
-            yield next((config for config in copy.configs if _stands_for(config, winner)), None)
+def _leading_names(tuner: Autotuner, values: dict[str, Any], at_run_time: dict[str, Any]) -> list[str]:
+    """Return the arguments to pass by position. The graph does not say which the user has passed so.
 
-    def _own_autotuner(self, args: Sequence[Any]) -> Autotuner:
-        """Return an autotuner for the copy itself, whose key is all of its integers."""
-        copy = self._copy
-        values = passed_arguments(copy, args) | copy.triton_meta["constants"]
-        key = [name for name, value in values.items() if isinstance(value, int) and not torch.is_tensor(value)]
-        tuner: Autotuner = triton.autotune(copy.configs, key, reset_to_zero=copy.reset_to_zero_arg_names)(copy.fn)
-        return tuner
+    Most callers pass all but the constexprs so. A reference gets the same form, so its own parameters decide.
+    """
+    usual = list(itertools.takewhile(at_run_time.__contains__, tuner.arg_names))
+    options = ours.settings_of(tuner).options
+    if options is None or options.check is None or options.check.reference is None:
+        return usual
+    available = list(itertools.takewhile(values.__contains__, tuner.arg_names))
+    parameters = inspect.signature(options.check.reference).parameters.values()
+    for count, (name, parameter) in enumerate(zip(available, parameters, strict=False)):
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            return available[: max(count, len(usual))]
+        is_by_position = parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD)
+        if not is_by_position or (parameter.name != name and parameter.name in tuner.arg_names):
+            return available[:count]
+    return available[: len(parameters)]
+
+
+def _grid_function(grids: _Grids) -> Callable[[dict[str, Any]], tuple[int, int, int]]:
+    def grid(arguments: dict[str, Any]) -> tuple[int, int, int]:
+        for config, found in grids:
+            if all(arguments.get(name, value) == value for name, value in config.kwargs.items()):
+                return found
+        raise NotInTheGraph("this config was pruned when the graph was traced")
+
+    return grid
 
 
 def _original_of(copy: Any) -> Autotuner | None:

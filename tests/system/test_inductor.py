@@ -1,0 +1,424 @@
+"""The searches of `torch.compile` go through the pool. Without a GPU, Inductor's kernels run in the interpreter."""
+
+import json
+import math
+import re
+import sys
+
+import pytest
+import torch
+import triton
+import triton.language as tl
+from torch.nn import functional
+
+import tunepool
+from kernels import CRASHER, SIZE, add_one, blocks, grid
+from support import run_script, tunepool_command
+from tunepool.runtime.triton.kernels import is_interpreted
+
+pytestmark = pytest.mark.inductor
+
+
+@pytest.fixture
+def compiled(device, default_pool, monkeypatch, tmp_path):
+    """Return the module `compiled`, with Inductor set up on empty caches and an empty store."""
+    if is_interpreted(tl.zeros) != (device == "cpu"):
+        pytest.skip("Inductor's kernels call Triton's own, which `make test-inductor` has interpreted from the start")
+    from torch._inductor.utils import fresh_cache
+
+    import compiled
+    from tunepool.api.inductor import fallback, first_launch
+
+    tunepool_command(default_pool._home, "results", "clear", "--all", status=None)
+    monkeypatch.setattr(first_launch, "_early_descents", [])
+    monkeypatch.setattr(fallback, "_announced", set())
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with compiled.set_up(monkeypatch.setattr, device), fresh_cache(dir=tmp_path, delete=False):
+        yield compiled
+    tunepool.uninstall()
+
+
+def forget_compiled_code():
+    """Leave only tunepool's store, as in a new process with an empty cache of Inductor's."""
+    from torch._inductor.utils import fresh_cache
+
+    torch.compiler.reset()
+    return fresh_cache()
+
+
+def summaries(caplog):
+    return [message for message in caplog.messages if ": best is " in message]
+
+
+def warnings(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == "tunepool" and record.levelno > 20]
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, atol=0.02, rtol=0.02)
+
+
+# Templates.
+
+OPERATORS = {
+    "mm": (lambda a, b: (a @ b).relu(), [(32, 32), (32, 32)]),
+    "addmm": (torch.addmm, [(32,), (32, 32), (32, 32)]),
+    "bmm": (torch.bmm, [(2, 32, 32), (2, 32, 32)]),
+    "convolution": (lambda x, weight: functional.conv2d(x, weight, padding=1), [(2, 16, 8, 8), (16, 16, 3, 3)]),
+}
+
+
+@pytest.mark.parametrize("name", OPERATORS)
+def test_a_templates_choices_are_checked_against_the_library_call(compiled, device, name, caplog, monkeypatch):
+    if device == "cpu" and name in ("bmm", "convolution"):
+        pytest.skip("this template needs a GPU")
+    function, shapes = OPERATORS[name]
+    inputs = [torch.randn(shape, device=device) for shape in shapes]
+    seen = compiled.watch_templates(monkeypatch.setattr)
+    tunepool.install()
+    assert_close(torch.compile(function, mode=compiled.MAX_AUTOTUNE)(*inputs), function(*inputs))
+    (timings,) = seen
+    assert name in timings and len(timings) >= 3 and all(map(math.isfinite, timings.values()))
+    assert "as fast as the baseline" in summaries(caplog)[0] and "verified by reference" in summaries(caplog)[0]
+    assert warnings(caplog) == []
+
+
+def test_a_choice_that_crashes_hangs_strays_or_is_wrong_is_skipped_and_remembered(
+    compiled, device, default_pool, caplog, monkeypatch
+):
+    compiled.plant_in_templates(
+        monkeypatch.setattr,
+        crashes=lambda source: compiled.with_statement(source, compiled.CRASH),
+        hangs=lambda source: compiled.with_statement(source, compiled.HANG[device]),
+        is_wrong=lambda source: source.replace("acc = tl.zeros(", "acc = 1 + tl.zeros("),
+        is_no_python=lambda source: compiled.with_statement(source, "tl.no_such_function()"),
+    )
+    seen = compiled.watch_templates(monkeypatch.setattr)
+    a, b = torch.randn(2, 32, 32, device=device)
+    tunepool.install(timeout=2)
+    assert_close(torch.compile(torch.mm, mode=compiled.MAX_AUTOTUNE)(a, b), a @ b)
+    assert {name for name, time in seen[0].items() if math.isinf(time)} == {
+        "crashes",
+        "hangs",
+        "is_wrong",
+        "is_no_python",
+    }
+    (stored,) = json.loads(tunepool_command(default_pool._home, "results", "show", "--json"))
+    assert stored["origin"] == "inductor"
+    assert {trial["status"] for trial in stored["trials"]} >= {"ok", "crashed", "timeout", "wrong_result"}
+
+
+def test_the_store_answers_for_a_template_that_inductor_has_forgotten(compiled, device, caplog, monkeypatch):
+    compiled.plant_in_templates(monkeypatch.setattr, crashes=lambda text: compiled.with_statement(text, compiled.CRASH))
+    seen = compiled.watch_templates(monkeypatch.setattr)
+    a, b = torch.randn(2, 32, 32, device=device)
+    tunepool.install()
+    torch.compile(torch.mm, mode=compiled.MAX_AUTOTUNE)(a, b)
+    monkeypatch.setattr("tunepool.search.session.Session.run", None)
+    with forget_compiled_code():
+        assert_close(torch.compile(torch.mm, mode=compiled.MAX_AUTOTUNE)(a, b), a @ b)
+    assert "stored result" in summaries(caplog)[-1]
+    assert [timings["crashes"] for timings in seen] == [math.inf, math.inf]
+
+
+def test_a_templates_times_are_on_the_scale_of_inductors_own_timer(compiled, device, monkeypatch):
+    from torch._inductor.select_algorithm import AlgorithmSelectorCache
+
+    timed = []
+    monkeypatch.setattr(AlgorithmSelectorCache, "benchmark_choice", lambda choice, _: timed.append(choice.name) or 7.0)
+    seen = compiled.watch_templates(monkeypatch.setattr)
+    tunepool.install()
+    torch.compile(torch.mm, mode=compiled.MAX_AUTOTUNE)(*torch.randn(2, 32, 32, device=device))
+    (timings,) = seen
+    fastest = min(timings, key=timings.get)
+    assert [name.removesuffix("_0") for name in timed] == [fastest]
+    assert timings[fastest] == pytest.approx(7.0)
+
+
+def test_a_template_is_left_to_inductor_if_the_pool_fails(compiled, device, caplog, monkeypatch):
+    def fail(*_, **__):
+        raise OSError("no space left")
+
+    monkeypatch.setattr("tunepool.search.session.Session.run", fail)
+    seen = compiled.watch_templates(monkeypatch.setattr)
+    a, b = torch.randn(2, 32, 32, device=device)
+    tunepool.install()
+    assert_close(torch.compile(lambda a, b: (a @ b, a[:16] @ b), mode=compiled.MAX_AUTOTUNE)(a, b)[0], a @ b)
+    assert len(seen) == 2 and all(math.isfinite(time) for timings in seen for time in timings.values())
+    assert warnings(caplog) == [
+        "triton_mm is left to Inductor, unprotected and unchecked: the pool cannot be used: no space left"
+    ]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_flex_attention_is_tuned_on_the_inputs_of_inductors_generators(compiled, device, caplog, monkeypatch):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    inputs = [torch.randn(2, 4, 256, 64, device=device, dtype=torch.float16, requires_grad=True) for _ in range(3)]
+    mask = create_block_mask(lambda batch, head, query, key: query >= key, None, None, 256, 256)
+    tunepool.install()
+    actual = torch.compile(flex_attention, mode=compiled.MAX_AUTOTUNE)(*inputs, block_mask=mask)
+    expected = functional.scaled_dot_product_attention(*inputs, is_causal=True)
+    assert_close(actual, expected)
+    assert_close(torch.autograd.grad(actual.sum(), inputs), torch.autograd.grad(expected.sum(), inputs))
+    forward, backward = [line for line in summaries(caplog) if "flex_attention" in line]
+    assert "verified by majority" in forward and "verified by majority" in backward
+    assert warnings(caplog) == []
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_templates_with_a_workspace_and_cuda_graphs_work(compiled, device, caplog, monkeypatch):
+    seen = compiled.watch_templates(monkeypatch.setattr)
+    a, b = torch.randn(2, 256, 256, device=device, dtype=torch.float16) / 16
+
+    def function(a, b):
+        return compiled.three_kernels((a @ b).flatten())
+
+    tunepool.install()
+    options = torch._inductor.list_mode_options("max-autotune") | {"triton.enable_persistent_tma_matmul": True}
+    graphed = torch.compile(function, options=options)
+    for _ in range(3):  # a warm-up, a capture and a replay
+        assert_close(graphed(a, b), function(a, b))
+    assert any("tma" in name and math.isfinite(time) for name, time in seen[0].items())
+    assert len(summaries(caplog)) >= 3
+    assert warnings(caplog) == []
+
+
+# Pointwise kernels and reductions.
+
+
+def test_a_descent_passes_over_neighbours_that_crash_or_are_wrong(compiled, device, default_pool, caplog, monkeypatch):
+    # The kernel of 256 elements starts at a block of 128 or 256.
+    crash = f"if XBLOCK == 64 and tl.num_programs(0) == 4: {compiled.CRASH}"
+    skip = "if XBLOCK == 32 and tl.num_programs(0) == 2 and tl.program_id(0) == 1: return"
+    compiled.plant_in_pointwise_kernels(monkeypatch.setattr, f"{crash}\n    {skip}")
+    x = torch.randn(256, device=device)
+    tunepool.install()
+    assert_close(torch.compile(compiled.three_kernels, mode=compiled.MAX_AUTOTUNE)(x), compiled.three_kernels(x))
+    assert len(summaries(caplog)) == 3 and all("verified by majority" in line for line in summaries(caplog))
+    stored = json.loads(tunepool_command(default_pool._home, "results", "show", "--json"))
+    assert {trial["status"] for each in stored for trial in each["trials"]} == {"ok", "crashed", "wrong_result"}
+
+
+def test_reductions_and_updates_in_place_happen_once(compiled, device, caplog):
+    def function(x, total):
+        total += x.sum(1)
+        return x.sum(0), x.flatten()[:8].cumsum(0)
+
+    x = torch.randn(4, 16, device=device)
+    totals = torch.ones(2, 4, device=device).unbind()
+    expected = function(x, totals[0].clone())
+    total = totals[1].clone()
+    tunepool.install()
+    assert_close(torch.compile(function, mode=compiled.MAX_AUTOTUNE)(x, total), expected)
+    assert_close(total, 1 + x.sum(1))
+    assert len(summaries(caplog)) == 3
+    assert warnings(caplog) == []
+
+
+def test_a_descents_pick_is_saved_and_later_launches_run_nothing_of_ours(compiled, device, caplog, monkeypatch):
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+
+    saved = {}
+    initialize = CachingAutotuner.__init__
+
+    def with_a_hook(kernel, *args, **kwargs):
+        initialize(kernel, *args, **kwargs)
+        kernel.save_cache_hook = lambda config, _, found_by_coordesc: saved.update(
+            {kernel: (config, found_by_coordesc)}
+        )
+
+    monkeypatch.setattr(CachingAutotuner, "__init__", with_a_hook)
+    tunepool.install()
+    torch.compile(compiled.three_kernels, mode=compiled.MAX_AUTOTUNE)(torch.randn(256, device=device))
+    assert len(saved) == 3
+    for (kernel, (config, is_final)), line in zip(saved.items(), summaries(caplog), strict=True):
+        assert is_final and config.found_by_coordesc
+        assert f"'XBLOCK': {config.kwargs['XBLOCK']}, 'num_warps': {config.num_warps}," in line
+        assert (kernel.configs or [kernel.launchers[0].config]) == [config]
+        assert "run" not in vars(kernel)
+
+
+@pytest.mark.parametrize(("mode", "function"), [("default", "three_kernels"), ("max-autotune-no-cudagraphs", None)])
+def test_little_work_starts_no_search(compiled, device, mode, function, caplog, monkeypatch):
+    monkeypatch.setattr("tunepool.search.session.Session.__init__", None)
+    function = getattr(compiled, function) if function else lambda x: x.sin() + 1
+    x = torch.randn(256, device=device)
+    tunepool.install()
+    assert_close(torch.compile(function, mode=mode)(x), function(x))
+    assert summaries(caplog) == warnings(caplog) == []
+
+
+def test_a_settings_file_reaches_generated_kernels(compiled, device, caplog, monkeypatch, tmp_path):
+    settings = tmp_path / "settings.toml"
+    settings.write_text('[kernels."triton_mm"]\nskip = true\n[kernels."triton_poi_*"]\ncheck = false\n')
+    monkeypatch.setenv("TUNEPOOL_SETTINGS", str(settings))
+    a = torch.randn(16, 16, device=device)
+    tunepool.install()
+    torch.compile(lambda a, x: (a @ a, compiled.three_kernels(x)), mode=compiled.MAX_AUTOTUNE)(a, a.flatten().clone())
+    assert [line.startswith("triton_poi") and "checks are off" in line for line in summaries(caplog)] == [True] * 3
+
+
+# The user's own kernels.
+
+
+def launching(kernel):
+    def twice_plus_one(x):
+        y = 2 * x
+        kernel[grid](y, SIZE)
+        return y
+
+    return twice_plus_one
+
+
+@pytest.mark.parametrize("autotune", [triton.autotune, tunepool.autotune], ids=["installed", "decorator"])
+def test_a_users_kernel_survives_a_crash_and_shares_its_result_with_eager_code(
+    compiled, device, autotune, caplog, monkeypatch
+):
+    def new_kernel():
+        configs = [triton.Config({"BLOCK": size, "STRAY": 0}) for size in (512, 1024)]
+        return autotune([*configs, CRASHER], ["size"])(triton.jit(add_one))
+
+    if autotune is triton.autotune:
+        tunepool.install()
+    kernel = new_kernel()
+    x = torch.ones(SIZE, device=device)
+    assert compiled.compile_with_users_kernel(launching(kernel), kernel, monkeypatch.setattr)(x).tolist() == [3] * SIZE
+    assert "add_one: 1 x crashed" in caplog.text
+    assert launching(new_kernel())(x).tolist() == [3] * SIZE
+    searched, stored = summaries(caplog)
+    assert "verified by majority" in searched and "stored result" in stored
+
+
+def scale(x, out, bias, size, stride, FACTOR: tl.constexpr, BLOCK: tl.constexpr, EVEN: tl.constexpr):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + offsets * stride, mask=offsets < size) * FACTOR
+    if bias is not None:
+        values += tl.load(bias)
+    tl.store(out + offsets, values + (BLOCK > 256) + EVEN, mask=offsets < size)
+
+
+def test_a_users_reference_and_heuristics_hold_inside_a_graph(compiled, device, caplog, monkeypatch):
+    check = tunepool.Check(lambda x, out, FACTOR, **_: out.copy_(x * FACTOR))
+    heuristics = triton.heuristics({"EVEN": lambda args: args["size"] % args["BLOCK"] == 0})
+    # Most configs are wrong alike, so only the reference can find the sound one.
+    kernel = tunepool.autotune(blocks(256, 512, 1024), ["size"], check=check)(heuristics(triton.jit(scale)))
+
+    def function(x):
+        out = torch.empty_like(x)
+        kernel[grid](x, out, None, SIZE, 1, FACTOR=3)
+        return out
+
+    x = torch.randn(SIZE, device=device)
+    assert_close(compiled.compile_with_users_kernel(function, kernel, monkeypatch.setattr)(x), 3 * x)
+    assert re.search("best is BLOCK: 256.*verified by reference", summaries(caplog)[0])
+
+
+def test_a_users_kernel_whose_autotuner_is_unknown_is_still_isolated(compiled, device, caplog, monkeypatch):
+    monkeypatch.setattr("tunepool.api.inductor.user_kernels._original_of", lambda copy: None)
+    configs = [triton.Config({"BLOCK": size, "STRAY": 0}) for size in (512, 1024)]
+    kernel = triton.autotune([CRASHER, *configs], ["size"])(triton.jit(add_one))
+    tunepool.install()
+    x = torch.ones(SIZE, device=device)
+    assert compiled.compile_with_users_kernel(launching(kernel), kernel, monkeypatch.setattr)(x).tolist() == [3] * SIZE
+    assert "add_one: 1 x crashed" in caplog.text
+
+
+# Turning the adapter on and off.
+
+
+def inductors_methods():
+    from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.codegen.triton import TritonScheduling
+    from torch._inductor.select_algorithm import AlgorithmSelectorCache
+
+    return [dict(vars(owner)) for owner in (AlgorithmSelectorCache, AsyncCompile, TritonScheduling)]
+
+
+@pytest.fixture
+def uninstalled():
+    tunepool.uninstall()
+    yield
+    tunepool.uninstall()
+
+
+def test_uninstall_gives_inductor_its_methods_back(uninstalled):
+    before = inductors_methods()
+    tunepool.install()
+    tunepool.install()
+    assert inductors_methods() != before
+    tunepool.uninstall()
+    assert inductors_methods() == before
+
+
+def test_a_variable_turns_the_adapter_off(uninstalled, monkeypatch):
+    before = inductors_methods()
+    monkeypatch.setenv("TUNEPOOL_INDUCTOR", "0")
+    tunepool.install()
+    assert inductors_methods() == before
+    monkeypatch.setenv("TUNEPOOL_INDUCTOR", "never")
+    with pytest.raises(ValueError, match="TUNEPOOL_INDUCTOR must be 1 or 0, not 'never'"):
+        tunepool.install()
+
+
+@pytest.mark.parametrize("version", ["2.9.1", "2.99.0a0+git1234567"])
+def test_an_unknown_torch_is_left_alone_with_one_warning(uninstalled, version, caplog, monkeypatch):
+    before = inductors_methods()
+    monkeypatch.setattr(torch, "__version__", version)
+    tunepool.install()
+    tunepool.install()
+    assert inductors_methods() == before
+    (warning,) = warnings(caplog)
+    assert f"this is torch {version}, and tunepool knows 2.10 to" in warning
+
+
+def test_a_torch_that_lacks_a_method_is_left_alone(uninstalled, caplog, monkeypatch):
+    monkeypatch.delattr("torch._inductor.codegen.triton.TritonScheduling.benchmark_codegened_module")
+    before = inductors_methods()
+    tunepool.install()
+    assert inductors_methods() == before
+    (warning,) = warnings(caplog)
+    assert "lacks one of the methods that tunepool replaces: KeyError('benchmark_codegened_module')" in warning
+
+
+@pytest.mark.slow
+def test_install_imports_nothing_of_inductors_and_hooks_it_once_it_is_imported(tmp_path):
+    source = """
+        import sys, tunepool
+        tunepool.install()
+        print("torch" in sys.modules)
+        import torch._inductor.select_algorithm
+        from tunepool.api.inductor import hooks
+        print(len(hooks.displaced), hooks._watcher in sys.meta_path, "tunepool.search.search" in sys.modules)
+    """
+    assert run_script(tmp_path, source)[0].split() == ["False", "4", "False", "False"]
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_a_second_run_needs_neither_a_pool_nor_the_store(tmp_path):
+    source = """
+        import compiled, kernels, torch, triton, tunepool.pool.job
+        torch._inductor.config.test_configs.max_mm_configs = 3
+        configs = [triton.Config({"BLOCK": size, "STRAY": 0}) for size in (512, 1024)]
+        kernel = triton.autotune([*configs, kernels.CRASHER], ["size"])(triton.jit(kernels.add_one))
+
+        def function(a):
+            y = (a @ a).flatten()
+            kernel[kernels.grid](y, kernels.SIZE)
+            return compiled.three_kernels(y), y
+
+        _, y = torch.compile(function, mode=compiled.MAX_AUTOTUNE)(torch.eye(32, device="cuda"))
+        timings = torch._dynamo.utils.counters["inductor"]["coordesc_tuning_bench"]
+        print(y.sum().item(), timings, bool(tunepool.pool.job._sockets))
+    """
+    run = (sys.executable, "-m", "tunepool", "run", "--")
+    outputs = []
+    for store in ("first", "second"):
+        variables = {"TUNEPOOL_HOME": str(tmp_path / store), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+        output, errors = run_script(tmp_path, source, env=variables, wrapper=run)
+        outputs.append((output.split(), errors.count("best is")))
+    assert outputs == [(["1032.0", "0", "True"], 5), (["1032.0", "0", "False"], 0)]
