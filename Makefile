@@ -9,7 +9,7 @@ MARKS ?= not slow
 LANGUAGES := cutile helion tilelang
 HELION_BENCHMARK := tests/benchmarks/test_helion.py
 
-.PHONY: demo test test-all test-languages $(LANGUAGES:%=test-%) test-helion-benchmark lint install
+.PHONY: demo test test-all test-inductor test-languages $(LANGUAGES:%=test-%) test-helion-benchmark lint install
 
 demo: install
 	$(VENV)/bin/tunepool demo
@@ -21,7 +21,12 @@ test: install
 test-all:
 	$(MAKE) test MARKS=
 	$(MAKE) test MARKS=alone JOBS=0
+	$(MAKE) test-inductor
 	$(MAKE) test-languages
+
+# Inductor's kernels call Triton's own, which are interpreted only if the variable is set before Triton is imported.
+test-inductor: install
+	TRITON_INTERPRET=1 $(VENV)/bin/pytest tests/system/test_inductor.py
 
 # Each language has a process of its own, since they are slow to import.
 test-languages:

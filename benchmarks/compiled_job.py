@@ -107,7 +107,8 @@ def main(name: str, mode: str, file: str) -> None:
     torch.manual_seed(0)
     with torch.device(DEVICE):
         model, inputs = MODELS[name]()
-    model.to(DTYPE).compile(mode=mode)
+    # Without a GPU, Inductor would spend a minute on building C++, which tests nothing here.
+    model.to(DTYPE).compile(**{"mode": mode} if ON_GPU else {"backend": "eager"})
     seconds, loss = timed_step(model, inputs)
     torch.save([loss, *(parameter.grad for parameter in model.parameters())], file)
     print(json.dumps(seconds), flush=True)

@@ -6,12 +6,15 @@ import types
 from contextlib import nullcontext
 from pathlib import Path
 
+import pytest
 import torch
 import triton
 from torch._dynamo.device_interface import CpuInterface
+from torch._higher_order_ops import triton_kernel_wrap
 from torch._inductor import config, select_algorithm
+from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.codecache import PyCodeCache
-from torch._inductor.codegen.cpu_device_op_overrides import CpuDeviceOpOverrides
+from torch._inductor.codegen.common import get_device_op_overrides
 from torch._inductor.codegen.triton import TritonScheduling
 from torch._inductor.runtime import triton_helpers
 from torch._inductor.runtime.triton_heuristics import CachingAutotuner
@@ -36,15 +39,23 @@ def set_up(patch, device):
     `patch` is `monkeypatch.setattr`. The interpreter itself is turned on by the caller.
     """
     if device == "cpu":
-        patch(triton_helpers, "set_driver_to_cpu", lambda: None)
-        # Inductor's own text for this is indented wrongly in the modules with which it times a fusion.
-        patch(CpuDeviceOpOverrides, "import_get_raw_stream_as", lambda _, name: f"{name} = lambda _: 0")
-        patch(CpuInterface, "device", nullcontext, raising=False)
-        patch(CachingAutotuner, "run", _run_interpreted)
-        # Inductor asks the driver for the target when it writes a kernel.
-        patch(triton.runtime.driver, "_active", NamedGpu(Target(90, 232_448)))
+        _stand_in_for_tritons_cpu_backend(patch)
     few_choices = {"test_configs.max_mm_configs": 3, "max_autotune_gemm_backends": "ATEN,TRITON"}
     return config.patch({"compile_threads": 1, "cpu_backend": "triton", **few_choices})
+
+
+def _stand_in_for_tritons_cpu_backend(patch):
+    patch(triton_helpers, "set_driver_to_cpu", lambda: None)
+    patch(triton_helpers, "get_backend_options_for_target", lambda _: {}, raising=False)
+    patch(CpuInterface, "raise_if_triton_unavailable", lambda *_: None)
+    patch(CachingAutotuner, "run", _run_interpreted)
+    # Inductor asks the driver for the target when it writes a kernel.
+    patch(triton.runtime.driver, "_active", NamedGpu(Target(90, 232_448)))
+    # Inductor's own forms of these do not work in the modules with which it times a fusion.
+    overrides = get_device_op_overrides("cpu")
+    patch(overrides, "import_get_raw_stream_as", lambda name: f"{name} = lambda _: 0")
+    patch(overrides, "device_guard", lambda _: "torch.no_grad()")
+    patch(CpuInterface, "device", nullcontext, raising=False)
 
 
 def _run_interpreted(kernel, *args, stream, benchmark_run=False):
@@ -111,6 +122,27 @@ def three_kernels(x):
     return x.sin() + 1, x[:128].cos() * 2, x[:64].abs() - 1
 
 
+def sources_for_an_h100(function, *inputs):
+    """Return the source of each kernel that Inductor writes for the function, by name, as if it were for an H100."""
+    sources = {}
+
+    def note(_, name, source, **__):
+        sources[name] = source
+        return types.SimpleNamespace(run=lambda *_, **__: None)
+
+    with pytest.MonkeyPatch.context() as patch, set_up(patch.setattr, "cpu"):
+        patch.setattr(AsyncCompile, "triton", note)
+        torch.compile(function, mode=MAX_AUTOTUNE)(*inputs)
+    h100 = (
+        "DeviceProperties(type='cuda', index=None, multi_processor_count=132, cc=90, major=9, "
+        "max_threads_per_block=1024, warp_size=32)"
+    )
+    return {
+        name: re.sub(r"DeviceProperties\(.*?\)", h100, source).replace("triton_helpers.set_driver_to_cpu()", "")
+        for name, source in sources.items()
+    }
+
+
 def compile_with_users_kernel(function, tuner, patch, **options):
     """Return the compiled function, in which `tuner` is launched.
 
@@ -124,6 +156,9 @@ def compile_with_users_kernel(function, tuner, patch, **options):
         return torch.compile(function, fullgraph=True, **options)
     owner.fn = triton.JITFunction(interpreted.fn)
     patch(torch.utils._triton, "has_triton", lambda *_, **__: True)
+    # The compiler cannot run beside the interpreter. Without it, torch takes every tensor to be an output.
+    patch(triton_kernel_wrap, "generate_ttir", None)
+    patch(triton_kernel_wrap, "identify_mutated_tensors", _every_tensor, raising=False)  # torch 2.10 would take none
 
     def backend(graph, inputs):
         compiled = torch._inductor.compile(graph, inputs)
@@ -131,3 +166,7 @@ def compile_with_users_kernel(function, tuner, patch, **options):
         return compiled
 
     return torch.compile(function, backend=backend, fullgraph=True, **options)
+
+
+def _every_tensor(kernel, arguments, descriptors):
+    return [name for name, value in arguments.items() if hasattr(value, "dtype")]

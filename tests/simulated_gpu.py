@@ -14,6 +14,7 @@ from tunepool.pool import local
 from tunepool.pool.pool import handle_for
 from tunepool.protocol.types import Target
 from tunepool.runtime.backends import cuda_driver
+from tunepool.runtime.check import Check
 from tunepool.runtime.triton.compile import NamedGpu
 
 H100 = Target(90, 232_448)
@@ -78,6 +79,10 @@ class _DriverInstaller:
         return _in_the_worker, ()
 
 
+# A kernel of Inductor's does not travel to the device worker, so the driver comes with the check.
+CHECK_THAT_PLUGS_IN = Check(compare=_DriverInstaller())
+
+
 def jit(fn):
     """Return a kernel that workers launch on the fake GPU, where fewer warps are faster."""
     kernel = triton.jit(fn)
@@ -111,6 +116,15 @@ def be_the_caller(patch):
     patch(torch.cuda, "current_device", lambda: 0)
     patch(torch.cuda, "get_rng_state", lambda device: None)
     patch(torch.cuda, "set_rng_state", lambda state, device: None)
+
+
+def be_inductors_caller(monkeypatch, pool):
+    """Make this process tune Inductor's kernels for the fake GPU, in that pool."""
+    handle = _as_h100(handle_for(pool, None))
+    monkeypatch.setattr(local, "current_gpu", lambda: handle.devices[0])
+    monkeypatch.setattr(triton.runtime.driver, "_active", SimulatedDriver())
+    for module in ("search", "ahead"):
+        monkeypatch.setattr(f"tunepool.search.{module}.handle_for", lambda *_: handle)
 
 
 def plug_in(faulty_warps=None):

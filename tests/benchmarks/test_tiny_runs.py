@@ -62,6 +62,13 @@ def test_libraries_compares_the_stand_in_with_tritons_result(device):
     }
 
 
+def test_versus_inductor_compares_both_sides_of_a_tiny_model(device):
+    table = run_tiny("versus_inductor")["Model"]
+    assert column(table, "Side") == ["tunepool run", "Inductor"]
+    assert column(table, "Outcome") == ["passed"] * 2
+    assert min(numbers(table, "First step") + numbers(table, "Steady step")) > 0
+
+
 def test_shipping_tunes_a_recording_whose_program_then_searches_and_compiles_nothing(device):
     tables = run_tiny("shipping")
     (tuning,) = tables["Op"]

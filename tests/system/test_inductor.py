@@ -1,9 +1,11 @@
 """The searches of `torch.compile` go through the pool. Without a GPU, Inductor's kernels run in the interpreter."""
 
+import gc
 import json
 import math
 import re
 import sys
+import weakref
 
 import pytest
 import torch
@@ -11,12 +13,11 @@ import triton
 import triton.language as tl
 from torch.nn import functional
 
+import simulated_gpu
 import tunepool
 from kernels import CRASHER, SIZE, add_one, blocks, grid
 from support import run_script, tunepool_command
 from tunepool.runtime.triton.kernels import is_interpreted
-
-pytestmark = pytest.mark.inductor
 
 
 @pytest.fixture
@@ -84,7 +85,7 @@ def test_a_templates_choices_are_checked_against_the_library_call(compiled, devi
     assert warnings(caplog) == []
 
 
-def test_a_choice_that_crashes_hangs_strays_or_is_wrong_is_skipped_and_remembered(
+def test_a_choice_that_crashes_hangs_or_is_wrong_is_skipped_and_remembered(
     compiled, device, default_pool, caplog, monkeypatch
 ):
     compiled.plant_in_templates(
@@ -219,6 +220,18 @@ def test_reductions_and_updates_in_place_happen_once(compiled, device, caplog):
     assert warnings(caplog) == []
 
 
+def test_a_search_keeps_none_of_the_programs_tensors_alive(compiled, device, caplog):
+    x = torch.randn(256, device=device)
+    tunepool.install()
+    gc.disable()  # CUDA graphs refuse to be recorded while a tensor of theirs waits for a collection
+    try:
+        outputs = [weakref.ref(each) for each in torch.compile(compiled.three_kernels, mode=compiled.MAX_AUTOTUNE)(x)]
+        assert [each() for each in outputs] == [None] * 3
+    finally:
+        gc.enable()
+    assert len(summaries(caplog)) == 3
+
+
 def test_a_descents_pick_is_saved_and_later_launches_run_nothing_of_ours(compiled, device, caplog, monkeypatch):
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
@@ -260,6 +273,37 @@ def test_a_settings_file_reaches_generated_kernels(compiled, device, caplog, mon
     tunepool.install()
     torch.compile(lambda a, x: (a @ a, compiled.three_kernels(x)), mode=compiled.MAX_AUTOTUNE)(a, a.flatten().clone())
     assert [line.startswith("triton_poi") and "checks are off" in line for line in summaries(caplog)] == [True] * 3
+
+
+def test_a_pool_compiles_ahead_the_very_binaries_that_inductor_would(cpu_pool, monkeypatch, tmp_path):
+    from torch._inductor import config
+    from torch._inductor.async_compile import AsyncCompile
+    from torch._inductor.runtime import triton_helpers
+    from torch._inductor.utils import fresh_cache
+
+    import compiled
+    from tunepool.api.inductor import first_launch
+
+    x, out = torch.zeros(2, 256)
+    with fresh_cache(dir=tmp_path, delete=False), config.patch(compile_threads=1):
+        ((name, source),) = compiled.sources_for_an_h100(lambda x: x.sin(), x).items()
+        simulated_gpu.be_inductors_caller(monkeypatch, cpu_pool)
+        monkeypatch.setattr(triton_helpers, "set_driver_to_gpu", lambda: None)
+        monkeypatch.setattr(first_launch, "_early_descents", None)
+        tunepool.install(force=True, check=simulated_gpu.CHECK_THAT_PLUGS_IN)
+        try:
+            kernel = AsyncCompile().triton(name, source)
+            _, descent, _ = kernel.run.args
+            descent._ahead.run()
+            hits = []
+            monkeypatch.setattr(triton.knobs.compilation, "listener", lambda cache_hit, **_: hits.append(cache_hit))
+            starts = [kernel._precompile_config(each) for each in kernel.configs]
+            winner = descent.winner((x, out, 256))
+            kernel._precompile_config(winner)
+        finally:
+            tunepool.uninstall()
+    assert hits == [True] * (len(starts) + 1)
+    assert winner.num_warps == 1  # which is the fastest on the simulated GPU, and no config at the start has it
 
 
 # The user's own kernels.

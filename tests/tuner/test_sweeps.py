@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from simulation import EXPECTED_STATUS, PoolDown, SimulatedPool, job_of, jobs_of
+from simulation import EXPECTED_STATUS, PoolDown, SimulatedPool, compile_of, job_of, jobs_of
 from tunepool.coordinator.race import FULL
 from tunepool.coordinator.workers import RunWork
 from tunepool.protocol import messages as m
@@ -224,3 +224,42 @@ def test_only_a_compile_that_takes_far_longer_than_the_others_is_called_a_stragg
     pool.search("client", [job_of("slow compiler", 1), *quick, job_of("spin", 1)], steered=True)
     pool.run()
     assert [message.job for message in pool.received("client", m.Straggling)] == [0]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_reference_is_timed_but_the_fastest_other_job_that_passes_every_check_wins(seed):
+    pool = SimulatedPool(seed, devices=1 + seed % 2)
+    reference = replace(job_of("overruns x", 100), is_reference=True, is_baseline=True)
+    pool.search("client", [reference, *jobs_of([("overruns y", 150), ("good", 200), ("good", 300), ("good", 400)])])
+    pool.run()
+    assert pool.statuses("client") == ["ok", "out_of_bounds", "ok", "ok", "ok"]
+    assert pool.ending("client").winner == 2
+
+
+def test_a_reference_wins_if_no_other_job_passes():
+    pool = SimulatedPool(0)
+    pool.search("client", [replace(job_of("good", 100), is_reference=True), job_of("fault", 50)])
+    pool.run()
+    assert (pool.ending("client").winner, pool.ending("client").unverified_reason) == (0, "")
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_compiles_ahead_give_way_to_those_that_a_trial_waits_for(seed):
+    pool = SimulatedPool(seed, cores=1)
+    shared, own = jobs_of([("good", 100), ("good", 101)])
+    unneeded = [replace(job_of("good", n), compiles=(compile_of("good", -n),)) for n in range(1, 20)]
+    pool.search("ahead", [*unneeded, shared], timing=TimingMode.COMPILE_ONLY, checking=None, owner="program")
+    built_before = None
+
+    def search_once_all_are_queued():
+        nonlocal built_before
+        if built_before is None and pool.builds and not pool.links["from", "ahead"]:
+            pool.search("real", [shared, own], owner="program")
+            while pool.links["from", "real"]:
+                pool.deliver(("from", "real"))
+            built_before = len(pool.builds)
+
+    pool.run(search_once_all_are_queued)
+    assert len(pool.builds) == len(set(pool.builds)) == 21
+    # One more may have been on its way to the worker.
+    assert {shared.compiles[0].id, own.compiles[0].id} <= set(pool.builds[: built_before + 3])

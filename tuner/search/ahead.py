@@ -11,6 +11,8 @@ import threading
 from collections.abc import Sequence
 from dataclasses import replace
 
+from msgspec import structs
+
 from tunepool.log import Progress, logger
 from tunepool.options import Options, SearchPolicy, Timing
 from tunepool.pool.pool import handle_for
@@ -66,7 +68,8 @@ class CompilesAhead:
         selection = Selection(sweep)
         selection.positions = self._positions
         prepared = workload.prepare(self._pool.devices[0], sweep, self._positions)
-        unstored = ProblemStore(self._pool.home, self._problem, in_use=False)
+        # A pool admits one search of a problem at a time, and the real one must not wait for this.
+        unstored = ProblemStore(self._pool.home, structs.replace(self._problem, id=sweep.id), in_use=False)
         progress = Progress(workload.title, total=None, quiet=True)
         return Session(workload, prepared, selection, unstored, self._pool, self._options, progress, ruled_out={})
 

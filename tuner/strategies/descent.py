@@ -58,12 +58,14 @@ class Descent(Strategy):
 
     def tell(self, case: int, trial: "Trial") -> None:
         path = self._paths[case]
-        path.given.add(trial.position)
-        path.told.add(trial.position)
+        position = self.scope.space.position(trial.config)
+        assert position is not None
+        path.given.add(position)
+        path.told.add(position)
         if trial.time_us is None:
-            path.times.pop(trial.position, None)
+            path.times.pop(position, None)
         else:
-            path.times[trial.position] = trial.time_us
+            path.times[position] = trial.time_us
         fastest = min(path.times, key=path.times.__getitem__, default=None)
         if fastest is None or path.centre not in path.times or _is_a_gain(path.times[fastest], path.times[path.centre]):
             path.centre = fastest

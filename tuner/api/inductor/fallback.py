@@ -16,8 +16,7 @@ _announced: set[str] = set()
 
 
 def announce_once(name: str, cause: str) -> None:
-    """Warn that Inductor tunes this itself, unless the cause has had its warning. Under TUNEPOOL_STRICT, raise."""
-    fallback.refuse_if_strict(name, cause)
+    """Warn that Inductor tunes this itself, unless the cause has had its warning."""
     if cause not in _announced:
         _announced.add(cause)
         logger.warning("%s is left to Inductor, unprotected and unchecked: %s", name, cause)
@@ -38,5 +37,6 @@ def _cause_or_raise(error: Exception) -> str:
         return str(error)
     if isinstance(error, NoWorker):
         return fallback.without_frames(error.reason)
-    fallback.raise_unless_recoverable(error, expected=())
+    if fallback.is_the_programs(error):
+        raise error
     return fallback.describe(error)

@@ -17,7 +17,7 @@ from triton import Config
 
 from tunepool.api.inductor import fallback, hooks
 from tunepool.api.inductor.descents import KernelDescent, can_descend
-from tunepool.api.inductor.kernels import runs_on_a_pools_device, use_inductors_compiler
+from tunepool.api.inductor.kernels import use_inductors_compiler
 from tunepool.api.inductor.user_kernels import UserKernel
 from tunepool.runtime.host import env
 from tunepool.runtime.torch_modes import is_capturing, outside_torch_modes
@@ -68,7 +68,7 @@ def _defer(autotuner: Any, compiles_ahead: bool) -> bool:
     """Hide the kernel's `run` if it has a search for a pool. Return whether that is done, now or earlier."""
     if autotuner in _deferred:
         return True
-    if autotuner.launchers or autotuner.compile_results or not runs_on_a_pools_device(autotuner):
+    if autotuner.launchers or autotuner.compile_results:
         return False
     search: KernelDescent | UserKernel | None = None
     if autotuner.custom_kernel:

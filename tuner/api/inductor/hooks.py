@@ -5,6 +5,7 @@
 
 import functools
 import importlib.util
+import inspect
 import pkgutil
 import re
 import sys
@@ -119,24 +120,31 @@ def _has_templates(choices: Any) -> bool:
     return covers_generated_kernels() and any(isinstance(choice, template) for choice in choices)
 
 
+def _by_name(method: Any, /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """Return a call's arguments by name, since their order differs between versions of torch."""
+    return inspect.signature(method).bind(*args, **kwargs).arguments
+
+
 def _make_precompile_fn(inductors: Any, choices: Any, *args: Any, **kwargs: Any) -> Any:
     """Inductor calls this when it lowers an operator that has several choices."""
     if _has_templates(choices):
         with left_to_inductor("a template"):
             from tunepool.api.inductor import templates
 
-            choices = templates.compile_ahead(inductors, choices, args, kwargs)
+            choices = templates.compile_ahead(inductors.__self__, _by_name(inductors, choices, *args, **kwargs))
     return inductors(choices, *args, **kwargs)
 
 
 def _make_benchmark_fn(inductors: Any, choices: Any, *args: Any, **kwargs: Any) -> Any:
     """Inductor calls this when it needs the times of an operator's choices, and its cache has none."""
     time_with_inductor = inductors(choices, *args, **kwargs)
-    if not _has_templates(choices):
-        return time_with_inductor
-    from tunepool.api.inductor import templates
+    if _has_templates(choices):
+        with left_to_inductor("a template"):
+            from tunepool.api.inductor import templates
 
-    return functools.partial(templates.time_choices, inductors, time_with_inductor, args, kwargs)
+            given = _by_name(inductors, choices, *args, **kwargs)
+            return functools.partial(templates.time_choices, given, time_with_inductor)
+    return time_with_inductor
 
 
 def _triton(inductors: Any, kernel_name: str, source_code: str, *args: Any, **kwargs: Any) -> Any:

@@ -26,17 +26,25 @@ from tunepool.workloads.base import CannotIsolate
 from tunepool.workloads.triton import refuse_replaced_stages
 
 
-def runs_on_a_pools_device(autotuner: Any) -> bool:
-    """Return whether the kernel is for an NVIDIA GPU, or for Triton's interpreter on the CPU."""
-    return bool(autotuner.device_props.type == ("cpu" if is_interpreted(autotuner.fn) else "cuda"))
+def refuse_other_devices(autotuner: Any) -> None:
+    """Raise `CannotIsolate` unless the kernel is for an NVIDIA GPU, or for Triton's interpreter on the CPU."""
+    kind = autotuner.device_props.type
+    if kind != ("cpu" if is_interpreted(autotuner.fn) else "cuda"):
+        raise CannotIsolate(f"it is for a {kind} device, and a pool needs an NVIDIA GPU")
+
+
+def use_inductors_compiler() -> None:
+    """Make this process, and so the pool, compile as Inductor's compile processes do.
+
+    torch 2.11 and 2.12 bring their own `ptxas`. With two in use, no process finds another's binaries in Triton's cache.
+    """
+    _use_torchs_ptxas()
+    if hasattr(compile_tasks, "_set_triton_libdevice_path"):  # from torch 2.12 on
+        compile_tasks._set_triton_libdevice_path()
 
 
 @functools.cache
-def use_inductors_compiler() -> None:
-    """Make this process, and so the pool, compile with the `ptxas` that Inductor's compile processes use.
-
-    torch 2.11 and 2.12 bring their own. With two in use, no process finds another's binaries in Triton's cache.
-    """
+def _use_torchs_ptxas() -> None:
     compile_tasks._set_triton_ptxas_path()
     triton_compile.forget_ptxas_version()
 
@@ -45,6 +53,7 @@ class GeneratedKernel:
     """A generated kernel is one that Inductor has written, with the specialization that Inductor has given it."""
 
     def __init__(self, autotuner: Any) -> None:
+        refuse_other_devices(autotuner)
         if autotuner.inductor_meta.get("host_tma_descriptor_args"):
             raise CannotIsolate("its launcher makes TMA descriptors on the host")
         self.autotuner = autotuner
@@ -56,13 +65,16 @@ class GeneratedKernel:
         self.config: Config = autotuner.configs[0] if autotuner.configs else autotuner.compile_results[0].config
         self._gpu = None if is_interpreted(self.fn) else autotuner.device_props.index
         self._compiles: dict[str, tuple[Specialization, Compile]] = {}  # by the config's text
+        self.device = local.cpu(0) if is_interpreted(self.fn) else self._prepare_for_its_gpu()
+
+    def _prepare_for_its_gpu(self) -> Device:
         with self.on_its_device():
-            self.device: Device = (None if is_interpreted(self.fn) else local.current_gpu()) or local.cpu(0)
-        if self.device.target is not None:
-            use_inductors_compiler()
-            if hasattr(compile_tasks, "_set_triton_libdevice_path"):  # from torch 2.12 on
-                compile_tasks._set_triton_libdevice_path()
-            refuse_replaced_stages()
+            gpu = local.current_gpu()
+        if gpu is None:
+            raise CannotIsolate("no GPU is visible")
+        use_inductors_compiler()
+        refuse_replaced_stages()
+        return gpu
 
     def on_its_device(self) -> AbstractContextManager[object]:
         """Make the kernel's GPU the current one for a block, since a search follows the current GPU."""

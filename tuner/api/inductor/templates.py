@@ -5,7 +5,6 @@ on. The library call among them is the reference.
 """
 
 import functools
-import inspect
 import math
 import re
 import types
@@ -21,7 +20,7 @@ from torch._inductor.codecache import PyCodeCache
 from triton import Config
 
 from tunepool.api.inductor import fallback, first_launch, hooks
-from tunepool.api.inductor.kernels import GeneratedKernel, KernelCandidate, passed_arguments, runs_on_a_pools_device
+from tunepool.api.inductor.kernels import GeneratedKernel, KernelCandidate, passed_arguments
 from tunepool.api.inductor.workload import Candidate, InductorWorkload, options_for
 from tunepool.options import Options
 from tunepool.protocol.types import Blob, Compile, digest
@@ -40,64 +39,38 @@ Timings = dict[Choice, float]  # in milliseconds; a choice that has failed has i
 _WORKSPACE = "workspace"
 _FIELD = re.compile(r"(\w+)=(\d+|True|False)\b")  # in a choice's description
 
-# The kernel of each choice that Inductor was kept from compiling.
 _kernels: weakref.WeakKeyDictionary[Choice, GeneratedKernel] = weakref.WeakKeyDictionary()
-_ahead: dict[str, CompilesAhead] = {}  # by the workload's `code_id`, until its search has ended
+_ahead: dict[str, CompilesAhead] = {}  # by the template's `code_id`, until its search has ended
 
 
-def compile_ahead(inductors: Any, choices: Sequence[Choice], args: Any, kwargs: Any) -> Sequence[Choice]:
-    """Begin the compiles of the Triton choices among these. Return the choices that Inductor must compile itself."""
-    given = inspect.signature(inductors).bind(choices, *args, **kwargs).arguments
+def compile_ahead(selector: Any, given: Mapping[str, Any]) -> Sequence[Choice]:
+    """Begin the compiles for a call of `make_precompile_fn`. Return the choices that Inductor must compile itself."""
+    choices: Sequence[Choice] = given["choices"]
     key = given.get("benchmark_inputs_key") or given["inputs_key"]
-    if len(inductors.__self__.lookup(choices, given["name"], key, benchmark=None)) == len(choices):
+    if len(selector.lookup(choices, given["name"], key, benchmark=None)) == len(choices):
         return choices  # Inductor's cache has all their times, so it compiles nothing
-    kernels = _kernels_of(choices)
-    if not kernels:
+    template = _template_of(choices)
+    if template is None:
         return choices
-    template = _Template(choices, kernels)
-    options = template.options()
-    if options is None:
-        return choices
-    if template.code_id not in _ahead:
-        workload = template.workload(options)
-        space = template.space
-        positions = sorted(range(len(kernels)), key=lambda position: -workload.compile_cost(space.at(position)))
-        with template.first_kernel.on_its_device():
-            _ahead[template.code_id] = CompilesAhead(workload, space, positions, options)
+    template.compile_ahead()
     first_launch.note_that_a_pool_pays()
-    _kernels.update(kernels)
-    return [choice for choice in choices if choice not in kernels]
-
-
-def _kernels_of(choices: Sequence[Choice]) -> dict[Choice, GeneratedKernel]:
-    """Return the kernels of the Triton choices, or none if they are not for a pool's kind of device."""
-    autotuners = {}
-    for choice in choices:
-        if isinstance(choice, select_algorithm.TritonTemplateCaller):
-            request = choice.bmreq
-            module = PyCodeCache.load_by_key_path(request.module_cache_key, request.module_path)
-            autotuners[choice] = getattr(module, request.kernel_name)
-    if not all(map(runs_on_a_pools_device, autotuners.values())):
-        return {}
-    if getattr(select_algorithm, "use_pipelined_autotuning", bool)():  # from torch 2.11 on
-        raise CannotIsolate("pipeline_max_autotune_gemm is set")
-    return {choice: GeneratedKernel(autotuner) for choice, autotuner in autotuners.items()}
+    return [choice for choice in choices if choice not in template.kernels]
 
 
 def time_choices(
-    inductors: Any, time_with_inductor: Callable[[list[Choice]], Timings], args: Any, kwargs: Any, choices: list[Choice]
+    given: Mapping[str, Any], time_with_inductor: Callable[[list[Choice]], Timings], choices: list[Choice]
 ) -> Timings:
-    """Return the times of these choices, on the scale of Inductor's own timer."""
-    kernels = {choice: _kernels[choice] for choice in choices if choice in _kernels}
-    if not kernels:
-        return time_with_inductor(choices)
-    given = inspect.signature(inductors).bind(choices, *args, **kwargs).arguments
-    template = _Template(choices, kernels)
+    """Stand in for the function that a call of `make_benchmark_fn` returns."""
+    template = None
     timings: Timings = {}
+    with fallback.left_to_inductor("a template"):
+        template = _template_of(choices)
+    if template is None:
+        return time_with_inductor(choices)
     with fallback.left_to_inductor(template.name), outside_torch_modes(), template.first_kernel.on_its_device():
-        timings = _time_in_a_pool(template, given, time_with_inductor)
+        timings = _time_in_a_pool(template, given)
     if not timings:
-        timings = dict.fromkeys([*template.known_bad, *_failing_to_compile(kernels, given)], math.inf)
+        timings = dict.fromkeys([*template.known_bad, *_failing_to_compile(template, given)], math.inf)
     others = [choice for choice in choices if choice not in timings]
     for choice in others:
         if choice not in template.choices:
@@ -105,87 +78,104 @@ def time_choices(
     return timings | (time_with_inductor(others) if others else {})
 
 
-def _time_in_a_pool(
-    template: "_Template", given: Mapping[str, Any], time_with_inductor: Callable[[list[Choice]], Timings]
-) -> Timings:
+def _template_of(choices: Sequence[Choice]) -> "_Template | None":
+    """Return the template of choices among which there is a Triton kernel, or None if the user's settings skip it."""
+    if getattr(select_algorithm, "use_pipelined_autotuning", bool)():  # from torch 2.11 on
+        raise CannotIsolate("pipeline_max_autotune_gemm is set")
+    kernels = {each: _kernel_of(each) for each in choices if isinstance(each, select_algorithm.TritonTemplateCaller)}
+    first = next(iter(kernels.values()))
+    options = options_for(first.fn.fn, first.fn.arg_names)
+    return None if options is None else _Template(choices, kernels, options)
+
+
+def _kernel_of(choice: Choice) -> GeneratedKernel:
+    if choice not in _kernels:
+        request = choice.bmreq
+        module = PyCodeCache.load_by_key_path(request.module_cache_key, request.module_path)
+        _kernels[choice] = GeneratedKernel(getattr(module, request.kernel_name))
+    return _kernels[choice]
+
+
+def _time_in_a_pool(template: "_Template", given: Mapping[str, Any]) -> Timings:
+    """Return the times of the template's choices, on the scale of Inductor's own timer."""
     if given.get("is_collective") or inductor_config.profile_bandwidth_with_do_bench_using_profiling:
         raise CannotIsolate("Inductor times it in a way that a worker cannot")
-    tensors = select_algorithm.AlgorithmSelectorCache.get_inputs(
+    selector = select_algorithm.AlgorithmSelectorCache
+    tensors = selector.get_inputs(
         template.choices, given["input_nodes"], given["layout"], given["input_gen_fns"], given.get("hint_override")
     )
-    try:
-        times = template.search(tensors)
-    finally:
-        if template.code_id in _ahead:
-            _ahead.pop(template.code_id).cancel()
-    del tensors  # Inductor makes its own below
+    times = template.search(tensors)
     # Inductor compares the best time with those that it takes of fused kernels, and its timer reads differently.
     fastest = min(times, key=times.__getitem__)
-    inductors_time = time_with_inductor([fastest])[fastest]
+    inductors_time = selector.benchmark_choices([fastest], tensors)[fastest]
     if not math.isfinite(inductors_time):
         raise CannotIsolate("the fastest choice does not run in this process")
     return {choice: time * inductors_time / times[fastest] for choice, time in times.items()}
 
 
-def _failing_to_compile(kernels: Mapping[Choice, GeneratedKernel], given: Mapping[str, Any]) -> list[Choice]:
-    """Have Inductor compile these choices after all, since only that step of its own survives a compiler's error."""
-    choices = list(kernels)
+def _failing_to_compile(template: "_Template", given: Mapping[str, Any]) -> list[Choice]:
+    """Have Inductor compile the kernels after all, since only that step of its own survives a compiler's error."""
+    choices = list(template.kernels)
     selector = select_algorithm.get_algorithm_selector_cache()
     key = select_algorithm.create_inputs_key(given["input_nodes"])
-    hooks.inductors_method("make_precompile_fn", selector)(choices, "left to Inductor", key)()
+    wait_for_compiles = hooks.inductors_method("make_precompile_fn", selector)(choices, template.name, key)
+    wait_for_compiles()
     return [choice for choice in choices if choice.failed]
 
 
 class _Template:
     """A template is the choices for one operator that a pool can run: Triton kernels, and then library calls."""
 
-    def __init__(self, choices: Sequence[Choice], kernels: Mapping[Choice, GeneratedKernel]) -> None:
-        self._kernels = kernels
+    def __init__(self, choices: Sequence[Choice], kernels: dict[Choice, GeneratedKernel], options: Options) -> None:
+        self.kernels = kernels
         self._library_calls = [choice for choice in choices if type(choice) is select_algorithm.ExternKernelCaller]
         self.choices: list[Choice] = [*kernels, *self._library_calls]
+        self.known_bad: list[Choice] = []  # Inductor must not launch these, should the search fail
         self.first_kernel = next(iter(kernels.values()))
         self.name = self.first_kernel.name
-        self.space = Listed([*_configs_of(kernels), *(choice.name for choice in self._library_calls)])
-        self.known_bad: list[Choice] = []
+        call_names = [choice.name for choice in self._library_calls]
+        self._space = Listed([*_configs_of(kernels), *call_names])
+        self._options = replace(options, baseline=next(iter(call_names), None))
+        self._workload = self._workload_without_inputs()
+
+    def _workload_without_inputs(self) -> InductorWorkload:
         request = self.choices[0].bmreq
-        layouts = [(each.dtype, each.sizes, each.strides, each.offset) for each in request.input_tensor_meta]
-        self._key = ", ".join("x".join(map(str, sizes)) for _, sizes, _, _ in layouts)
-        self._switches = repr((current_switches(), torch.backends.cuda.matmul.fp32_precision))
         # With dynamic shapes, a kernel's text does not have the sizes.
+        layouts = [(each.dtype, each.sizes, each.strides, each.offset) for each in request.input_tensor_meta]
         sizes = [value for value in request.extra_args if isinstance(value, int)]
-        self.code_id = digest(repr((layouts, sizes)), self._switches, *(choice.hash_key() for choice in self.choices))
-
-    def options(self) -> Options | None:
-        options = options_for(self.first_kernel.fn.fn, self.first_kernel.fn.arg_names)
-        if options is None or not self._library_calls:
-            return options
-        return replace(options, baseline=self._library_calls[0].name)
-
-    def workload(self, options: Options) -> InductorWorkload:
-        """Return the workload without its inputs, which is enough for its id and its compiles."""
-        candidates = [KernelCandidate(kernel, kernel.config) for kernel in self._kernels.values()]
+        switches = current_switches(), torch.backends.cuda.matmul.fp32_precision
+        hashes = [choice.hash_key() for choice in self.choices]
+        candidates = [KernelCandidate(kernel, kernel.config) for kernel in self.kernels.values()]
         return InductorWorkload(
-            key=self._key,
-            check=options.check,
-            timing=options.timing,
+            key=", ".join("x".join(map(str, each.sizes)) for each in request.input_tensor_meta),
+            check=self._options.check,
+            timing=self._options.timing,
             kernel_name=self.name,
-            code_id=digest(self.code_id, self.first_kernel.id),
+            code_id=digest(self.first_kernel.id, repr((layouts, sizes, switches)), *hashes),
             device=self.first_kernel.device,
             candidate_at=candidates.__getitem__,
         )
 
+    def compile_ahead(self) -> None:
+        """Begin to compile the kernels, the longest compiles first, unless an equal template has done that."""
+        workload = self._workload
+        if workload.code_id not in _ahead:
+            costs = {position: workload.compile_cost(self._space.at(position)) for position in range(len(self.kernels))}
+            positions = sorted(costs, key=costs.__getitem__, reverse=True)
+            with self.first_kernel.on_its_device():
+                _ahead[workload.code_id] = CompilesAhead(workload, self._space, positions, self._options)
+
     def search(self, tensors: Any) -> Timings:
         """Return each choice's time in a worker, on the inputs that Inductor has made."""
-        options = self.options()
-        assert options is not None
-        workload = self._with_inputs(self.workload(options), tensors)
-        search = Search(workload, self.space, options)
+        search = Search(self._with_inputs(self._workload, tensors), self._space, self._options)
         try:
             result = search.run()
         finally:
             bad = [self.choices[position] for position in search.known_bad]
             self.known_bad = bad if len(bad) < len(self.choices) else []
-        trials = result.trials[: len(self._kernels)]
+            if self._workload.code_id in _ahead:
+                _ahead.pop(self._workload.code_id).cancel()
+        trials = result.trials[: len(self.kernels)]
         if not any(trial.time_us is not None or trial.status.is_config_fault for trial in trials):
             raise CannotIsolate(f"none of its kernels runs in a worker: {trials[0].detail}")
         return self._timings_of(result)
@@ -196,7 +186,7 @@ class _Template:
         arguments = passed_arguments(self.first_kernel.autotuner, [*inputs, out])
         candidates: list[Candidate] = []
         workspaces: dict[str, torch.Tensor] = {}
-        for choice, kernel in self._kernels.items():
+        for choice, kernel in self.kernels.items():
             extra_args = [_or_workspace(value, choice.bmreq, out, workspaces) for value in choice.bmreq.extra_args]
             candidates.append(KernelCandidate(kernel, kernel.config, [*inputs, out, *extra_args]))
         check = workload.check and replace(workload.check, ignore=[*workload.check.ignore, *workspaces])
@@ -223,7 +213,7 @@ class _Template:
         for trial in result.trials:
             choice = self.choices[trial.position]
             time_us = math.inf if trial.time_us is None else trial.time_us
-            if choice in self._kernels and trial is not result.best:
+            if choice in self.kernels and trial is not result.best:
                 time_us = behind_the_winner(time_us, winners_us, margin=1e-6)
             timings[choice] = time_us / 1000
         return timings

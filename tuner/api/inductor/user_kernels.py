@@ -16,7 +16,7 @@ from triton.runtime import Autotuner
 
 from tunepool.api import autotuner as ours
 from tunepool.api.inductor.fallback import left_to_inductor
-from tunepool.api.inductor.kernels import grid_of, passed_arguments
+from tunepool.api.inductor.kernels import grid_of, passed_arguments, refuse_other_devices
 from tunepool.runtime.triton.kernels import innermost_kernel, source_id
 
 _Grids = list[tuple[Config, tuple[int, int, int]]]
@@ -40,7 +40,10 @@ class UserKernel:
             return None
         original = _original_of(copy)
         is_ours = bool(ours.displaced) if original is None else not ours.is_left_to_triton(original)
-        return cls(copy, original) if is_ours else None
+        if not is_ours:
+            return None
+        refuse_other_devices(copy)
+        return cls(copy, original)
 
     def winner(self, args: Sequence[Any], launch: ExitStack) -> Config | None:
         """Return the copy's best config for these arguments of its `run`. It should be launched within `launch`.
