@@ -1,7 +1,7 @@
 """This program trains one model with random weights under `torch.compile`. It does not mention tunepool.
 
-It prints the time of its first step, and saves that step's loss and gradients. Then, for each line on its standard
-input, it prints the time of a steady step.
+It saves its first step's loss and gradients, and prints that step's time and how many configs Inductor's own coordinate
+descent has timed. Then, for each line on its standard input, it prints the time of a steady step.
 """
 
 import json
@@ -111,7 +111,7 @@ def main(name: str, mode: str, file: str) -> None:
     model.to(DTYPE).compile(**{"mode": mode} if ON_GPU else {"backend": "eager"})
     seconds, loss = timed_step(model, inputs)
     torch.save([loss, *(parameter.grad for parameter in model.parameters())], file)
-    print(json.dumps(seconds), flush=True)
+    print(json.dumps([seconds, torch._dynamo.utils.counters["inductor"]["coordesc_tuning_bench"]]), flush=True)
     for _ in sys.stdin:
         print(json.dumps(statistics.median(timed_step(model, inputs)[0] for _ in range(STEADY_STEPS))), flush=True)
 

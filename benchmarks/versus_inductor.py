@@ -10,6 +10,7 @@ import sys
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import torch
 import triton
@@ -55,20 +56,20 @@ class Training:
         with self._log.open("w") as log:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
             self._process = processes.enter_context(subprocess.Popen(command, env=environment, text=True, **pipes))
-        self.first_step = self._read_seconds()
+        self.first_step, self.descended = self._read_line()
         self.tensors = torch.load(folder / "results.pt", map_location="cpu")
         self.steady_steps: list[float] = []
         print(f"{model}, {mode}, {side}: {self.first_step:.1f} s", file=sys.stderr, flush=True)
 
     def time_a_steady_step(self) -> None:
         print(file=self._process.stdin, flush=True)
-        self.steady_steps.append(self._read_seconds())
+        self.steady_steps.append(self._read_line())
 
     def lines_with(self, text: str) -> list[str]:
         """Return the lines of its standard error that have this text."""
         return [line for line in self._log.read_text().splitlines() if text in line]
 
-    def _read_seconds(self) -> float:
+    def _read_line(self) -> Any:
         line = self._process.stdout.readline()
         if not line:
             sys.exit(self._log.read_text())
@@ -99,15 +100,17 @@ def row_of(model: str, side: str, trainings: list[Training], ours: list[Training
     difference = largest_difference(ours[0].tensors, trainings[0].tensors)
     left = trainings[0].lines_with("unprotected and unchecked")
     sys.stderr.writelines(f"{line}\n" for line in left)
+    is_left_to_inductor = side == OURS and bool(left or trainings[0].descended)
     return {
         "Model": model,
         "Side": side,
-        "Outcome": "passed" if difference <= TOLERANCE and not left else "FAILED",
+        "Outcome": "passed" if difference <= TOLERANCE and not is_left_to_inductor else "FAILED",
         "First step": f"{first_step(trainings):.2f} s",
         "Over tunepool's": f"{first_step(trainings) / first_step(ours):.2f}x",
         "Steady step": f"{steady_step(trainings) * 1000:.3f} ms",
         "tunepool's is longer by": f"{steady_step(ours) / steady_step(trainings) - 1:+.1%}",
         "Largest difference": f"{difference:.2%} in {len(ours[0].tensors)} tensors",
+        "Inductor's descents": f"{trainings[0].descended} configs",
         "Searches": len(trainings[0].lines_with(": best is ")),
         "Verified": len(trainings[0].lines_with("; verified by ")),
     }

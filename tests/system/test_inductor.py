@@ -164,7 +164,7 @@ def test_flex_attention_is_tuned_on_the_inputs_of_inductors_generators(compiled,
     expected = functional.scaled_dot_product_attention(*inputs, is_causal=True)
     assert_close(actual, expected)
     assert_close(torch.autograd.grad(actual.sum(), inputs), torch.autograd.grad(expected.sum(), inputs))
-    forward, backward = [line for line in summaries(caplog) if "flex_attention" in line]
+    forward, backward = [line for line in summaries(caplog) if line.startswith("triton_flex_attention")]
     assert "verified by majority" in forward and "verified by majority" in backward
     assert warnings(caplog) == []
 
@@ -192,8 +192,8 @@ def test_templates_with_a_workspace_and_cuda_graphs_work(compiled, device, caplo
 
 
 def test_a_descent_passes_over_neighbours_that_crash_or_are_wrong(compiled, device, default_pool, caplog, monkeypatch):
-    # The kernel of 256 elements starts at a block of 128 or 256.
-    crash = f"if XBLOCK == 64 and tl.num_programs(0) == 4: {compiled.CRASH}"
+    # The kernels of 128 and 64 elements start with one block, so each has a neighbour with two.
+    crash = f"if XBLOCK == 64 and tl.num_programs(0) == 2: {compiled.CRASH}"
     skip = "if XBLOCK == 32 and tl.num_programs(0) == 2 and tl.program_id(0) == 1: return"
     compiled.plant_in_pointwise_kernels(monkeypatch.setattr, f"{crash}\n    {skip}")
     x = torch.randn(256, device=device)
@@ -446,18 +446,23 @@ def test_install_imports_nothing_of_inductors_and_hooks_it_once_it_is_imported(t
 def test_a_second_run_needs_neither_a_pool_nor_the_store(tmp_path):
     source = """
         import compiled, kernels, torch, triton, tunepool.pool.job
+        from torch._inductor.runtime.hints import DeviceProperties
         torch._inductor.config.test_configs.max_mm_configs = 3
+        # With so few registers, Inductor would try a smaller block beside any reduction's config.
+        real = DeviceProperties.create(torch.device("cuda", 0))
+        DeviceProperties.create = lambda device: real._replace(regs_per_multiprocessor=4096)
         configs = [triton.Config({"BLOCK": size, "STRAY": 0}) for size in (512, 1024)]
         kernel = triton.autotune([*configs, kernels.CRASHER], ["size"])(triton.jit(kernels.add_one))
 
-        def function(a):
+        def function(a, wide):
             y = (a @ a).flatten()
             kernel[kernels.grid](y, kernels.SIZE)
-            return compiled.three_kernels(y), y
+            return y, compiled.three_kernels(y), wide.sum(1)
 
-        _, y = torch.compile(function, mode=compiled.MAX_AUTOTUNE)(torch.eye(32, device="cuda"))
-        timings = torch._dynamo.utils.counters["inductor"]["coordesc_tuning_bench"]
-        print(y.sum().item(), timings, bool(tunepool.pool.job._sockets))
+        inputs = torch.eye(32, device="cuda"), torch.randn(4096, 4096, device="cuda")
+        y, _, _ = torch.compile(function, mode=compiled.MAX_AUTOTUNE)(*inputs)
+        own_searches = [name for name in torch._dynamo.utils.compilation_time_metrics if "CachingAutotuner." in name]
+        print(y.sum().item(), len(own_searches), bool(tunepool.pool.job._sockets))
     """
     run = (sys.executable, "-m", "tunepool", "run", "--")
     outputs = []
@@ -465,4 +470,4 @@ def test_a_second_run_needs_neither_a_pool_nor_the_store(tmp_path):
         variables = {"TUNEPOOL_HOME": str(tmp_path / store), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
         output, errors = run_script(tmp_path, source, env=variables, wrapper=run)
         outputs.append((output.split(), errors.count("best is")))
-    assert outputs == [(["1032.0", "0", "True"], 5), (["1032.0", "0", "False"], 0)]
+    assert outputs == [(["1032.0", "0", "True"], 6), (["1032.0", "0", "False"], 0)]

@@ -45,6 +45,18 @@ def can_descend(autotuner: Any) -> bool:
     return bool(autotuner.heuristic_type is HeuristicType.POINTWISE)
 
 
+def would_vary_its_cached_pick(autotuner: Any) -> bool:
+    """Return whether Inductor may try a smaller block beside the pick from its cache, as it does up to torch 2.12."""
+    is_a_pick = getattr(autotuner.configs[0], "found_by_coordesc", False)
+    is_a_reduction = autotuner.heuristic_type is HeuristicType.REDUCTION
+    return bool(is_a_pick and is_a_reduction and not hasattr(autotuner, "_could_rblock_scale"))
+
+
+def keep_from_varying(autotuner: Any) -> None:
+    """Stop Inductor from adding a config with a smaller block when it compiles a reduction. It would go unchecked."""
+    autotuner.inductor_meta["dynamic_scale_rblock"] = False
+
+
 class KernelDescent:
     """A kernel descent is the search for one pointwise kernel or reduction."""
 
@@ -90,6 +102,7 @@ class KernelDescent:
         _latest_winners[kind] = result.best.config
         winner = self._space.config_of(result.best.config)
         winner.found_by_coordesc = True
+        keep_from_varying(autotuner)
         return winner
 
     def _workload(self, args: Sequence[Any]) -> InductorWorkload:

@@ -16,7 +16,7 @@ from torch._inductor import async_compile, codecache
 from triton import Config
 
 from tunepool.api.inductor import fallback, hooks
-from tunepool.api.inductor.descents import KernelDescent, can_descend
+from tunepool.api.inductor.descents import KernelDescent, can_descend, keep_from_varying, would_vary_its_cached_pick
 from tunepool.api.inductor.kernels import use_inductors_compiler
 from tunepool.api.inductor.user_kernels import UserKernel
 from tunepool.runtime.host import env
@@ -65,7 +65,7 @@ def _is_precompiling() -> bool:
 
 
 def _defer(autotuner: Any, compiles_ahead: bool) -> bool:
-    """Hide the kernel's `run` if it has a search for a pool. Return whether that is done, now or earlier."""
+    """Hide the kernel's `run` if it has a search for a pool. Return whether Inductor must not compile it yet."""
     if autotuner in _deferred:
         return True
     if autotuner.launchers or autotuner.compile_results:
@@ -75,6 +75,10 @@ def _defer(autotuner: Any, compiles_ahead: bool) -> bool:
         search = UserKernel.of(autotuner)
     elif hooks.covers_generated_kernels():
         use_inductors_compiler()  # also for a kernel that is tuned already, so that its binary is found
+        if would_vary_its_cached_pick(autotuner):
+            keep_from_varying(autotuner)
+            _deferred.add(autotuner)
+            return True
         search = KernelDescent.of(autotuner) if can_descend(autotuner) else None
     if search is None:
         return False

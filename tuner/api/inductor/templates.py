@@ -37,6 +37,7 @@ Choice = Any  # a `ChoiceCaller`
 Timings = dict[Choice, float]  # in milliseconds; a choice that has failed has infinity
 
 _WORKSPACE = "workspace"
+_INPUTS_SHOWN = 4
 _FIELD = re.compile(r"(\w+)=(\d+|True|False)\b")  # in a choice's description
 
 _kernels: weakref.WeakKeyDictionary[Choice, GeneratedKernel] = weakref.WeakKeyDictionary()
@@ -147,7 +148,7 @@ class _Template:
         hashes = [choice.hash_key() for choice in self.choices]
         candidates = [KernelCandidate(kernel, kernel.config) for kernel in self.kernels.values()]
         return InductorWorkload(
-            key=", ".join("x".join(map(str, each.sizes)) for each in request.input_tensor_meta),
+            key=", ".join("x".join(map(str, each.sizes)) for each in request.input_tensor_meta[:_INPUTS_SHOWN]),
             check=self._options.check,
             timing=self._options.timing,
             kernel_name=self.name,
