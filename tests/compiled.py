@@ -107,6 +107,22 @@ def watch_templates(patch):
     return seen
 
 
+def watch_saved_picks(patch):
+    """Return a dict that gets each kernel's pick in place of Inductor's cache, with whether a descent has found it."""
+    saved = {}
+    initialize = CachingAutotuner.__init__
+
+    def with_a_hook(kernel, *args, **kwargs):
+        def save(config, _, found_by_coordesc):
+            saved[kernel] = config, found_by_coordesc
+
+        initialize(kernel, *args, **kwargs)
+        kernel.save_cache_hook = save
+
+    patch(CachingAutotuner, "__init__", with_a_hook)
+    return saved
+
+
 def plant_in_pointwise_kernels(patch, statement):
     """Begin every generated kernel that has an XBLOCK with this statement."""
     define = TritonScheduling.define_kernel
@@ -122,24 +138,29 @@ def three_kernels(x):
     return x.sin() + 1, x[:128].cos() * 2, x[:64].abs() - 1
 
 
-def sources_for_an_h100(function, *inputs):
-    """Return the source of each kernel that Inductor writes for the function, by name, as if it were for an H100."""
+def sources_of(function, x):
+    """Return the source of each kernel that Inductor writes for the function, by name."""
     sources = {}
 
     def note(_, name, source, **__):
         sources[name] = source
         return types.SimpleNamespace(run=lambda *_, **__: None)
 
-    with pytest.MonkeyPatch.context() as patch, set_up(patch.setattr, "cpu"):
+    with pytest.MonkeyPatch.context() as patch, set_up(patch.setattr, x.device.type):
         patch.setattr(AsyncCompile, "triton", note)
-        torch.compile(function, mode=MAX_AUTOTUNE)(*inputs)
+        torch.compile(function, mode=MAX_AUTOTUNE)(x)
+    return sources
+
+
+def sources_for_an_h100(function, x):
+    """Return those sources for a tensor on the CPU, as if they were for an H100."""
     h100 = (
         "DeviceProperties(type='cuda', index=None, multi_processor_count=132, cc=90, major=9, "
         "max_threads_per_block=1024, warp_size=32)"
     )
     return {
         name: re.sub(r"DeviceProperties\(.*?\)", h100, source).replace("triton_helpers.set_driver_to_cpu()", "")
-        for name, source in sources.items()
+        for name, source in sources_of(function, x).items()
     }
 
 

@@ -316,7 +316,9 @@ def _live_tensors() -> list[tuple[int, range]]:
 
 
 def _has_address(tensor: torch.Tensor) -> bool:
-    return is_plain_tensor(tensor) and torch._C._has_storage(tensor)  # those of `torch.func` have none
+    if not (is_plain_tensor(tensor) and torch._C._has_storage(tensor)):  # those of `torch.func` have none
+        return False
+    return not (torch._is_functional_tensor(tensor) or tensor._is_zerotensor())  # their storages have no memory
 
 
 def _host_address_test() -> Callable[[int], bool]:

@@ -190,8 +190,8 @@ def test_a_heuristic_may_compute_the_distance(device, pool, caplog):
     assert "the argument distance holds the distance between two tensors" in caplog.text
 
 
-def test_a_lazy_module_elsewhere_in_the_program_does_not_disturb_the_search_for_pointers():
-    _lazy = torch.nn.LazyBatchNorm1d()
+def test_tensors_without_memory_elsewhere_in_the_program_do_not_disturb_the_search_for_pointers():
+    _others = torch.nn.LazyBatchNorm1d(), torch._to_functional_tensor(torch.ones(4)), torch._efficientzerotensor(4)
     leaves = [("x", torch.zeros(4)), ("seed", 1 << 56)]
     assert find_raw_pointer(leaves, on_gpu=False) is None
     assert find_pointer_distance(leaves, sizes=()) is None

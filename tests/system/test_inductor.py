@@ -31,7 +31,7 @@ def compiled(device, default_pool, monkeypatch, tmp_path):
     from tunepool.api.inductor import fallback, first_launch
 
     tunepool_command(default_pool._home, "results", "clear", "--all", status=None)
-    monkeypatch.setattr(first_launch, "_early_descents", [])
+    monkeypatch.setattr(first_launch, "demand", first_launch.Demand())
     monkeypatch.setattr(fallback, "_announced", set())
     torch.compiler.reset()
     torch.manual_seed(0)
@@ -233,18 +233,7 @@ def test_a_search_keeps_none_of_the_programs_tensors_alive(compiled, device, cap
 
 
 def test_a_descents_pick_is_saved_and_later_launches_run_nothing_of_ours(compiled, device, caplog, monkeypatch):
-    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
-
-    saved = {}
-    initialize = CachingAutotuner.__init__
-
-    def with_a_hook(kernel, *args, **kwargs):
-        initialize(kernel, *args, **kwargs)
-        kernel.save_cache_hook = lambda config, _, found_by_coordesc: saved.update(
-            {kernel: (config, found_by_coordesc)}
-        )
-
-    monkeypatch.setattr(CachingAutotuner, "__init__", with_a_hook)
+    saved = compiled.watch_saved_picks(monkeypatch.setattr)
     tunepool.install()
     torch.compile(compiled.three_kernels, mode=compiled.MAX_AUTOTUNE)(torch.randn(256, device=device))
     assert len(saved) == 3
@@ -257,12 +246,66 @@ def test_a_descents_pick_is_saved_and_later_launches_run_nothing_of_ours(compile
 
 @pytest.mark.parametrize(("mode", "function"), [("default", "three_kernels"), ("max-autotune-no-cudagraphs", None)])
 def test_little_work_starts_no_search(compiled, device, mode, function, caplog, monkeypatch):
-    monkeypatch.setattr("tunepool.search.session.Session.__init__", None)
+    monkeypatch.setattr("tunepool.search.session.Session.run", None)
     function = getattr(compiled, function) if function else lambda x: x.sin() + 1
     x = torch.randn(256, device=device)
     tunepool.install()
     assert_close(torch.compile(function, mode=mode)(x), function(x))
     assert summaries(caplog) == warnings(caplog) == []
+
+
+def test_little_work_still_gets_its_stored_winners(compiled, device, caplog, monkeypatch):
+    from tunepool.api.inductor import first_launch
+
+    x = torch.randn(256, device=device)
+    tunepool.install()
+    first_launch.demand.note_that_a_pool_pays()
+    torch.compile(torch.sin, mode=compiled.MAX_AUTOTUNE)(x)
+    monkeypatch.setattr(first_launch, "demand", first_launch.Demand())
+    monkeypatch.setattr("tunepool.search.session.Session.run", None)
+    with forget_compiled_code():
+        assert_close(torch.compile(torch.sin, mode=compiled.MAX_AUTOTUNE)(x), x.sin())
+    assert ["stored result" in line for line in summaries(caplog)] == [False, True]
+
+
+def test_a_descent_that_fails_does_not_leave_inductor_its_bad_configs(compiled, device, caplog, monkeypatch):
+    def fail(*_):
+        raise OSError("no space left")
+
+    # This spoils the first config of the largest kernel.
+    skip = "if XBLOCK == 256 and tl.num_programs(0) == 1: return"
+    compiled.plant_in_pointwise_kernels(monkeypatch.setattr, skip)
+    monkeypatch.setattr("tunepool.search.search.Search._conclude", fail)
+    x = torch.randn(256, device=device)
+    tunepool.install()
+    assert_close(torch.compile(compiled.three_kernels, mode=compiled.MAX_AUTOTUNE)(x), compiled.three_kernels(x))
+    assert any(line.endswith("the pool cannot be used: no space left") for line in warnings(caplog))
+
+
+@pytest.mark.parametrize("wrapper", ["cpp_wrapper", "fx_wrapper"])
+def test_a_graph_with_another_wrapper_is_left_to_inductor(compiled, device, wrapper, caplog, monkeypatch):
+    from torch._inductor import config
+    from torch._inductor.async_compile import AsyncCompile
+
+    ((name, source),) = compiled.sources_of(torch.sin, torch.zeros(256, device=device)).items()
+    tunepool.install()
+    with config.patch({wrapper: True}):
+        assert "run" not in vars(AsyncCompile().triton(name, source))
+    (warning,) = warnings(caplog)
+    assert warning.endswith(f"its graph is compiled with {wrapper}")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_suppress_errors_still_turns_to_eager_code(compiled, device, caplog, monkeypatch):
+    x = torch.randn(256, device=device)
+    tunepool.install()
+    with torch._dynamo.config.patch(suppress_errors=True):
+        torch.compile(compiled.three_kernels, mode=compiled.MAX_AUTOTUNE)(x)
+        assert len(summaries(caplog)) == 3
+        compiled.plant_in_pointwise_kernels(monkeypatch.setattr, "tl.no_such_function()")
+        assert_close(torch.compile(torch.tanh, mode=compiled.MAX_AUTOTUNE)(x), x.tanh())
+    assert "its first config does not compile" in warnings(caplog)[-1]
 
 
 def test_a_settings_file_reaches_generated_kernels(compiled, device, caplog, monkeypatch, tmp_path):
@@ -289,16 +332,21 @@ def test_a_pool_compiles_ahead_the_very_binaries_that_inductor_would(cpu_pool, m
         ((name, source),) = compiled.sources_for_an_h100(lambda x: x.sin(), x).items()
         simulated_gpu.be_inductors_caller(monkeypatch, cpu_pool)
         monkeypatch.setattr(triton_helpers, "set_driver_to_gpu", lambda: None)
-        monkeypatch.setattr(first_launch, "_early_descents", None)
+        monkeypatch.setattr(first_launch.demand, "repays_a_pool", True)
         tunepool.install(force=True, check=simulated_gpu.CHECK_THAT_PLUGS_IN)
         try:
-            kernel = AsyncCompile().triton(name, source)
+            monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+            with config.patch(compile_threads=2):  # with these, loading a graph compiles what is left
+                scope = {name: AsyncCompile().triton(name, source)}
+                AsyncCompile().wait(scope)
+            kernel = scope[name]
+            assert kernel.compile_results == []
             _, descent, _ = kernel.run.args
             descent._ahead.run()
             hits = []
             monkeypatch.setattr(triton.knobs.compilation, "listener", lambda cache_hit, **_: hits.append(cache_hit))
             starts = [kernel._precompile_config(each) for each in kernel.configs]
-            winner = descent.winner((x, out, 256))
+            winner = descent.winner((x, out, 256), may_use_a_pool=True)
             kernel._precompile_config(winner)
         finally:
             tunepool.uninstall()
@@ -361,14 +409,90 @@ def test_a_users_reference_and_heuristics_hold_inside_a_graph(compiled, device, 
     assert re.search("best is BLOCK: 256.*verified by reference", summaries(caplog)[0])
 
 
-def test_a_users_kernel_whose_autotuner_is_unknown_is_still_isolated(compiled, device, caplog, monkeypatch):
-    monkeypatch.setattr("tunepool.api.inductor.user_kernels._original_of", lambda copy: None)
-    configs = [triton.Config({"BLOCK": size, "STRAY": 0}) for size in (512, 1024)]
-    kernel = triton.autotune([CRASHER, *configs], ["size"])(triton.jit(add_one))
-    tunepool.install()
-    x = torch.ones(SIZE, device=device)
-    assert compiled.compile_with_users_kernel(launching(kernel), kernel, monkeypatch.setattr)(x).tolist() == [3] * SIZE
-    assert "add_one: 1 x crashed" in caplog.text
+def triple(x, out, size, BLOCK: tl.constexpr, FACTOR: tl.constexpr = 3):
+    offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + offsets, tl.load(x + offsets, mask=offsets < size) * FACTOR + (BLOCK > 512), mask=offsets < size)
+
+
+def multiplies_by(factor):
+    return tunepool.Check(lambda x, out, **_: out.copy_(x * factor))
+
+
+@pytest.fixture
+def result_in_a_graph(compiled, device, monkeypatch):
+    """Return a function that compiles a launch of `triple` on ones, and gives the set of the output's values."""
+
+    def result(kernel, *args, **kwargs):
+        def function(x):
+            out = torch.empty_like(x)
+            kernel[grid](x, out, *args, **kwargs)
+            return out
+
+        function = compiled.compile_with_users_kernel(function, kernel, monkeypatch.setattr)
+        return set(function(torch.ones(SIZE, device=device)).tolist())
+
+    return result
+
+
+def test_a_config_that_leaves_a_parameter_to_its_default_is_not_taken_for_another(result_in_a_graph):
+    configs = [triton.Config({"BLOCK": 512, "FACTOR": 4}), triton.Config({"BLOCK": 512})]
+    kernel = tunepool.autotune(configs, ["size"], check=multiplies_by(3))(triton.jit(triple))
+    assert result_in_a_graph(kernel, SIZE) == {3}
+
+
+ONE_STAGE = [triton.Config({"BLOCK": size}, num_stages=1) for size in (1024, 2048, 512)]
+
+
+def with_one_stage(configs, positional, **keywords):
+    assert keywords["size"] == SIZE  # as the program has passed it, which the graph does not say
+    return ONE_STAGE
+
+
+def test_the_configs_that_pruning_gave_the_graph_are_searched(result_in_a_graph, caplog):
+    pruning = {"early_config_prune": with_one_stage}
+    autotune = tunepool.autotune(blocks(128, 256), ["size"], check=multiplies_by(3), prune_configs_by=pruning)
+    assert result_in_a_graph(autotune(triton.jit(triple)), size=SIZE) == {3}
+    assert re.search("num_stages: 1.*verified by reference", summaries(caplog)[0])
+
+
+def test_autotuners_that_share_a_source_do_not_share_a_reference(result_in_a_graph, caplog):
+    for factor in (3, 5):
+        kernel = tunepool.autotune(blocks(256, 512), ["size"], check=multiplies_by(factor))(triton.jit(triple))
+        assert result_in_a_graph(kernel, SIZE, FACTOR=factor) == {factor}
+    (warning,) = warnings(caplog)
+    assert warning.startswith("triple is searched without the key and options of its autotuner")
+
+
+@pytest.mark.parametrize("autotune", [triton.autotune, tunepool.autotune], ids=["installed", "decorator"])
+def test_a_users_kernel_that_inductor_has_renamed_is_still_checked(result_in_a_graph, autotune, caplog):
+    if autotune is triton.autotune:
+        tunepool.install()
+    kernel = autotune(blocks(1024, 128, 256, 512), ["size"])(triton.jit(triple))
+    with torch._inductor.config.patch({"triton.unique_user_kernel_names": True}):
+        assert result_in_a_graph(kernel, SIZE) == {3}
+    assert "triple_0: 1 x wrong_result" in caplog.text
+    assert "no single autotuner has this copy's source" in warnings(caplog)[0]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_a_winner_on_made_up_inputs_does_not_become_the_autotuners(result_in_a_graph, device, caplog):
+    kernel = tunepool.autotune(blocks(1024, 128, 256, 512), ["size"])(triton.jit(triple))
+    with torch._inductor.config.patch({"triton.autotune_at_compile_time": True}):
+        assert result_in_a_graph(kernel, SIZE) == {3}
+    assert kernel.cache == {}
+    assert "Inductor has made up its inputs" in warnings(caplog)[0]
+
+
+def test_a_pick_whose_first_launch_fails_stays_out_of_inductors_cache(compiled, result_in_a_graph, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("it has failed")
+
+    saved = compiled.watch_saved_picks(monkeypatch.setattr)
+    monkeypatch.setattr("torch._inductor.runtime.triton_heuristics.CachingAutotuner.run", fail)
+    with pytest.raises(RuntimeError, match="it has failed"):
+        result_in_a_graph(tunepool.autotune(blocks(256, 512), ["size"])(triton.jit(triple)), SIZE)
+    assert saved == {}
 
 
 # Turning the adapter on and off.
@@ -431,14 +555,15 @@ def test_a_torch_that_lacks_a_method_is_left_alone(uninstalled, caplog, monkeypa
 @pytest.mark.slow
 def test_install_imports_nothing_of_inductors_and_hooks_it_once_it_is_imported(tmp_path):
     source = """
-        import sys, tunepool
+        import importlib.util, sys, tunepool
         tunepool.install()
         print("torch" in sys.modules)
+        importlib.util.find_spec("torch._inductor.select_algorithm")
         import torch._inductor.select_algorithm
         from tunepool.api.inductor import hooks
-        print(len(hooks.displaced), hooks._watcher in sys.meta_path, "tunepool.search.search" in sys.modules)
+        print("triton" in hooks.displaced, hooks._watcher in sys.meta_path, "tunepool.search.search" in sys.modules)
     """
-    assert run_script(tmp_path, source)[0].split() == ["False", "4", "False", "False"]
+    assert run_script(tmp_path, source)[0].split() == ["False", "True", "False", "False"]
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections import Counter
 
 import pytest
 
@@ -59,20 +60,22 @@ def test_it_does_not_wait_for_a_config_that_it_tried_only_in_case():
     def steps_from_the_corner(position):
         return sum(SPACE.at(position).values())
 
+    policy = SearchPolicy(Descent([CORNER]))
+    needed = {*policy.voters(SPACE, seed=0), *SPACE.neighbours_at(0)}
     landscape = Landscape(
         SPACE,
         lambda _, position: 100 + 10 * steps_from_the_corner(position),
-        compile_seconds=lambda position: 1 if steps_from_the_corner(position) <= 1 else 4,
+        compile_seconds=lambda position: 1 if position in needed else 4,
     )
-    record = replay(landscape, SearchPolicy(Descent([CORNER])), seed=0, compilers=16, noise=0)
-    assert len(record.asked[0]) == 10 and len(record.told[0]) == 4
+    record = replay(landscape, policy, seed=0, compilers=16, noise=0)
+    assert set(record.asked[0]) > needed == set(record.told[0])
     assert record.seconds < 2
 
 
 def test_with_given_starts_it_gives_up_once_their_surroundings_have_failed():
     landscape = Landscape(SPACE, lambda *_: Status.CRASHED)
     (asked,) = replay(landscape, SearchPolicy(Descent([CORNER])), seed=0, compilers=4, noise=0).asked
-    assert 4 <= len(asked) <= 10
+    assert len(asked) >= 4 and all(sum(SPACE.at(position).values()) <= 3 for position in asked)
 
 
 def test_by_name_it_goes_on_until_a_config_passes():
@@ -81,10 +84,15 @@ def test_by_name_it_goes_on_until_a_config_passes():
     assert math.isfinite(landscape.best(0, record.told[0]))
 
 
-def test_the_voters_are_the_starts_and_the_neighbours_of_the_first():
-    other = {"a": 5, "b": 5, "c": 5}
-    voters = SearchPolicy(Descent([CORNER, other])).voters(SPACE, seed=0)
-    assert list(map(SPACE.at, voters)) == [CORNER, other, *SPACE.neighbours(CORNER)]
+@pytest.mark.parametrize("axes", ["ab", "abc"])
+def test_no_value_has_a_clear_majority_of_the_voters(axes):
+    space = Space({name: range(4) for name in axes})
+    for start in space:
+        voters = list(map(space.at, SearchPolicy(Descent([start])).voters(space, seed=0)))
+        assert voters[0] == start and len(voters) == 5
+        for name in axes:
+            (most,) = Counter(voter[name] for voter in voters).most_common(1)
+            assert most[1] < 2 * (len(voters) - most[1])
 
 
 def test_a_voter_outside_the_space_is_refused_by_name():

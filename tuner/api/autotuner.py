@@ -218,10 +218,10 @@ def launch_without_a_search(tuner: Autotuner, config: Config, args: tuple[Any, .
 
 
 @contextmanager
-def choosing(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Config]:
-    """Give the config that `run` would launch, to a block that launches it in some other way."""
+def choosing(tuner: Autotuner, pruned: list[Config], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Config]:
+    """Give the config that `run` would launch after this pruning, to a block that launches it in some other way."""
     call = Call(tuner, tuning_key(tuner, args, kwargs, settings_of(tuner).buckets), args, kwargs)
-    answer = _choose_once(call)
+    answer = _choose_once(call, pruned)
     with _watching_first_launch(call, answer):
         yield tuner.cache[call.key]
 
@@ -255,7 +255,7 @@ def _state_of(tuner: Autotuner) -> _State:
 # Choosing a config for a new key.
 
 
-def _choose_once(call: Call) -> _Answer | None:
+def _choose_once(call: Call, pruned: list[Config] | None = None) -> _Answer | None:
     """Put the key's winner into the autotuner's cache. Return the search's answer, unless no search was needed."""
     from tunepool.runtime.torch_modes import outside_torch_modes
 
@@ -264,7 +264,7 @@ def _choose_once(call: Call) -> _Answer | None:
     with state.choosing:
         if call.key in tuner.cache:
             return None  # another thread was first
-        configs = pruned_configs(call)
+        configs = pruned or pruned_configs(call)
         if len(configs) == 1 and not _TRITON_TIMES_A_LONE_CONFIG:
             tuner.cache[call.key] = configs[0]
             return None

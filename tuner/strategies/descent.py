@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from tunepool.strategies.base import Scope, Strategy
-from tunepool.strategies.space import Space
+from tunepool.strategies.space import Space, parameters_of
 
 if TYPE_CHECKING:
     from tunepool.results import Trial
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 _LEAST_GAIN = 0.01
 _LEAST_GAIN_US = 0.1
 _MOST_LEADS = 2
+_FURTHER_VOTERS = 4
+_STEPS_TO_A_VOTER = 3  # a config that is further from a start may take far longer to compile and to run
 
 
 @dataclass
@@ -38,9 +40,18 @@ class Descent(Strategy):
         self._given_starts = starts
 
     def choose_voters(self, space: Space) -> list[Any] | None:
+        """Return the starts, and a few configs near them that share as few values with those as they can.
+
+        Neighbours would not do. They share all but one value, so a fault of one value would have the majority.
+        """
         if not self._given_starts:
             return None
-        return [*self._given_starts, *space.neighbours(self._given_starts[0])]
+        voters = list(self._given_starts)
+        others = _near(space, voters)
+        for _ in range(min(_FURTHER_VOTERS, len(others))):
+            shared = [_shared_values(config, voters) for config in others]
+            voters.append(others.pop(shared.index(min(shared))))
+        return voters
 
     def start(self, scope: Scope) -> None:
         super().start(scope)
@@ -95,6 +106,20 @@ class Descent(Strategy):
         if position not in self._known_neighbours:
             self._known_neighbours[position] = self.scope.space.neighbours_at(position)
         return self._known_neighbours[position]
+
+
+def _near(space: Space, starts: Sequence[Any]) -> list[Any]:
+    """Return the other configs that are a few steps from the first start, the nearest first."""
+    positions = [space.position_given_by("Descent", start) for start in starts]
+    reached = dict.fromkeys(positions[:1])
+    for _ in range(_STEPS_TO_A_VOTER):
+        reached |= dict.fromkeys(further for position in reached for further in space.neighbours_at(position))
+    return [space.at(position) for position in reached if position not in positions]
+
+
+def _shared_values(config: Any, others: Sequence[Any]) -> int:
+    own = parameters_of(config)
+    return sum(own.get(name) == value for other in others for name, value in parameters_of(other).items())
 
 
 def _is_a_gain(time_us: float, centres_us: float) -> bool:

@@ -7,7 +7,7 @@ import copy
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from typing import Any
 
@@ -77,12 +77,12 @@ class KernelDescent:
         return None if options is None else cls(autotuner, options)
 
     def compile_ahead(self) -> None:
-        """Begin to compile the configs at which the descent starts, and their neighbours."""
+        """Begin to compile the configs that vote on the outputs, and the neighbours of those where the descent starts."""
         if self._is_over or self._kernel.device.target is None:
             return
         space = self._space
-        starts = [space.position_given_by("Inductor", start) for start in space.starts]
-        positions = dict.fromkeys(itertools.chain(starts, *map(space.neighbours_at, starts)))
+        voters = self._options.policy.voters(space, seed=0)
+        positions = dict.fromkeys(itertools.chain(voters, *map(space.neighbours_at, space.start_positions())))
         with self._kernel.on_its_device():
             self._ahead = CompilesAhead(self._workload(args=()), space, list(positions), self._options)
 
@@ -92,18 +92,40 @@ class KernelDescent:
         if self._ahead is not None:
             self._ahead.cancel()
 
-    def winner(self, args: Sequence[Any]) -> Config:
-        """Return the fastest sound config for these arguments of `CachingAutotuner.run`."""
+    def winner(self, args: Sequence[Any], may_use_a_pool: bool) -> Config | None:
+        """Return the fastest sound config for these arguments of `CachingAutotuner.run`.
+
+        Without a pool, return the stored one, or None if there is none.
+        """
         autotuner = self._autotuner
         kind = repr((autotuner.heuristic_type, autotuner.size_hints, list(self._space.axes)))
         # What Inductor has fixed for this kernel, such as the size of a split, may differ from the earlier one's.
         leads = [_latest_winners[kind] | self._space.fixed] if kind in _latest_winners else []
-        result = Search(self._workload(args), self._space, self._options, prior_winners=leads).run()
+        search = Search(self._workload(args), self._space, self._options, prior_winners=leads)
+        try:
+            result = search.run() if may_use_a_pool else search.look_up()
+        except Exception:
+            self._withhold_from_inductor(search.known_bad.keys())
+            raise
+        if result is None:
+            return None
         _latest_winners[kind] = result.best.config
-        winner = self._space.config_of(result.best.config)
-        winner.found_by_coordesc = True
-        keep_from_varying(autotuner)
-        return winner
+        return self._as_final(result.best.position)
+
+    def _as_final(self, position: int) -> Config:
+        """Return a config from which Inductor neither descends nor derives another."""
+        config = self._space.config_of(self._space.at(position))
+        config.found_by_coordesc = True
+        keep_from_varying(self._autotuner)
+        return config
+
+    def _withhold_from_inductor(self, bad: Set[int]) -> None:
+        """Keep Inductor from reaching the configs that a failed search has found to be bad, unless all are."""
+        starts = self._space.start_positions()
+        sound = [each for each in starts if each not in bad]
+        sound = sound or [each for each in self._space.neighbours_at(starts[0]) if each not in bad]
+        if bad and sound:
+            self._autotuner.configs = [self._as_final(position) for position in sound]
 
     def _workload(self, args: Sequence[Any]) -> InductorWorkload:
         autotuner = self._autotuner
@@ -144,6 +166,9 @@ class _Neighbourhoods(Space):
             if values.keys() != self.starts[0].keys() or self.config_of(values).all_kwargs() != config.all_kwargs():
                 raise CannotIsolate("its configs differ in more than the values of their fields")
         super().__init__({name: self._reachable(name) for name in self.starts[0]})
+
+    def start_positions(self) -> list[int]:
+        return [self.position_given_by("Inductor", start) for start in self.starts]
 
     def config_of(self, values: Values) -> Config:
         """Return Inductor's form of a config."""

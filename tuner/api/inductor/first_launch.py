@@ -12,7 +12,11 @@ from concurrent.futures import Future
 from contextlib import ExitStack, closing
 from typing import Any
 
+from torch._dynamo import config as dynamo_config
 from torch._inductor import async_compile, codecache
+from torch._inductor import config as inductor_config
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
+from torch._inductor.virtualized import V
 from triton import Config
 
 from tunepool.api.inductor import fallback, hooks
@@ -21,12 +25,37 @@ from tunepool.api.inductor.kernels import use_inductors_compiler
 from tunepool.api.inductor.user_kernels import UserKernel
 from tunepool.runtime.host import env
 from tunepool.runtime.torch_modes import is_capturing, outside_torch_modes
+from tunepool.workloads.base import CannotIsolate
 
 # Inductor takes about a second for one descent, and a pool about three to start.
 _DESCENTS_THAT_REPAY_A_POOL = 3
+_OTHER_WRAPPERS = ("cpp_wrapper", "fx_wrapper")  # these read each kernel's binary without launching it
 
+
+class Demand:
+    """The demand is the work that this process has seen so far, which decides whether descents use a pool."""
+
+    def __init__(self) -> None:
+        self.repays_a_pool = False
+        self._early_descents: list[KernelDescent] = []  # those seen until then
+
+    def add(self, descent: KernelDescent, compiles_ahead: bool) -> None:
+        if not self.repays_a_pool:
+            self._early_descents.append(descent)
+            if len(self._early_descents) == _DESCENTS_THAT_REPAY_A_POOL:
+                self.note_that_a_pool_pays()
+        elif compiles_ahead:
+            descent.compile_ahead()
+
+    def note_that_a_pool_pays(self) -> None:
+        """Have all descents from now on run in a pool, and also those that have not been launched yet."""
+        self.repays_a_pool = True
+        while self._early_descents:
+            self._early_descents.pop(0).compile_ahead()
+
+
+demand = Demand()
 _deferred: weakref.WeakSet[Any] = weakref.WeakSet()  # Inductor's autotuners, also after their first launch
-_early_descents: list[KernelDescent] | None = []  # those seen before a pool was known to pay; None from then on
 
 
 def defer_source(kernel_name: str, source: str) -> Any:
@@ -48,13 +77,9 @@ def defer_fusion_candidate(autotuner: Any) -> None:
     _defer(autotuner, compiles_ahead=False)
 
 
-def note_that_a_pool_pays() -> None:
-    """Have all descents from now on run in a pool, and also those that have not been launched yet."""
-    global _early_descents
-    descents = _early_descents or []
-    _early_descents = None
-    for descent in descents:
-        descent.compile_ahead()
+def is_deferred(value: object) -> bool:
+    """Return whether the value is a kernel that Inductor must not compile before its first launch."""
+    return isinstance(value, CachingAutotuner) and value in _deferred
 
 
 def _is_precompiling() -> bool:
@@ -71,65 +96,78 @@ def _defer(autotuner: Any, compiles_ahead: bool) -> bool:
     if autotuner.launchers or autotuner.compile_results:
         return False
     search: KernelDescent | UserKernel | None = None
+    keeps_a_pick = False
     if autotuner.custom_kernel:
         search = UserKernel.of(autotuner)
     elif hooks.covers_generated_kernels():
         use_inductors_compiler()  # also for a kernel that is tuned already, so that its binary is found
-        if would_vary_its_cached_pick(autotuner):
-            keep_from_varying(autotuner)
-            _deferred.add(autotuner)
-            return True
+        keeps_a_pick = would_vary_its_cached_pick(autotuner)
         search = KernelDescent.of(autotuner) if can_descend(autotuner) else None
-    if search is None:
+    if search is None and not keeps_a_pick:
         return False
+    _refuse_if_it_must_be_compiled_now(autotuner)
     if isinstance(search, KernelDescent):
-        _count(search, compiles_ahead)
+        demand.add(search, compiles_ahead)
     _deferred.add(autotuner)
-    autotuner.run = functools.partial(_first_run, autotuner, search, threading.RLock())
+    if search is None:
+        keep_from_varying(autotuner)
+    else:
+        autotuner.run = functools.partial(_first_run, autotuner, search, threading.RLock())
     return True
 
 
-def _count(descent: KernelDescent, compiles_ahead: bool) -> None:
-    if _early_descents is not None:
-        _early_descents.append(descent)
-        if len(_early_descents) == _DESCENTS_THAT_REPAY_A_POOL:
-            note_that_a_pool_pays()
-    elif compiles_ahead:
-        descent.compile_ahead()
+def _refuse_if_it_must_be_compiled_now(autotuner: Any) -> None:
+    """Raise `CannotIsolate` if the program would behave otherwise with this kernel compiled at its first launch."""
+    for wrapper in _OTHER_WRAPPERS:
+        if getattr(inductor_config, wrapper) or getattr(V.graph, wrapper, False):
+            raise CannotIsolate(f"its graph is compiled with {wrapper}")
+    if dynamo_config.suppress_errors:  # Dynamo turns to eager code only after an error in a compile of its own
+        try:
+            autotuner._precompile_config(autotuner.configs[0])
+        except Exception as error:
+            raise CannotIsolate("its first config does not compile, and suppress_errors is set") from error
 
 
 def _first_run(
     autotuner: Any, search: KernelDescent | UserKernel, lock: threading.RLock, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Choose the kernel's config, and then launch it through Inductor's own `run`."""
-    with lock, ExitStack() as launch:
-        if "run" in vars(autotuner):  # or else another thread was first
+    with lock:
+        if "run" not in vars(autotuner):  # another thread was first
+            return autotuner.run(*args, **kwargs)
+        with ExitStack() as launch:
             began = time.time_ns()
             with outside_torch_modes():
                 winner = _winner(autotuner, search, args, launch)
+            nanoseconds = time.time_ns() - began
             if winner is not None:
-                _keep_only(winner, autotuner, time.time_ns() - began)
+                autotuner.configs = [winner]
             del autotuner.run
-        return autotuner.run(*args, **kwargs)
+            returned = autotuner.run(*args, **kwargs)
+        if winner is not None:
+            _save(winner, autotuner, nanoseconds)  # only now, or a pick that has faulted would return in every run
+        return returned
 
 
 def _winner(autotuner: Any, search: KernelDescent | UserKernel, args: tuple[Any, ...], launch: ExitStack) -> Any:
     """Return the kernel's best config, or None if the search is Inductor's after all."""
-    if not hooks.displaced or autotuner.compile_results:  # `uninstall`, or Inductor's compile, has come in between
+    if not hooks.displaced:  # `uninstall` has come in between
         return None
     name = autotuner.fn.fn.__name__
+    if autotuner.compile_results:
+        fallback.announce_once(name, "Inductor has compiled it before its first launch")
+        return None
     if is_capturing():
         fallback.announce_once(name, "its first launch is captured in a CUDA graph")
         return None
     if isinstance(search, UserKernel):
         return search.winner(args, launch)
     with closing(search), fallback.left_to_inductor(name):
-        return search.winner(args) if _early_descents is None else None
+        return search.winner(args, may_use_a_pool=demand.repays_a_pool)
 
 
-def _keep_only(winner: Config, autotuner: Any, nanoseconds: int) -> None:
-    """Make the winner the kernel's only config, here and in Inductor's cache."""
-    autotuner.configs = [winner]
+def _save(winner: Config, autotuner: Any, nanoseconds: int) -> None:
+    """Put the winner into Inductor's cache."""
     # A frozen process picks without timing, and Inductor would keep that pick even once there is a result.
     if autotuner.save_cache_hook and not env.frozen():
         autotuner.save_cache_hook(winner, nanoseconds, found_by_coordesc=getattr(winner, "found_by_coordesc", False))

@@ -1,4 +1,4 @@
-"""This module puts tunepool's methods in place of four of Inductor's, once the program has imported Inductor.
+"""This module puts tunepool's methods in place of a few of Inductor's, once the program has imported Inductor.
 
 `install` loads this file, so it imports the rest of the adapter only when Inductor has something to tune.
 """
@@ -66,12 +66,17 @@ class _ImportWatcher:
         if name != _FIRST_MODULE:
             return None
         sys.meta_path.remove(self)
-        spec: Any = importlib.util.find_spec(name)
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            sys.meta_path.insert(0, self)  # the program may be asking for the spec without importing the module
         run_module = spec.loader.exec_module
 
         def exec_module(module: ModuleType) -> None:
             run_module(module)
-            _replace_methods()
+            if self in sys.meta_path:
+                sys.meta_path.remove(self)
+                _replace_methods()
 
         spec.loader.exec_module = exec_module  # each spec of a file has a loader of its own
         return spec  # type: ignore[no-any-return]
@@ -82,19 +87,21 @@ _watcher = _ImportWatcher()
 
 def _replace_methods() -> None:
     version = sys.modules["torch"].__version__
-    if not OLDEST_TORCH <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= NEWEST_TORCH:
+    release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if not OLDEST_TORCH <= release <= NEWEST_TORCH:
         known = " to ".join("{}.{}".format(*each) for each in (OLDEST_TORCH, NEWEST_TORCH))
         _warn_once(f"this is torch {version}, and tunepool knows {known}")
         return
+    wanted = _HOOKS | (_HOOKS_FROM_2_16 if release >= (2, 16) else {})
     try:
-        owners = {name: pkgutil.resolve_name(f"torch._inductor.{owner}") for name, (owner, _) in _HOOKS.items()}
+        owners = {name: pkgutil.resolve_name(f"torch._inductor.{owner}") for name, (owner, _) in wanted.items()}
         inductors = {name: vars(owner)[name] for name, owner in owners.items()}
     except (ImportError, AttributeError, KeyError) as error:
         _warn_once(f"torch {version} lacks one of the methods that tunepool replaces: {error!r}")
         return
     _owners.update(owners)
     displaced.update(inductors)
-    for name, (_, ours) in _HOOKS.items():
+    for name, (_, ours) in wanted.items():
         setattr(owners[name], name, _in_place_of(inductors[name], ours))
 
 
@@ -169,10 +176,21 @@ def _benchmark_codegened_module(inductors: Any, mod: Any, *args: Any, **kwargs: 
     return inductors(mod, *args, **kwargs)
 
 
+def _precompile_module_level_kernels(inductors: Any, scope: dict[str, Any]) -> Any:
+    """Inductor calls this to compile whatever is still uncompiled when it has loaded a graph."""
+    first_launch = sys.modules.get("tunepool.api.inductor.first_launch")  # until it is imported, nothing is deferred
+    if first_launch is not None:
+        scope = {name: value for name, value in scope.items() if not first_launch.is_deferred(value)}
+    return inductors(scope)
+
+
 # Each method's name, with its class under `torch._inductor` and its replacement.
 _HOOKS: dict[str, tuple[str, Callable[..., Any]]] = {
     "make_precompile_fn": ("select_algorithm:AlgorithmSelectorCache", _make_precompile_fn),
     "make_benchmark_fn": ("select_algorithm:AlgorithmSelectorCache", _make_benchmark_fn),
     "triton": ("async_compile:AsyncCompile", _triton),
     "benchmark_codegened_module": ("codegen.triton:TritonScheduling", _benchmark_codegened_module),
+}
+_HOOKS_FROM_2_16: dict[str, tuple[str, Callable[..., Any]]] = {
+    "_precompile_module_level_kernels": ("async_compile:AsyncCompile", _precompile_module_level_kernels),
 }

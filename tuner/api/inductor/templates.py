@@ -54,7 +54,7 @@ def compile_ahead(selector: Any, given: Mapping[str, Any]) -> Sequence[Choice]:
     if template is None:
         return choices
     template.compile_ahead()
-    first_launch.note_that_a_pool_pays()
+    first_launch.demand.note_that_a_pool_pays()
     return [choice for choice in choices if choice not in template.kernels]
 
 
@@ -202,6 +202,7 @@ class _Template:
             ]
             candidates += map(_LibraryCandidate, self._library_calls, calls)
             reference = calls[0].as_reference
+        # This only marks the check as having a reference. The bound one holds tensors, so the workload carries it.
         check = check and replace(check, reference=reference and LibraryCall.as_reference)
         return replace(
             workload, check=check, candidate_at=candidates.__getitem__, arguments=arguments, reference=reference

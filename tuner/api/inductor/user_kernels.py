@@ -6,69 +6,84 @@ So the kernel has the same options, key and stored results as outside the graph.
 import inspect
 import itertools
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
 import triton
-from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
+from torch._inductor.virtualized import NullHandler, V
 from triton import Config
 from triton.runtime import Autotuner
 
 from tunepool.api import autotuner as ours
+from tunepool.api.autotune import autotune
+from tunepool.api.inductor import originals
 from tunepool.api.inductor.fallback import left_to_inductor
 from tunepool.api.inductor.kernels import grid_of, passed_arguments, refuse_other_devices
-from tunepool.runtime.triton.kernels import innermost_kernel, source_id
+from tunepool.log import logger
 
-_Grids = list[tuple[Config, tuple[int, int, int]]]
-
-
-class NotInTheGraph(Exception):
-    """A config was pruned when the graph was traced, so the graph has no grid for it."""
+_Grid = tuple[int, int, int]
 
 
 class UserKernel:
     """A user kernel is Inductor's copy of one, which has only the configs that were left when the graph was traced."""
 
-    def __init__(self, copy: Any, original: Autotuner | None) -> None:
+    def __init__(self, copy: Any, namesakes: list[Autotuner]) -> None:
         self._copy = copy
-        self._original = original
+        self._name = str(copy.fn.fn.__name__)
+        self._namesakes = namesakes
 
     @classmethod
     def of(cls, copy: Any) -> "UserKernel | None":
         """Return the search of this copy, or None if it has none, or if tunepool would not do it outside a graph."""
         if len(copy.configs) <= 1:  # it may be the pick from Inductor's cache
             return None
-        original = _original_of(copy)
-        is_ours = bool(ours.displaced) if original is None else not ours.is_left_to_triton(original)
+        namesakes = originals.namesakes_of(copy)
+        is_ours = not all(map(ours.is_left_to_triton, namesakes)) if namesakes else bool(ours.displaced)
         if not is_ours:
             return None
         refuse_other_devices(copy)
-        return cls(copy, original)
+        return cls(copy, namesakes)
 
     def winner(self, args: Sequence[Any], launch: ExitStack) -> Config | None:
         """Return the copy's best config for these arguments of its `run`. It should be launched within `launch`.
 
-        The search raises what it would raise outside a graph.
+        The search raises what it would raise outside a graph, unless Inductor has made up the arguments.
         """
         copy = self._copy
-        grids: _Grids = []
-        with left_to_inductor(copy.fn.fn.__name__):
+        is_made_up = not isinstance(V.graph, NullHandler)  # the graph is still being compiled
+        tuners: list[Autotuner] = []
+        with left_to_inductor(self._name):
             values = passed_arguments(copy, args) | copy.triton_meta["constants"]
-            key = [name for name, value in values.items() if isinstance(value, int)]
-            stand_in = triton.autotune(copy.configs, key, reset_to_zero=copy.reset_to_zero_arg_names)(copy.fn)
-            grids = [(config, grid_of(copy, config, args)) for config in copy.configs]
-        if not grids:
-            return None
-        # The user's autotuner may have a winner for this key that the graph lacks.
-        for tuner in filter(None, [self._original, stand_in]):
-            leading = _leading_names(tuner, values, passed_arguments(copy, args))
-            keywords = {name: values[name] for name in tuner.arg_names if name in values and name not in leading}
-            keywords |= {"grid": _grid_function(grids), "warmup": False}
-            chosen = launch.enter_context(ours.choosing(tuner, tuple(values[name] for name in leading), keywords))
-            for config in copy.configs:
-                if _stands_for(config, chosen):
-                    return config
+            grids = [grid_of(copy, config, args) for config in copy.configs]
+            # The user's autotuner may have a winner for this key that the graph lacks.
+            tuners = [*self._original(is_made_up), self._stand_in(values)]
+        with left_to_inductor(self._name) if is_made_up else nullcontext():
+            for tuner in tuners:
+                leading = _leading_names(tuner, values, passed_arguments(copy, args))
+                keywords = {name: values[name] for name in tuner.arg_names if name in values and name not in leading}
+                keywords |= {"grid": _grid_function(tuner, copy.configs, grids), "warmup": False}
+                positional = tuple(values[name] for name in leading)
+                configs = originals.configs_behind(copy, tuner)
+                chosen = launch.enter_context(ours.choosing(tuner, configs, positional, keywords))
+                for config in copy.configs:
+                    if originals.stands_for(config, chosen, tuner):
+                        return config
         return None
+
+    def _original(self, is_made_up: bool) -> list[Autotuner]:
+        """Return a list of the user's autotuner. If that cannot do the search, say so and return an empty one."""
+        original = None if is_made_up else originals.original_of(self._copy, self._namesakes)
+        if original is None and self._namesakes:
+            cause = "Inductor has made up its inputs" if is_made_up else "no single autotuner has this copy's source"
+            logger.warning("%s is searched without the key and options of its autotuner: %s", self._name, cause)
+        return [] if original is None else [original]
+
+    def _stand_in(self, values: dict[str, Any]) -> Autotuner:
+        """Return a new autotuner for the copy, whose key is all its integers."""
+        copy = self._copy
+        decorator = triton.autotune if ours.displaced else autotune  # the options of `install` apply to Triton's
+        key = [name for name, value in values.items() if isinstance(value, int)]
+        return decorator(copy.configs, key, reset_to_zero=copy.reset_to_zero_arg_names)(copy.fn)
 
 
 def _leading_names(tuner: Autotuner, values: dict[str, Any], at_run_time: dict[str, Any]) -> list[str]:
@@ -91,35 +106,19 @@ def _leading_names(tuner: Autotuner, values: dict[str, Any], at_run_time: dict[s
     return available[: len(parameters)]
 
 
-def _grid_function(grids: _Grids) -> Callable[[dict[str, Any]], tuple[int, int, int]]:
-    def grid(arguments: dict[str, Any]) -> tuple[int, int, int]:
-        for config, found in grids:
-            if all(arguments.get(name, value) == value for name, value in config.kwargs.items()):
+def _grid_function(tuner: Autotuner, configs: list[Config], grids: list[_Grid]) -> Callable[[dict[str, Any]], _Grid]:
+    """Return a function that gives each config the grid which the graph has for it."""
+    fields = [
+        originals.own_values(config, tuner) | {"num_warps": config.num_warps, "num_stages": config.num_stages}
+        for config in configs
+    ]
+    # A config that leaves a parameter to its default would also match the launch of one that sets it.
+    fullest_first = sorted(zip(fields, grids, strict=True), key=lambda pair: len(pair[0]), reverse=True)
+
+    def grid(arguments: dict[str, Any]) -> _Grid:
+        for values, found in fullest_first:
+            if all(arguments.get(name, value) == value for name, value in values.items()):
                 return found
-        raise NotInTheGraph("this config was pruned when the graph was traced")
+        raise AssertionError("only the graph's configs are searched")
 
     return grid
-
-
-def _original_of(copy: Any) -> Autotuner | None:
-    """Return the autotuner that the copy was made from, if this process has traced it and tunepool runs it.
-
-    Dynamo notes the user's own object before any that it derives from it.
-    """
-    traced: list[Any] = list(kernel_side_table.id_to_kernel.values())
-    for tuner in traced:
-        while hasattr(tuner, "fn") and not isinstance(tuner, Autotuner):  # it may be under `triton.heuristics`
-            tuner = tuner.fn
-        if not isinstance(tuner, Autotuner) or type(tuner).run is not ours.run:
-            continue
-        kernel = innermost_kernel(tuner)
-        has_the_configs = all(any(_stands_for(each, own) for own in tuner.configs) for each in copy.configs)
-        if has_the_configs and kernel.fn.__name__ == copy.fn.fn.__name__ and source_id(kernel) == source_id(copy.fn):
-            return tuner
-    return None
-
-
-def _stands_for(copied: Config, own: Config) -> bool:
-    """Return whether Inductor has made that config from this one. It adds the values of any heuristics."""
-    has_the_options = (copied.num_warps, copied.num_stages) == (own.num_warps, own.num_stages)
-    return bool(has_the_options and own.kwargs.items() <= copied.kwargs.items())
