@@ -77,7 +77,7 @@ class KernelDescent:
         return None if options is None else cls(autotuner, options)
 
     def compile_ahead(self) -> None:
-        """Begin to compile the configs that vote on the outputs, and the neighbours of those where the descent starts."""
+        """Begin to compile the configs that vote on the outputs, and the neighbours of the starts."""
         if self._is_over or self._kernel.device.target is None:
             return
         space = self._space
