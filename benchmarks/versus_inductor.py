@@ -33,13 +33,10 @@ MODELS = ("block", "llama", "convnet")
 MAX_AUTOTUNE = "max-autotune-no-cudagraphs"
 STEADY_ROUNDS = 15
 OURS = "tunepool run"
-# This names one ptxas for all of Inductor's processes, so that they share Triton's cache.
-ONE_PTXAS = {"TRITON_PTXAS_PATH": triton.knobs.nvidia.ptxas.path}
 SETTINGS: dict[str, Variables] = {
     "Inductor": {},
-    "one ptxas": ONE_PTXAS,
-    "pipelined": ONE_PTXAS
-    | {"TORCHINDUCTOR_PIPELINE_GEMM_AUTOTUNING": "1", "TORCHINDUCTOR_BENCHMARK_EPILOGUE_FUSION": "0"},
+    # With one ptxas for all of Inductor's processes, they share Triton's cache.
+    "one ptxas": {"TRITON_PTXAS_PATH": triton.knobs.nvidia.ptxas.path},
 }
 
 

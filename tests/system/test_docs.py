@@ -172,9 +172,9 @@ def test_the_custom_strategy_finds_a_winner_for_each_case(device, tmp_path):
         space = {"BLOCK": [128, 256, 512], "num_warps": [4, 8]}
         cases = {size: functools.partial(make_arguments, size) for size in (16, 512)}
     """
-    descent = snippet("docs/sweeps.md", "class Descent")
+    greedy = snippet("docs/sweeps.md", "class Greedy")
     use = "print([result.best.status == 'ok' for result in results.values()])"
-    assert run(tmp_path, device, given, descent, use) == ["[True, True]"]
+    assert run(tmp_path, device, given, greedy, use) == ["[True, True]"]
 
 
 def test_the_kernel_with_a_reference_gives_the_right_product(device, tmp_path):

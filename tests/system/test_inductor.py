@@ -434,7 +434,8 @@ def result_in_a_graph(compiled, device, monkeypatch):
     return result
 
 
-def test_a_config_that_leaves_a_parameter_to_its_default_is_not_taken_for_another(result_in_a_graph):
+@pytest.mark.parametrize("device", ["cpu"])  # on a GPU, torch 2.11 cannot compile a launch that relies on a default
+def test_a_config_that_leaves_a_parameter_to_its_default_is_not_taken_for_another(result_in_a_graph, device):
     configs = [triton.Config({"BLOCK": 512, "FACTOR": 4}), triton.Config({"BLOCK": 512})]
     kernel = tunepool.autotune(configs, ["size"], check=multiplies_by(3))(triton.jit(triple))
     assert result_in_a_graph(kernel, SIZE) == {3}
@@ -451,7 +452,7 @@ def with_one_stage(configs, positional, **keywords):
 def test_the_configs_that_pruning_gave_the_graph_are_searched(result_in_a_graph, caplog):
     pruning = {"early_config_prune": with_one_stage}
     autotune = tunepool.autotune(blocks(128, 256), ["size"], check=multiplies_by(3), prune_configs_by=pruning)
-    assert result_in_a_graph(autotune(triton.jit(triple)), size=SIZE) == {3}
+    assert result_in_a_graph(autotune(triton.jit(triple)), size=SIZE, FACTOR=3) == {3}
     assert re.search("num_stages: 1.*verified by reference", summaries(caplog)[0])
 
 
@@ -469,7 +470,7 @@ def test_a_users_kernel_that_inductor_has_renamed_is_still_checked(result_in_a_g
         tunepool.install()
     kernel = autotune(blocks(1024, 128, 256, 512), ["size"])(triton.jit(triple))
     with torch._inductor.config.patch({"triton.unique_user_kernel_names": True}):
-        assert result_in_a_graph(kernel, SIZE) == {3}
+        assert result_in_a_graph(kernel, SIZE, FACTOR=3) == {3}
     assert "triple_0: 1 x wrong_result" in caplog.text
     assert "no single autotuner has this copy's source" in warnings(caplog)[0]
 
@@ -479,7 +480,7 @@ def test_a_users_kernel_that_inductor_has_renamed_is_still_checked(result_in_a_g
 def test_a_winner_on_made_up_inputs_does_not_become_the_autotuners(result_in_a_graph, device, caplog):
     kernel = tunepool.autotune(blocks(1024, 128, 256, 512), ["size"])(triton.jit(triple))
     with torch._inductor.config.patch({"triton.autotune_at_compile_time": True}):
-        assert result_in_a_graph(kernel, SIZE) == {3}
+        assert result_in_a_graph(kernel, SIZE, FACTOR=3) == {3}
     assert kernel.cache == {}
     assert "Inductor has made up its inputs" in warnings(caplog)[0]
 

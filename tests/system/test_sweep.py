@@ -492,7 +492,7 @@ def test_cases_that_are_the_same_are_pointed_out(tmp_path, caplog):
         ({"cases": {}}, ValueError, "cases is empty"),
         ({"cases": {"a": 1}}, TypeError, "the case 'a' must be a tuple or a function"),
         ({"cases": {"a": (threading.Lock(),)}}, TypeError, "target, in the case 'a', cannot be pickled"),
-        ({"strategy": "bayes"}, ValueError, "strategy must be 'exhaustive', 'random', 'guided' or an instance"),
+        ({"strategy": "bayes"}, ValueError, "strategy must be 'exhaustive', 'random', 'guided', 'descent' or an"),
         ({"strategy": Descent}, TypeError, "or an instance of a tunepool.Strategy"),
         ({"strategy": "random"}, ValueError, "needs max_trials or time_budget"),
         ({"max_trials": 0}, ValueError, "max_trials must be at least 1"),
