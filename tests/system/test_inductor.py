@@ -204,6 +204,14 @@ def test_a_descent_passes_over_neighbours_that_crash_or_are_wrong(compiled, devi
     assert {trial["status"] for each in stored for trial in each["trials"]} == {"ok", "crashed", "wrong_result"}
 
 
+@pytest.mark.parametrize("device", ["cpu"])
+def test_a_kernel_that_inductor_times_for_a_fusion_is_searched_in_the_pool(compiled, device, caplog):
+    tunepool.install()
+    torch.compile(lambda a, b: (a @ b).relu(), mode=compiled.MAX_AUTOTUNE)(*torch.randn(2, 32, 32))
+    # Inductor names a kernel only once it is part of the graph.
+    assert any(line.startswith("triton_ (x=1024)") for line in summaries(caplog))
+
+
 def test_reductions_and_updates_in_place_happen_once(compiled, device, caplog):
     def function(x, total):
         total += x.sum(1)
