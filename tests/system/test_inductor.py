@@ -204,7 +204,7 @@ def test_a_descent_passes_over_neighbours_that_crash_or_are_wrong(compiled, devi
     assert {trial["status"] for each in stored for trial in each["trials"]} == {"ok", "crashed", "wrong_result"}
 
 
-@pytest.mark.parametrize("device", ["cpu"])
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_a_kernel_that_inductor_times_for_a_fusion_is_searched_in_the_pool(compiled, device, caplog):
     tunepool.install()
     torch.compile(lambda a, b: (a @ b).relu(), mode=compiled.MAX_AUTOTUNE)(*torch.randn(2, 32, 32))
@@ -442,7 +442,8 @@ def result_in_a_graph(compiled, device, monkeypatch):
     return result
 
 
-@pytest.mark.parametrize("device", ["cpu"])  # on a GPU, torch 2.11 cannot compile a launch that relies on a default
+# On a GPU, torch 2.11 cannot compile a launch that relies on a default.
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
 def test_a_config_that_leaves_a_parameter_to_its_default_is_not_taken_for_another(result_in_a_graph, device):
     configs = [triton.Config({"BLOCK": 512, "FACTOR": 4}), triton.Config({"BLOCK": 512})]
     kernel = tunepool.autotune(configs, ["size"], check=multiplies_by(3))(triton.jit(triple))
