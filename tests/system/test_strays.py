@@ -49,7 +49,8 @@ def first_is_fastest(fn):
     """Wrap `fn`, whose config is an offset to touch, so that offset 0, which is in bounds, is the slow one."""
 
     def run(offset, *args):
-        time.sleep(0 if offset else 0.002)
+        if not offset:  # even a sleep of no time gives up the core, which a busy host returns milliseconds later
+            time.sleep(0.002)
         return fn(offset, *args)
 
     return run
@@ -238,7 +239,8 @@ def test_a_config_that_needs_the_allocators_alignment_is_judged_with_it(cpu_pool
 def test_an_access_out_of_bounds_that_all_configs_share_hides_no_other(cpu_pool):
     def fn(config, a, b):
         offset, own = config
-        time.sleep(0 if offset else 0.002)
+        if not offset:
+            time.sleep(0.002)
         touch({"a": b, "b": a}[own], offset)
         touch({"a": a, "b": b}[own], 400)
 
