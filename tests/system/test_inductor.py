@@ -25,6 +25,7 @@ def compiled(device, default_pool, monkeypatch, tmp_path):
     """Return the module `compiled`, with Inductor set up on empty caches and an empty store."""
     if is_interpreted(tl.zeros) != (device == "cpu"):
         pytest.skip("Inductor's kernels call Triton's own, which `make test-inductor` has interpreted from the start")
+    from torch._higher_order_ops.triton_kernel_wrap import kernel_side_table
     from torch._inductor.utils import fresh_cache
 
     import compiled
@@ -34,6 +35,7 @@ def compiled(device, default_pool, monkeypatch, tmp_path):
     monkeypatch.setattr(first_launch, "demand", first_launch.Demand())
     monkeypatch.setattr(fallback, "_announced", set())
     torch.compiler.reset()
+    kernel_side_table.reset_table()  # older versions of torch keep the autotuners of earlier tests
     torch.manual_seed(0)
     with compiled.set_up(monkeypatch.setattr, device), fresh_cache(dir=tmp_path, delete=False):
         yield compiled
