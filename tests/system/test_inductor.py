@@ -305,6 +305,18 @@ def test_a_graph_with_another_wrapper_is_left_to_inductor(compiled, device, wrap
     assert warning.endswith(f"its graph is compiled with {wrapper}")
 
 
+def test_a_kernel_that_precompile_saves_is_left_to_inductor(compiled, device, caplog):
+    from torch._inductor.async_compile import AsyncCompile
+
+    runtime_cache = pytest.importorskip("torch.compiler._runtime_cache", reason="needs torch 2.16")
+    ((name, source),) = compiled.sources_of(torch.sin, torch.zeros(256, device=device)).items()
+    tunepool.install()
+    with runtime_cache.capture_scope():
+        assert "run" not in vars(AsyncCompile().triton(name, source))
+    (warning,) = warnings(caplog)
+    assert "torch.compiler.precompile" in warning
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"])
 def test_suppress_errors_still_turns_to_eager_code(compiled, device, caplog, monkeypatch):

@@ -60,7 +60,7 @@ _deferred: weakref.WeakSet[Any] = weakref.WeakSet()  # Inductor's autotuners, al
 
 def defer_source(kernel_name: str, source: str) -> Any:
     """Return what `AsyncCompile.triton` would, but uncompiled, if a pool is to tune the kernel. Else return None."""
-    if _is_precompiling() or async_compile.CompiledTritonKernels.get(source) is not None:
+    if _serves_precompiled_kernels() or async_compile.CompiledTritonKernels.get(source) is not None:
         return None
     autotuner = getattr(codecache.PyCodeCache.load(source), kernel_name)
     if not _defer(autotuner, compiles_ahead=True):
@@ -82,11 +82,10 @@ def is_deferred(value: object) -> bool:
     return isinstance(value, CachingAutotuner) and value in _deferred
 
 
-def _is_precompiling() -> bool:
-    """Return whether `torch.compiler.precompile` of torch 2.16 saves or serves kernels, which must be Inductor's."""
-    saving = sys.modules.get("torch.compiler._runtime_cache")
+def _serves_precompiled_kernels() -> bool:
+    """Return whether `torch.compiler.precompile` of torch 2.16 forbids all compiles, so that nothing is searched."""
     serving = sys.modules.get("torch.compiler._no_compile")
-    return bool((saving and saving.capturing()) or (serving and serving.is_compilation_forbidden()))
+    return bool(serving and serving.is_compilation_forbidden())
 
 
 def _defer(autotuner: Any, compiles_ahead: bool) -> bool:
@@ -121,6 +120,9 @@ def _refuse_if_it_must_be_compiled_now(autotuner: Any) -> None:
     for wrapper in _OTHER_WRAPPERS:
         if getattr(inductor_config, wrapper) or getattr(V.graph, wrapper, False):
             raise CannotIsolate(f"its graph is compiled with {wrapper}")
+    saving = sys.modules.get("torch.compiler._runtime_cache")
+    if saving and saving.capturing():
+        raise CannotIsolate("torch.compiler.precompile saves only the kernels that Inductor compiles itself")
     if dynamo_config.suppress_errors:  # Dynamo turns to eager code only after an error in a compile of its own
         try:
             autotuner._precompile_config(autotuner.configs[0])
