@@ -44,6 +44,7 @@ class NodeStartup(Startup):
     cores: int | None = None  # None means all usable cores
     growth_mib: int = WORKER_GROWTH_MIB  # a worker whose memory grows by more is replaced
     folder: str | None = None  # the owner's temporary folder, which the node removes if it outlives the owner
+    expects_gpus: bool = False  # it gets ready for workers on GPUs, although it has not been given any yet
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ _STARTUP = "_TUNEPOOL_STARTUP"
 _FAULT_REPORT = "_TUNEPOOL_FAULT_REPORT"
 _FIRST_LAUNCHED_AT = "_TUNEPOOL_FIRST_LAUNCHED_AT"
 _JOB = "_TUNEPOOL_JOB"
+START_EARLY = "_TUNEPOOL_START_EARLY"  # `boot/sitecustomize.py` reads it, and cannot import this file
 
 # The loader, Python, torch's allocator and the CUDA driver read these variables before a worker adopts a client's.
 _READ_AT_START = ("LD_", "PYTHON", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_MPS_")
@@ -163,6 +164,12 @@ def disabled() -> bool:
 def inductor_adapter() -> bool:
     """Return whether the searches of `torch.compile` may go through a pool."""
     return _switch("TUNEPOOL_INDUCTOR", default=True)
+
+
+def early_start() -> bool | None:
+    """Return whether a pool always or never starts before its first search, or None if that is left to tunepool."""
+    name = "TUNEPOOL_EARLY_START"
+    return _switch(name) if os.environ.get(name, "").strip() else None
 
 
 def no_guard_pages() -> bool:

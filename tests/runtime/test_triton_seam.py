@@ -22,6 +22,7 @@ from simulated_gpu import H100, SimulatedDriver
 from support import Journal, statuses
 from tunepool.options import Options, Timing
 from tunepool.runtime.triton import load
+from tunepool.runtime.triton.background import preparing_triton
 from tunepool.runtime.triton.compile import (
     NamedGpu,
     binary_from_files,
@@ -32,7 +33,6 @@ from tunepool.runtime.triton.compile import (
 )
 from tunepool.runtime.triton.launch import Hooks
 from tunepool.runtime.triton.record import Recorder, install_binary
-from tunepool.runtime.triton.source_hash import hashing_in_background
 from tunepool.search.search import Search
 from tunepool.strategies.space import Listed
 from tunepool.workloads.callable import CallableWorkload, PreparedCallable
@@ -187,10 +187,11 @@ def test_a_kernel_that_just_fits_is_not_refused_and_has_tritons_own_binary(named
     assert pickle.loads(compile_binary(square, snug).data).files["square.cubin"] == stock.asm["cubin"]
 
 
-def test_the_hash_from_another_process_is_tritons_own(monkeypatch):
+def test_the_hash_from_another_process_is_tritons_own(monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     own = triton.runtime.cache.triton_key()
     monkeypatch.setattr(triton.runtime.cache, "triton_key", None)
-    with hashing_in_background():
+    with preparing_triton():
         pass
     assert triton.runtime.cache.triton_key() == own
 

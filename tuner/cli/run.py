@@ -19,6 +19,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from tunepool.cli.output import USAGE_ERROR, exit_on_store_error, fail, warn
+from tunepool.pool import early
 from tunepool.protocol.errors import BadValue
 from tunepool.runtime.host import env
 from tunepool.runtime.host.processes import FAULT_SIGNALS, describe_exit, die_with_parent
@@ -76,17 +77,20 @@ def run(
     if max_attempts is not None and checkpoint_dir is None:
         fail("--max-attempts needs --checkpoint-dir: without that, nothing is launched again", USAGE_ERROR)
     environment = job_environment() | settings_variables(settings_file)
+    checkpoint = None if checkpoint_dir is None else checkpoint_dir.expanduser().absolute()
     try:
         environment |= _table_variables(table_file or env.table())
         environment |= _recording_variables(record or env.recording(), record_limit)
+        may_search = not (frozen or record or table_file)
+        if may_search and early.is_worthwhile(checkpoint, os.getcwd(), *command):
+            environment[env.START_EARLY] = "1"
     except BadValue as error:
         fail(str(error), USAGE_ERROR)
     if frozen:
         environment[env.FROZEN] = "1"
     with _exit_if_not_runnable(command):
-        if checkpoint_dir is None:
+        if checkpoint is None:
             _exec(command, environment)
-        checkpoint = checkpoint_dir.expanduser().absolute()
         if (frozen or env.frozen()) and not (checkpoint / FILE_NAME).exists():
             warn(f"{checkpoint} is this frozen program's store, and is empty. Tune with it as TUNEPOOL_HOME first")
         with exit_on_store_error():

@@ -10,28 +10,25 @@ import errno
 import json
 import multiprocessing.util
 import os
-import re
-import resource
 import select
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from importlib.machinery import PathFinder
 from pathlib import Path
 
 import psutil
 
+from tunepool.pool.inherited import inherited_by_a_pool
 from tunepool.pool.job_supervisor import REQUEST, PoolReport, peer_is_this_user
 from tunepool.pool.local import SILENT_SECONDS, PrivatePoolProvider
 from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.startup import JobSupervisorStartup
 from tunepool.protocol.transport import Connection
-from tunepool.protocol.types import digest
+from tunepool.protocol.types import Device, digest
 from tunepool.runtime.host import env
 from tunepool.runtime.host.processes import (
     FROZEN_SECONDS,
@@ -49,12 +46,9 @@ from tunepool.runtime.host.processes import (
 _JOIN_ATTEMPTS = 10  # a supervisor may be just ending, or be killed with the process that is starting it
 _RETRY_SECONDS = 0.01
 _REPORT_BYTES = 1 << 16
-# Workers import these packages before they take over a client's import path.
-_PRELOADED_PACKAGES = ("tunepool", "torch", "triton", "numpy", "cloudpickle")
-# Workers inherit these limits, under which a config can fail that would otherwise run.
-_LIMITS = (resource.RLIMIT_AS, resource.RLIMIT_CPU, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE, resource.RLIMIT_STACK)
 
 _sockets: "weakref.WeakSet[JobSocket]" = weakref.WeakSet()
+_joined_early: list["Membership"] = []
 
 
 class JobPoolProvider(PrivatePoolProvider):
@@ -73,28 +67,44 @@ class JobPoolProvider(PrivatePoolProvider):
     def _running_pool(self) -> "SharedPool":
         for _ in range(_JOIN_ATTEMPTS):
             if self._membership is None or not self._membership.is_open:
-                self._membership = Membership(_connect(_socket_name(self._job, self._home), self._start_supervisor))
+                self._membership = _join(self._job, self._devices, self._home)
             pool = self._membership.ask_for_pool()
             if pool is not None:
+                while _joined_early:  # that pool ends now, unless it is this one
+                    _joined_early.pop().leave()
                 return pool
         raise ConnectionError(f"the pool's supervisor has ended {_JOIN_ATTEMPTS} times without an answer")
 
-    def _start_supervisor(self, listener: socket.socket) -> None:
-        """Start the supervisor, and wait until it has detached itself from this process."""
-        cores = _cores_of(self._job)
-        startup = JobSupervisorStartup(self._devices, str(self._home), cores, import_path(), tempfile.gettempdir())
-        started = subprocess.run(
-            command_of(startup),
-            cwd="/",
-            env=environment_of(startup),
-            stdin=listener.fileno(),
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.PIPE,
-            start_new_session=True,  # signals to this process's group are not for the other members' pool
-        )
-        if started.returncode != 0:
-            output = started.stderr.decode(errors="replace")
-            raise ConnectionError(f"the pool's supervisor {describe_exit(started.returncode)}\n{output}".strip())
+
+def join_early(job: str, devices: tuple[Device, ...], home: Path) -> None:
+    """Start the job's pool, or keep it running, until this process's first search joins it or the process ends."""
+    membership = _join(job, devices, home)
+    membership.ask_for_pool()
+    _joined_early.append(membership)
+
+
+def _join(job: str, devices: tuple[Device, ...], home: Path) -> "Membership":
+    def start_supervisor(listener: socket.socket) -> None:
+        startup = JobSupervisorStartup(devices, str(home), _cores_of(job), import_path(), tempfile.gettempdir())
+        _start_supervisor(startup, listener)
+
+    return Membership(_connect(_socket_name(job, home), start_supervisor))
+
+
+def _start_supervisor(startup: JobSupervisorStartup, listener: socket.socket) -> None:
+    """Start the supervisor, and wait until it has detached itself from this process."""
+    started = subprocess.run(
+        command_of(startup),
+        cwd="/",
+        env=environment_of(startup),
+        stdin=listener.fileno(),
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.PIPE,
+        start_new_session=True,  # signals to this process's group are not for the other members' pool
+    )
+    if started.returncode != 0:
+        output = started.stderr.decode(errors="replace")
+        raise ConnectionError(f"the pool's supervisor {describe_exit(started.returncode)}\n{output}".strip())
 
 
 class SharedPool:
@@ -262,19 +272,8 @@ def _cores_of(job: str) -> tuple[int, ...]:
 
 
 def _socket_name(job: str, home: Path) -> str:
-    """Return the name of the supervisor's socket. Processes get different names if one's pool would not do for another.
-
-    A pool inherits its user, its Python, its view of files and processes, its cgroup, its limits and its umask.
-    """
-    specs = [PathFinder.find_spec(name) for name in _PRELOADED_PACKAGES]
-    packages = [spec and spec.origin for spec in specs]
-    namespaces = [os.readlink(path) for kind in ("mnt", "pid") for path in Path("/proc/self/ns").glob(kind)]
-    cgroups = [path.read_bytes() for path in Path("/proc/self").glob("cgroup")]
-    limits = [resource.getrlimit(kind) for kind in _LIMITS]
-    umask = re.findall(rb"^Umask:.*", Path("/proc/self/status").read_bytes(), re.MULTILINE)  # `os.umask` would set it
-    python = sys.executable, packages, env.interpreting(), sorted(env.read_at_start().items())
-    identity = job, os.geteuid(), str(home), python, namespaces, cgroups, limits, umask
-    return f"\0tunepool-job-{digest(ascii(identity))}"
+    """Return the name of the supervisor's socket. Processes get other names if one's pool would not suit another."""
+    return f"\0tunepool-job-{digest(job, inherited_by_a_pool(home))}"
 
 
 def _connect(name: str, start_supervisor: Callable[[socket.socket], None]) -> JobSocket:

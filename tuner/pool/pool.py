@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from tunepool.pool import early
 from tunepool.pool.base import PoolHandle, PoolProvider
 from tunepool.pool.job import JobPoolProvider
 from tunepool.pool.local import PrivatePoolProvider
@@ -128,6 +129,12 @@ def also_in_daemon(problems: Sequence[Problem], trial: str | None = None) -> Ite
     yield  # clearing them here waits for any search of them
     if isinstance(workers, DaemonProvider):
         workers.forget(problems, trial)
+
+
+def expect_a_search(source: str) -> None:
+    """Start the default pool now if the kernel with this source is new or edited, and so is likely to be searched."""
+    if early.is_worthwhile(None, source) and not _entered and not _defaults:
+        early.start()
 
 
 def handle_for(pool: Pool | None, model: str | None) -> PoolHandle:

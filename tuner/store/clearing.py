@@ -1,10 +1,11 @@
 """These functions delete stored results: whole problems, or the verdicts of one trial."""
 
+import shutil
 from collections.abc import Iterable
 
 from tunepool.protocol.types import Problem
 from tunepool.store.records import Change, EraseRecord, InFlight, SaveInFlight, StoredResults
-from tunepool.store.store import Store, locked
+from tunepool.store.store import SEEN_FOLDER, Store, locked
 from tunepool.store.winners import Winners
 
 
@@ -14,6 +15,7 @@ def forget_problems(store: Store, problems: Iterable[str]) -> None:
         with locked(store.folder, problem), store.opened("write") as database:
             database.forget(problem)
             Winners(store.folder, problem).prune()
+    shutil.rmtree(store.folder / SEEN_FOLDER, ignore_errors=True)  # programs will search again
     with store.opened("shrink") as database:
         database.shrink()
 

@@ -27,6 +27,7 @@ from tunepool.store.winners import FolderContents, Winner, Winners, as_store_err
 
 logger = logging.getLogger("tunepool")
 INPUTS_FOLDER = "inputs"
+SEEN_FOLDER = "seen"
 _LOCKS_FOLDER = "locks"
 _NAMES_IN_A_STORE = (FILE_NAME, f"{FILE_NAME}-journal", journal.FOLDER, _LOCKS_FOLDER, winners.FOLDER, INPUTS_FOLDER)
 

@@ -29,7 +29,7 @@ from tunepool.runtime.host.processes import (
     die_with_parent,
     watch_for_pauses,
 )
-from tunepool.runtime.triton.source_hash import hashing_in_background
+from tunepool.runtime.triton.background import preparing_triton
 from tunepool.worker.node import output, reaping
 from tunepool.worker.spec import SharedState, WorkerKind, WorkerSpec
 
@@ -52,7 +52,7 @@ def _import_worker(kind: WorkerKind) -> Callable[[WorkerSpec, SharedState], NoRe
 
         compile_worker.preload()
         return compile_worker.run
-    with hashing_in_background() if kind is WorkerKind.GPU else nullcontext():
+    with preparing_triton() if kind is WorkerKind.GPU else nullcontext():
         from tunepool.worker.device import worker as device_worker
 
         if kind is WorkerKind.GPU:

@@ -69,6 +69,8 @@ class Supervisor:
             self._server_for(WorkerKind.COMPILE)
         for device in startup.devices:
             self._server_for(WorkerKind.of(device))
+        if startup.expects_gpus:
+            self._server_for(WorkerKind.GPU)
         # The fork servers have imported torch for good, whatever is installed later.
         self._imported_versions = {"torch": version_of("torch")}
 

@@ -1,6 +1,6 @@
 """This module calls `tunepool.install()` once the program has imported Triton. A program that never does pays nothing.
 
-Any version of Python may load this file, so it keeps to old syntax, and imports tunepool only after Triton.
+Any version of Python may load this file, so it keeps to old syntax, and imports tunepool only for torch or Triton.
 """
 
 import os
@@ -11,6 +11,9 @@ class _TritonWatcher:
     """This import hook lets the other finders find Triton, and wraps the loader that they return."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
+        # Only the first process does this. Its children may be started in ways that call for pools of their own.
+        if name in ("torch", "triton") and os.environ.pop("_TUNEPOOL_START_EARLY", ""):
+            _start_the_pool()
         if name != "triton":
             return None
         later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]  # type: ignore[arg-type]
@@ -36,6 +39,14 @@ class _InstallingLoader:
         module.__loader__ = module.__spec__.loader = self._real  # type: ignore[attr-defined]
         self._real.exec_module(module)  # type: ignore[attr-defined]
         _install()
+
+
+def _start_the_pool() -> None:
+    try:
+        from tunepool.pool import early
+    except Exception:  # This Python cannot use tunepool, which `_install` says if the program imports Triton.
+        return
+    early.start()
 
 
 def _install() -> None:
