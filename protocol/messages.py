@@ -30,7 +30,7 @@ from tunepool.protocol.types import (
     Versions,
 )
 
-VERSION = 9
+VERSION = 10
 TAG_FIELD = "type"
 HEARTBEAT_SECONDS = 0.25
 
@@ -99,6 +99,7 @@ class OpenSearch(Message, frozen=True, tag="OpenSearch"):
     sweep: str = ""  # searches with the same sweep id share their artifacts
     wants_timeline: bool = False
     audit_launches: int = 0  # under TimingMode.AUDIT, how often each job is launched and compared
+    skips_spills: bool = False  # jobs that would spill too heavily to win may be left out
 
 
 class AddJobs(Message, frozen=True, tag="AddJobs"):
@@ -350,10 +351,12 @@ class WorkerExited(Message, frozen=True, tag="WorkerExited"):
 
 
 class Build(Message, frozen=True, tag="Build"):
-    """The coordinator orders a compile worker to run one compile. The answer is `Built` or `Failed`."""
+    """The coordinator orders a compile worker to run one compile. The answer is `Built`, `Postponed` or `Failed`."""
 
     environment: Environment
     compile: Compile
+    wants_pressure: bool = False  # the worker is to send `Lowered`, if it can
+    may_postpone: bool = False
 
 
 class Load(Message, frozen=True, tag="Load"):
@@ -422,6 +425,19 @@ class Progress(Message, frozen=True, tag="Progress"):
 
 class RestartRequested(Message, frozen=True, tag="RestartRequested"):
     """A worker asks to be replaced once it is idle. This message is not the answer to an order."""
+
+
+class Lowered(Message, frozen=True, tag="Lowered"):
+    """A compile worker reports what it has found in a Triton kernel's TTGIR. This is not the answer to its order."""
+
+    pressure: int  # an estimate of the registers that each thread needs
+
+
+class Postponed(Message, frozen=True, tag="Postponed"):
+    """A compile worker answers `Build` that other compiles should go first, since this one may never be needed in full.
+
+    The kernel would spill heavily, or another worker is lowering the same TTGIR.
+    """
 
 
 class Built(Message, frozen=True, tag="Built"):

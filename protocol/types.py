@@ -20,6 +20,8 @@ CUT_SHORT = "..."  # this ends a job's label that does not show all of its confi
 SHORT_ID_LENGTH = 8  # of the ids that are printed for people
 UNKNOWN_VERSION = "of an unknown version"  # a package that states none; it is taken to match any
 ALLOCATORS_ALIGNMENT = 512  # torch aligns GPU allocations to this many bytes, and a config may rely on that
+# A thread has 255 registers. A kernel whose estimated pressure is half as much again is all but sure to spill heavily.
+HEAVY_PRESSURE = 384
 
 # A set of an output's cells, as ascending pairs of flat indices: the first of each run, and the one after its last.
 Runs = tuple[int, ...]
@@ -262,11 +264,17 @@ class Status(str, enum.Enum):
     TIMEOUT = "timeout"  # a launch missed its deadline
     ERROR = "error"  # it raised, or its worker was lost; the host may be the cause
     OUT_OF_MEMORY = "out_of_memory"
+    LEFT_OUT = "left_out"  # it would spill too heavily to win, so its compile was not waited for
+
+    @property
+    def is_failure(self) -> bool:
+        """Return whether something has gone wrong, through the config's fault or not."""
+        return self not in (Status.OK, Status.LEFT_OUT)
 
     @property
     def is_config_fault(self) -> bool:
         """Return whether this is a failure that says something about the config."""
-        return self not in (Status.OK, Status.ERROR, Status.OUT_OF_MEMORY)
+        return self.is_failure and self not in (Status.ERROR, Status.OUT_OF_MEMORY)
 
     def __str__(self) -> str:
         return self.value

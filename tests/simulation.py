@@ -170,6 +170,7 @@ class SimulatedPool:
         steered=False,
         finish=True,
         packages=None,
+        skips_spills=False,
     ):
         """Open a search, and queue its jobs. Searches of one `owner` come from the same program."""
         stored = stored or StoredResults()
@@ -194,6 +195,7 @@ class SimulatedPool:
             sweep=sweep,
             wants_timeline=bool(sweep),
             audit_launches=16 if timing is TimingMode.AUDIT else 0,
+            skips_spills=skips_spills,
         )
         self.scheduler.open(client, request, stored)
         for job in jobs:

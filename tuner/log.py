@@ -109,6 +109,9 @@ class Progress:
             timed = sum(trial.status is Status.OK for trial in result.trials)
             seconds = time.monotonic() - self._began
             effort = f"{timed} of {len(result.trials)} configs timed on {result.gpu} in {seconds:.1f} s"
+            left_out = sum(trial.status is Status.LEFT_OUT for trial in result.trials)
+            if left_out:
+                effort += f", and {left_out} left out that would spill"
             if dropped:
                 effort += f", and {dropped} more not waited for"
             logger.info("%s (%s; %s)", winner, effort, checked)

@@ -155,6 +155,7 @@ class Options:
     check: Check | None = DEFAULT_CHECK
     timer: str = EVENTS
     race: bool = True
+    skip_spills: bool = False
     policy: SearchPolicy = field(default_factory=SearchPolicy)
     baseline: Any = None
     timeout: float = 30
@@ -175,8 +176,9 @@ class Options:
             raise TypeError(f"check must be a tunepool.Check, or None for no checks, not {self.check!r}")
         if self.timer not in (EVENTS, GRAPH):
             raise BadValue(f"timer must be {EVENTS!r} or {GRAPH!r}, not {self.timer!r}")
-        if not isinstance(self.race, bool):
-            raise TypeError(f"race must be True or False, not {self.race!r}")
+        for name in ("race", "skip_spills"):
+            if not isinstance(getattr(self, name), bool):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
         if self.gpu is not None and not isinstance(self.gpu, str):
             raise TypeError(f"gpu must be the name of a GPU model, not {self.gpu!r}; a Pool chooses devices")
 
@@ -213,4 +215,4 @@ class Options:
         return replace(self, policy=replace(self.policy, strategy=copy.deepcopy(self.policy.strategy)))
 
 
-DEFAULT_OPTIONS = Options()
+DEFAULT_OPTIONS = Options(skip_spills=True)  # those of a Triton autotuner, for which a program is waiting

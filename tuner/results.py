@@ -118,7 +118,7 @@ def failures_by_cause(trials: Sequence[Trial]) -> list[list[Trial]]:
     """Group the failed trials whose messages differ in nothing but numbers, for display. The largest group is first."""
     groups: dict[tuple[Status, str], list[Trial]] = {}
     for trial in trials:
-        if trial.status is not Status.OK:
+        if trial.status.is_failure:
             words = re.sub(r"0x[0-9a-f]+|\d+|/tmp\w+", "", trial.detail)
             groups.setdefault((trial.status, words), []).append(trial)
     return sorted(groups.values(), key=len, reverse=True)

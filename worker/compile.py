@@ -2,19 +2,18 @@
 
 import os
 import pickle
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 from msgspec import structs
 
-from tunepool.protocol.messages import Build, Built, Failed, Fatal, Message, Ready
+from tunepool.protocol.messages import Build, Built, Failed, Fatal, Lowered, Message, Postponed, Ready
 from tunepool.protocol.types import Builder, Outcome, Status
 from tunepool.runtime.build import call_build
 from tunepool.runtime.host import env
 from tunepool.runtime.host.processes import is_crash
 from tunepool.runtime.payload.code import CannotSend
 from tunepool.runtime.triton import compile as triton_compile
-from tunepool.runtime.triton import compiler_files
+from tunepool.runtime.triton import compiler_files, lowering
 from tunepool.runtime.triton.resources import resources_of, resources_of_refused
 from tunepool.worker import errors
 from tunepool.worker.loop import WorkerLoop
@@ -23,19 +22,18 @@ from tunepool.worker.spec import SharedState, WorkerSpec
 _NICENESS = 5  # timing, and the caller's own program, come before compiling
 
 
-def _build_with_triton(kernel: Any, specialization: triton_compile.Specialization) -> Built:
-    artifact = triton_compile.compile_binary(kernel, specialization)
+def _build_with_triton(
+    kernel: Any, specialization: triton_compile.Specialization, order: Build, loop: WorkerLoop
+) -> Built | Postponed:
+    def report(pressure: int) -> None:
+        loop.send(Lowered(pressure))
+
+    plan = lowering.LoweringPlan(report if order.wants_pressure else None, order.may_postpone)
+    try:
+        artifact = triton_compile.compile_binary(kernel, specialization, plan)
+    except lowering.Postponed:
+        return Postponed()
     return Built(artifact, resources_of(artifact, specialization.target))
-
-
-def _build_with_python(build: Any, request: Any) -> Built:
-    return Built(call_build(build, request))
-
-
-_BUILDERS: dict[Builder, Callable[[Any, Any], Built]] = {
-    Builder.TRITON: _build_with_triton,
-    Builder.PYTHON: _build_with_python,
-}
 
 
 def preload() -> None:
@@ -68,7 +66,9 @@ def _build(request: Build, loop: WorkerLoop) -> Message:
         return Failed(errors.outcome_of(error, Status.ERROR))
     with loop.device_locked():
         try:
-            return _BUILDERS[task.builder](code, specialization)
+            if task.builder is Builder.TRITON:
+                return _build_with_triton(code, specialization, request, loop)
+            return Built(call_build(code, specialization))
         except CannotSend as error:
             return Failed(Outcome(Status.ERROR, str(error)))
         except (Exception, SystemExit) as error:

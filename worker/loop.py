@@ -104,7 +104,7 @@ class WorkerLoop:
         """Answer requests until the worker is killed. If one changes `device_state()`, ask to be replaced."""
         memory_watchdog = MemoryWatchdog(self._growth_bytes)
         state_watchdog = StateWatchdog(device_state)
-        self._send(greeting)
+        self.send(greeting)
         while True:
             if idle_task is not None and not self._connection.has_input(_IDLE_SECONDS):
                 with memory_watchdog.not_counting():
@@ -122,11 +122,11 @@ class WorkerLoop:
             if self._needs_restart:
                 idle_task = None
             if memory_watchdog.is_over_limit_after(request) or self._needs_restart:
-                self._send(RestartRequested())
+                self.send(RestartRequested())
             if answer is not None:
-                self._send(answer)
+                self.send(answer)
             if isinstance(request, Release):
-                self._send(ForgetBlobs())
+                self.send(ForgetBlobs())
                 self._forget_local_modules()
             del request, answer  # they may hold gigabytes
 
@@ -159,12 +159,12 @@ class WorkerLoop:
 
     def give_up(self, report: Fatal) -> NoReturn:
         """Send the report, and wait to be killed. Any lock stays held: nobody should time beside this context."""
-        self._send(report)
+        self.send(report)
         while True:
             signal.pause()
 
     def report(self, phase: Phase) -> None:
-        self._send(Progress(phase))
+        self.send(Progress(phase))
         self._phase = phase
         self._reported_at = time.monotonic()
 
@@ -195,7 +195,8 @@ class WorkerLoop:
         finally:
             self._lock.release()
 
-    def _send(self, message: Message) -> None:
+    def send(self, message: Message) -> None:
+        """Send the coordinator a message, or end the worker if that fails."""
         try:
             self._connection.send(message)
         except ConnectionError as error:  # if it were raised during a launch, it would look like the config's own

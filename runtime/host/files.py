@@ -154,6 +154,15 @@ class Lock:
         return False
 
 
+def lock_among_workers(name: str) -> Lock | None:
+    """Return a lock that only the workers of this node share, or None outside a worker.
+
+    Another pool's job may be suspended with a lock held, and that must not make a worker here miss its deadline.
+    """
+    scratch = env.worker_scratch()
+    return None if scratch is None else Lock(own_folder(scratch.parent) / f"{name}.lock")
+
+
 def _abandon_all() -> None:
     for lock in list(_held_locks):
         lock.abandon()

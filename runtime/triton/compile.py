@@ -34,6 +34,7 @@ from tunepool.runtime.triton import compiler_files
 from tunepool.runtime.triton.early_refusal import refusing_early
 from tunepool.runtime.triton.kernels import KernelSnapshot, is_foreign_function, is_kernel, unhashed_constants
 from tunepool.runtime.triton.launchers import building_launcher
+from tunepool.runtime.triton.lowering import Lowering, LoweringPlan
 
 _TENSOR_MEMORY_COLUMNS = 512  # Triton refuses to load a kernel that needs more
 # Triton keeps the value of PTXAS_OPTIONS as this default argument of CUDAOptions.
@@ -252,7 +253,7 @@ def warm_up() -> None:
     triton_key()
 
 
-def compile_binary(kernel: Any, specialization: Specialization) -> Blob:
+def compile_binary(kernel: Any, specialization: Specialization, plan: LoweringPlan | None = None) -> Blob:
     """Compile a kernel, and return its pickled Binary. Raise OutOfResources if it needs too much shared memory."""
     target = specialization.target
     # Making the options anew gives them this host's paths.
@@ -269,8 +270,11 @@ def compile_binary(kernel: Any, specialization: Specialization) -> Blob:
     compile_id = specialization.compile_id(kernel)
     hooked = nullcontext() if specialization.stages_hook is None else specialization.stages_hook.installed()
     refusing = refusing_early(compiler_id, compile_id, target.shared_memory)
-    with temporary_files_end_with_the_worker(), refusing, hooked, building_launcher(source):
+    is_plain = specialization.stages_hook is None and not specialization.options.ir_override
+    lowering = Lowering(plan or LoweringPlan(), compiler_id, compile_id, is_plain)
+    with temporary_files_end_with_the_worker(), building_launcher(source), lowering.following(), refusing, hooked:
         compiled = triton.compile(source, target=gpu_target(target), options=vars(specialization.options))
+        lowering.finish(compiled)
     if compiled.metadata.shared > target.shared_memory:
         raise OutOfResources(compiled.metadata.shared, target.shared_memory, "shared memory")
     tensor_memory = getattr(compiled.metadata, "tmem_size", None) or 0

@@ -3,6 +3,7 @@
 Triton learns that early in its lowering, and then spends most of the compile's time on a binary that cannot be loaded.
 """
 
+import inspect
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,14 +31,15 @@ def refusing_early(compiler: str, kernel: str, limit: int) -> Iterator[None]:
     """
     cache = get_cache_manager(compiler)
     file = f"{kernel}.shared"
-    tritons_lowering = CUDABackend.make_llir
+    lowering = CUDABackend.make_llir
+    tritons_lowering = inspect.unwrap(lowering)  # a `Lowering` must see the kernel itself, and not its copy
 
     def lower(backend: Any, module: Any, *rest: Any) -> Any:
         needed = _shared_bytes(module, lambda copy: tritons_lowering(backend, copy, *rest))
         if needed > limit:
             cache.put(str(needed), file, binary=False)
             raise OutOfResources(needed, limit, "shared memory")
-        return tritons_lowering(backend, module, *rest)
+        return lowering(backend, module, *rest)
 
     if not (knobs.compilation.always_compile or knobs.compilation.override):
         path = cache.get_file(file)

@@ -4,6 +4,7 @@ This file takes a kernel apart, rebuilds it in a worker, and lists the helpers a
 """
 
 import ast
+import functools
 import inspect
 import linecache
 import marshal
@@ -23,6 +24,7 @@ from triton.runtime.jit import ConstexprFunction, JITCallable, JITFunction
 from tunepool.protocol.types import digest
 
 _JIT_OPTIONS = ("version", "do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+_MOST_PARSED = 512  # each search reads the sources of its kernel and helpers several times
 
 _Path = tuple[str, ...]  # the attributes that are taken from a name in turn: ("math", "exp") for `tl.math.exp`
 
@@ -231,10 +233,16 @@ class _References(ast.NodeVisitor):
             self.visit(root)
 
 
-def _used_globals(source: str, fn: types.FunctionType, interpreted: bool) -> dict[str, Any]:
-    """Return the globals that a kernel's source names."""
+@functools.lru_cache(maxsize=_MOST_PARSED)
+def _references_in(source: str) -> _References:
     references = _References()
     references.visit(ast.parse(source))
+    return references
+
+
+def _used_globals(source: str, fn: types.FunctionType, interpreted: bool) -> dict[str, Any]:
+    """Return the globals that a kernel's source names."""
+    references = _references_in(source)
     local_names = {*fn.__code__.co_varnames, *fn.__code__.co_cellvars, *fn.__code__.co_freevars}
     used = {}
     for name, value in list(fn.__globals__.items()):
@@ -376,6 +384,7 @@ def _dependencies(
                 yield _Dependency(name, snapshot, is_hashed=True)
 
 
+@functools.lru_cache(maxsize=_MOST_PARSED)
 def _names_in_body(source: str) -> set[str]:
     """Return the names that a function uses in its body, and so not just in its defaults or annotations."""
     (function,) = ast.parse(source).body

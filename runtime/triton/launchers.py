@@ -6,7 +6,7 @@ Otherwise the device worker would build each kernel's launcher in turn, while th
 import functools
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from triton.backends.nvidia import driver as nvidia
 from triton.runtime.cache import get_cache_manager, triton_key
 
 from tunepool.protocol.types import digest
+from tunepool.runtime.host.files import lock_among_workers
 
 
 @contextmanager
@@ -30,6 +31,32 @@ def building_launcher(source: Any) -> Iterator[None]:
         thread.join()
 
 
+def wait_for_launcher(source: Any) -> None:
+    """Wait until no compile worker of this node is building the source's launcher, which is sooner than building it."""
+    if hasattr(nvidia, "make_launcher"):
+        _wait_once(_signature_of(source))
+
+
+@functools.lru_cache(maxsize=256)
+def _wait_once(signature: str) -> None:
+    with _locked(signature):
+        pass
+
+
+@contextmanager
+def _locked(signature: str) -> Iterator[None]:
+    lock = lock_among_workers(digest(signature))
+    with ExitStack() as stack:
+        if lock is not None:
+            lock.acquire(wait=True)
+            stack.callback(lock.release)
+        yield
+
+
+def _signature_of(source: Any) -> str:
+    return repr(list(source.signature.values()))
+
+
 @functools.cache
 def _has_a_driver() -> bool:
     try:
@@ -41,7 +68,7 @@ def _has_a_driver() -> bool:
 
 def _claim(source: Any) -> bool:
     """Return whether this is the first compile on this host to ask for the launcher of such a signature."""
-    signature = repr(list(source.signature.values()))
+    signature = _signature_of(source)
     folder = getattr(get_cache_manager(digest(triton_key())), "cache_dir", None)
     if folder is None or "tensordesc" in signature:  # a descriptor's launcher depends on the compile's result
         return False
@@ -55,5 +82,5 @@ def _claim(source: Any) -> bool:
 def _build(source: Any) -> None:
     # The launcher is cached before it asks for the compile's result. If it cannot be built, the device worker meets
     # the same error, and reports it.
-    with suppress(Exception):
+    with suppress(Exception), _locked(_signature_of(source)):
         nvidia.CudaLauncher(source, None)

@@ -28,6 +28,7 @@ from tunepool.runtime.triton.compile import (
     pack_kernel,
     short_formats,
 )
+from tunepool.runtime.triton.launchers import wait_for_launcher
 
 _MOST_KEPT = 512  # binaries
 
@@ -196,6 +197,7 @@ class Interceptor:
             compiled = self._unpacker.kernel(source, binary)
             if not warmup:
                 with self._setting_up():  # Triton 3.6 may build a launcher with the C compiler
+                    wait_for_launcher(source)
                     compiled._init_handles()
                 on_launch = functools.partial(self._on_launch, artifact_id, binary.formats)
                 compiled._run = _GridChecked(compiled._run, on_launch)

@@ -31,10 +31,10 @@ BUILT_VALUES = {
 }
 MESSAGE_TAGS = """
 AddJobs AskPackages AskStatus Build Built CancelAnswer CancelSearch Chunk CompileWanted ContentsWanted Dismissed
-Failed Fatal FinishSearch Forget ForgetBlobs Forgotten Goodbye Heartbeat Load NodeJoined NodeLeaving Notice OpenSearch
-PackageVersions Progress Queued Ready Refusal RegionContents Release ReserveRoom RestartRequested RoomReserved Run
-SearchCancelled SearchDone SearchFailed StartOver StartWorker StatusReport StopWorker StoreUpdates Straggling Timed
-Timeline TrialDone Welcome WorkerCount WorkerExited
+Failed Fatal FinishSearch Forget ForgetBlobs Forgotten Goodbye Heartbeat Load Lowered NodeJoined NodeLeaving Notice
+OpenSearch PackageVersions Postponed Progress Queued Ready Refusal RegionContents Release ReserveRoom RestartRequested
+RoomReserved Run SearchCancelled SearchDone SearchFailed StartOver StartWorker StatusReport StopWorker
+StoreUpdates Straggling Timed Timeline TrialDone Welcome WorkerCount WorkerExited
 """
 
 

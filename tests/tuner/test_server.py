@@ -406,7 +406,12 @@ def made_plausible(message):
     return structs.replace(message, **{name: value for name, value in changes.items() if hasattr(message, name)})
 
 
-REPLIES = st.one_of([values_of(kind) for kind in (m.Timed, m.Failed, m.Fatal, m.CompileWanted, m.Built, m.Ready)])
+REPLIES = st.one_of(
+    [
+        values_of(kind)
+        for kind in (m.Timed, m.Failed, m.Fatal, m.CompileWanted, m.Built, m.Ready, m.Lowered, m.Postponed)
+    ]
+)
 TIMINGS = st.lists(st.floats(), max_size=2).map(lambda samples: m.Timed((tuple(samples),), ({},)))
 MESSAGES = any_message | any_message.map(made_plausible) | REPLIES.map(made_plausible) | TIMINGS
 ROLES = ("client", "node", "device", "compiler", "stranger")

@@ -11,7 +11,7 @@ from tunepool.api import autotuner, settings
 from tunepool.api.buckets import Bucketing, Buckets, bucketings
 from tunepool.api.inductor import hooks
 from tunepool.options import Options
-from tunepool.pool.pool import Pool
+from tunepool.pool.pool import Pool, expect_a_search
 from tunepool.results import label
 from tunepool.runtime.check import DEFAULT_CHECK, Check, ignored_names
 from tunepool.runtime.host import env
@@ -43,6 +43,7 @@ def autotune(
     seed: int | None = None,
     timer: str = "events",
     race: bool = True,
+    skip_spills: bool = True,
     timeout: float = 30,
     compile_timeout: float = 120,
     force: bool = False,
@@ -63,6 +64,7 @@ def autotune(
         seed=seed,
         timer=timer,
         race=race,
+        skip_spills=skip_spills,
         timeout=timeout,
         compile_timeout=compile_timeout,
         force=force,
@@ -78,7 +80,7 @@ def autotune(
     hooks.enable()  # in a compiled graph, the autotuner's own `run` is never called
 
     def decorator(fn: Any) -> Autotuner:
-        innermost_kernel(fn)
+        kernel = innermost_kernel(fn)
         if check is not None:
             ignored_names(check, fn.arg_names)
         kind = Autotuner if env.disabled() else PoolAutotuner
@@ -101,6 +103,8 @@ def autotune(
         if kind is PoolAutotuner:
             tuner.tunepool_options = options
             tuner.tunepool_buckets = bucket_functions
+        if pool is None and len(tuner.configs) > 1:
+            expect_a_search(getattr(kernel, "src", kernel.fn.__name__))  # an interpreted kernel keeps no source
         return tuner
 
     return decorator

@@ -16,13 +16,13 @@ from tunepool.runtime.check import DEFAULT_CHECK, Check, can_exist, outputs_name
 
 _CHECK_FIELDS = tuple(field.name for field in dataclasses.fields(Check))
 _POLICY_FIELDS = tuple(field.name for field in dataclasses.fields(SearchPolicy))
-_TIMING_FIELDS = ("timeout", "compile_timeout", "timer", "race", "force")
+_TIMING_FIELDS = ("timeout", "compile_timeout", "timer", "race", "skip_spills", "force")
 _OPTION_FIELDS = (*_TIMING_FIELDS, "pool", "baseline")
 _INSTALL_FIELDS = ("buckets", "check", *_POLICY_FIELDS, *_OPTION_FIELDS)
 _TABLE_FIELDS = (*_CHECK_FIELDS, "check", "buckets", *_POLICY_FIELDS, *_TIMING_FIELDS, "skip", "accept")
 _FUNCTION_FIELDS = ("reference", "compare")
 _TOLERANCE_FIELDS = ("rtol", "atol")
-_BOOLEAN_FIELDS = ("check", "skip", "race", "force")
+_BOOLEAN_FIELDS = ("check", "skip", "race", "skip_spills", "force")
 _FUNCTION_NAME = re.compile(r"[\w.]+:[\w.]+")
 
 

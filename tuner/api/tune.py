@@ -33,6 +33,7 @@ def tune(
     seed: int | None = None,
     timer: str = "events",
     race: bool = True,
+    skip_spills: bool = False,
     timeout: float = 30,
     compile_timeout: float = 120,
     gpu: str | None = None,
@@ -55,6 +56,7 @@ def tune(
         seed: for the strategy's random choices.
         timer: "events" times a call on a cold L2 cache, and "graph" its replay from a CUDA graph on a warm one.
         race: False times and checks every config as thoroughly as a winner.
+        skip_spills: True does not wait for the compiles of Triton kernels that would spill too heavily to win.
         timeout: seconds for one call of `fn`.
         compile_timeout: seconds for one compile, or one call of `build`.
         gpu: the GPU model to use, or a part of its name, where the pool has several.
@@ -73,6 +75,7 @@ def tune(
         seed=seed,
         timer=timer,
         race=race,
+        skip_spills=skip_spills,
         timeout=timeout,
         compile_timeout=compile_timeout,
         gpu=gpu,
@@ -99,6 +102,7 @@ def sweep(
     seed: int | None = None,
     timer: str = "events",
     race: bool = True,
+    skip_spills: bool = False,
     timeout: float = 30,
     compile_timeout: float = 120,
     gpu: str | None = None,
@@ -123,6 +127,7 @@ def sweep(
         seed=seed,
         timer=timer,
         race=race,
+        skip_spills=skip_spills,
         timeout=timeout,
         compile_timeout=compile_timeout,
         gpu=gpu,

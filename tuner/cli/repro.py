@@ -44,7 +44,7 @@ def _find_trial(chosen: list[str] | None, id_prefix: str) -> tuple[Problem, str]
         for record in stored.records.values()
         if record.trial.startswith(id_prefix)
     ]
-    failed = [(problem, record) for problem, record in records if record.outcome.status != "ok"]
+    failed = [(problem, record) for problem, record in records if record.outcome.status.is_failure]
     matches = list(dict.fromkeys((problem, record.trial) for problem, record in failed or records))
     if not matches:
         fail(f"no trial has the id {id_prefix!r}")

@@ -52,6 +52,7 @@ class Artifacts:
         self._known_kernels = known_kernels
         self._results: dict[str, Built | Outcome] = {}  # by the compile's id
         self._seconds: dict[str, float] = {}  # how long each took
+        self.pressures: dict[str, int] = {}  # the register pressure of each, which may be known before its result
 
     def add(self, compile_id: str, result: Built | Outcome, seconds: float) -> None:
         self._results[compile_id] = result
@@ -112,6 +113,11 @@ class Artifacts:
             shared_memory=max((each.shared_memory for each in kernels if each.shared_memory is not None), default=None),
             occupancy=min((each.occupancy for each in kernels if each.occupancy is not None), default=None),
         )
+
+    def pressure(self, required: RequiredArtifacts) -> int | None:
+        """Return the highest register pressure that is known among the job's kernels."""
+        compile_ids = (*required.launched, *required.compiles)
+        return max((self.pressures[each] for each in compile_ids if each in self.pressures), default=None)
 
     def is_straggling(self, seconds: float) -> bool:
         """Return whether a compile that has run for so long takes far longer than this search's others."""

@@ -7,7 +7,7 @@ from tunepool.coordinator.effects import Effect, Send
 from tunepool.coordinator.packages import Requirements
 from tunepool.coordinator.search import ActiveSearch
 from tunepool.protocol.messages import Message, OpenSearch
-from tunepool.protocol.types import Job, Outcome, Status
+from tunepool.protocol.types import Job, Outcome
 from tunepool.store.records import LaunchScope, StoredResults
 
 
@@ -43,7 +43,7 @@ def with_failures_settled(
         record = None
         if isinstance(job, Job):
             record = stored.record_for(job.id, job.launch) or at_any_launch.get(job.id)
-        if record is not None and record.outcome.status is not Status.OK:
+        if record is not None and record.outcome.status.is_failure:
             yield index, record.outcome
         else:
             yield index, job

@@ -14,10 +14,13 @@ from tunepool.coordinator.retries import Eligibility, NodeHealth, RetryQueue
 from tunepool.coordinator.search import ActiveSearch
 from tunepool.coordinator.workers import CompileWork, Node, Worker, WorkerRegistry, worker_key
 from tunepool.protocol.messages import Build, Built
-from tunepool.protocol.types import Compile, Outcome, Status, TimingMode
+from tunepool.protocol.types import HEAVY_PRESSURE, Compile, Outcome, Status, TimingMode
 
 _LEADING_COMPILES = 2
-_LOWEST_PRIORITY = -1
+# All other priorities are 0 or more.
+_POSTPONED_PRIORITY = -1
+_HEAVY_PRIORITY = -2
+_LOWEST_PRIORITY = -3
 
 
 class CompileDispatcher:
@@ -69,8 +72,17 @@ class CompileDispatcher:
         if search not in work.wanted_by:
             self._has_new_priorities |= work.result is None and _has_no_trial_waiting(work)
             work.wanted_by.append(search)
-            if work.result is not None:
-                self._deliveries.append((search, work))
+            self._deliveries.append((search, work))
+
+    def on_lowered(self, work: CompileWork, pressure: int) -> None:
+        """Take the register pressure that a worker has found in the middle of a compile."""
+        work.pressure = pressure
+        self._deliveries.extend((search, work) for search in work.wanted_by)
+
+    def on_postponed(self, work: CompileWork) -> None:
+        """Queue a compile again, behind those that are sure to be needed."""
+        work.was_postponed = True
+        self._enqueue(work)
 
     def on_reply(self, worker: Worker, work: CompileWork, result: Built | Outcome) -> None:
         """Take a worker's artifact or error. An error is tried again on another node, until it is conclusive."""
@@ -103,14 +115,18 @@ class CompileDispatcher:
             self._enqueue(work, first=True)
 
     def deliver(self) -> None:
-        """Fail the compiles that no node is left to try, and pass every new result to the searches that want it."""
+        """Fail the compiles that no node is left to try, and pass all news of compiles to their searches."""
         nodes = {group.node for group in self._registry.compilers if not group.out_of_service}
         for queue in self._queues.values():
             for work in queue.pop_exhausted(nodes):
                 self._fail(work)
         while self._deliveries:
             search, work = self._deliveries.popleft()
-            if work.result is not None and search in work.wanted_by:
+            if search not in work.wanted_by:
+                continue
+            if work.pressure is not None:
+                search.on_lowered(work.order.compile.id, work.pressure)
+            if work.result is not None:
                 search.on_compiled(work.order.compile.id, work.result, work.seconds)
 
     def remove_search(self, search: ActiveSearch, open_sweeps: Container[str]) -> None:
@@ -218,7 +234,12 @@ class CompileDispatcher:
         worker.key = key
         worker.client = work.order.environment.client
         worker.searches.update(search.request.search for search in work.wanted_by)
-        order = Build(work.order.environment.on_host(worker.group.node.host), work.order.compile)
+        order = Build(
+            environment=work.order.environment.on_host(worker.group.node.host),
+            compile=work.order.compile,
+            wants_pressure=any(search.request.skips_spills for search in work.wanted_by),
+            may_postpone=not work.was_postponed,
+        )
         self._registry.assign(worker, order, work, work.timeout)
 
     def _enqueue(self, work: CompileWork, *, first: bool = False) -> None:
@@ -234,10 +255,13 @@ class CompileDispatcher:
 
         Jobs that are begun are finished first, so that the devices have trials to run while the rest compile. Otherwise
         long compiles go first, so that none is left to run alone at the end. A search's leading ones show how long its
-        others are. Those for which no trial waits come last.
+        others are. Postponed compiles follow, with those that would spill at the back. Those for which no trial waits
+        come last.
         """
         if _has_no_trial_waiting(work):
             return _LOWEST_PRIORITY
+        if work.was_postponed:
+            return _HEAVY_PRIORITY if (work.pressure or 0) >= HEAVY_PRESSURE else _POSTPONED_PRIORITY
         leading = self._leading.get(work.wanted_by[0], [])
         if work in leading:
             return work.depth + 0.75

@@ -67,9 +67,16 @@ class ResultCache:
         if outcome.status is Status.OK:
             is_checked = self._checking is None or record.check == self._check_id(outcome)
             holds = is_checked and are_valid_samples(outcome.samples, self._request.timing)
+        elif outcome.status is Status.LEFT_OUT:
+            holds = self._request.skips_spills and not job.is_baseline
         else:
             holds = outcome.status.is_config_fault and self._failure_holds(record)
         return outcome if holds else None
+
+    def was_left_out_for(self, job: Job, winner: Job) -> bool:
+        """Return whether an earlier search has left the job out because it could not beat this same winner."""
+        record = self._stored.record_for(job.id, job.launch)
+        return record is not None and record.check == winner.id
 
     def lookup_winner(self, candidates: Iterable[Job]) -> str | None:
         """Return the id of the stored winner among exactly these jobs, or None if they have to race."""
@@ -120,6 +127,10 @@ class ResultCache:
             self._launch_failures.append(change)
         if self._inputs_proven or not failed_at_launch:
             self._persist(change)
+
+    def save_left_out(self, job: Job, outcome: Outcome, winner: Job) -> None:
+        record = Record(job.id, LaunchScope.ANY, job.label, outcome, check=winner.id)
+        self._persist(SaveRecord(self._request.problem, record, replaces=(job.launch,)))
 
     def save_winner(self, candidates: Iterable[Job], winner: Job) -> None:
         self._persist(SaveWinner(self._request.problem, _candidate_set_id(candidates, self._checking), winner.id))

@@ -225,6 +225,9 @@ class Scheduler:
             self.registry.stop_broken(worker, message)
         elif isinstance(message, m.RestartRequested):
             worker.restart_requested = True
+        elif isinstance(message, m.Lowered):
+            assert isinstance(worker.work, CompileWork)
+            self.compiles.on_lowered(worker.work, message.pressure)
         else:
             self._on_reply(worker, message)
         self.registry.stop_if_finished(worker)
@@ -235,7 +238,9 @@ class Scheduler:
         # A standby cannot report the end of a shortage of memory, since stopping standbys is what has made room.
         if isinstance(reply, m.Ready) and (reply.memory_short or worker is worker.group.workers[0]):
             worker.group.memory_short = reply.memory_short
-        if isinstance(work, CompileWork):
+        if isinstance(work, CompileWork) and isinstance(reply, m.Postponed):
+            self.compiles.on_postponed(work)
+        elif isinstance(work, CompileWork):
             assert isinstance(reply, m.Built | m.Failed)
             self.compiles.on_reply(worker, work, reply if isinstance(reply, m.Built) else reply.outcome)
         elif work is not None:
@@ -349,7 +354,7 @@ class Scheduler:
 
     def _busy_searches(self) -> list[ActiveSearch]:
         """Return the searches that have work, and the nodes to do it."""
-        return [each for each in self.searches.values() if each.open_batches and each not in self.node_waits.since]
+        return [each for each in self.searches.values() if each.has_work and each not in self.node_waits.since]
 
     # The end of a search
 
@@ -458,7 +463,7 @@ def _is_expected(worker: Worker, message: m.Message) -> bool:
     if isinstance(message, m.Failed | m.Fatal):
         return _is_valid_failure(message, jobs=work.batch.jobs if isinstance(work, RunWork) else ())
     if isinstance(work, CompileWork):
-        return isinstance(message, m.Built)
+        return isinstance(message, m.Built | m.Lowered) or (isinstance(message, m.Postponed) and not work.was_postponed)
     if isinstance(work, LoadWork):
         if isinstance(message, m.ContentsWanted):
             return message.search == work.search.request.search and not work.has_contents

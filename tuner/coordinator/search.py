@@ -2,6 +2,9 @@
 
 A suspect is a job that was running when a whole pool went down. It is run with no other batch beside it.
 
+A job is *parked* if its compile is one of the last, and the race goes on without it. It joins when it is compiled. The
+search ends without it only if it would spill too heavily to beat the winner.
+
 This module knows no worker. The dispatchers take batches from `ActiveSearch.ready`, and report back through
 its `on_` methods.
 """
@@ -13,13 +16,14 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
+from tunepool.coordinator import spills
 from tunepool.coordinator.artifacts import Artifacts, KnownKernels, RequiredArtifacts
 from tunepool.coordinator.blame import MAX_ATTEMPTS, WorkerFailure
 from tunepool.coordinator.effects import Effect, Send
 from tunepool.coordinator.guard_pages import GuardPageCheck
 from tunepool.coordinator.in_flight import InFlightLog
 from tunepool.coordinator.packages import Requirements
-from tunepool.coordinator.race import FIRST_ROUND, STORE, Batch, Race, Reading
+from tunepool.coordinator.race import FIRST_ROUND, STORE, Batch, Race, Reading, contenders
 from tunepool.coordinator.result_cache import ResultCache
 from tunepool.coordinator.vote import (
     CHECK_ONCE,
@@ -57,6 +61,11 @@ from tunepool.store.records import MAX_CRASH_COUNT, StoredResults
 
 _PROBE = SamplingPlan(samples=0, at_least=1, seconds=0, probes=True)
 _PROBE_PEERS = 2  # how many other jobs run beside a probed one
+_FEWEST_BEFORE_PARKING = 3  # of the jobs that have passed
+# A job that is compiled waits for the round under way, and may have the race begin again. So jobs that may win are
+# parked only if they are few, and the rounds are short.
+_MOST_PARKED = 16
+_QUICK_US = 1000
 
 
 class SearchPhase(enum.Enum):
@@ -64,7 +73,7 @@ class SearchPhase(enum.Enum):
 
     ADDING = enum.auto()  # the client may add jobs, and each has its first round as it comes
     RUNNING_SUSPECT = enum.auto()  # the client may add jobs, but they are deferred while a suspect runs alone
-    SCREENING = enum.auto()  # all jobs are added, and some have not had their first round
+    SCREENING = enum.auto()  # all jobs are added, and some have not had their first round and are not parked
     RACING = enum.auto()  # the vote, the later rounds and the winner's checks follow one another
     DONE = enum.auto()  # it has its result
     CLOSED = enum.auto()  # the scheduler has dropped it, with or without a result
@@ -95,7 +104,11 @@ class ActiveTrial(RequiredArtifacts):
 
     @property
     def failed(self) -> bool:
-        return self.outcome is not None and self.outcome.status is not Status.OK
+        return self.outcome is not None and self.outcome.status.is_failure
+
+    @property
+    def passed(self) -> bool:
+        return self.outcome is not None and self.outcome.status is Status.OK
 
 
 @dataclass(frozen=True)
@@ -146,7 +159,10 @@ class ActiveSearch:
         self._blocked: defaultdict[str, list[Batch]] = defaultdict(list)  # by the compile that each waits for
         # These batches are not open yet.
         self._suspect_queue: deque[Batch] = deque()  # suspects, each of which waits until no batch is open
-        self._deferred: list[Batch] = []  # those that were added while the search was RUNNING_SUSPECT
+        self._deferred: list[Batch] = []  # those that came while a suspect ran alone, or during a round of the race
+        self._parked: set[Batch] = set()  # these are in `_blocked` too
+        self._may_park = request.timing is TimingMode.RACE and not request.steered and not self.outages
+        self._left_out_earlier: list[int] = []  # the jobs that the store says were left out
 
         trials: list[ActiveTrial] = []
         self._trials = trials
@@ -175,6 +191,11 @@ class ActiveSearch:
     def statuses(self) -> list[Status]:
         """Return the statuses of the jobs that have one by now."""
         return [trial.outcome.status for trial in self._trials if trial.outcome is not None]
+
+    @property
+    def has_work(self) -> bool:
+        """Return whether any worker holds work of this search, or is about to."""
+        return bool(self.open_batches or self._parked)
 
     @property
     def wants_a_device(self) -> bool:
@@ -226,6 +247,8 @@ class ActiveSearch:
         trial = ActiveTrial(job, {task.id: task for task in job.compiles}, outcome=self._cache.lookup(job))
         self._trials.append(trial)
         if trial.outcome is not None:
+            if trial.outcome.status is Status.LEFT_OUT:
+                self._left_out_earlier.append(index)
             self._report(index, trial.outcome, stored=True)
             return
         trial.old_samples = self._cache.samples_under_old_rules(job)
@@ -312,11 +335,21 @@ class ActiveSearch:
                 trial.reported_straggling = True
                 self._send(Straggling(self.request.search, index))
 
+    def on_lowered(self, compile_id: str, pressure: int) -> None:
+        """Take the register pressure of a kernel, whose compile may be far from its end."""
+        self._artifacts.pressures[compile_id] = pressure
+        if spills.may_spill_heavily(pressure):
+            self._advance()
+
     def on_compiled(self, compile_id: str, result: Built | Outcome, seconds: float) -> None:
         """Take a compile's artifact or failure, and unblock the batches that waited for it."""
         self._artifacts.add(compile_id, result, seconds)
         for batch in self._blocked.pop(compile_id, []):
-            self._resubmit(batch)
+            if batch in self._parked:
+                self._parked.remove(batch)
+                self._deferred.append(batch)
+            else:
+                self._resubmit(batch)
         self._advance()
 
     def on_compile_wanted(self, batch: Batch, wanted: CompileWanted) -> None:
@@ -353,6 +386,8 @@ class ActiveSearch:
         if trial.outcome is not None:
             # This worker's names for the groups may not be those that the vote was taken in, so the old ones stay.
             checks = with_variation(trial.outcome.output_checks, checks)
+        elif self.phase is SearchPhase.RACING:
+            self._vote.forget_cross_checks()
         if samples:
             trial.device = device
             self._set_outcome(index, Outcome(Status.OK, samples=samples, output_checks=checks))
@@ -368,6 +403,8 @@ class ActiveSearch:
 
     def on_worker_failure(self, batch: Batch, failure: WorkerFailure) -> None:
         """Act on the end of the worker that held a batch. A job is blamed only if it ran alone."""
+        if self.phase is SearchPhase.RACING:
+            self._stop_parking()  # what follows a fault in the race depends on which other jobs there are
         if isinstance(batch, _Probe):
             self._on_probe_lost(failure)
             successors = []
@@ -442,7 +479,7 @@ class ActiveSearch:
             self._enter(SearchPhase.RUNNING_SUSPECT)
 
     def _submit_deferred(self) -> None:
-        """Submit the jobs that were added while a suspect ran alone."""
+        """Submit the jobs that have waited until no batch was open."""
         if self.phase is SearchPhase.RUNNING_SUSPECT:
             self._enter(SearchPhase.ADDING)
         for batch in self._deferred:
@@ -503,7 +540,7 @@ class ActiveSearch:
 
     def _output_groups(self) -> OutputGroups:
         """Return the checks of the jobs that have passed so far, with the fastest first."""
-        timed = {index: trial.outcome for index, trial in enumerate(self._trials) if trial.outcome and not trial.failed}
+        timed = {index: trial.outcome for index, trial in enumerate(self._trials) if trial.outcome and trial.passed}
         fastest_first = sorted(timed, key=lambda index: timed[index].time_us or 0)
         return {index: timed[index].output_checks for index in fastest_first}
 
@@ -518,8 +555,10 @@ class ActiveSearch:
 
     def _advance(self) -> None:
         """Once no batch is open, start the next suspect or the next round, or name the winner."""
+        self._park_the_last_compiles()
         if not self.open_batches:
             self._submit_deferred()
+            self._park_the_last_compiles()  # a job may need more than one
         while not self.open_batches and self.result is None and not self.wants_exclusive_run:
             if self._suspect_is_due:
                 self._submit_suspect()
@@ -534,7 +573,10 @@ class ActiveSearch:
             outvoted = self._vote.outvoted(results)
             candidates = {index: self._trials[index] for index in sorted(results) if index not in outvoted}
             if not candidates:
-                self._conclude(candidates, results, winner=None)
+                if self._retry_left_out(winner=None, results=results):
+                    continue
+                if not self._parked:
+                    self._conclude(candidates, results, winner=None)
                 return
             step = self._next_step(candidates, results)
             if isinstance(step, list):
@@ -543,11 +585,16 @@ class ActiveSearch:
                 continue
 
             winner = step
+            if self._retry_left_out(winner, results):
+                continue
+            if self._parked and not self._may_leave_out_the_parked(winner, results):
+                return  # `on_lowered` and `on_compiled` come back here
             if self._must_send_artifacts(winner):
                 if self._request_artifacts(winner):
                     return  # `on_compiled` comes back here
                 if self._trials[winner].failed:
                     continue
+            self._leave_out_the_parked(winner)
             self._conclude(candidates, results, winner)
 
     def _review_round(self) -> None:
@@ -611,10 +658,11 @@ class ActiveSearch:
 
     def _next_race_step(self, racers: dict[int, ActiveTrial], readings: dict[int, Reading]) -> list[Batch] | int:
         """Return the batches of the race's next round, or the fastest job."""
-        if racers.keys() != self._racers:
-            # The jobs that a rejected one had beaten get their chance back.
+        newcomers = racers.keys() - self._racers
+        # If a job has dropped out, those that it had beaten get their chance back.
+        if self._racers - racers.keys() or (newcomers and newcomers.intersection(contenders(readings))):
             self._race = Race(self.request.timing)
-            self._racers = set(racers)
+        self._racers = set(racers)
         earlier_winner = self._winner_under_old_rules(racers)
         if earlier_winner is not None:
             return earlier_winner
@@ -694,6 +742,78 @@ class ActiveSearch:
             unverified_reason=unverified_reason,
             reference_us=self.reference_us,
         )
+
+    # Jobs that are parked or left out
+
+    def _park_the_last_compiles(self) -> None:
+        """Park the open batches if all wait for their first round's compiles, and the race can go on without them."""
+        if not self._may_park or not self._all_added or not self.open_batches or self._deferred:
+            return
+        has_the_device = self.request.pool is PoolKind.PRIVATE and not self.request.sweep
+        may_race_early = has_the_device and len(self.open_batches) <= _MOST_PARKED
+        pressures = map(self._artifacts.pressure, self._trials_in(self.open_batches))
+        if not may_race_early and not all(map(spills.may_spill_heavily, pressures)):
+            return
+        all_are_blocked = len(self.open_batches) + len(self._parked) == sum(map(len, self._blocked.values()))
+        waiting = list(self._trials_in(self.open_batches))
+        if not all_are_blocked or any(trial.outcome is not None or trial.job.is_baseline for trial in waiting):
+            return
+        ranking = list(self._output_groups())
+        if len(ranking) < max(_FEWEST_BEFORE_PARKING, len(waiting)):
+            return
+        leader = self._trials[ranking[0]]
+        is_quick = leader.outcome is not None and (leader.outcome.time_us or 0) < _QUICK_US
+        if (may_race_early and is_quick) or all(self._cannot_beat(trial, leader) for trial in waiting):
+            self._parked |= self.open_batches
+            self.open_batches.clear()
+
+    def _trials_in(self, batches: Iterable[Batch]) -> Iterator[ActiveTrial]:
+        return (self._trials[index] for batch in batches for index in batch.jobs)
+
+    def _stop_parking(self) -> None:
+        """Open the parked batches again, so that no further round begins without them."""
+        self._may_park = False
+        self.open_batches |= self._parked
+        self._parked.clear()
+
+    def _cannot_beat(self, trial: ActiveTrial, winner: ActiveTrial) -> bool:
+        if not self.request.skips_spills:
+            return False
+        resources = self._artifacts.resources(winner)
+        winner_spills = resources is not None and bool(resources.spills)
+        return spills.cannot_beat(self._artifacts.pressure(trial), self._artifacts.pressure(winner), winner_spills)
+
+    def _stands_without_the_absent(self, winner: int, results: OutputGroups) -> bool:
+        """Return whether the jobs that have not run could not have shown the winner to be wrong."""
+        absent = len(self._parked) + len(self._left_out_earlier)
+        return not self._guard_pages.blames_the_kernel and self._vote.stands_without(results, winner, absent)
+
+    def _may_leave_out_the_parked(self, winner: int, results: OutputGroups) -> bool:
+        are_beaten = all(self._cannot_beat(trial, self._trials[winner]) for trial in self._trials_in(self._parked))
+        return are_beaten and self._stands_without_the_absent(winner, results)
+
+    def _leave_out_the_parked(self, winner: int) -> None:
+        best = self._trials[winner]
+        for index in sorted(index for batch in self._parked for index in batch.jobs):
+            trial = self._trials[index]
+            trial.outcome = spills.left_out(self._artifacts.pressure(trial), self._artifacts.pressure(best))
+            self._cache.save_left_out(trial.job, trial.outcome, best.job)
+            self._report(index, trial.outcome)
+        self._parked.clear()
+
+    def _retry_left_out(self, winner: int | None, results: OutputGroups) -> bool:
+        """Submit the jobs that an earlier search has left out, unless its reason holds. Return whether any was."""
+        if not self._left_out_earlier:
+            return False
+        retried = self._left_out_earlier
+        if winner is not None and self._stands_without_the_absent(winner, results):
+            best = self._trials[winner].job
+            retried = [index for index in retried if not self._cache.was_left_out_for(self._trials[index].job, best)]
+        self._left_out_earlier = [index for index in self._left_out_earlier if index not in retried]
+        for index in retried:
+            self._trials[index].outcome = None
+            self._submit(Batch((index,), self._first_round()))
+        return bool(retried)
 
 
 def _index_of(job_id: str | None, trials: dict[int, ActiveTrial]) -> int | None:

@@ -257,6 +257,10 @@ class MajorityVote:
             return CrossCheck(tuple(representatives), CHECK_ONCE)
         return of_all
 
+    def forget_cross_checks(self) -> None:
+        """Begin the cross-checks again, since a job has come that they did not cover."""
+        self._last_cross_check = None
+
     def apply_cross_check(
         self, cross_check: CrossCheck, results: OutputGroups, found: OutputGroups
     ) -> dict[int, OutputChecks]:
@@ -332,6 +336,15 @@ class MajorityVote:
         if self._by_reference:
             return bool(results[winner])
         return any(counted.has_majority and counted.is_deterministic(winner) for counted in self._tallies(results))
+
+    def stands_without(self, results: OutputGroups, winner: int, absent: int) -> bool:
+        """Return whether the winner is verified, and so many more jobs could not make a majority against it."""
+        if self._checking is None:
+            return True
+        if self.unverified_reason(results, winner):
+            return False
+        tallies = self._majority_tallies(results)
+        return all(counted.votes[0] >= sum(counted.votes[1:]) + absent for counted in tallies)
 
     def unverified_reason(self, results: OutputGroups, winner: int) -> str:
         """Return why the winner is not verified, or an empty string if it is."""

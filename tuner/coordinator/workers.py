@@ -119,6 +119,8 @@ class CompileWork:
     failures: NodeFailures = field(default_factory=dict)
     seconds: float = 0  # how long its last attempt took
     sweep: str = ""  # the result is kept while this sweep has a search open
+    pressure: int | None = None  # the kernel's register pressure, once a worker has reported it
+    was_postponed: bool = False  # a worker has left it for later, which happens only once
 
 
 @dataclass(frozen=True)

@@ -171,7 +171,8 @@ def effects(cases: Sequence[ExportedCase]) -> list[Effect]:
 
 
 def _with_parameters(case: ExportedCase) -> list[ExportedTrial]:
-    return [trial for trial in case.trials if not isinstance(trial, LabelledTrial)]
+    tried = [trial for trial in case.trials if trial.status is not Status.LEFT_OUT]
+    return [trial for trial in tried if not isinstance(trial, LabelledTrial)]
 
 
 def _effect_of(parameter: str, cases: Sequence[ExportedCase]) -> Effect:

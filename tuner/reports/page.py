@@ -8,7 +8,6 @@ from typing import Any
 
 import jinja2
 
-from tunepool.protocol.types import Status
 from tunepool.reports.analysis import Cause, LogScale, Ranking, causes, effects, rank
 from tunepool.reports.cases import (
     ExportedCase,
@@ -189,4 +188,4 @@ def _is_labelled(trial: ExportedTrial) -> bool:
 
 
 def _failure_count(case: ExportedCase) -> int:
-    return sum(trial.status is not Status.OK for trial in case.trials)
+    return sum(trial.status.is_failure for trial in case.trials)

@@ -120,7 +120,7 @@ def find_failure(store: Store, problem: Problem, trial: str) -> Failure:
         )
     record = latest.pop(trial)
     failure = Failure(problem, description, record, list(latest.values()))
-    if record.outcome.status is Status.OK and not (is_audited and failure.to_compare_with()):
+    if not record.outcome.status.is_failure and not (is_audited and failure.to_compare_with()):
         raise BadValue(f"{record.label} of {problem.name} has not failed, so there is nothing to reproduce")
     return failure
 

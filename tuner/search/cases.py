@@ -121,5 +121,5 @@ def _log_failures_once(name: str, results: Sequence[Result]) -> None:
     failed: dict[tuple[str, Status], Trial] = {}
     for result in results:
         if result.best is not None and not result.cache_hit:
-            failed |= {(label(trial.config), trial.status): trial for trial in result.trials if trial.time_us is None}
+            failed |= {(label(trial.config), trial.status): trial for trial in result.trials}
     log_failures(name, list(failed.values()))

@@ -30,7 +30,6 @@ from tunepool.protocol.types import (
     Outcome,
     PoolKind,
     Region,
-    Status,
     TimingMode,
     digest,
 )
@@ -295,6 +294,7 @@ class Session:
         has_timeline = self._workload.has_timeline
         timing = self._workload.timing
         is_an_audit = timing.untimed is not None
+        is_a_plain_race = timing.mode is TimingMode.RACE and self._selection.is_complete
         return m.OpenSearch(
             search="",
             problem=self._store.problem,
@@ -316,6 +316,7 @@ class Session:
             sweep=self._sweep.id if has_timeline or is_an_audit else "",
             wants_timeline=has_timeline and not is_an_audit,
             audit_launches=timing.audit_launches,
+            skips_spills=self._options.skip_spills and is_a_plain_race,
         )
 
     @cached_attribute
@@ -424,7 +425,7 @@ class Session:
         trial = self._sweep.trial_at(position, outcome, compile_seconds)
         self.outcomes[position] = outcome
         self.trials[position] = trial
-        if outcome.status is not Status.OK:
+        if outcome.status.is_failure:
             self.failed.add(position)
         self._selection.on_trial(outcome, trial, is_stored)
 

@@ -60,7 +60,7 @@ def summary(problem: Problem, stored: StoredResults, used_at: float, description
         "last_used": datetime.fromtimestamp(used_at, timezone.utc).isoformat(timespec="milliseconds"),
         "timed": len(timed),
         "passed": len(passed),
-        "failed": len(all_trials) - len(passed),
+        "failed": sum(Status(trial["status"]).is_failure for trial in all_trials),
         "best": best,
     }
 

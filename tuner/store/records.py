@@ -49,9 +49,10 @@ class Record(Struct, frozen=True):
     label: str  # the config as it is printed
     outcome: Outcome
     deadline: float | None = None  # the seconds that the config was given, if it timed out
-    # A hash of the conditions under which the outcome holds. Its meaning depends on `launch`:
+    # A hash of the conditions under which the outcome holds. Its meaning varies:
     # - With IN_CALLER, it identifies the inputs on which the config faulted, so that other inputs earn it a second try.
     #   It is empty if the inputs are not to blame, or if the config has had that try.
+    # - For a config that was left out, it is the id of the trial that the config could not have beaten.
     # - Otherwise it identifies the check that judged the outputs, and is empty if they were not checked.
     check: str = ""
     # How long the trial's compiles took, or 0 if that is unknown. The store keeps the longest time that it is given for

@@ -222,8 +222,12 @@ class LoadedSearch:
         for job in order:
             self._reset()
             checks[job] = self._check_launch(job) | _nondeterministic(checks[job])
-            if self._runner is not None and sampling.repeats:
-                checks[job] = self._repeat(self._runner, job, sampling.repeats, checks[job])
+            if self._runner is None or job in self._library_calls:
+                continue
+            if sampling.repeats:
+                checks[job] = self._repeat(self._runner, job, iter(range(sampling.repeats)), checks[job])
+            elif len(jobs) == 1 and sampling.checks > 1 and job not in self._callables:
+                checks[job] = self._repeat(self._runner, job, order, checks[job])  # this takes all its other turns
 
     def _time_jobs(
         self, jobs: list[int], sampling: SamplingPlan, samples: dict[int, list[float]], checks: dict[int, OutputChecks]
@@ -307,12 +311,11 @@ class LoadedSearch:
             self.workspace.note_changes()
         return {}
 
-    def _repeat(self, runner: CheckRunner, job: int, count: int, checks: OutputChecks) -> OutputChecks:
-        """Launch a job so many more times after a checked launch, and return its checks with any variation added.
+    def _repeat(self, runner: CheckRunner, job: int, launches: Iterator[int], checks: OutputChecks) -> OutputChecks:
+        """Launch a job once more for each item, after a checked launch. Return its checks with any variation added.
 
         Most kernels give the same bits every time. Until a launch does not, it is spared the full comparison.
         """
-        launches = iter(range(count))
         with self._checking(job):
             found = runner.repeat_while_exact(job, launches)
         if found is not None:

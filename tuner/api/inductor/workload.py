@@ -43,7 +43,7 @@ def options_for(function: Any, arg_names: Sequence[str]) -> Options | None:
     if settings.skip:
         return None
     options = settings.options or DEFAULT_OPTIONS
-    return replace(options, policy=SearchPolicy(), baseline=None, timer=DEFAULT_OPTIONS.timer)
+    return replace(options, policy=SearchPolicy(), baseline=None, timer=DEFAULT_OPTIONS.timer, skip_spills=False)
 
 
 class Candidate(RecordedLaunch):

@@ -1,0 +1,85 @@
+"""Searches with real compiles leave out the config that would spill, unless they are told to wait for it."""
+
+import json
+
+import pytest
+import torch
+import triton
+from triton.backends.nvidia.compiler import get_ptxas
+
+import tunepool
+from resource_kernels import ELEMENTS, normalize
+from simulated_gpu import H100
+from support import run_script, statuses, tunepool_command
+from tunepool.pool import pool as pools
+
+SCRIPT = """
+import os, simulated_gpu, psutil, torch, triton, triton.language as tl, tunepool
+simulated_gpu.plug_in()
+
+@simulated_gpu.jit
+def kernel(x, BLOCK: tl.constexpr):
+    values = tl.load(x + tl.arange(0, BLOCK))
+    tl.store(x + tl.arange(0, BLOCK), values * 2)
+
+configs = [triton.Config({"BLOCK": 128}, num_warps=warps) for warps in (1, 2, 4)]
+configs.append(triton.Config({"BLOCK": 32768}, num_warps=2, maxnreg=200))
+skips = os.environ["SKIPS"] == "yes"
+tuned = tunepool.autotune(configs, key=[], check=None, skip_spills=skips)(kernel)
+tuned[(1,)](torch.zeros(2))
+print(tuned.best_config.num_warps, "pool" if psutil.Process().children() else "no pool")
+"""
+
+
+@pytest.mark.slow
+def test_it_is_reported_as_left_out_until_a_search_is_exhaustive(tmp_path):
+    ptxas = tmp_path / "ptxas"
+    ptxas.write_text(f"""#!/bin/sh
+    for file; do case $file in *.ptx) grep -q maxnreg $file && test $SKIPS = yes && exec sleep 600;; esac; done
+    exec {get_ptxas(H100.arch).path} "$@"
+    """)
+    ptxas.chmod(0o755)
+    home = tmp_path / "home"
+    variables = {"TUNEPOOL_HOME": str(home), "TUNEPOOL_DEVICES": "cpu"}
+    variables |= dict.fromkeys(["TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"], str(ptxas))
+
+    def stored():
+        (result,) = json.loads(tunepool_command(home, "results", "show", "--json"))
+        return result["failed"], result["trials"][-1]
+
+    output, errors = run_script(tmp_path, SCRIPT, env=variables | {"SKIPS": "yes"})
+    assert output == "1 pool\n"
+    assert "3 of 4 configs timed" in errors
+    assert "and 1 left out that would spill" in errors
+    failed, last = stored()
+    assert (failed, last["status"], last["config_values"]["BLOCK"]) == (0, "left_out", 32768)
+    assert "about 512 registers" in last["detail"]
+    tunepool_command(home, "report", "--output", tmp_path / "report.html")
+    assert "No config failed" in (tmp_path / "report.html").read_text()
+
+    assert run_script(tmp_path, SCRIPT, env=variables | {"SKIPS": "yes"})[0] == "1 no pool\n"
+    assert run_script(tmp_path, SCRIPT, env=variables | {"SKIPS": "no"})[0] == "1 pool\n"
+    assert stored()[1]["status"] == "ok"
+
+
+def launch(config, x, out):
+    normalize[(1,)](x, out, CALL=False, **config)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_an_autotuner_leaves_it_out_and_tune_does_when_asked(gpu_pool, monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(pools, "_entered", [gpu_pool])
+    x = torch.rand(ELEMENTS, dtype=torch.float16, device="cuda")
+    out = torch.zeros_like(x)
+    configs = [triton.Config({}, num_warps=warps, num_stages=stages) for warps in (16, 32) for stages in (2, 3)]
+    configs.append(triton.Config({}, num_warps=1))
+    tuned = tunepool.autotune(configs, key=[])(normalize)
+    tuned[(1,)](x, out, BLOCK=32768, CALL=False)
+    assert tuned.configs_timings[configs[-1]] == [float("inf")] * 3
+    torch.testing.assert_close(out[:32768], (x[:32768] / x[:32768].float().sum()).half())
+
+    space = [{"BLOCK": 32768, "num_warps": warps} for warps in (8, 16, 32, 1)]
+    result = tunepool.tune(launch, space, (x, out), skip_spills=True)
+    assert statuses(result) == ["ok", "ok", "ok", "left_out"]
+    assert result.verified == "majority"
