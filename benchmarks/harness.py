@@ -130,17 +130,23 @@ def save_figures(file: Path | None, figures: dict[str, Any]) -> None:
 class Child:
     """A Child calls one function of a benchmark in a new Python process. Its arguments and result travel as JSON.
 
-    With `pool_first`, the process opens a pool before it imports the function's module, and so before torch. Leaving a
-    `with` block kills the process if it still runs.
+    With `pool_first`, the process opens a pool before it imports the function's module, and so before torch.
+    A `wrapper` is a command that starts the process. Leaving a `with` block kills the process if it still runs.
     """
 
     def __init__(
-        self, function: Callable[..., dict], environment: Variables, *, pool_first: bool = False, **arguments: object
+        self,
+        function: Callable[..., dict],
+        environment: Variables,
+        *,
+        pool_first: bool = False,
+        wrapper: Sequence[str] = (),
+        **arguments: object,
     ) -> None:
         self._name = function.__name__
         module = Path(inspect.getfile(function)).stem
         call = {"module": module, "function": self._name, "arguments": arguments, "pool_first": pool_first}
-        command = [sys.executable, __file__, json.dumps(call)]
+        command = [*wrapper, sys.executable, __file__, json.dumps(call)]
         self._began = time.perf_counter()
         self.process = subprocess.Popen(
             command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True

@@ -5,6 +5,7 @@ With `--tiny`, a stand-in takes the libraries' place.
 """
 
 import functools
+import json
 import subprocess
 import sys
 import tempfile
@@ -33,7 +34,18 @@ TOLERANCE = 2 * torch.finfo(torch.bfloat16).eps  # as a share of the largest ele
 JOB = Path(__file__).with_name("library_job.py")
 PASSED = "passed"
 COMPARISON_HEADINGS = ("Op", "Outcome", "Searches", "Verified", "Configs timed", "Not timed", "Largest difference")
-TIME_HEADINGS = ("Op", "Outcome", "Triton", "tunepool run", "Sooner by")
+TIME_HEADINGS = (
+    "Op",
+    "Outcome",
+    "Untuned pass",
+    "Tuned pass",
+    "Over the untuned",
+    "Left out",
+    "Untuned",
+    "tunepool run",
+    "Triton",
+    "Sooner by",
+)
 
 Row = dict[str, object]  # a table's cells, by their headings
 
@@ -45,6 +57,7 @@ class Run:
     seconds: float
     environment: Variables
     tensors: list[torch.Tensor] | None  # None if the process has failed
+    first_pass: float | None  # its seconds from after the import of torch until it had the tensors
 
 
 def run_op(scratch: Path, op: str, cache: str, with_tunepool: bool) -> Run:
@@ -53,20 +66,22 @@ def run_op(scratch: Path, op: str, cache: str, with_tunepool: bool) -> Run:
     return run_job(scratch, op, python, fresh_environment(scratch, cache))
 
 
-def run_job(scratch: Path, op: str, python: list[str], environment: Variables) -> Run:
+def run_job(scratch: Path, op: str, python: list[str], environment: Variables, *options: str) -> Run:
     """Run the op in a new process, where `python` is the command that runs a script."""
     folder = Path(tempfile.mkdtemp(dir=scratch))
     file = folder / "results.pt"
     environment = dict(environment)
     environment["TUNEPOOL_STRICT"] = "1"  # a fallback fails the job
     environment["FLAGGEMS_CACHE_DIR"] = str(folder)  # FlagGems keeps its own choices there
-    command = [*python, str(JOB), op, str(file)]
+    command = [*python, str(JOB), op, str(file), *options]
     began = time.perf_counter()
     process = subprocess.run(command, env=environment, stderr=subprocess.PIPE, text=True)
     seconds = time.perf_counter() - began
     without_progress = [line for line in process.stderr.splitlines() if "configs tried" not in line]
     sys.stderr.write("".join(f"[{op}] {line}\n" for line in without_progress))
-    return Run(seconds, environment, torch.load(file) if process.returncode == 0 else None)
+    if process.returncode != 0:
+        return Run(seconds, environment, None, None)
+    return Run(seconds, environment, torch.load(file), float(file.with_suffix(".seconds").read_text()))
 
 
 def describe_failure(ours: Run, theirs: Run) -> str | None:
@@ -103,21 +118,35 @@ def compare(scratch: Path, op: str) -> Row:
     }
 
 
-def time_from_empty_caches(scratch: Path, op: str, warm_up: bool) -> Row:
-    if warm_up:  # this run only fills the bytecode and page caches, for both sides
+def time_from_empty_caches(scratch: Path, op: str, warm_up: bool, with_triton: bool) -> Row:
+    """Time the op with tunepool, then with tunepool's winners as Triton's only configs, and then with Triton."""
+    if warm_up:  # this run only fills the bytecode and page caches, for all sides
         run_op(scratch, op, cache="warm-up", with_tunepool=True)
     ours = run_op(scratch, op, cache=f"tunepool-{op}", with_tunepool=True)
-    theirs = run_op(scratch, op, cache=f"triton-{op}", with_tunepool=False)
-    failure = describe_failure(ours, theirs)
+    if ours.tensors is None:
+        return {"Op": op, "Outcome": "FAILED with tunepool"}
+    searches = tunepool_json(ours.environment, "results", "show")
+    winners = json.dumps({search["name"]: search["best"]["config_values"] for search in searches})
+    environment = fresh_environment(scratch, f"untuned-{op}")
+    untuned = run_job(scratch, op, [sys.executable], environment, "--untuned", winners)
+    theirs = run_op(scratch, op, cache=f"triton-{op}", with_tunepool=False) if with_triton else untuned
+    failure = describe_failure(ours, untuned) or describe_failure(ours, theirs)
     if failure:
         return {"Op": op, "Outcome": failure}
-    return {
+    statuses = [trial["status"] for search in searches for trial in search["trials"]]
+    row: Row = {
         "Op": op,
         "Outcome": PASSED,
-        "Triton": f"{theirs.seconds:.1f} s",
+        "Untuned pass": f"{untuned.first_pass:.1f} s",
+        "Tuned pass": f"{ours.first_pass:.1f} s",
+        "Over the untuned": f"{ours.first_pass / untuned.first_pass:.2f}",
+        "Left out": f"{statuses.count('left_out')} of {len(statuses)}",
+        "Untuned": f"{untuned.seconds:.1f} s",
         "tunepool run": f"{ours.seconds:.1f} s",
-        "Sooner by": f"{theirs.seconds / ours.seconds:.1f}x",
     }
+    if with_triton:
+        row |= {"Triton": f"{theirs.seconds:.1f} s", "Sooner by": f"{theirs.seconds / ours.seconds:.1f}x"}
+    return row
 
 
 def library_of(op: str) -> str:
@@ -129,6 +158,10 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"libraries, or ops among {', '.join(LIBRARY_OPS)}")
     parser.add_argument("--jobs", type=int, default=4, help="how many ops are compared at once")
     parser.add_argument("--time", action="store_true", help="time each side from empty caches, in place of comparing")
+    parser.add_argument(
+        "--no-stock", action="store_true", help="time no run of Triton's autotuner, which takes minutes"
+    )
+    parser.add_argument("--warm", action="store_true", help="PYTHONPYCACHEPREFIX is filled already")
     options = parser.parse_args()
     unknown = set(options.names) - {*LIBRARY_OPS, *map(library_of, LIBRARY_OPS)}
     if unknown:
@@ -144,7 +177,8 @@ def main() -> None:
     with scratch_folder() as scratch:
         if options.time:
             headings = TIME_HEADINGS
-            rows = [time_from_empty_caches(scratch, op, warm_up=not options.tiny) for op in ops]
+            warm_up = not (options.tiny or options.warm)
+            rows = [time_from_empty_caches(scratch, op, warm_up, not options.no_stock) for op in ops]
         else:
             headings = COMPARISON_HEADINGS
             with ThreadPoolExecutor(options.jobs) as threads:

@@ -1,6 +1,7 @@
 """A program that uses kernel libraries and knows nothing of tunepool: `library_job.py OP FILE` saves an op's results.
 
-Every op runs in bf16, forward and, where the library has it, backward.
+Every op runs in bf16, forward and, where the library has it, backward. The seconds of that first pass, with the
+library's import, go into a file beside FILE that has the suffix `.seconds`.
 """
 
 import argparse
@@ -8,8 +9,10 @@ import importlib.util
 import json
 import runpy
 import sys
+import time
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -173,6 +176,24 @@ def count_timings() -> Counter:
     return timed
 
 
+def keep_one_config(configs: dict[str, dict]) -> None:
+    """Give each autotuner that is made from now on only the config with these values, by its kernel's name."""
+    from triton.runtime import Autotuner
+
+    tritons_init = Autotuner.__init__
+
+    def init(tuner, *args, **kwargs):
+        tritons_init(tuner, *args, **kwargs)
+        wanted = configs.get(tuner.base_fn.__name__)
+        tuner.configs = [config for config in tuner.configs if config.all_kwargs() == wanted][:1] or tuner.configs
+
+    def bench(tuner, *args, **kwargs):
+        sys.exit(f"{tuner.base_fn.__name__} would be tuned")
+
+    Autotuner.__init__ = init
+    Autotuner._bench = bench
+
+
 def fill_the_gpu(free_mib: int) -> torch.Tensor:
     """Return a tensor that leaves so much of the GPU free, once torch holds what the op needs, as a server's does."""
     normal(64, 64) @ normal(64, 64)
@@ -192,7 +213,11 @@ def main() -> None:
     parser.add_argument("--leave-free", type=int, metavar="MIB", help="fill the rest of the GPU's memory first")
     parser.add_argument("--alone", action="store_true", help="hide tunepool, and print what Triton times as JSON")
     parser.add_argument("--fla-autotuner", action="store_true", help="have all of fla's kernels read FLA_CONFIG_DIR")
+    parser.add_argument("--untuned", type=json.loads, metavar="JSON", help="the one config of each kernel, by name")
     options = parser.parse_args()
+    began = time.perf_counter()
+    if options.untuned:
+        keep_one_config(options.untuned)
     op = LIBRARY_OPS.get(options.op, stand_in)
     if options.alone:
         sys.modules["tunepool"] = None
@@ -202,7 +227,9 @@ def main() -> None:
         runpy.run_path(f"{fla_folder}/ops/utils/cache.py")["configure_fla_cache_autotune"]()
     filler = fill_the_gpu(options.leave_free) if options.leave_free else None
     torch.manual_seed(0)
-    torch.save([tensor.detach().cpu() for tensor in op()], options.file)
+    results = [tensor.detach().cpu() for tensor in op()]
+    Path(options.file).with_suffix(".seconds").write_text(str(time.perf_counter() - began))
+    torch.save(results, options.file)
     del filler
     if options.alone:
         print(json.dumps(timed))

@@ -20,8 +20,8 @@ CUT_SHORT = "..."  # this ends a job's label that does not show all of its confi
 SHORT_ID_LENGTH = 8  # of the ids that are printed for people
 UNKNOWN_VERSION = "of an unknown version"  # a package that states none; it is taken to match any
 ALLOCATORS_ALIGNMENT = 512  # torch aligns GPU allocations to this many bytes, and a config may rely on that
-# A thread has 255 registers. A kernel whose estimated pressure is half as much again is all but sure to spill heavily.
-HEAVY_PRESSURE = 384
+MOST_REGISTERS = 255  # of one thread
+HEAVY_PRESSURE = 2 * MOST_REGISTERS  # a kernel's pressure is only an estimate, but with this much it spills heavily
 
 # A set of an output's cells, as ascending pairs of flat indices: the first of each run, and the one after its last.
 Runs = tuple[int, ...]

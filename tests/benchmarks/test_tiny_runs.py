@@ -92,10 +92,22 @@ def test_prune_keeps_the_shapes_that_it_is_given_within_the_limit():
     assert min(numbers(table[1:], "Shape left out, slower by")) >= 0
 
 
-def test_libraries_times_both_sides(device):
+def test_left_out_has_a_row_for_each_length_of_list():
+    table = run_tiny("left_out")["Configs in a list"]
+    assert numbers(table, "Configs in a list") == [4, 8, 16]
+    assert all(0 < number(row["Longest that is waited for"]) <= number(row["Longest compile"]) for row in table)
+
+
+def test_small_script_times_each_way(device):
+    table = run_tiny("small_script")["Way"]
+    assert column(table, "Way") == ["triton.autotune", "tunepool.autotune", "tunepool run"]
+    assert all(number(row["First launch"]) < number(row["Whole script"]) for row in table)
+
+
+def test_libraries_times_all_sides(device):
     (row,) = run_tiny("libraries", "--time")["Op"]
-    assert number(row["Triton"]) > 0
-    assert number(row["tunepool run"]) > 0
+    assert min(number(row[side]) for side in ("Triton", "tunepool run", "Untuned", "Over the untuned")) > 0
+    assert row["Left out"] == "0 of 2"
 
 
 def test_lookup_has_a_row_for_each_size_of_key():

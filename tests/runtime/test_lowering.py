@@ -91,8 +91,8 @@ def test_a_heavy_kernel_is_postponed_before_its_costly_stages(monkeypatch):
     stop_at("make_llir", monkeypatch)
     with pytest.raises(Postponed):
         plan = LoweringPlan(pressures.append, may_postpone=True)
-        compile_binary(scale_rows, specialize(scale_rows, X, 8, BLOCK=16384), plan)
-    assert pressures == [384]
+        compile_binary(scale_rows, specialize(scale_rows, X, 8, BLOCK=32768), plan)
+    assert pressures == [768]
 
 
 def test_a_twin_is_not_lowered_and_has_tritons_own_files(monkeypatch, tmp_path):

@@ -11,7 +11,6 @@ import tunepool
 from resource_kernels import ELEMENTS, normalize
 from simulated_gpu import H100
 from support import run_script, statuses, tunepool_command
-from tunepool.pool import pool as pools
 
 SCRIPT = """
 import os, simulated_gpu, psutil, torch, triton, triton.language as tl, tunepool
@@ -31,23 +30,30 @@ print(tuned.best_config.num_warps, "pool" if psutil.Process().children() else "n
 """
 
 
-@pytest.mark.slow
-def test_it_is_reported_as_left_out_until_a_search_is_exhaustive(tmp_path):
+@pytest.fixture
+def slow_ptxas(tmp_path, monkeypatch):
+    """Have `ptxas` hang on a kernel with `maxnreg`, for as long as SKIPS is "yes"."""
     ptxas = tmp_path / "ptxas"
     ptxas.write_text(f"""#!/bin/sh
     for file; do case $file in *.ptx) grep -q maxnreg $file && test $SKIPS = yes && exec sleep 600;; esac; done
     exec {get_ptxas(H100.arch).path} "$@"
     """)
     ptxas.chmod(0o755)
+    monkeypatch.setenv("SKIPS", "yes")
+    for name in ("TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"):
+        monkeypatch.setenv(name, str(ptxas))
+
+
+@pytest.mark.slow
+def test_it_is_reported_as_left_out_until_a_search_is_exhaustive(tmp_path, slow_ptxas):
     home = tmp_path / "home"
     variables = {"TUNEPOOL_HOME": str(home), "TUNEPOOL_DEVICES": "cpu"}
-    variables |= dict.fromkeys(["TRITON_PTXAS_PATH", "TRITON_PTXAS_BLACKWELL_PATH"], str(ptxas))
 
     def stored():
         (result,) = json.loads(tunepool_command(home, "results", "show", "--json"))
         return result["failed"], result["trials"][-1]
 
-    output, errors = run_script(tmp_path, SCRIPT, env=variables | {"SKIPS": "yes"})
+    output, errors = run_script(tmp_path, SCRIPT, env=variables)
     assert output == "1 pool\n"
     assert "3 of 4 configs timed" in errors
     assert "and 1 left out that would spill" in errors
@@ -57,7 +63,7 @@ def test_it_is_reported_as_left_out_until_a_search_is_exhaustive(tmp_path):
     tunepool_command(home, "report", "--output", tmp_path / "report.html")
     assert "No config failed" in (tmp_path / "report.html").read_text()
 
-    assert run_script(tmp_path, SCRIPT, env=variables | {"SKIPS": "yes"})[0] == "1 no pool\n"
+    assert run_script(tmp_path, SCRIPT, env=variables)[0] == "1 no pool\n"
     assert run_script(tmp_path, SCRIPT, env=variables | {"SKIPS": "no"})[0] == "1 pool\n"
     assert stored()[1]["status"] == "ok"
 
@@ -67,19 +73,18 @@ def launch(config, x, out):
 
 
 @pytest.mark.gpu
-def test_on_a_gpu_an_autotuner_leaves_it_out_and_tune_does_when_asked(gpu_pool, monkeypatch, tmp_path):
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(pools, "_entered", [gpu_pool])
+def test_on_a_gpu_an_autotuner_leaves_it_out_and_tune_does_when_asked(gpu_pool, slow_ptxas):
     x = torch.rand(ELEMENTS, dtype=torch.float16, device="cuda")
     out = torch.zeros_like(x)
     configs = [triton.Config({}, num_warps=warps, num_stages=stages) for warps in (16, 32) for stages in (2, 3)]
-    configs.append(triton.Config({}, num_warps=1))
-    tuned = tunepool.autotune(configs, key=[])(normalize)
+    configs.append(triton.Config({}, num_warps=4, maxnreg=200))
+    tuned = tunepool.autotune(configs, key=[], pool=gpu_pool)(normalize)
     tuned[(1,)](x, out, BLOCK=32768, CALL=False)
     assert tuned.configs_timings[configs[-1]] == [float("inf")] * 3
     torch.testing.assert_close(out[:32768], (x[:32768] / x[:32768].float().sum()).half())
 
-    space = [{"BLOCK": 32768, "num_warps": warps} for warps in (8, 16, 32, 1)]
-    result = tunepool.tune(launch, space, (x, out), skip_spills=True)
+    space = [{"BLOCK": 32768, "num_warps": warps} for warps in (8, 16, 32)]
+    space.append({"BLOCK": 32768, "num_warps": 4, "maxnreg": 200})
+    result = tunepool.tune(launch, space, (x, out), skip_spills=True, pool=gpu_pool)
     assert statuses(result) == ["ok", "ok", "ok", "left_out"]
     assert result.verified == "majority"

@@ -71,7 +71,7 @@ class PoolWithSlowCompiles(SimulatedPool):
         if config is None:
             return super().build(name, process, order)
         self.builds.append(order.compile.id)
-        built = m.Built(Blob(b"binary"), Resources(spills=config.spills))
+        built = m.Built(Blob(b"binary"), Resources(registers=255, spills=config.spills))
         if order.wants_pressure:
             self.send(name, m.Lowered(config.pressure))
         if order.wants_pressure and order.may_postpone and config.pressure >= HEAVY_PRESSURE:
@@ -83,19 +83,20 @@ class PoolWithSlowCompiles(SimulatedPool):
 
 
 @pytest.mark.parametrize(
-    ("pressure", "winners", "winner_spills", "expected"),
+    ("pressure", "winners", "resources", "expected"),
     [
-        (384, 192, False, True),
-        (383, 32, False, False),  # winners with an estimate of 256 are common
-        (512, 257, False, False),  # the estimate may be as far off for both
-        (192, 96, True, True),
-        (191, 16, True, False),  # such a winner spills for other reasons than its floats
-        (None, 16, False, False),
-        (512, None, False, False),
+        (510, 255, None, True),
+        (509, 32, Resources(255, 0), False),  # winners with an estimate of 256 are common
+        (512, 257, None, False),  # the estimate may be as far off for both
+        (192, 96, Resources(255, 18), True),
+        (192, 96, Resources(96, 2), False),
+        (191, 16, Resources(255, 18), False),  # such a winner spills for other reasons than its floats
+        (None, 16, None, False),
+        (512, None, None, False),
     ],
 )
-def test_the_rule(pressure, winners, winner_spills, expected):
-    assert spills.cannot_beat(pressure, winners, winner_spills) is expected
+def test_the_rule(pressure, winners, resources, expected):
+    assert spills.cannot_beat(pressure, winners, resources) is expected
     assert spills.may_spill_heavily(pressure) or not expected
 
 

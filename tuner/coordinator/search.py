@@ -779,9 +779,8 @@ class ActiveSearch:
     def _cannot_beat(self, trial: ActiveTrial, winner: ActiveTrial) -> bool:
         if not self.request.skips_spills:
             return False
-        resources = self._artifacts.resources(winner)
-        winner_spills = resources is not None and bool(resources.spills)
-        return spills.cannot_beat(self._artifacts.pressure(trial), self._artifacts.pressure(winner), winner_spills)
+        artifacts = self._artifacts
+        return spills.cannot_beat(artifacts.pressure(trial), artifacts.pressure(winner), artifacts.resources(winner))
 
     def _stands_without_the_absent(self, winner: int, results: OutputGroups) -> bool:
         """Return whether the jobs that have not run could not have shown the winner to be wrong."""
