@@ -413,7 +413,7 @@ class Phase(str, enum.Enum):
     """A phase says what a worker is doing within an order, and so which deadline applies."""
 
     SETUP = "setup"  # imports and loading, which say nothing about the config
-    WAITING = "waiting"  # the worker waits for a lock that another pool holds
+    WAITING = "waiting"  # the worker waits for a lock that another pool or worker holds
     RUNNING = "running"  # the config is being compiled or launched
 
 

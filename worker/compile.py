@@ -28,7 +28,7 @@ def _build_with_triton(
     def report(pressure: int) -> None:
         loop.send(Lowered(pressure))
 
-    plan = lowering.LoweringPlan(report if order.wants_pressure else None, order.may_postpone)
+    plan = lowering.LoweringPlan(report if order.wants_pressure else None, order.may_postpone, loop.waiting)
     try:
         artifact = triton_compile.compile_binary(kernel, specialization, plan)
     except lowering.Postponed:

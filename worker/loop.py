@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import NoReturn
 
@@ -173,11 +173,18 @@ class WorkerLoop:
         if self._phase is not Phase.RUNNING or time.monotonic() - self._reported_at > _PROGRESS_SECONDS:
             self.report(Phase.RUNNING)
 
-    @contextmanager
-    def setting_up(self) -> Iterator[None]:
+    def setting_up(self) -> AbstractContextManager[None]:
         """Keep the block out of the config's deadline."""
+        return self._in_phase(Phase.SETUP)
+
+    def waiting(self) -> AbstractContextManager[None]:
+        """Have no deadline within the block, which waits for a worker that has its own."""
+        return self._in_phase(Phase.WAITING)
+
+    @contextmanager
+    def _in_phase(self, phase: Phase) -> Iterator[None]:
         before = self._phase
-        self.report(Phase.SETUP)
+        self.report(phase)
         try:
             yield
         finally:

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import json
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ class LoweringPlan:
 
     on_pressure: Callable[[int], None] | None = None  # it is told the kernel's register pressure, if that is known
     may_postpone: bool = False  # the compile raises Postponed if that pressure is heavy, or a twin is being lowered
+    waiting: Callable[[], AbstractContextManager[None]] = nullcontext  # it marks the wait for a twin
 
 
 class Lowering:
@@ -99,8 +100,11 @@ class Lowering:
         lock = lock_among_workers(code)
         if lock is None:
             return None
-        if not lock.acquire(wait=not self._plan.may_postpone):
-            raise Postponed
+        if not lock.acquire(wait=False):
+            if self._plan.may_postpone:
+                raise Postponed
+            with self._plan.waiting():
+                lock.acquire(wait=True)
         self._until_the_end.callback(lock.release)
         note = f"{code}.twins"
         files = self._files_named_in(note)

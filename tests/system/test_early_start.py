@@ -12,7 +12,7 @@ from tunepool.store.clearing import forget_problems
 from tunepool.store.store import Store
 
 PROGRAM = """
-import os, torch, triton, triton.language as tl, tunepool
+import os, psutil, torch, triton, triton.language as tl, tunepool
 from tunepool.pool import job, local
 
 @AUTOTUNE([triton.Config({"BLOCK": size}) for size in (1, 2, 4)], key=[])
@@ -20,12 +20,9 @@ from tunepool.pool import job, local
 def fill(x, BLOCK: tl.constexpr):
     tl.store(x + tl.arange(0, BLOCK) * 0, 7.0)
 
-def address():
-    pools = [*local._started_early.values(), *(member._pool for member in job._joined_early)]
-    return pools[0].address if pools else None
-
-early_address = address()
-assert early_address, "no pool has started"
+(membership,) = job._joined_early
+early_address = membership._pool.address
+assert not psutil.Process().children(), "a program that waits for all its children would hang"
 assert not local.cuda_driver.visible_gpus.cache_info().misses, "the driver was asked for its GPUs"
 assert not torch.cuda.is_initialized()
 BEFORE_THE_SEARCH
@@ -65,9 +62,15 @@ def test_the_first_search_uses_the_pool_that_started_without_cuda(run, way):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)
-@pytest.mark.parametrize("way", ["decorator", "run"])
-def test_a_pool_that_has_inherited_other_settings_is_replaced(run, way):
-    assert run(way, 'os.environ["PYTHONHASHSEED"] = "1"') == "7.0 new pool\n"
+@pytest.mark.parametrize(
+    ("way", "change"),
+    [
+        ("run", 'os.environ["PYTHONHASHSEED"] = "1"'),
+        ("decorator", "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])"),
+    ],
+)
+def test_a_pool_that_has_inherited_other_settings_is_replaced(run, way, change):
+    assert run(way, change) == "7.0 new pool\n"
 
 
 def test_only_the_first_process_to_import_torch_starts_it_and_tmpdir_stays_open(tmp_path, monkeypatch):
@@ -102,7 +105,9 @@ def test_it_is_worthwhile_once_for_each_command_until_results_are_cleared(large_
     store = Store(tmp_path, pytest.fail)
     with store.opened("write", create=True):
         pass
+    (tmp_path / "seen" / "the user's").touch()
     forget_problems(store, [])
+    assert [file.name for file in (tmp_path / "seen").iterdir()] == ["the user's"]
     assert early.is_worthwhile(None, "a", "b")
 
 

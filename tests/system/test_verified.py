@@ -443,3 +443,22 @@ def test_a_config_that_failed_on_one_shape_of_a_key_cannot_win_on_another(device
 
     # 72 is no multiple of 16, so its binaries are not those of 128.
     assert [winner(72, "a"), winner(128, "a"), winner(128, "b")] == [8, 8, 64]
+
+
+def test_a_lock_that_some_launches_leave_set_is_seen_although_the_next_one_clears_it(pool, device):
+    launches = collections.Counter()
+
+    def leave_the_lock(arguments):
+        launches[arguments["BLOCK"]] += 1
+        count = launches[arguments["BLOCK"]]
+        arguments["lock"].fill_(arguments["BLOCK"] == 16 and count > 50 and count % 10 == 3)
+
+    @triton.jit
+    def double(x, lock, out, BLOCK: tl.constexpr):
+        for _ in range(BLOCK * BLOCK // 256):  # the first config is by far the fastest
+            tl.store(out + tl.arange(0, 16), tl.load(x + tl.arange(0, 16), volatile=True) * 2)
+
+    configs = [triton.Config({"BLOCK": block}, pre_hook=leave_the_lock) for block in (16, 64, 80, 96)]
+    kernel = tunepool.autotune(configs, key=[], pool=pool, force=True)(double)
+    kernel[(1,)](torch.rand(16, device=device), torch.zeros(1, device=device), torch.zeros(16, device=device))
+    assert [kernel.configs_timings[config][0] == float("inf") for config in configs] == [True, False, False, False]

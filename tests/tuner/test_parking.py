@@ -8,7 +8,7 @@ from simulation import EXPECTED_STATUS, SimulatedPool, compile_of, job_of, store
 from tunepool.coordinator import spills
 from tunepool.coordinator.race import SCREENING
 from tunepool.protocol import messages as m
-from tunepool.protocol.types import HEAVY_PRESSURE, Blob, Resources
+from tunepool.protocol.types import HEAVY_PRESSURE, Blob, Checking, Resources
 
 LIGHT = 64
 HEAVY = 512
@@ -34,6 +34,8 @@ class Config:
 
 QUICK = [Config(100), Config(110), Config(200), Config(300)]
 SPILLER = Config(900, HEAVY, is_slow=True)
+OTHER_SPILLERS = [replace(SPILLER, time_us=time_us) for time_us in (901, 902, 903)]
+STRAYING = [replace(config, behaviour="overruns x") for config in QUICK[1:]]
 
 
 class PoolWithSlowCompiles(SimulatedPool):
@@ -52,6 +54,10 @@ class PoolWithSlowCompiles(SimulatedPool):
 
         def release_if_idle():
             after_message()
+            # A server reads all the messages that have come before it acts on any.
+            for link in [link for link, queue in self.links.items() if queue and link[0] == "from"]:
+                if self.rng.random() < 0.3:
+                    self.deliver(link)
             self.perform(self.scheduler.step(self.now, self.now))
             self.held = {worker: answer for worker, answer in self.held.items() if worker in self.processes}
             if self.held and not any(self.links.values()):
@@ -144,15 +150,13 @@ def test_the_rule_is_applied_to_the_winner_and_not_to_a_leader_that_is_rejected(
 @pytest.mark.parametrize("seed", range(10))
 def test_the_configs_that_spill_are_waited_for_if_they_could_outvote_the_winner(seed):
     wrong = [replace(config, behaviour="wrong") for config in QUICK]
-    right = [replace(SPILLER, time_us=900 + number) for number in range(4)]
-    pool = PoolWithSlowCompiles(seed, [*wrong, Config(800), *right])
+    pool = PoolWithSlowCompiles(seed, [*wrong, Config(800), SPILLER, *OTHER_SPILLERS])
     assert pool.tune() == Config(800)
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_a_config_that_spills_wins_if_all_others_are_out_of_bounds(seed):
-    straying = [replace(config, behaviour="overruns x") for config in QUICK]
-    assert PoolWithSlowCompiles(seed, [*straying, SPILLER]).tune() == SPILLER
+    assert PoolWithSlowCompiles(seed, [*STRAYING, SPILLER]).tune() == SPILLER
 
 
 def test_a_heavy_compile_gives_its_core_to_the_others():
@@ -176,6 +180,45 @@ def test_the_race_waits_where_the_device_has_other_work(options):
     pool.tune(**options)
     (runs_before,) = pool.runs_before_release
     assert {order.sampling for order in pool.runs[:runs_before]} == {SCREENING}
+
+
+@pytest.mark.parametrize("runs_before", range(5, 9))
+def test_a_compile_may_end_together_with_any_round(runs_before):
+    pool = PoolWithSlowCompiles(0, [SPILLER, *QUICK])
+    handle = pool.scheduler.handle
+
+    def end_the_compile_too(peer, message, now):
+        handle(peer, message, now)
+        if isinstance(message, m.Timed) and len(pool.runs) >= runs_before and pool.held:
+            handle(*pool.held.popitem(), now)
+
+    pool.scheduler.handle = end_the_compile_too
+    assert pool.tune() == QUICK[0]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "winner"),
+    [
+        ([Config(100), *STRAYING], STRAYING, SPILLER),
+        ([Config(90, behaviour="flaky"), *QUICK[1:], *OTHER_SPILLERS], None, QUICK[1]),
+    ],
+    ids=["the only other sound config is gone", "a config was flaky"],
+)
+def test_what_was_left_out_changes_no_later_verdict(first, second, winner, tmp_path):
+    pool = PoolWithSlowCompiles(0, [SPILLER, *first])
+    pool.tune()
+    assert "left_out" in pool.statuses("client")
+    again = PoolWithSlowCompiles(1, [SPILLER, *(second or first)])
+    assert again.tune(stored_after(pool.changes, tmp_path)) == winner
+    assert again.ending("client").cache_hit == (second is None)
+
+
+def test_a_config_with_a_stored_time_is_not_left_out_under_another_check(tmp_path):
+    configs = [replace(SPILLER, time_us=50), *QUICK]
+    pool = PoolWithSlowCompiles(0, configs)
+    pool.tune(skips_spills=False)
+    stored = stored_after(pool.changes, tmp_path)
+    assert PoolWithSlowCompiles(1, configs).tune(stored, checking=Checking("another", False)) == configs[0]
 
 
 class TestTheNextSearch:

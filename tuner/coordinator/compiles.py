@@ -125,7 +125,7 @@ class CompileDispatcher:
             if search not in work.wanted_by:
                 continue
             if work.pressure is not None:
-                search.on_lowered(work.order.compile.id, work.pressure)
+                search.on_lowered(work.order.compile.id, work.pressure, is_compiled=work.result is not None)
             if work.result is not None:
                 search.on_compiled(work.order.compile.id, work.result, work.seconds)
 

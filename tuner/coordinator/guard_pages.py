@@ -54,11 +54,6 @@ class GuardPageCheck:
         self._crash_of_all: _Fault | None = None  # no job survives a move, so the guard pages can tell nothing
         self._workers_lost: Counter[int] = Counter()
 
-    @property
-    def blames_the_kernel(self) -> bool:
-        """Return whether a fault has been let through, since no job that was tried is free of it."""
-        return bool(self._skipped_edges) or self._crash_of_all is not None
-
     def in_the_race(self, eligible: Collection[int]) -> set[int]:
         """Return the jobs that may still win. Those that have faulted come back if all that have passed drop out."""
         return set(eligible) - (self._set_aside & self.rejected(eligible).keys())

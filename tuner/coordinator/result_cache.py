@@ -73,6 +73,11 @@ class ResultCache:
             holds = outcome.status.is_config_fault and self._failure_holds(record)
         return outcome if holds else None
 
+    def has_timed(self, job: Job) -> bool:
+        """Return whether the store has a timing of the job, whether or not that holds for this search."""
+        record = self._stored.record_for(job.id, job.launch)
+        return record is not None and record.outcome.status is Status.OK
+
     def was_left_out_for(self, job: Job, winner: Job) -> bool:
         """Return whether an earlier search has left the job out because it could not beat this same winner."""
         record = self._stored.record_for(job.id, job.launch)

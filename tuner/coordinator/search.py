@@ -335,10 +335,10 @@ class ActiveSearch:
                 trial.reported_straggling = True
                 self._send(Straggling(self.request.search, index))
 
-    def on_lowered(self, compile_id: str, pressure: int) -> None:
-        """Take the register pressure of a kernel, whose compile may be far from its end."""
+    def on_lowered(self, compile_id: str, pressure: int, is_compiled: bool) -> None:
+        """Take the register pressure of a kernel. If it `is_compiled` already, `on_compiled` is called next."""
         self._artifacts.pressures[compile_id] = pressure
-        if spills.may_spill_heavily(pressure):
+        if spills.may_spill_heavily(pressure) and not is_compiled:
             self._advance()
 
     def on_compiled(self, compile_id: str, result: Built | Outcome, seconds: float) -> None:
@@ -404,7 +404,9 @@ class ActiveSearch:
     def on_worker_failure(self, batch: Batch, failure: WorkerFailure) -> None:
         """Act on the end of the worker that held a batch. A job is blamed only if it ran alone."""
         if self.phase is SearchPhase.RACING:
-            self._stop_parking()  # what follows a fault in the race depends on which other jobs there are
+            # What follows a fault in the race depends on which other jobs there are.
+            self._stop_parking()
+            self._retry_left_out(winner=None, results={})
         if isinstance(batch, _Probe):
             self._on_probe_lost(failure)
             successors = []
@@ -777,7 +779,7 @@ class ActiveSearch:
         self._parked.clear()
 
     def _cannot_beat(self, trial: ActiveTrial, winner: ActiveTrial) -> bool:
-        if not self.request.skips_spills:
+        if not self.request.skips_spills or self._cache.has_timed(trial.job):
             return False
         artifacts = self._artifacts
         return spills.cannot_beat(artifacts.pressure(trial), artifacts.pressure(winner), artifacts.resources(winner))
@@ -785,7 +787,7 @@ class ActiveSearch:
     def _stands_without_the_absent(self, winner: int, results: OutputGroups) -> bool:
         """Return whether the jobs that have not run could not have shown the winner to be wrong."""
         absent = len(self._parked) + len(self._left_out_earlier)
-        return not self._guard_pages.blames_the_kernel and self._vote.stands_without(results, winner, absent)
+        return self._vote.stands_without(results, winner, absent)
 
     def _may_leave_out_the_parked(self, winner: int, results: OutputGroups) -> bool:
         are_beaten = all(self._cannot_beat(trial, self._trials[winner]) for trial in self._trials_in(self._parked))
@@ -799,6 +801,7 @@ class ActiveSearch:
             self._cache.save_left_out(trial.job, trial.outcome, best.job)
             self._report(index, trial.outcome)
         self._parked.clear()
+        self._blocked.clear()  # a compile's result may still come before the search is closed
 
     def _retry_left_out(self, winner: int | None, results: OutputGroups) -> bool:
         """Submit the jobs that an earlier search has left out, unless its reason holds. Return whether any was."""

@@ -16,7 +16,6 @@ from tunepool.protocol.status import (
     Totals,
     WorkerStatus,
 )
-from tunepool.protocol.types import Status
 
 
 def pool_status(
@@ -99,7 +98,7 @@ def _search(scheduler: Scheduler, pending: PendingSearch, ahead: dict[str, int],
         state="waiting" if request.search in ahead else _search_state(scheduler, search),
         configs=pending.configs,
         done=len(statuses),
-        failed=sum(status is not Status.OK for status in statuses),
+        failed=sum(status.is_failure for status in statuses),
         seconds=now - pending.opened_at,
         device_seconds=0.0 if search is None else scheduler.device_seconds(search, now),
         ahead=ahead.get(request.search, 0),

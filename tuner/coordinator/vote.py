@@ -343,8 +343,12 @@ class MajorityVote:
             return True
         if self.unverified_reason(results, winner):
             return False
-        tallies = self._majority_tallies(results)
-        return all(counted.votes[0] >= sum(counted.votes[1:]) + absent for counted in tallies)
+        # A later search must come to the same answer, and it finds the outvoted jobs stored as failures.
+        outvoted = self.outvoted(results).keys()
+        return all(
+            len(set(counted.groups[0]) - outvoted) >= sum(counted.votes[1:]) + absent
+            for counted in self._majority_tallies(results)
+        )
 
     def unverified_reason(self, results: OutputGroups, winner: int) -> str:
         """Return why the winner is not verified, or an empty string if it is."""

@@ -10,19 +10,22 @@ import errno
 import json
 import multiprocessing.util
 import os
+import re
+import resource
 import select
 import socket
 import subprocess
+import sys
 import tempfile
 import threading
 import time
 import weakref
 from collections.abc import Callable
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 import psutil
 
-from tunepool.pool.inherited import inherited_by_a_pool
 from tunepool.pool.job_supervisor import REQUEST, PoolReport, peer_is_this_user
 from tunepool.pool.local import SILENT_SECONDS, PrivatePoolProvider
 from tunepool.protocol.endpoints import Endpoint
@@ -46,6 +49,10 @@ from tunepool.runtime.host.processes import (
 _JOIN_ATTEMPTS = 10  # a supervisor may be just ending, or be killed with the process that is starting it
 _RETRY_SECONDS = 0.01
 _REPORT_BYTES = 1 << 16
+# Workers import these packages before they take over a client's import path.
+_PRELOADED_PACKAGES = ("tunepool", "torch", "triton", "numpy", "cloudpickle")
+# Workers inherit these limits, under which a config can fail that would otherwise run.
+_LIMITS = (resource.RLIMIT_AS, resource.RLIMIT_CPU, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE, resource.RLIMIT_STACK)
 
 _sockets: "weakref.WeakSet[JobSocket]" = weakref.WeakSet()
 _joined_early: list["Membership"] = []
@@ -70,8 +77,7 @@ class JobPoolProvider(PrivatePoolProvider):
                 self._membership = _join(self._job, self._devices, self._home)
             pool = self._membership.ask_for_pool()
             if pool is not None:
-                while _joined_early:  # that pool ends now, unless it is this one
-                    _joined_early.pop().leave()
+                leave_the_early_pool()  # it ends now, unless it is this one
                 return pool
         raise ConnectionError(f"the pool's supervisor has ended {_JOIN_ATTEMPTS} times without an answer")
 
@@ -81,6 +87,12 @@ def join_early(job: str, devices: tuple[Device, ...], home: Path) -> None:
     membership = _join(job, devices, home)
     membership.ask_for_pool()
     _joined_early.append(membership)
+
+
+def leave_the_early_pool() -> None:
+    """Stop keeping the pool of `join_early` running."""
+    while _joined_early:
+        _joined_early.pop().leave()
 
 
 def _join(job: str, devices: tuple[Device, ...], home: Path) -> "Membership":
@@ -262,6 +274,8 @@ class JobSocket(socket.socket):
 
 def _cores_of(job: str) -> tuple[int, ...]:
     """Return the cores of the job's first process on this host. A launcher may pin each rank to a few of them."""
+    if job != env.job():  # the job is this process alone
+        return tuple(os.sched_getaffinity(0))
     process = psutil.Process()
     ancestors = [*reversed(process.parents()), process]
     for ancestor in ancestors:
@@ -272,8 +286,19 @@ def _cores_of(job: str) -> tuple[int, ...]:
 
 
 def _socket_name(job: str, home: Path) -> str:
-    """Return the name of the supervisor's socket. Processes get other names if one's pool would not suit another."""
-    return f"\0tunepool-job-{digest(job, inherited_by_a_pool(home))}"
+    """Return the name of the supervisor's socket. Processes get different names if one's pool would not do for another.
+
+    A pool inherits its user, its Python, its view of files and processes, its cgroup, its limits and its umask.
+    """
+    specs = [PathFinder.find_spec(name) for name in _PRELOADED_PACKAGES]
+    packages = [spec and spec.origin for spec in specs]
+    namespaces = [os.readlink(path) for kind in ("mnt", "pid") for path in Path("/proc/self/ns").glob(kind)]
+    cgroups = [path.read_bytes() for path in Path("/proc/self").glob("cgroup")]
+    limits = [resource.getrlimit(kind) for kind in _LIMITS]
+    umask = re.findall(rb"^Umask:.*", Path("/proc/self/status").read_bytes(), re.MULTILINE)  # `os.umask` would set it
+    python = sys.executable, packages, env.interpreting(), sorted(env.read_at_start().items())
+    identity = job, os.geteuid(), str(home), python, namespaces, cgroups, limits, umask
+    return f"\0tunepool-job-{digest(ascii(identity))}"
 
 
 def _connect(name: str, start_supervisor: Callable[[socket.socket], None]) -> JobSocket:

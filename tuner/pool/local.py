@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tunepool.pool.base import Coordinator, PoolHandle, PoolProvider
-from tunepool.pool.inherited import inherited_by_a_pool
 from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.errors import BadState, BadValue
 from tunepool.protocol.startup import CoordinatorStartup, NodeStartup, Startup
@@ -40,8 +39,6 @@ if TYPE_CHECKING:
 _STOP_SECONDS = 30
 SILENT_SECONDS = 60  # longer than a coordinator waits for a locked store
 _LAST_OUTPUT_CHARACTERS = 2000
-
-_started_early: dict[str, "PrivatePoolProcesses"] = {}  # at most one, by what it has inherited
 
 
 def gpus() -> tuple[Device, ...]:
@@ -261,23 +258,6 @@ class PrivatePoolProcesses(ProcessGroup):
         self._clean_up()
 
 
-def start_early(devices: tuple[Device, ...], home: Path) -> None:
-    """Start a private pool, for the first provider that needs one to take over."""
-    _started_early[inherited_by_a_pool(home)] = PrivatePoolProcesses(devices, home)
-
-
-def _take_early_pool(home: Path) -> PrivatePoolProcesses | None:
-    """Return the pool that was started early, if any. End it instead if this process has changed since."""
-    try:
-        inherited, pool = _started_early.popitem()
-    except KeyError:
-        return None
-    if inherited == inherited_by_a_pool(home):
-        return pool
-    pool.close()
-    return None
-
-
 class PrivatePoolProvider(PoolProvider):
     """This provider runs a coordinator and a node as children of this process, and starts them anew if they die."""
 
@@ -305,7 +285,6 @@ class PrivatePoolProvider(PoolProvider):
 
     def _running_pool(self) -> Coordinator:
         """Return the pool, after starting it if there is none or it has died."""
-        self._running = self._running or _take_early_pool(self._home)
         if self._running is None or not self._running.is_ours or self._running.trouble() is not None:
             self._running = PrivatePoolProcesses(self._devices, self._home, predecessor=self._running)
         return self._running

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tunepool.pool import early
 from tunepool.pool.base import PoolHandle, PoolProvider
-from tunepool.pool.job import JobPoolProvider
+from tunepool.pool.job import JobPoolProvider, leave_the_early_pool
 from tunepool.pool.local import PrivatePoolProvider
 from tunepool.pool.ray import RayProvider, ray_request
 from tunepool.pool.remote import PATIENCE, DaemonProvider
@@ -38,6 +38,7 @@ class Pool:
 
     def __init__(self, devices: str | Iterable[object] | None = None, *, ray_address: str | None = None) -> None:
         self._begin()
+        leave_the_early_pool()  # the program has chosen another
         devices = env.devices() if devices is None else devices
         if ray_address is None:
             self._provider = PrivatePoolProvider(devices, self._home)
@@ -75,7 +76,7 @@ class _LazyPool(Pool):
 
     def __init__(self, endpoint: Endpoint | None, patience: float = PATIENCE) -> None:
         self._begin()
-        job = env.job()
+        job = early.job_of_the_default_pool()
         if endpoint is not None:
             self._provider = DaemonProvider(endpoint, self._home, patience)
         elif job is not None:

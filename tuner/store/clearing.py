@@ -1,6 +1,5 @@
 """These functions delete stored results: whole problems, or the verdicts of one trial."""
 
-import shutil
 from collections.abc import Iterable
 
 from tunepool.protocol.types import Problem
@@ -15,7 +14,9 @@ def forget_problems(store: Store, problems: Iterable[str]) -> None:
         with locked(store.folder, problem), store.opened("write") as database:
             database.forget(problem)
             Winners(store.folder, problem).prune()
-    shutil.rmtree(store.folder / SEEN_FOLDER, ignore_errors=True)  # programs will search again
+    # Programs will search again. The store may be a folder of the user's, so only tunepool's own files are deleted.
+    for file in (store.folder / SEEN_FOLDER).glob("[0-9a-f]" * 32):
+        file.unlink(missing_ok=True)
     with store.opened("shrink") as database:
         database.shrink()
 

@@ -29,7 +29,15 @@ logger = logging.getLogger("tunepool")
 INPUTS_FOLDER = "inputs"
 SEEN_FOLDER = "seen"
 _LOCKS_FOLDER = "locks"
-_NAMES_IN_A_STORE = (FILE_NAME, f"{FILE_NAME}-journal", journal.FOLDER, _LOCKS_FOLDER, winners.FOLDER, INPUTS_FOLDER)
+_NAMES_IN_A_STORE = (
+    FILE_NAME,
+    f"{FILE_NAME}-journal",
+    journal.FOLDER,
+    _LOCKS_FOLDER,
+    winners.FOLDER,
+    INPUTS_FOLDER,
+    SEEN_FOLDER,
+)
 
 
 class Store:

@@ -28,7 +28,7 @@ class WholeCopy:
         self.changed = False
         self._words = buffer.view(torch.int64)
         dtype = torch.uint8 if len(working) % 8 or working.storage_offset() % 8 else torch.int64
-        self.working_pieces = working.view(dtype).split(_COMPARED_AT_ONCE)  # these are the quickest to compare
+        self._working_pieces = working.view(dtype).split(_COMPARED_AT_ONCE)  # these are the quickest to compare
         self._pristine_pieces = self.pristine.view(dtype).split(_COMPARED_AT_ONCE)
         self.expected_checksum = 0
 
@@ -36,7 +36,12 @@ class WholeCopy:
         self.working.copy_(self.pristine)
 
     def note_changes(self) -> None:
-        self.changed = self.changed or not all(map(torch.equal, self.working_pieces, self._pristine_pieces))
+        self.changed = self.changed or not all(map(torch.equal, self._working_pieces, self._pristine_pieces))
+
+    def pieces_with_their_values(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Return the working copy's pieces, each with a tensor that keeps what it holds now."""
+        values = [piece.clone() for piece in self._working_pieces] if self.changed else self._pristine_pieces
+        return list(zip(self._working_pieces, values, strict=True))
 
     def checksum(self) -> torch.Tensor:
         """Return a sum of the pristine bytes, which changes if a store out of bounds hits them."""

@@ -138,29 +138,27 @@ class CheckRunner:
         return checks | dict.fromkeys(self._rewritten_unchanged(job, checks), OutputCheck(UNCHANGED))
 
     def repeat_while_exact(self, job: int, launches: Iterator[object]) -> OutputChecks | None:
-        """Launch a kernel's job once for each item, for as long as it writes the same bytes as it has just done.
+        """Launch a kernel's job once for each item, for as long as it leaves the same bytes as it has just done.
 
         Return the checks of the launch that does not. No item is taken if those bytes do not show all of its outputs.
         """
-        copies = self._workspace.copies
-        written = [copy for copy in copies if copy.changed]
-        whole = [copy for copy in written if isinstance(copy, WholeCopy)]
-        if job in self._jobs_with_post_hooks or len(whole) < len(written):
+        copies = [copy for copy in self._workspace.copies if isinstance(copy, WholeCopy)]
+        if job in self._jobs_with_post_hooks or len(copies) < len(self._workspace.copies):
             return None
         try:
-            expected = [(piece, piece.clone()) for copy in whole for piece in copy.working_pieces]
+            # The inputs are compared after each launch too, since the next one might undo a change, such as to a lock.
+            expected = [pair for copy in copies for pair in copy.pieces_with_their_values()]
         except (torch.OutOfMemoryError, MemoryError):
             return None
-        is_exact = True
-        while is_exact and next(launches, None) is not None:
+        for _ in launches:
             self._workspace.restore()
             with self._running(job), self._work[job]():
-                is_exact = all(torch.equal(*pair) for pair in expected)
                 self._backend.synchronize()
-        self._workspace.note_changes()
-        if is_exact and sum(copy.changed for copy in copies) == len(written):
-            return None
-        return self.check(job, self._produced(None))
+            differences = [(piece != value).any() for piece, value in expected]  # all are queued before one is read
+            if any(differences):
+                self._workspace.note_changes()
+                return self.check(job, self._produced(None))
+        return None
 
     def check_replay(self, job: int, returned: object) -> OutputChecks:
         """Check the replay of a CUDA graph, except for gradients, which it adds to those of earlier launches."""
