@@ -14,6 +14,8 @@ def run_tiny(name, *options):
     """Run the benchmark, which must succeed, and return its tables by their first heading."""
     # Without this variable a benchmark gives its children an empty cache of bytecode. An empty value means the usual.
     environment = {"PYTHONPYCACHEPREFIX": ""} | os.environ
+    paths = [str(ROOT / "tests" / "quick_python"), os.environ.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     command = [sys.executable, BENCHMARKS / f"{name}.py", "--tiny", *map(str, options)]
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:

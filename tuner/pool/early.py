@@ -3,14 +3,10 @@
 That is likely the first time that a store meets a command of `tunepool run`, or the source of a decorated kernel. Later
 runs mostly find their results stored, and start nothing. An early pool has no workers, and so no memory on a GPU, until
 a search comes. Neither torch nor CUDA is touched here, since the program may yet fork or choose its GPUs.
-
-Outside `tunepool run`, the process makes a job of its own for this. A job's pool is not among its children, for all of
-which the program may wait.
 """
 
 import os
 import tempfile
-import uuid
 from pathlib import Path
 
 from tunepool.log import logger
@@ -23,7 +19,6 @@ _FEWEST_CORES = 4  # with fewer, the pool's imports would hold up the program's
 _NVIDIA_DRIVER = Path("/dev/nvidiactl")
 
 _has_started = False
-_own_jobs: dict[tuple[int, frozenset[int]], str] = {}  # at most one, by the process and its cores at that time
 
 
 def is_worthwhile(home: Path | None, *names: str) -> bool:
@@ -41,14 +36,13 @@ def is_worthwhile(home: Path | None, *names: str) -> bool:
     return has_devices and has_cores and _is_new(home or env.home(), digest(*names))
 
 
-def start() -> None:
-    """Start the processes of this process's default pool, unless that has been done."""
+def start(job_id: str) -> None:
+    """Start the pool of the job with this id, unless this process has started one early already."""
     global _has_started
     if _has_started or not _may_need_a_pool():
         return
     _has_started = True
     devices = (local.cpu(0),) if _is_for_cpus() else ()
-    job_id = env.job() or _own_jobs.setdefault(_this_process(), uuid.uuid4().hex)
     chosen_folder = tempfile.tempdir
     try:
         job.join_early(job_id, devices, env.home())
@@ -56,18 +50,6 @@ def start() -> None:
         logger.warning("the pool could not start early: %s", error)
     finally:
         tempfile.tempdir = chosen_folder  # Python keeps its first choice, and the program may yet set TMPDIR
-
-
-def job_of_the_default_pool() -> str | None:
-    """Return the id of the job whose pool is this process's default one, or None if that pool is to be its children."""
-    job_id = env.job() or _own_jobs.get(_this_process())
-    if job_id is None:
-        job.leave_the_early_pool()
-    return job_id
-
-
-def _this_process() -> tuple[int, frozenset[int]]:
-    return os.getpid(), frozenset(os.sched_getaffinity(0))
 
 
 def _may_need_a_pool() -> bool:

@@ -1,5 +1,7 @@
 """This module has the public `Pool` and `connect`, and decides which pool a search uses."""
 
+import os
+import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +24,7 @@ _lock = ForkSafeLock()
 # This is not kept for each thread, since a kernel may first be reached on one of autograd's.
 _entered: list["Pool"] = []
 _defaults: dict[tuple[object, ...], "Pool"] = {}
+_own_jobs: dict[tuple[int, frozenset[int]], str] = {}  # by the process and its cores
 
 
 class Pool:
@@ -76,7 +79,7 @@ class _LazyPool(Pool):
 
     def __init__(self, endpoint: Endpoint | None, patience: float = PATIENCE) -> None:
         self._begin()
-        job = early.job_of_the_default_pool()
+        job = env.job() or _own_job()
         if endpoint is not None:
             self._provider = DaemonProvider(endpoint, self._home, patience)
         elif job is not None:
@@ -135,7 +138,20 @@ def also_in_daemon(problems: Sequence[Problem], trial: str | None = None) -> Ite
 def expect_a_search(source: str) -> None:
     """Start the default pool now if the kernel with this source is new or edited, and so is likely to be searched."""
     if early.is_worthwhile(None, source) and not _entered and not _defaults:
-        early.start()
+        # A job's pool is not among the process's children, for all of which the program may wait.
+        early.start(env.job() or _own_jobs.setdefault(_this_process(), uuid.uuid4().hex))
+
+
+def _own_job() -> str | None:
+    """Return the id of the job that this process has made for an early start, unless it has forked or been pinned."""
+    job = _own_jobs.get(_this_process())
+    if _own_jobs and job is None:
+        leave_the_early_pool()
+    return job
+
+
+def _this_process() -> tuple[int, frozenset[int]]:
+    return os.getpid(), frozenset(os.sched_getaffinity(0))
 
 
 def handle_for(pool: Pool | None, model: str | None) -> PoolHandle:

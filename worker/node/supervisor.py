@@ -65,7 +65,9 @@ class Supervisor:
         self._lock_folder = host.lock_folder()
         self._cores = collections.deque(host.core_names())
         self._servers: dict[WorkerKind, _ForkServerProcess] = {}
-        if startup.cores != 0:
+        # Work for cpu devices seldom has compiles. If it has, their server starts while the other imports torch.
+        has_only_cpus = bool(startup.devices) and all(device.target is None for device in startup.devices)
+        if startup.cores != 0 and not has_only_cpus:
             self._server_for(WorkerKind.COMPILE)
         for device in startup.devices:
             self._server_for(WorkerKind.of(device))

@@ -46,7 +46,7 @@ def _start_the_pool() -> None:
         from tunepool.pool import early
     except Exception:  # This Python cannot use tunepool, which `_install` says if the program imports Triton.
         return
-    early.start()
+    early.start(os.environ.get("_TUNEPOOL_JOB", ""))
 
 
 def _install() -> None:
