@@ -5,8 +5,10 @@ import json
 import pytest
 import torch
 import triton
+import triton.language as tl
 from triton.backends.nvidia.compiler import get_ptxas
 
+import simulated_gpu
 import tunepool
 from resource_kernels import ELEMENTS, normalize
 from simulated_gpu import H100
@@ -68,6 +70,22 @@ def test_it_is_reported_as_left_out_until_a_search_is_exhaustive(tmp_path, slow_
     assert stored()[1]["status"] == "ok"
 
 
+def test_tune_leaves_out_a_callable_whose_kernel_would_spill_if_it_is_asked_to(cpu_pool, slow_ptxas):
+    @simulated_gpu.jit
+    def double(x, BLOCK: tl.constexpr):
+        tl.store(x + tl.arange(0, BLOCK), tl.load(x + tl.arange(0, BLOCK)) * 2)
+
+    def fn(config, x):
+        double[(1,)](x, **config)
+        return x + 1
+
+    space = [{"BLOCK": block, "num_warps": 1} for block in (32, 64, 128)]
+    space.append({"BLOCK": 32768, "num_warps": 2, "maxnreg": 200})
+    result = tunepool.tune(fn, space, (torch.ones(2),), skip_spills=True, pool=cpu_pool)
+    assert statuses(result) == ["ok", "ok", "ok", "left_out"]
+    assert result.verified == "majority"
+
+
 def launch(config, x, out):
     normalize[(1,)](x, out, CALL=False, **config)
 
@@ -85,6 +103,7 @@ def test_on_a_gpu_an_autotuner_leaves_it_out_and_tune_does_when_asked(gpu_pool, 
 
     space = [{"BLOCK": 32768, "num_warps": warps} for warps in (8, 16, 32)]
     space.append({"BLOCK": 32768, "num_warps": 4, "maxnreg": 200})
+    out.zero_()  # if doing nothing passed the check, the winner would not be verified, and nothing left out
     result = tunepool.tune(launch, space, (x, out), skip_spills=True, pool=gpu_pool)
     assert statuses(result) == ["ok", "ok", "ok", "left_out"]
     assert result.verified == "majority"
