@@ -82,9 +82,8 @@ def run(
         environment |= _table_variables(table_file or env.table())
         environment |= _recording_variables(record or env.recording(), record_limit)
         may_search = not (frozen or record or table_file)
-        if may_search and early.is_worthwhile(
-            checkpoint, os.readlink("/proc/self/cwd"), *command
-        ):  # the folder may be gone
+        folder = os.readlink("/proc/self/cwd")  # `os.getcwd` raises if it has been deleted
+        if may_search and early.is_worthwhile(checkpoint, folder, *command):
             environment[env.START_EARLY] = "1"
     except BadValue as error:
         fail(str(error), USAGE_ERROR)

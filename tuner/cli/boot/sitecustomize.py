@@ -1,4 +1,7 @@
-"""This module calls `tunepool.install()` once the program has imported Triton. A program that never does pays nothing.
+"""This module calls `tunepool.install()` once the program has imported Triton.
+
+On a command's first run, it also starts the pool when the program begins to import torch or Triton. A program that
+imports neither pays nothing.
 
 Any version of Python may load this file, so it keeps to old syntax, and imports tunepool only for torch or Triton.
 """
