@@ -134,6 +134,7 @@ class ResultCache:
             self._persist(change)
 
     def save_left_out(self, job: Job, outcome: Outcome, winner: Job) -> None:
+        """Store that a job was left out, with the winner that it could not have beaten."""
         record = Record(job.id, LaunchScope.ANY, job.label, outcome, check=winner.id)
         self._persist(SaveRecord(self._request.problem, record, replaces=(job.launch,)))
 

@@ -11,7 +11,7 @@ its `on_` methods.
 
 import enum
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from msgspec import structs
@@ -406,7 +406,7 @@ class ActiveSearch:
         if self.phase is SearchPhase.RACING:
             # What follows a fault in the race depends on which other jobs there are.
             self._stop_parking()
-            self._retry_left_out(winner=None, results={})
+            self._retry_left_out()
         if isinstance(batch, _Probe):
             self._on_probe_lost(failure)
             successors = []
@@ -575,7 +575,7 @@ class ActiveSearch:
             outvoted = self._vote.outvoted(results)
             candidates = {index: self._trials[index] for index in sorted(results) if index not in outvoted}
             if not candidates:
-                if self._retry_left_out(winner=None, results=results):
+                if self._retry_left_out():
                     continue
                 if not self._parked:
                     self._conclude(candidates, results, winner=None)
@@ -587,7 +587,7 @@ class ActiveSearch:
                 continue
 
             winner = step
-            if self._retry_left_out(winner, results):
+            if self._retry_left_out(except_for=self._still_left_out(winner, results)):
                 continue
             if self._parked and not self._may_leave_out_the_parked(winner, results):
                 return  # `on_lowered` and `on_compiled` come back here
@@ -661,8 +661,10 @@ class ActiveSearch:
     def _next_race_step(self, racers: dict[int, ActiveTrial], readings: dict[int, Reading]) -> list[Batch] | int:
         """Return the batches of the race's next round, or the fastest job."""
         newcomers = racers.keys() - self._racers
+        has_new_contender = bool(newcomers) and not newcomers.isdisjoint(contenders(readings))
         # If a job has dropped out, those that it had beaten get their chance back.
-        if self._racers - racers.keys() or (newcomers and newcomers.intersection(contenders(readings))):
+        has_lost_a_racer = not self._racers.issubset(racers)
+        if has_new_contender or has_lost_a_racer:
             self._race = Race(self.request.timing)
         self._racers = set(racers)
         earlier_winner = self._winner_under_old_rules(racers)
@@ -803,15 +805,18 @@ class ActiveSearch:
         self._parked.clear()
         self._blocked.clear()  # a compile's result may still come before the search is closed
 
-    def _retry_left_out(self, winner: int | None, results: OutputGroups) -> bool:
-        """Submit the jobs that an earlier search has left out, unless its reason holds. Return whether any was."""
-        if not self._left_out_earlier:
-            return False
-        retried = self._left_out_earlier
-        if winner is not None and self._stands_without_the_absent(winner, results):
-            best = self._trials[winner].job
-            retried = [index for index in retried if not self._cache.was_left_out_for(self._trials[index].job, best)]
-        self._left_out_earlier = [index for index in self._left_out_earlier if index not in retried]
+    def _still_left_out(self, winner: int, results: OutputGroups) -> list[int]:
+        """Return the jobs that an earlier search left out for this same winner, if it still stands without them."""
+        earlier = self._left_out_earlier
+        if not earlier or not self._stands_without_the_absent(winner, results):
+            return []
+        best = self._trials[winner].job
+        return [index for index in earlier if self._cache.was_left_out_for(self._trials[index].job, best)]
+
+    def _retry_left_out(self, except_for: Sequence[int] = ()) -> bool:
+        """Submit the jobs that an earlier search has left out, and return whether there were any."""
+        retried = [index for index in self._left_out_earlier if index not in except_for]
+        self._left_out_earlier = list(except_for)
         for index in retried:
             self._trials[index].outcome = None
             self._submit(Batch((index,), self._first_round()))

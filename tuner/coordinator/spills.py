@@ -14,7 +14,7 @@ _PRESSURE_BESIDE_A_WINNER_THAT_SPILLS = 192
 
 
 def may_spill_heavily(pressure: int | None) -> bool:
-    """Return whether a config with this pressure cannot beat some winner, without asking which."""
+    """Return whether this register pressure is high enough for a config to be left out, given the right winner."""
     return pressure is not None and pressure >= _PRESSURE_BESIDE_A_WINNER_THAT_SPILLS
 
 
