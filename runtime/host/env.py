@@ -29,7 +29,7 @@ _STARTUP = "_TUNEPOOL_STARTUP"
 _FAULT_REPORT = "_TUNEPOOL_FAULT_REPORT"
 _FIRST_LAUNCHED_AT = "_TUNEPOOL_FIRST_LAUNCHED_AT"
 _JOB = "_TUNEPOOL_JOB"
-START_EARLY = "_TUNEPOOL_START_EARLY"  # `boot/sitecustomize.py` reads it, and cannot import this file
+_START_EARLY = "_TUNEPOOL_START_EARLY"  # `boot/sitecustomize.py` reads it, and cannot import this file
 
 # The loader, Python, torch's allocator and the CUDA driver read these variables before a worker adopts a client's.
 _READ_AT_START = ("LD_", "PYTHON", "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "CUDA_MPS_")
@@ -170,6 +170,18 @@ def early_start() -> bool | None:
     """Return whether a pool always or never starts before its first search, or None if that is left to tunepool."""
     name = "TUNEPOOL_EARLY_START"
     return _switch(name) if os.environ.get(name, "").strip() else None
+
+
+def for_early_start(is_worthwhile: bool) -> dict[str, str]:
+    """Return the variable that tells a command's processes when to start its pool before their first search."""
+    if not is_worthwhile:
+        return {_START_EARLY: ""}  # an outer command may have set it
+    return {_START_EARLY: "always" if early_start() else "for an autotuner"}
+
+
+def start_no_child_early() -> None:
+    """Keep this process's children from starting a pool early, since their settings may call for separate pools."""
+    os.environ.pop(_START_EARLY, None)
 
 
 def no_guard_pages() -> bool:

@@ -1,13 +1,17 @@
 """A pool starts during a program's imports if it is likely to be needed, and does the program no harm by that."""
 
 import os
+import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
-from support import run_script, tunepool_run
+from support import PATIENCE, run_script, tunepool_run
+from tunepool.cli.run import job_environment
 from tunepool.pool import early
+from tunepool.runtime.host import env
 from tunepool.store.clearing import forget_problems
 from tunepool.store.store import Store
 
@@ -73,7 +77,7 @@ def test_a_pool_that_has_inherited_other_settings_is_replaced(run, way, change):
     assert run(way, change) == "7.0 new pool\n"
 
 
-def test_only_the_first_process_to_import_torch_starts_it_and_tmpdir_stays_open(tmp_path, monkeypatch):
+def test_the_variable_starts_it_for_any_program_but_not_for_its_children_and_tmpdir_stays_open(tmp_path, monkeypatch):
     monkeypatch.setenv("TUNEPOOL_EARLY_START", "1")
     monkeypatch.setenv("TUNEPOOL_DEVICES", "cpu")
     program = """
@@ -88,6 +92,77 @@ def test_only_the_first_process_to_import_torch_starts_it_and_tmpdir_stays_open(
     state, socket = output.splitlines()
     assert (status, state, errors) == (0, "1 False False None", "")
     assert not os.path.exists(os.path.dirname(socket))
+
+
+KERNELS = """
+import triton
+
+@triton.autotune([triton.Config({"BLOCK": size}) for size in SIZES], key=[])
+@triton.jit
+def fill(x, BLOCK):
+    pass
+"""
+# An early pool is noted, and not started, since the tests above have real ones.
+PROBE = """
+import sys
+from tunepool.pool import job
+job.join_early = lambda *_: print("a pool starts", "after" if "triton" in sys.modules else "before", "Triton's import")
+"""
+
+
+@pytest.fixture
+def first_run(tmp_path, monkeypatch):
+    """Return a function that runs a program as on a command's first `tunepool run`, whatever the host's cores."""
+    monkeypatch.delenv("TUNEPOOL_EARLY_START")
+    monkeypatch.setenv("TUNEPOOL_DEVICES", "cpu")
+    (tmp_path / "probe.py").write_text(PROBE)
+    (tmp_path / "library.py").write_text(KERNELS.replace("SIZES", "(1, 2)"))
+    (tmp_path / "untuned_library.py").write_text(KERNELS.replace("SIZES", "(1,)"))
+
+    def run(source):
+        (tmp_path / "program.py").write_text(f"import probe\n{textwrap.dedent(source)}")
+        environment = job_environment() | env.for_early_start(True)
+        command = [sys.executable, tmp_path / "program.py"]
+        return subprocess.check_output(command, env=environment, text=True, timeout=PATIENCE).splitlines()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("program", "expected"),
+    [
+        ("import library", ["a pool starts before Triton's import"]),
+        ("import triton, library, untuned_library", ["a pool starts after Triton's import"]),
+        ("import triton, untuned_library", []),
+        ("import triton, tunepool; tunepool.uninstall(); import library", []),
+    ],
+)
+def test_a_first_run_starts_it_when_a_tuned_kernel_is_declared(first_run, program, expected):
+    assert first_run(program) == expected
+
+
+def test_a_script_with_a_tuned_kernel_starts_it_before_its_import_of_torch(first_run):
+    program = """
+    import importlib.util
+    importlib.util.find_spec("torch")
+    raise SystemExit
+    import triton
+    triton.autotune
+    """
+    assert first_run(program) == ["a pool starts before Triton's import"]
+
+
+@pytest.mark.slow
+def test_a_plain_torch_compile_starts_no_pool_on_its_first_run(first_run, device, monkeypatch, tmp_path):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    program = f"""
+    import sys, torch, triton
+    sys.path.append({str(Path(__file__).parents[1])!r})
+    import compiled
+    with compiled.set_up(lambda *args, raising=True: setattr(*args), {device!r}):
+        print(torch.compile(lambda x: x.cos() + 1)(torch.zeros(1, device={device!r})).item())
+    """
+    assert first_run(program) == ["2.0"]
 
 
 @pytest.fixture

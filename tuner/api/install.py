@@ -3,6 +3,7 @@
 Triton is imported only inside them, since under `tunepool run` importing it calls `install`.
 """
 
+import functools
 from typing import Any
 
 from tunepool.runtime.host import env
@@ -37,6 +38,24 @@ def install(**options: Any) -> None:
         from tunepool.api import audit_hooks
 
         audit_hooks.install()
+
+
+def start_the_pool_at_the_first_autotuner() -> None:
+    """Have the default pool start when the program makes an autotuner with several configs, as an import may."""
+    from triton.runtime import Autotuner
+
+    from tunepool.api import autotuner
+    from tunepool.pool.pool import start_early
+
+    tritons_init = Autotuner.__init__
+
+    @functools.wraps(tritons_init)
+    def init(tuner: Autotuner, /, *args: Any, **kwargs: Any) -> None:
+        tritons_init(tuner, *args, **kwargs)
+        if len(tuner.configs) > 1 and autotuner.displaced:
+            start_early()
+
+    Autotuner.__init__ = init
 
 
 def uninstall() -> None:

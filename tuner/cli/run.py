@@ -83,8 +83,7 @@ def run(
         environment |= _recording_variables(record or env.recording(), record_limit)
         may_search = not (frozen or record or table_file)
         folder = os.readlink("/proc/self/cwd")  # `os.getcwd` raises if it has been deleted
-        if may_search and early.is_worthwhile(checkpoint, folder, *command):
-            environment[env.START_EARLY] = "1"
+        environment |= env.for_early_start(may_search and early.is_worthwhile(checkpoint, folder, *command))
     except BadValue as error:
         fail(str(error), USAGE_ERROR)
     if frozen:

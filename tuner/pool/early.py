@@ -1,8 +1,9 @@
 """A pool that is likely to be needed starts early, so that its imports run beside the program's own.
 
-That is likely the first time that a store meets a command of `tunepool run`, or the source of a decorated kernel. Later
-runs mostly find their results stored, and start nothing. An early pool has no workers, and so no memory on a GPU, until
-a search comes. Neither torch nor CUDA is touched here, since the program may yet fork or choose its GPUs.
+That is likely when a program declares an autotuned kernel, and the store has not met its command of `tunepool run`, or
+the source under the decorator. Later runs mostly find their results stored, and start nothing. An early pool has no
+workers, and so no memory on a GPU, until a search comes. Neither torch nor CUDA is touched here, since the program may
+yet fork or choose its GPUs.
 """
 
 import os
@@ -39,6 +40,7 @@ def is_worthwhile(home: Path | None, *names: str) -> bool:
 def start(job_id: str) -> None:
     """Start the pool of the job with this id, unless this process has started one early already."""
     global _has_started
+    env.start_no_child_early()
     if _has_started or not _may_need_a_pool():
         return
     _has_started = True

@@ -137,7 +137,13 @@ def also_in_daemon(problems: Sequence[Problem], trial: str | None = None) -> Ite
 
 def expect_a_search(source: str) -> None:
     """Start the default pool now if the kernel with this source is new or edited, and so is likely to be searched."""
-    if early.is_worthwhile(None, source) and not _entered and not _defaults:
+    if early.is_worthwhile(None, source):
+        start_early()
+
+
+def start_early() -> None:
+    """Start the default pool now, unless the program has opened a pool or has begun to search."""
+    if not _entered and not _defaults:
         # A job's pool is not among the process's children, for all of which the program may wait.
         early.start(env.job() or _own_jobs.setdefault(_this_process(), uuid.uuid4().hex))
 

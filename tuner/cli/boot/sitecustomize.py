@@ -1,7 +1,7 @@
 """This module calls `tunepool.install()` once the program has imported Triton.
 
-On a command's first run, it also starts the pool when the program begins to import torch or Triton. A program that
-imports neither pays nothing.
+On a command's first run, it also starts the pool once it sees that the program declares an autotuned kernel. A program
+that imports neither torch nor Triton pays nothing.
 
 Any version of Python may load this file, so it keeps to old syntax, and imports tunepool only for torch or Triton.
 """
@@ -9,14 +9,16 @@ Any version of Python may load this file, so it keeps to old syntax, and imports
 import os
 import sys
 
+_START_EARLY = "_TUNEPOOL_START_EARLY"
+
 
 class _TritonWatcher:
     """This import hook lets the other finders find Triton, and wraps the loader that they return."""
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> object:
-        # Only the first process does this. Its children may be started in ways that call for pools of their own.
-        if name in ("torch", "triton") and os.environ.pop("_TUNEPOOL_START_EARLY", ""):
-            _start_the_pool()
+        # Once torch is loading, the importers are its own modules, which say nothing about the program.
+        if name in ("torch", "triton") and "torch" not in sys.modules:
+            _start_the_pool_if_a_search_is_likely()
         if name != "triton":
             return None
         later_finders = sys.meta_path[sys.meta_path.index(self) + 1 :]  # type: ignore[arg-type]
@@ -44,7 +46,10 @@ class _InstallingLoader:
         _install()
 
 
-def _start_the_pool() -> None:
+def _start_the_pool_if_a_search_is_likely() -> None:
+    when = os.environ.get(_START_EARLY)
+    if not when or not (when == "always" or _an_importer_will_autotune()):
+        return
     try:
         from tunepool.pool import early
     except Exception:  # This Python cannot use tunepool, which `_install` says if the program imports Triton.
@@ -52,11 +57,27 @@ def _start_the_pool() -> None:
     early.start(os.environ.get("_TUNEPOOL_JOB", ""))
 
 
+def _an_importer_will_autotune() -> bool:
+    """Return whether the script, or other code that has led to this import, uses Triton's or tunepool's `autotune`.
+
+    A module's compiled code lists the names of its imports and decorators, so this is known before they have run.
+    """
+    frame = sys._getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+        names = frame.f_code.co_names
+        if "autotune" in names and ("triton" in names or "tunepool" in names):
+            return True
+    return False
+
+
 def _install() -> None:
     try:
-        from tunepool.api.install import install
+        from tunepool.api.install import install, start_the_pool_at_the_first_autotuner
 
         install()
+        if os.environ.get(_START_EARLY):
+            start_the_pool_at_the_first_autotuner()
     except Exception as error:  # This Python may lack tunepool, or have a Triton that tunepool does not know.
         if type(error).__module__ == "tunepool.protocol.errors":  # The user has set a variable to a wrong value.
             raise
