@@ -42,6 +42,7 @@ def private_caches(request, tmp_path_factory):
         patch.setenv("TUNEPOOL_HOME", str(tmp_path_factory.mktemp("home")))
         patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
         patch.setenv("TUNEPOOL_EARLY_START", "0")  # by default that depends on the host's cores
+        patch.setenv("OMP_WAIT_POLICY", "PASSIVE")  # the workers' idle threads would spin on other tests' cores
         if request.config.getoption("through_daemon"):
             patch.setenv("TUNEPOOL_SEND_ENV", "*")
         yield

@@ -264,16 +264,15 @@ def test_a_buffer_that_outlasts_the_launch_is_not_moved_when_it_is_resized(cpu_p
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("offset", "status"), [(1, OK), (1 << 30, OUT_OF_BOUNDS)])
-def test_a_config_is_judged_on_the_real_values_of_a_large_storage(cpu_pool, offset, status, caplog):
+def test_a_config_is_judged_on_the_real_values_of_a_large_storage(cpu_pool, caplog):
     def fn(offset, x):
-        if offset and not x[len(x) // 2]:
+        if not x[len(x) // 2]:
             segfault()
-        time.sleep(0 if offset else 0.05)
+        time.sleep(0.05 if offset == 1 else 0)  # so that both lead in turn
         touch(x, offset)
 
-    result = tunepool.tune(fn, [offset, 0], (torch.ones(1 << 30, dtype=torch.uint8),), check=None, pool=cpu_pool)
-    assert statuses(result) == [status, OK]
+    result = tunepool.tune(fn, [1 << 30, 1], (torch.ones(1 << 30, dtype=torch.uint8),), check=None, pool=cpu_pool)
+    assert statuses(result) == [OUT_OF_BOUNDS, OK]
     assert "guard pages" not in caplog.text
 
 

@@ -246,13 +246,13 @@ def column_sums(x, parts, ROWS: tl.constexpr, BUG: tl.constexpr):
 @pytest.mark.parametrize("blank", [0.0, pytest.param(7.0, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("bug", ["drops", "shifts columns", "reverses tiles"])
 def test_partial_sums_follow_the_tile_and_are_still_judged(pool, device, blank, bug, caplog):
-    tiles = (64, 4), (32, 4), (32, 2), (32, 1), (16, 4), (8, 4)
+    tiles = (16, 4), (8, 4), (8, 2), (8, 1), (4, 4), (2, 4)
     correct = [triton.Config({"ROWS": rows, "BUG": ""}, num_warps=warps) for rows, warps in tiles]
-    broken = triton.Config({"ROWS": 32, "BUG": bug})
+    broken = triton.Config({"ROWS": 8, "BUG": bug})
     kernel = tuned(pool, [broken, *correct], column_sums)
-    x = torch.randn(128, 32, device=device)
+    x = torch.randn(32, 32, device=device)
     parts = torch.full((16, 32), blank, device=device)
-    kernel[lambda meta: (128 // meta["ROWS"],)](x, parts)
+    kernel[lambda meta: (32 // meta["ROWS"],)](x, parts)
     assert failed(kernel) == [broken]
     assert "verified by majority" in caplog.text
 
