@@ -4,14 +4,14 @@ That is likely when a program declares an autotuned kernel, and the store has no
 the source under the decorator. Later runs mostly find their results stored, and start nothing. An early pool has no
 workers, and so no memory on a GPU, until a search comes. Neither torch nor CUDA is touched here, since the program may
 yet fork or choose its GPUs.
+
+Both the program and its pool wait for this file's imports, so each function imports only what it needs.
 """
 
 import os
 import tempfile
 from pathlib import Path
 
-from tunepool.log import logger
-from tunepool.pool import job, local
 from tunepool.protocol.types import digest
 from tunepool.runtime.host import env
 from tunepool.store.store import SEEN_FOLDER
@@ -44,11 +44,15 @@ def start(job_id: str) -> None:
     if _has_started or not _may_need_a_pool():
         return
     _has_started = True
+    from tunepool.pool import job, local
+
     devices = (local.cpu(0),) if _is_for_cpus() else ()
     chosen_folder = tempfile.tempdir
     try:
         job.join_early(job_id, devices, env.home())
     except OSError as error:  # a search would meet it again, and the program may have none
+        from tunepool.log import logger
+
         logger.warning("the pool could not start early: %s", error)
     finally:
         tempfile.tempdir = chosen_folder  # Python keeps its first choice, and the program may yet set TMPDIR
@@ -60,7 +64,11 @@ def _may_need_a_pool() -> bool:
 
 def _is_for_cpus() -> bool:
     names = env.devices()
-    return env.interpreting() if names is None else set(local.split_names(names)) == {"cpu"}
+    if names is None:
+        return env.interpreting()
+    from tunepool.pool.local import split_names
+
+    return set(split_names(names)) == {"cpu"}
 
 
 def _is_new(home: Path, name: str) -> bool:

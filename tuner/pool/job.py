@@ -23,14 +23,13 @@ import weakref
 from collections.abc import Callable
 from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import psutil
 
 from tunepool.pool.job_supervisor import REQUEST, PoolReport, peer_is_this_user
-from tunepool.pool.local import SILENT_SECONDS, PrivatePoolProvider
-from tunepool.protocol.endpoints import Endpoint
+from tunepool.pool.local import SILENT_SECONDS, PrivatePoolProvider, connect_to_private_pool
 from tunepool.protocol.startup import JobSupervisorStartup
-from tunepool.protocol.transport import Connection
 from tunepool.protocol.types import Device, digest
 from tunepool.runtime.host import env
 from tunepool.runtime.host.processes import (
@@ -46,6 +45,9 @@ from tunepool.runtime.host.processes import (
     kill_unless_ended,
 )
 
+if TYPE_CHECKING:
+    from tunepool.protocol.transport import Connection
+
 _JOIN_ATTEMPTS = 10  # a supervisor may be just ending, or be killed with the process that is starting it
 _RETRY_SECONDS = 0.01
 _REPORT_BYTES = 1 << 16
@@ -53,6 +55,8 @@ _REPORT_BYTES = 1 << 16
 _PRELOADED_PACKAGES = ("tunepool", "torch", "triton", "numpy", "cloudpickle")
 # Workers inherit these limits, under which a config can fail that would otherwise run.
 _LIMITS = (resource.RLIMIT_AS, resource.RLIMIT_CPU, resource.RLIMIT_DATA, resource.RLIMIT_FSIZE, resource.RLIMIT_STACK)
+# This runs the command that follows it as an orphan. Without `site`, Python starts in a few milliseconds.
+_DETACHED = (sys.executable, "-I", "-S", "-c", "import os, sys; os.fork() or os.execv(sys.argv[1], sys.argv[1:])")
 
 _sockets: "weakref.WeakSet[JobSocket]" = weakref.WeakSet()
 _joined_early: list["Membership"] = []
@@ -74,7 +78,7 @@ class JobPoolProvider(PrivatePoolProvider):
     def _running_pool(self) -> "SharedPool":
         for _ in range(_JOIN_ATTEMPTS):
             if self._membership is None or not self._membership.is_open:
-                self._membership = _join(self._job, self._devices, self._home)
+                self._membership = _join(self._job, self._devices, self._home, _start_supervisor)
             pool = self._membership.ask_for_pool()
             if pool is not None:
                 leave_the_early_pool()  # it ends now, unless it is this one
@@ -83,9 +87,12 @@ class JobPoolProvider(PrivatePoolProvider):
 
 
 def join_early(job: str, devices: tuple[Device, ...], home: Path) -> None:
-    """Start the job's pool, or keep it running, until this process's first search joins it or the process ends."""
-    membership = _join(job, devices, home)
-    membership.ask_for_pool()
+    """Start the job's pool, or keep it running, until this process's first search joins it or the process ends.
+
+    This waits for nothing. If the supervisor fails, the first search starts another, and reports that one's error.
+    """
+    membership = _join(job, devices, home, _start_supervisor_in_the_background)
+    membership.send_request()
     _joined_early.append(membership)
 
 
@@ -95,28 +102,39 @@ def leave_the_early_pool() -> None:
         _joined_early.pop().leave()
 
 
-def _join(job: str, devices: tuple[Device, ...], home: Path) -> "Membership":
+def _join(
+    job: str, devices: tuple[Device, ...], home: Path, start: Callable[[JobSupervisorStartup, socket.socket], None]
+) -> "Membership":
     def start_supervisor(listener: socket.socket) -> None:
-        startup = JobSupervisorStartup(devices, str(home), _cores_of(job), import_path(), tempfile.gettempdir())
-        _start_supervisor(startup, listener)
+        start(JobSupervisorStartup(devices, str(home), _cores_of(job), import_path(), tempfile.gettempdir()), listener)
 
     return Membership(_connect(_socket_name(job, home), start_supervisor))
 
 
 def _start_supervisor(startup: JobSupervisorStartup, listener: socket.socket) -> None:
     """Start the supervisor, and wait until it has detached itself from this process."""
-    started = subprocess.run(
-        command_of(startup),
+    started = _run(command_of(startup), startup, listener, stderr=subprocess.PIPE)
+    if started.returncode != 0:
+        output = started.stderr.decode(errors="replace")
+        raise ConnectionError(f"the pool's supervisor {describe_exit(started.returncode)}\n{output}".strip())
+
+
+def _start_supervisor_in_the_background(startup: JobSupervisorStartup, listener: socket.socket) -> None:
+    _run([*_DETACHED, *command_of(startup)], startup, listener, stderr=subprocess.DEVNULL)
+
+
+def _run(
+    command: list[str], startup: JobSupervisorStartup, listener: socket.socket, stderr: int
+) -> subprocess.CompletedProcess[bytes]:
+    return subprocess.run(
+        command,
         cwd="/",
         env=environment_of(startup),
         stdin=listener.fileno(),
         stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
+        stderr=stderr,
         start_new_session=True,  # signals to this process's group are not for the other members' pool
     )
-    if started.returncode != 0:
-        output = started.stderr.decode(errors="replace")
-        raise ConnectionError(f"the pool's supervisor {describe_exit(started.returncode)}\n{output}".strip())
 
 
 class SharedPool:
@@ -128,8 +146,8 @@ class SharedPool:
         self.death: str | None = None
         self._membership = membership
 
-    def connect(self, name: str) -> Connection:
-        return Connection(Endpoint(self.address, private=True), name)
+    def connect(self, name: str) -> "Connection":
+        return connect_to_private_pool(self.address, name)
 
     def trouble(self) -> str | None:
         """Return how the pool died, or None while it runs."""
@@ -161,15 +179,19 @@ class Membership:
         """Return the running pool, or None if the supervisor is gone. The supervisor replaces a pool that has died."""
         with self._lock:
             self.read_reports()
-            self._is_answered = False
-            if self.is_open:
-                with contextlib.suppress(ConnectionError):  # the next read finds that it is gone
-                    self._connection.send(REQUEST, socket.MSG_NOSIGNAL)
+            self.send_request()
             if not self._wait_until(lambda: self._is_answered):
                 raise ConnectionError(f"the pool's supervisor has not answered for {SILENT_SECONDS} s")
             if self._failure is not None:
                 raise ConnectionError(self._failure)
             return self._pool if self.is_open else None
+
+    def send_request(self) -> None:
+        """Ask the supervisor for a running pool, without waiting for its answer."""
+        self._is_answered = False
+        if self.is_open:
+            with contextlib.suppress(ConnectionError):  # the next read finds that it is gone
+                self._connection.send(REQUEST, socket.MSG_NOSIGNAL)
 
     def read_reports(self) -> None:
         """Take in what the supervisor has sent, and notice if it has ended or is frozen."""

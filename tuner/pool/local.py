@@ -122,6 +122,14 @@ def of_one_model(devices: Sequence[Device], model: str | None) -> tuple[Device, 
     return tuple(device for device in devices if device.model == matches[0])
 
 
+def connect_to_private_pool(address: str, name: str) -> "Connection":
+    """Return a new connection with this name to the coordinator at this address."""
+    # A pool's start waits for the import of this file, and needs no connection.
+    from tunepool.protocol.transport import Connection
+
+    return Connection(Endpoint(address, private=True), name)
+
+
 class ProcessGroup:
     """A process group is some child programs that share a private folder, and end with this process."""
 
@@ -217,7 +225,6 @@ class PrivatePoolProcesses(ProcessGroup):
         self, devices: tuple[Device, ...], home: Path, predecessor: "PrivatePoolProcesses | None" = None
     ) -> None:
         super().__init__()
-        self._endpoint = Endpoint(self.address, private=True)
         # The coordinator keeps a journal here, from which its successor resumes whether or not the store is in use.
         self._handover = f"{self.folder}/handover"
         self._touched_at: int | None = None
@@ -225,14 +232,12 @@ class PrivatePoolProcesses(ProcessGroup):
         if predecessor is not None:
             predecessor._hand_over(self._handover)
         coordinator = CoordinatorStartup(self.owner, self.address, str(home), self._handover)
-        node = NodeStartup(self.owner, self._endpoint, devices, folder=self.folder, expects_gpus=not devices)
+        endpoint = Endpoint(self.address, private=True)
+        node = NodeStartup(self.owner, endpoint, devices, folder=self.folder, expects_gpus=not devices)
         self.start({"coordinator": coordinator, "node": node})
 
     def connect(self, name: str) -> "Connection":
-        # A job's first search waits while its supervisor imports this file, and a supervisor never connects.
-        from tunepool.protocol.transport import Connection
-
-        return Connection(self._endpoint, name)
+        return connect_to_private_pool(self.address, name)
 
     def _diagnose(self) -> str | None:
         trouble = self._diagnose_silence() or super()._diagnose()
