@@ -8,7 +8,8 @@ from msgspec import structs
 from tunepool.coordinator.blame import WorkerFailure
 from tunepool.coordinator.guard_pages import GuardPageCheck
 from tunepool.coordinator.race import Batch
-from tunepool.coordinator.search import ActiveSearch, ActiveTrial
+from tunepool.coordinator.search import ActiveSearch
+from tunepool.coordinator.trials import ActiveTrial
 from tunepool.coordinator.vote import CHECK_ONCE, OutputGroups, tally
 from tunepool.protocol.types import GuardPages, Outcome, OutputChecks, SamplingPlan, Status, TimingMode
 from tunepool.runtime.output_names import is_surroundings

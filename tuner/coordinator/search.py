@@ -2,8 +2,7 @@
 
 A suspect is a job that was running when a whole pool went down. It is run with no other batch beside it.
 
-A job is *parked* if its compile is one of the last, and the race goes on without it. It joins when it is compiled. The
-search ends without it only if it would spill too heavily to beat the winner.
+`parking.py` says which jobs the race may go on without, while their compiles run.
 
 This module knows no worker. The dispatchers take batches from `ActiveSearch.ready`, and report back through
 its `on_` methods.
@@ -17,14 +16,16 @@ from dataclasses import dataclass, replace
 from msgspec import structs
 
 from tunepool.coordinator import spills
-from tunepool.coordinator.artifacts import Artifacts, KnownKernels, RequiredArtifacts
+from tunepool.coordinator.artifacts import Artifacts, KnownKernels
 from tunepool.coordinator.blame import MAX_ATTEMPTS, WorkerFailure
 from tunepool.coordinator.effects import Effect, Send
 from tunepool.coordinator.guard_pages import GuardPageCheck
 from tunepool.coordinator.in_flight import InFlightLog
 from tunepool.coordinator.packages import Requirements
+from tunepool.coordinator.parking import Parking
 from tunepool.coordinator.race import FIRST_ROUND, STORE, Batch, Race, Reading, contenders
 from tunepool.coordinator.result_cache import ResultCache
+from tunepool.coordinator.trials import ActiveTrial, output_groups
 from tunepool.coordinator.vote import (
     CHECK_ONCE,
     WINNER_CHECKS,
@@ -61,11 +62,6 @@ from tunepool.store.records import MAX_CRASH_COUNT, StoredResults
 
 _PROBE = SamplingPlan(samples=0, at_least=1, seconds=0, probes=True)
 _PROBE_PEERS = 2  # how many other jobs run beside a probed one
-_FEWEST_BEFORE_PARKING = 3  # of the jobs that have passed
-# A job that is compiled waits for the round under way, and may have the race begin again. So jobs that may win are
-# parked only if they are few, and the rounds are short.
-_MOST_PARKED = 16
-_QUICK_US = 1000
 
 
 class SearchPhase(enum.Enum):
@@ -88,27 +84,6 @@ _TRANSITIONS = {
     SearchPhase.CLOSED: (),
 }
 _ADDING_PHASES = (SearchPhase.ADDING, SearchPhase.RUNNING_SUSPECT)
-
-
-@dataclass
-class ActiveTrial(RequiredArtifacts):
-    """An ActiveTrial is one job with all that the search has learned about it."""
-
-    outcome: Outcome | None = None  # None until its first round has ended
-    device: str = STORE  # the one that took its latest samples
-    old_samples: tuple[float, ...] = ()  # stored under an earlier release's rules, so that it is only checked again
-    workers_lost: int = 0
-    had_winner_checks: bool = False
-    probed: bool = False
-    reported_straggling: bool = False
-
-    @property
-    def failed(self) -> bool:
-        return self.outcome is not None and self.outcome.status.is_failure
-
-    @property
-    def passed(self) -> bool:
-        return self.outcome is not None and self.outcome.status is Status.OK
 
 
 @dataclass(frozen=True)
@@ -156,13 +131,10 @@ class ActiveSearch:
         # A batch is open while it is blocked, ready or with a worker. No job is in two open batches.
         self.open_batches: set[Batch] = set()
         self.ready: deque[Batch] = deque()
-        self._blocked: defaultdict[str, list[Batch]] = defaultdict(list)  # by the compile that each waits for
+        self._blocked: defaultdict[str, list[Batch]] = defaultdict(list)  # by the compile; parked ones too
         # These batches are not open yet.
         self._suspect_queue: deque[Batch] = deque()  # suspects, each of which waits until no batch is open
         self._deferred: list[Batch] = []  # those that came while a suspect ran alone, or during a round of the race
-        self._parked: set[Batch] = set()  # these are in `_blocked` too
-        self._may_park = request.timing is TimingMode.RACE and not request.steered and not self.outages
-        self._left_out_earlier: list[int] = []  # the jobs that the store says were left out
 
         trials: list[ActiveTrial] = []
         self._trials = trials
@@ -173,6 +145,7 @@ class ActiveSearch:
         self._in_flight = InFlightLog(request, stored, effects)
         # The lambda does not go through `self`, since a cycle would keep a closed search's inputs until a collection.
         self._vote = MajorityVote(request.checking, lambda index: trials[index].job)
+        self._parking = Parking(request, trials, self._artifacts, self._cache, self._vote, bool(self.outages))
         self._guard_pages = self._new_guard_page_check()
         self._race = Race(request.timing)
         self._racers: set[int] = set()  # the jobs for which the race began
@@ -195,7 +168,7 @@ class ActiveSearch:
     @property
     def has_work(self) -> bool:
         """Return whether any worker holds work of this search, or is about to."""
-        return bool(self.open_batches or self._parked)
+        return bool(self.open_batches or self._parking.parked)
 
     @property
     def wants_a_device(self) -> bool:
@@ -248,7 +221,7 @@ class ActiveSearch:
         self._trials.append(trial)
         if trial.outcome is not None:
             if trial.outcome.status is Status.LEFT_OUT:
-                self._left_out_earlier.append(index)
+                self._parking.left_out_earlier.append(index)
             self._report(index, trial.outcome, stored=True)
             return
         trial.old_samples = self._cache.samples_under_old_rules(job)
@@ -345,8 +318,8 @@ class ActiveSearch:
         """Take a compile's artifact or failure, and unblock the batches that waited for it."""
         self._artifacts.add(compile_id, result, seconds)
         for batch in self._blocked.pop(compile_id, []):
-            if batch in self._parked:
-                self._parked.remove(batch)
+            if batch in self._parking.parked:
+                self._parking.parked.remove(batch)
                 self._deferred.append(batch)
             else:
                 self._resubmit(batch)
@@ -368,7 +341,7 @@ class ActiveSearch:
         found = dict(zip(batch.jobs, timed.output_checks, strict=True))
         successors = []
         if isinstance(batch, CrossCheck):
-            for index, checks in self._vote.apply_cross_check(batch, self._output_groups(), found).items():
+            for index, checks in self._vote.apply_cross_check(batch, output_groups(self._trials), found).items():
                 self._revise_checks(index, checks)
         elif isinstance(batch, _Probe):
             self._trials[batch.jobs[0]].probed = True
@@ -405,7 +378,7 @@ class ActiveSearch:
         """Act on the end of the worker that held a batch. A job is blamed only if it ran alone."""
         if self.phase is SearchPhase.RACING:
             # What follows a fault in the race depends on which other jobs there are.
-            self._stop_parking()
+            self.open_batches |= self._parking.stop()
             self._retry_left_out()
         if isinstance(batch, _Probe):
             self._on_probe_lost(failure)
@@ -540,12 +513,6 @@ class ActiveSearch:
             self._cache.save(trial.job, trial.outcome, launched=True, compile_seconds=seconds)
         self._anything_ran = True
 
-    def _output_groups(self) -> OutputGroups:
-        """Return the checks of the jobs that have passed so far, with the fastest first."""
-        timed = {index: trial.outcome for index, trial in enumerate(self._trials) if trial.outcome and trial.passed}
-        fastest_first = sorted(timed, key=lambda index: timed[index].time_us or 0)
-        return {index: timed[index].output_checks for index in fastest_first}
-
     def _report(self, index: int, outcome: Outcome, stored: bool = False) -> None:
         seconds = self._artifacts.compile_seconds(self._trials[index])
         self._send(TrialDone(self.request.search, index, outcome, seconds, stored))
@@ -571,13 +538,13 @@ class ActiveSearch:
                 self._enter(SearchPhase.RACING)
 
             self._review_round()
-            results = self._output_groups()
+            results = output_groups(self._trials)
             outvoted = self._vote.outvoted(results)
             candidates = {index: self._trials[index] for index in sorted(results) if index not in outvoted}
             if not candidates:
                 if self._retry_left_out():
                     continue
-                if not self._parked:
+                if not self._parking.parked:
                     self._conclude(candidates, results, winner=None)
                 return
             step = self._next_step(candidates, results)
@@ -587,9 +554,9 @@ class ActiveSearch:
                 continue
 
             winner = step
-            if self._retry_left_out(except_for=self._still_left_out(winner, results)):
+            if self._retry_left_out(except_for=self._parking.still_left_out(winner, results)):
                 continue
-            if self._parked and not self._may_leave_out_the_parked(winner, results):
+            if self._parking.parked and not self._parking.may_leave_out_the_parked(winner, results):
                 return  # `on_lowered` and `on_compiled` come back here
             if self._must_send_artifacts(winner):
                 if self._request_artifacts(winner):
@@ -750,73 +717,22 @@ class ActiveSearch:
     # Jobs that are parked or left out
 
     def _park_the_last_compiles(self) -> None:
-        """Park the open batches if all wait for their first round's compiles, and the race can go on without them."""
-        if not self._may_park or not self._all_added or not self.open_batches or self._deferred:
+        """Park all open batches, if the race can go on without them."""
+        if not self._all_added or not self.open_batches or self._deferred:
             return
-        has_the_device = self.request.pool is PoolKind.PRIVATE and not self.request.sweep
-        may_race_early = has_the_device and len(self.open_batches) <= _MOST_PARKED
-        pressures = map(self._artifacts.pressure, self._trials_in(self.open_batches))
-        if not may_race_early and not all(map(spills.may_spill_heavily, pressures)):
-            return
-        all_are_blocked = len(self.open_batches) + len(self._parked) == sum(map(len, self._blocked.values()))
-        waiting = list(self._trials_in(self.open_batches))
-        if not all_are_blocked or any(trial.outcome is not None or trial.job.is_baseline for trial in waiting):
-            return
-        ranking = list(self._output_groups())
-        if len(ranking) < max(_FEWEST_BEFORE_PARKING, len(waiting)):
-            return
-        leader = self._trials[ranking[0]]
-        is_quick = leader.outcome is not None and (leader.outcome.time_us or 0) < _QUICK_US
-        if (may_race_early and is_quick) or all(self._cannot_beat(trial, leader) for trial in waiting):
-            self._parked |= self.open_batches
+        if self._parking.may_park(self.open_batches, self._blocked):
+            self._parking.parked |= self.open_batches
             self.open_batches.clear()
 
-    def _trials_in(self, batches: Iterable[Batch]) -> Iterator[ActiveTrial]:
-        return (self._trials[index] for batch in batches for index in batch.jobs)
-
-    def _stop_parking(self) -> None:
-        """Open the parked batches again, so that no further round begins without them."""
-        self._may_park = False
-        self.open_batches |= self._parked
-        self._parked.clear()
-
-    def _cannot_beat(self, trial: ActiveTrial, winner: ActiveTrial) -> bool:
-        if not self.request.skips_spills or self._cache.has_timed(trial.job):
-            return False
-        artifacts = self._artifacts
-        return spills.cannot_beat(artifacts.pressure(trial), artifacts.pressure(winner), artifacts.resources(winner))
-
-    def _stands_without_the_absent(self, winner: int, results: OutputGroups) -> bool:
-        """Return whether the jobs that have not run could not have shown the winner to be wrong."""
-        absent = len(self._parked) + len(self._left_out_earlier)
-        return self._vote.stands_without(results, winner, absent)
-
-    def _may_leave_out_the_parked(self, winner: int, results: OutputGroups) -> bool:
-        are_beaten = all(self._cannot_beat(trial, self._trials[winner]) for trial in self._trials_in(self._parked))
-        return are_beaten and self._stands_without_the_absent(winner, results)
-
     def _leave_out_the_parked(self, winner: int) -> None:
-        best = self._trials[winner]
-        for index in sorted(index for batch in self._parked for index in batch.jobs):
-            trial = self._trials[index]
-            trial.outcome = spills.left_out(self._artifacts.pressure(trial), self._artifacts.pressure(best))
-            self._cache.save_left_out(trial.job, trial.outcome, best.job)
-            self._report(index, trial.outcome)
-        self._parked.clear()
+        for index, outcome in self._parking.leave_out_the_parked(winner).items():
+            self._report(index, outcome)
         self._blocked.clear()  # a compile's result may still come before the search is closed
-
-    def _still_left_out(self, winner: int, results: OutputGroups) -> list[int]:
-        """Return the jobs that an earlier search left out for this same winner, if it still stands without them."""
-        earlier = self._left_out_earlier
-        if not earlier or not self._stands_without_the_absent(winner, results):
-            return []
-        best = self._trials[winner].job
-        return [index for index in earlier if self._cache.was_left_out_for(self._trials[index].job, best)]
 
     def _retry_left_out(self, except_for: Sequence[int] = ()) -> bool:
         """Submit the jobs that an earlier search has left out, and return whether there were any."""
-        retried = [index for index in self._left_out_earlier if index not in except_for]
-        self._left_out_earlier = list(except_for)
+        retried = [index for index in self._parking.left_out_earlier if index not in except_for]
+        self._parking.left_out_earlier = list(except_for)
         for index in retried:
             self._trials[index].outcome = None
             self._submit(Batch((index,), self._first_round()))
