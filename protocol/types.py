@@ -283,6 +283,10 @@ class Status(str, enum.Enum):
         return repr(self.value)
 
 
+# A config with one of these statuses has compiled and was launched, and then did something wrong.
+FAULTS_AT_LAUNCH = (Status.CRASHED, Status.OUT_OF_BOUNDS, Status.WRONG_RESULT)
+
+
 class OutputCheck(Struct, frozen=True):
     """An OutputCheck is what a device worker found when it checked one output of one job.
 
@@ -307,6 +311,11 @@ class OutputCheck(Struct, frozen=True):
     is_tentative: bool = False
     # It has every cell written, and differs from the largest group only in cells which that group leaves unchanged.
     writes_more: bool = False
+
+    @property
+    def differs_between_launches(self) -> bool:
+        """Return whether the job's launches differ anywhere in this output, in a few cells or in more."""
+        return bool(self.varies) or not self.deterministic
 
 
 OutputChecks = dict[str, OutputCheck]  # by the output's name
@@ -347,7 +356,7 @@ class Outcome(Struct, frozen=True):
     @property
     def varies(self) -> bool:
         """Return whether its checks show an output that differs from launch to launch."""
-        return any(check.varies or not check.deterministic for check in self.output_checks.values())
+        return any(check.differs_between_launches for check in self.output_checks.values())
 
 
 class ActivityKind(str, enum.Enum):

@@ -48,9 +48,7 @@ class AdmissionQueue:
     def add(self, client: str, request: m.OpenSearch, now: float) -> PendingSearch:
         """Queue a new search, and return its place."""
         if self._config is not None:
-            mismatch = self._config.versions.mismatch(request.versions, "client")
-            if mismatch:
-                raise ProtocolError(mismatch)
+            self._config.require_same_versions(request.versions, "client")
         if request.search in self.searches:
             raise ProtocolError("a search of that id is open")
         if not (request.timeout > 0 and request.compile_timeout > 0):

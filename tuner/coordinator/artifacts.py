@@ -16,11 +16,16 @@ _STRAGGLER_FACTOR = 3
 
 @dataclass
 class RequiredArtifacts:
-    """RequiredArtifacts are those that one job is known to need. A callable's come to light only as it runs."""
+    """RequiredArtifacts are those that one job is known to need. A callable's are found only as it runs."""
 
     job: Job
     compiles: dict[str, Compile]  # by id
     launched: tuple[str, ...] = ()  # the ids of its kernels' artifacts, also those that a worker had from other jobs
+
+    @property
+    def compile_ids(self) -> tuple[str, ...]:
+        """Return the ids of the artifacts that the job has launched or asked for."""
+        return *self.launched, *self.compiles
 
 
 class KnownKernels:
@@ -92,7 +97,7 @@ class Artifacts:
 
     def used_by(self, required: RequiredArtifacts) -> dict[str, Blob]:
         """Return the binaries that the job has launched or asked for."""
-        return self._binaries((*required.launched, *required.compiles))
+        return self._binaries(required.compile_ids)
 
     def to_run(self, required: RequiredArtifacts) -> dict[str, Blob]:
         """Return the binaries that a worker is sent with the job, which include those that it is likely to need."""
@@ -103,21 +108,20 @@ class Artifacts:
 
     def resources(self, required: RequiredArtifacts) -> Resources | None:
         """Return the resources of the job's Triton kernels. If it has several, each field has the worst of theirs."""
-        built = self._built((*required.launched, *required.compiles))
+        built = self._built(required.compile_ids)
         kernels = [each.resources for each in built.values() if each.resources is not None]
         if not kernels:
             return None
         return Resources(
-            registers=max((each.registers for each in kernels if each.registers is not None), default=None),
-            spills=max((each.spills for each in kernels if each.spills is not None), default=None),
-            shared_memory=max((each.shared_memory for each in kernels if each.shared_memory is not None), default=None),
+            registers=_highest(each.registers for each in kernels),
+            spills=_highest(each.spills for each in kernels),
+            shared_memory=_highest(each.shared_memory for each in kernels),
             occupancy=min((each.occupancy for each in kernels if each.occupancy is not None), default=None),
         )
 
     def pressure(self, required: RequiredArtifacts) -> int | None:
         """Return the highest register pressure that is known among the job's kernels."""
-        compile_ids = (*required.launched, *required.compiles)
-        return max((self.pressures[each] for each in compile_ids if each in self.pressures), default=None)
+        return _highest(map(self.pressures.get, required.compile_ids))
 
     def is_straggling(self, seconds: float) -> bool:
         """Return whether a compile that has run for so long takes far longer than this search's others."""
@@ -136,6 +140,11 @@ class Artifacts:
             if isinstance(result, Built):
                 built[compile_id] = result
         return built
+
+
+def _highest(values: Iterable[int | None]) -> int | None:
+    """Return the highest of the values that are known, if any is."""
+    return max((value for value in values if value is not None), default=None)
 
 
 def is_straggling(seconds: float, others_took: Collection[float]) -> bool:

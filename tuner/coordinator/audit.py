@@ -10,7 +10,7 @@ from tunepool.coordinator.guard_pages import GuardPageCheck
 from tunepool.coordinator.race import Batch
 from tunepool.coordinator.search import ActiveSearch
 from tunepool.coordinator.trials import ActiveTrial
-from tunepool.coordinator.vote import CHECK_ONCE, OutputGroups, tally
+from tunepool.coordinator.vote import CHECK_ONCE, OutputGroups, outputs_in, tally
 from tunepool.protocol.types import GuardPages, Outcome, OutputChecks, SamplingPlan, Status, TimingMode
 from tunepool.runtime.output_names import is_surroundings
 
@@ -29,7 +29,7 @@ class _GuardPagesForAll(GuardPageCheck):
 
     def rounds_for(self, jobs: Collection[int]) -> list[Batch]:
         """Return the batches for those of these jobs that have not been tried."""
-        untried = [job for job in jobs if job not in self._passed and job not in self._faults]
+        untried = self._untried(jobs)
         return [
             Batch(tuple(untried[first : first + _JOBS_AT_ONCE]), _AT_ONCE)
             for first in range(0, len(untried), _JOBS_AT_ONCE)
@@ -54,8 +54,10 @@ class _GuardPagesForAll(GuardPageCheck):
 
     def gap(self, job: int) -> str:
         """Return why the guard pages may have missed an access of a job that they have not rejected, or ""."""
-        causes = [self._faults[job].cause] if job in self._faults else list(self._passed.get(job, {}).values())
-        return f"it could not be launched against guard pages: {causes[0].splitlines()[0]}" if causes else ""
+        causes = [self._faults[job].cause] if job in self._faults else self._reasons_for_untested_edges(job)
+        if not causes:
+            return ""
+        return f"it could not be launched against guard pages: {causes[0].splitlines()[0]}"
 
 
 class ActiveAudit(ActiveSearch):
@@ -73,7 +75,7 @@ class ActiveAudit(ActiveSearch):
         cross_check = self._next_cross_check(results)
         if cross_check is not None:
             return [cross_check]
-        # A job that is outvoted is tried too, since a stray access would explain its result.
+        # A job that is outvoted is tried too, since an access out of bounds would explain its result.
         return self._guard_pages.rounds_for(results) or min(candidates)
 
     def _settle(self, candidates: dict[int, ActiveTrial], results: OutputGroups, winner: int | None) -> int | None:
@@ -87,23 +89,25 @@ class ActiveAudit(ActiveSearch):
         return next(iter(sound), None)
 
     def _rejections(self, results: OutputGroups) -> dict[int, Outcome]:
-        """Return the failures of the jobs that are wrong or have strayed. A stray access gives the status."""
+        """Return the failures of the jobs that are wrong or out of bounds. One that is both is out of bounds."""
         wrong = self._vote.faults_in_an_audit(results)
-        rejected = {
-            index: Outcome(Status.WRONG_RESULT, why, output_checks=results[index]) for index, why in wrong.items()
-        }
+        rejected = {}
+        for index, why in wrong.items():
+            rejected[index] = Outcome(Status.WRONG_RESULT, why, output_checks=results[index])
         for index, fault in self._guard_pages.faults().items():
-            rejected[index] = structs.replace(fault, detail="\n".join(filter(None, [fault.detail, wrong.get(index)])))
+            detail = f"{fault.detail}\n{wrong[index]}" if index in wrong else fault.detail
+            rejected[index] = structs.replace(fault, detail=detail)
         return rejected
 
     def _gap(self, index: int, sound: OutputGroups, cleared: list[str]) -> str:
-        """Return why a job's fault could have gone unseen, or "". That it has no second config goes without saying."""
+        """Return the first reason why a job's fault could have gone unseen, or "" if there is none."""
+        gaps = [self._guard_pages.gap(index)]
         checking = self.request.checking
-        is_alone = len(self._trials) == 1 and checking is not None and not checking.by_reference
-        gaps = [self._guard_pages.gap(index), "" if is_alone else self._vote.unverified_reason(sound, index)]
-        gaps += [
-            f"{output} is not compared, since the configs write only zeros to different parts" for output in cleared
-        ]
+        is_the_only_voter = len(self._trials) == 1 and checking is not None and not checking.by_reference
+        if not is_the_only_voter:  # the user knows that such a kernel has no second config
+            gaps.append(self._vote.unverified_reason(sound, index))
+        for output in cleared:
+            gaps.append(f"{output} is not compared, since the configs write only zeros to different parts")
         return next(filter(None, gaps), "")
 
 
@@ -139,8 +143,10 @@ def _cleared_differently(results: OutputGroups) -> list[str]:
         for output, check in checks.items()
         if check.informative or check.is_nan or is_surroundings(output)
     }
-    others = {output for checks in results.values() for output in checks} - has_values
-    return [output for output in sorted(others) if has_values and tally(output, results, set(results)).is_split]
+    if not has_values:
+        return []
+    others = sorted(set(outputs_in(results)) - has_values)
+    return [output for output in others if tally(output, results, set(results)).is_split]
 
 
 def _without(outputs: list[str], checks: OutputChecks) -> OutputChecks:

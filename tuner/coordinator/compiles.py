@@ -62,8 +62,10 @@ class CompileDispatcher:
             order = Build(request.environment, wanted)
             work = CompileWork(order, request.compile_timeout, key, depth, search.requirements, wanted_by=[search])
             # Only the searches of a sweep with fixed configs may overtake each other, since they are wanted together.
-            if request.sweep and not request.steered and len(self._leading.setdefault(search, [])) < _LEADING_COMPILES:
-                self._leading[search].append(work)
+            if request.sweep and not request.steered:
+                leading = self._leading.setdefault(search, [])
+                if len(leading) < _LEADING_COMPILES:
+                    leading.append(work)
             self._compiles[identity] = work
             self._enqueue(work)
         if search not in self._health:
@@ -261,13 +263,15 @@ class CompileDispatcher:
         if _has_no_trial_waiting(work):
             return _LOWEST_PRIORITY
         if work.was_postponed:
-            return _HEAVY_PRIORITY if (work.pressure or 0) >= HEAVY_PRESSURE else _POSTPONED_PRIORITY
+            would_spill = work.pressure is not None and work.pressure >= HEAVY_PRESSURE
+            return _HEAVY_PRIORITY if would_spill else _POSTPONED_PRIORITY
+        # What is added to the depth stays below 1, so it only orders the compiles of one depth.
         leading = self._leading.get(work.wanted_by[0], [])
         if work in leading:
             return work.depth + 0.75
         is_known = leading and all(each.result is not None for each in leading)
         seconds = max(each.seconds for each in leading) if is_known else math.inf
-        return work.depth + 0.5 - 0.5 / (1 + seconds)
+        return work.depth + 0.5 - 0.5 / (1 + seconds)  # the addition grows from 0 to 0.5 with the seconds
 
     def _requeue(self) -> None:
         """Rebuild the queues from the compiles that are still wanted, with their present priorities."""

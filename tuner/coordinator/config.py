@@ -5,6 +5,7 @@ import resource
 from dataclasses import dataclass, field
 
 from tunepool.protocol import limits
+from tunepool.protocol.codec import ProtocolError
 from tunepool.protocol.types import Versions
 from tunepool.runtime.host.env import own_versions
 
@@ -36,3 +37,9 @@ class DaemonConfig:
     def max_compile_timeout(self) -> float:
         """Return the longest timeout for a compile that a client gets. A sound one takes far longer than a launch."""
         return max(self.max_timeout, limits.COMPILE_SECONDS)
+
+    def require_same_versions(self, theirs: Versions, role: str) -> None:
+        """Raise a ProtocolError if a peer with this role has another Python or Triton than the daemon."""
+        mismatch = self.versions.mismatch(theirs, role)
+        if mismatch:
+            raise ProtocolError(mismatch)

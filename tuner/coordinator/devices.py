@@ -435,8 +435,7 @@ class DeviceDispatcher:
         for search, placement in self._placements.items():
             if not search.request.steered:
                 continue
-            compilers = [group for group in self._registry.compilers if search.requirements.allow(group.node)]
-            cores = sum(group.usable_capacity for group in compilers)
+            cores = sum(group.usable_capacity for group in self._registry.compilers_for(search))
             workers = cores + len(list(self._usable_devices(placement)))
             if workers != placement.reported_workers:
                 placement.reported_workers = workers

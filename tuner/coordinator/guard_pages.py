@@ -8,7 +8,7 @@ were the cause of a fault, or the move itself.
 """
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tunepool.coordinator.blame import MAX_ATTEMPTS, WorkerFailure
@@ -75,7 +75,7 @@ class GuardPageCheck:
         if self._crash_of_all is not None:
             return None
         leader = ranking[0]
-        untried = [job for job in ranking if job not in self._passed and job not in self._faults]
+        untried = self._untried(ranking)
         if leader in untried:
             return [self._first_batch(leader)]
         if leader in self._passed:
@@ -113,6 +113,12 @@ class GuardPageCheck:
             self._faults = {job: other for job, other in self._faults.items() if job not in self._got_furthest}
         else:
             self._crash_of_all = fault
+
+    def _untried(self, jobs: Iterable[int]) -> list[int]:
+        return [job for job in jobs if job not in self._passed and job not in self._faults]
+
+    def _reasons_for_untested_edges(self, job: int) -> list[str]:
+        return list(self._passed.get(job, {}).values())
 
     def _first_batch(self, job: int) -> Batch:
         return _guarded(job, GuardPages(skipped=tuple(self._skipped_edges)))
@@ -159,7 +165,7 @@ class GuardPageCheck:
                 f"every config that was tried reads or writes out of bounds: {', and '.join(self._skipped_edges)}. "
                 "The fault is taken to be the kernel's own, and the fastest config is kept"
             )
-        causes = list(self._passed.get(winner, {}).values())
+        causes = self._reasons_for_untested_edges(winner)
         if self._crash_of_all is not None:
             causes.append(f"the fastest config crashes when its memory is moved: {self._crash_of_all.cause}")
         if causes:

@@ -62,8 +62,7 @@ class NodeWaits:
             return ""
         if search.open_batches and not self._devices.has_a_device(search):
             return f"a device of the model {search.request.problem.model}"
-        has_cores = any(search.requirements.allow(group.node) for group in self._registry.compilers)
-        if not has_cores and search.waits_for_a_compile:
+        if not self._registry.compilers_for(search) and search.waits_for_a_compile:
             return "cores to compile on"
         return ""
 

@@ -9,7 +9,7 @@ from msgspec import structs
 from tunepool.coordinator.effects import Effect, Persist
 from tunepool.coordinator.race import are_valid_samples
 from tunepool.protocol.messages import OpenSearch
-from tunepool.protocol.types import CUT_SHORT, Checking, Job, Outcome, PoolKind, Status, digest
+from tunepool.protocol.types import CUT_SHORT, FAULTS_AT_LAUNCH, Checking, Job, Outcome, PoolKind, Status, digest
 from tunepool.store.records import (
     GIVEN_UP,
     Change,
@@ -23,8 +23,6 @@ from tunepool.store.records import (
 
 # Changing this has every stored result checked once more. Do so when the checks catch what a release let through.
 _RULES = "rules 2"
-# A config that has ended in one of these on one launch of a key is rejected on all the others too.
-_FAULTS = (Status.WRONG_RESULT, Status.OUT_OF_BOUNDS, Status.CRASHED)
 _OTHER_LAUNCH = "That was on another launch of this key."
 
 
@@ -38,16 +36,18 @@ class ResultCache:
         self._request = request
         self._stored = stored
         self._effects = effects
-        self._checking = request.checking  # with _RULES in its id, where the request's own is that of the old rules
+        # The request's own id of the check is what earlier releases have stored. This one has _RULES in it too.
+        self._checking = request.checking
         if request.checking is not None:
             self._checking = replace(request.checking, id=digest(request.checking.id, _RULES))
         self._timeouts = {Status.TIMEOUT: request.timeout, Status.COMPILE_TIMEOUT: request.compile_timeout}
         # Until one launch succeeds, a failure at launch may be the inputs' fault, and is kept out of the store.
         self._inputs_proven = False
         self._launch_failures: list[SaveRecord] = []
-        self._faults: defaultdict[str, list[Record]] = defaultdict(list)  # the stored ones, by the config's label
+        # A config with one of these stored faults, by its label, is rejected on all other launches of the key too.
+        self._faults: defaultdict[str, list[Record]] = defaultdict(list)
         for record in stored.records.values():
-            is_fault = record.outcome.status in _FAULTS and record.launch != LaunchScope.IN_CALLER
+            is_fault = record.outcome.status in FAULTS_AT_LAUNCH and record.launch != LaunchScope.IN_CALLER
             if is_fault and self._failure_holds(record):
                 self._faults[record.label].append(record)
 
@@ -144,7 +144,7 @@ class ResultCache:
     def erase_launch_failures(self, jobs: Iterable[Job]) -> None:
         """Erase the failures at launch of a search that has no winner, since the inputs were probably at fault.
 
-        So they probably were when one of these jobs faulted in its caller, and that record goes too.
+        For the same reason, any fault that one of these jobs has had in its caller is erased too.
         """
         doubtful = [saved.record for saved in self._launch_failures] if self._inputs_proven else []
         for job in jobs:

@@ -100,7 +100,7 @@ class Scheduler:
                 group.failed_starts = 0  # the cause may have passed
 
     def end(self, ending: m.SearchCancelled | m.StartOver) -> None:
-        """End an open search early, with this last message. That casts no suspicion on what it has in flight."""
+        """End an open search early, with this last message. Its jobs in flight do not become suspects."""
         self._close(self.searches[ending.search], ending)
 
     def expect_sweeps(self, sweeps: set[str]) -> None:
@@ -169,7 +169,7 @@ class Scheduler:
         self.compiles.dispatch()
         self._devices.dispatch()
         self._devices.report_worker_counts()
-        self._log_in_flight()
+        self._note_held_work()
 
         self._stop_unneeded_workers()
         self._forget_idle_audits()
@@ -177,7 +177,7 @@ class Scheduler:
         return self._take_effects()
 
     def shut_down(self) -> list[Effect]:
-        """Cancel every search. This is an orderly end, which casts no suspicion on what is in flight."""
+        """Cancel every search. This is an orderly end, so the jobs in flight do not become suspects."""
         for search in list(self.searches.values()):
             self._close(search, last_message=None)
         return self._take_effects()
@@ -258,9 +258,7 @@ class Scheduler:
     def _validate_node(self, joined: m.NodeJoined) -> None:
         """Raise a ProtocolError if the node cannot join this pool."""
         if self._config is not None:
-            mismatch = self._config.versions.mismatch(joined.versions, "node")
-            if mismatch:
-                raise ProtocolError(mismatch)
+            self._config.require_same_versions(joined.versions, "node")
         if joined.cores < 0 or joined.cores + len(joined.devices) > limits.WORKERS_PER_NODE:
             raise ProtocolError(f"a node has from 0 to {limits.WORKERS_PER_NODE:,} cores and devices")
         workers = sum(group.capacity for node in self.registry.nodes.values() for group in node.groups)
@@ -312,8 +310,11 @@ class Scheduler:
 
     # Configs that may take down a node or the whole pool
 
-    def _log_in_flight(self) -> None:
-        """Tell each search which of its batches and compiles the workers hold, so that it can write them down."""
+    def _note_held_work(self) -> None:
+        """Tell each search which of its batches and compiles the workers hold, so that it can write them down.
+
+        The same pass tells it for how long those compiles have run, and updates `served_at`.
+        """
         batches: defaultdict[ActiveSearch, list[Batch]] = defaultdict(list)
         compile_ids: defaultdict[ActiveSearch, list[str]] = defaultdict(list)
         loading = set()
@@ -348,7 +349,7 @@ class Scheduler:
                 self.compiles.deliver()
 
     def _pause_suspect_clients(self) -> None:
-        """Make clients whose work has gone down together take turns, so that the culprit comes to go down alone."""
+        """Make clients whose work has gone down together take turns, so that the one at fault next goes down alone."""
         suspects = [each.client for each in self._busy_searches() if each.outages >= _OUTAGES_BEFORE_TAKING_TURNS]
         self.registry.paused_clients = {client for client in suspects if client != suspects[0]}
 

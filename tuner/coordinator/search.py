@@ -251,7 +251,7 @@ class ActiveSearch:
     # What the scheduler and its dispatchers ask
 
     def close(self) -> None:
-        """End the search, and withdraw the suspicion from whatever it still has in flight."""
+        """End the search. The jobs that it still has in flight do not become suspects."""
         self._enter(SearchPhase.CLOSED)
         self._in_flight.cancel()
 

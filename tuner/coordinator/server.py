@@ -250,7 +250,7 @@ class Server:
         others = [peer for peer in self._listener.peers if not self._scheduler.is_worker(peer)]
         gone = [peer for peer in others if not self._listener.is_connected(peer)]
         if self._config is None and not all(map(self._listener.is_connected, self._scheduler.registry.nodes)):
-            return  # a private pool is replaced as a whole, and what is in flight must stay under suspicion
+            return  # a private pool is replaced as a whole, and the jobs in flight must become suspects
         for peer in gone:
             self._listener.disconnect(peer)
             self._on_peer_lost(peer, "its connection has ended")

@@ -112,6 +112,11 @@ class Tally:
         return f"a majority of {self.votes[0]} of {sum(self.votes) + len(self.empty)} configs on {self.output}"
 
 
+def outputs_in(results: OutputGroups) -> list[str]:
+    """Return the names of the outputs that any job has a check of, in the order in which they first appear."""
+    return list(dict.fromkeys(output for checks in results.values() for output in checks))
+
+
 def voters_among(results: OutputGroups, drawn: Collection[int]) -> set[int]:
     """Return the jobs that vote. There are none if too few of those `drawn` have run to speak for the others."""
     voters = {job for job in results if job in drawn}
@@ -135,7 +140,7 @@ def tally(output: str, results: OutputGroups, voters: set[int]) -> Tally:
 def disputes(results: OutputGroups) -> dict[str, list[list[int]]]:
     """Return the sides of each output on which these jobs disagree, by the output's name."""
     found = {}
-    for output in sorted({output for checks in results.values() for output in checks}):
+    for output in sorted(outputs_in(results)):
         counted = tally(output, results, set(results))
         sides = [side for side in (*counted.groups, list(counted.empty)) if side]
         if len(sides) > 1:
@@ -175,10 +180,10 @@ def losers(tallies: list[Tally], job_count: int, minority_loses: bool = True) ->
 
 
 def with_variation(known: OutputChecks, others: OutputChecks) -> OutputChecks:
-    """Add to a job's checks where other launches of it have varied. That stands, whatever else is found."""
+    """Return a job's `known` checks, with the variation that its other launches have shown. None is ever removed."""
     merged = dict(known)
     for output, other in others.items():
-        if other.varies or not other.deterministic:
+        if other.differs_between_launches:
             old = known.get(output, _UNTOUCHED)
             merged[output] = structs.replace(
                 old,
@@ -227,9 +232,8 @@ class MajorityVote:
             return []
         if results is not self._counted:
             voters = self._voters(results) or set(results)
-            outputs = dict.fromkeys(output for checks in results.values() for output in checks)
             self._counted = results
-            self._counted_tallies = [tally(output, results, voters) for output in outputs]
+            self._counted_tallies = [tally(output, results, voters) for output in outputs_in(results)]
         return self._counted_tallies
 
     def _majority_tallies(self, results: OutputGroups) -> list[Tally]:
@@ -309,7 +313,7 @@ class MajorityVote:
             job: f"{output} differs from launch to launch: {check.difference}"
             for job, checks in results.items()
             for output, check in checks.items()
-            if check.varies or not check.deterministic
+            if check.differs_between_launches
         }
         steady = {job: checks for job, checks in results.items() if job not in reasons}
         if self._by_reference:
@@ -459,8 +463,7 @@ class ProvisionalVote:
     def _find_losers(self) -> Iterator[int]:
         drawn = set(filter(self._is_voter, self._results))
         voters = voters_among(self._results, drawn) or set(self._results)
-        outputs = {output for checks in self._results.values() for output in checks}
-        for output in outputs:
+        for output in outputs_in(self._results):
             for results in self._comparable(output):
                 counted = tally(output, results, voters & results.keys())
                 has_quorum = sum(counted.votes) + len(counted.empty) >= min(_MIN_VOTERS, len(voters))

@@ -11,7 +11,7 @@ from tunepool.coordinator.search import ActiveSearch
 from tunepool.coordinator.workers import WorkerGroup
 from tunepool.protocol.messages import Queued, WaitsFor
 
-# Clients that share a device take turns all the time. Only a wait beyond one turn of each other is reported.
+# Clients that share a device take turns all the time. Only a wait beyond one turn of each other client is reported.
 _LONGER_THAN_A_TURN = 3.0
 _MOST_TURNS = 3  # a longer wait is reported however many clients there are
 
@@ -44,7 +44,8 @@ def _waiting_for_workers(scheduler: Scheduler, now: float) -> Iterator[Queued]:
     served_at: defaultdict[str, float] = defaultdict(float)  # by client
     for search, moment in scheduler.served_at.items():
         served_at[search.client] = max(served_at[search.client], moment)
-    patience = _LONGER_THAN_A_TURN * min(max(1, len(served_at) - 1), _MOST_TURNS)
+    other_clients = max(1, len(served_at) - 1)
+    patience = _LONGER_THAN_A_TURN * min(other_clients, _MOST_TURNS)
     needs = {
         search: _groups_needed(scheduler, search)
         for search in scheduler.searches.values()
@@ -67,5 +68,5 @@ def _groups_needed(scheduler: Scheduler, search: ActiveSearch) -> set[WorkerGrou
     """Return the groups of which one must take the search's next piece of work."""
     registry = scheduler.registry
     if search.waits_for_a_compile and not search.ready:
-        return {group for group in registry.compilers if search.requirements.allow(group.node)}
+        return set(registry.compilers_for(search))
     return {group for group in registry.devices.values() if search.wants_a_device and can_serve(group, search)}

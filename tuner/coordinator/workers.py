@@ -270,6 +270,10 @@ class WorkerRegistry:
         """Return all the groups that take work."""
         return itertools.chain(self.compilers, self.devices.values())
 
+    def compilers_for(self, search: ActiveSearch) -> list[WorkerGroup]:
+        """Return the groups of compile workers whose nodes have the packages that the search needs."""
+        return [group for group in self.compilers if search.requirements.allow(group.node)]
+
     # Nodes
 
     def add_node(self, peer: str, joined: NodeJoined) -> None:
@@ -341,7 +345,7 @@ class WorkerRegistry:
 
     def start(self, group: WorkerGroup) -> Worker | None:
         """Start one more worker and return it, unless the group is full or its workers cannot start."""
-        if len(group.workers) >= group.capacity or group.failed_starts >= _START_ATTEMPTS:
+        if len(group.workers) >= group.usable_capacity:
             return None
         worker = Worker(next(self._names), group, deadline=self.now + SETUP_SECONDS)
         group.workers.append(worker)

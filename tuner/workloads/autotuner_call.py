@@ -13,7 +13,7 @@ import triton.testing
 from triton import Config
 from triton.runtime import Autotuner
 
-from tunepool.protocol.types import Outcome, Status
+from tunepool.protocol.types import FAULTS_AT_LAUNCH, Outcome, Status
 from tunepool.results import FAILED_TIMING, NoValidConfig, is_failed_timing
 from tunepool.runtime.host.processes import cached_attribute
 from tunepool.runtime.payload.arguments import find_pointer_distance, find_raw_pointer, input_signature, leaves_of
@@ -35,7 +35,6 @@ from tunepool.workloads.kernel import (
 )
 from tunepool.workloads.preserve import preserve_arguments
 
-_FAILURES_AT_LAUNCH = (Status.CRASHED, Status.OUT_OF_BOUNDS, Status.WRONG_RESULT)
 _SKIPPED_BY_TRITON = Outcome(Status.ERROR, "it did not compile, or is too large; TRITON_PRINT_AUTOTUNING=1 says which")
 
 
@@ -147,7 +146,7 @@ class AutotunerCall(CallingConvention):
 
     def _look_for_addresses(self, workload: KernelWorkload, configs: Configs, outcomes: Mapping[int, Outcome]) -> None:
         """Raise `CannotIsolate` if an argument, or one that a heuristic adds, depends on where the tensors are."""
-        launched = [position for position, outcome in outcomes.items() if outcome.status in _FAILURES_AT_LAUNCH]
+        launched = [position for position, outcome in outcomes.items() if outcome.status in FAULTS_AT_LAUNCH]
         if not launched:
             return
         values = configs.config_at(launched[0]).all_kwargs()
@@ -158,7 +157,7 @@ class AutotunerCall(CallingConvention):
         known_bad = {
             position: outcome
             for position, outcome in outcomes.items()
-            if outcome.status.is_config_fault and outcome.status not in _FAILURES_AT_LAUNCH
+            if outcome.status.is_config_fault and outcome.status not in FAULTS_AT_LAUNCH
         }
         holder = find_raw_pointer(leaves, on_gpu=not workload.is_interpreted)
         if holder is not None:
