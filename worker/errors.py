@@ -2,13 +2,13 @@
 
 import os
 import subprocess
-import sys
 import traceback
 from collections.abc import Iterator
 
 import tunepool.runtime
 from tunepool.protocol.types import Outcome, Status
 from tunepool.runtime.build import TooLarge
+from tunepool.runtime.payload.code import is_instance_of
 
 _DETAIL_CHARACTERS = 4000
 _SHELL_CANNOT_RUN = (126, 127)
@@ -67,11 +67,6 @@ def describe(error: BaseException) -> str:
     return text if len(text) <= _DETAIL_CHARACTERS else f"{text[:half]}\n...\n{text[-half:]}"
 
 
-def _is_instance(error: BaseException, module: str, name: str) -> bool:
-    """Test for a class without importing its module. A module that is not loaded cannot have raised."""
-    return module in sys.modules and isinstance(error, getattr(sys.modules[module], name))
-
-
 def outcome_of(error: BaseException, otherwise: Status) -> Outcome:
     """Return the outcome of work that raised this error. It has the status `otherwise` unless the error implies one."""
     names = tuple(type(each).__name__ for each in _chain(error))
@@ -88,9 +83,9 @@ def _is_interpreted_static_assertion(error: BaseException) -> bool:
 def _status_of(error: BaseException) -> Status | None:
     """Return the status that the error or one of its causes implies, if any."""
     for cause in _causes(error):
-        if isinstance(cause, TooLarge) or _is_instance(cause, "triton.runtime.errors", "OutOfResources"):
+        if isinstance(cause, TooLarge) or is_instance_of(cause, "triton.runtime.errors", "OutOfResources"):
             return Status.TOO_LARGE
-        if isinstance(cause, MemoryError) or _is_instance(cause, "torch", "OutOfMemoryError"):
+        if isinstance(cause, MemoryError) or is_instance_of(cause, "torch", "OutOfMemoryError"):
             return Status.OUT_OF_MEMORY
         if isinstance(cause, RuntimeError) and any(text in str(cause) for text in _OUT_OF_MEMORY_TEXTS):
             return Status.OUT_OF_MEMORY

@@ -1,4 +1,7 @@
-"""This file helps to start a pool's programs, to watch them, and to tell how they ended."""
+"""This file helps to start a pool's programs, to watch them, and to tell how they ended.
+
+It also has a lock and a cached attribute that stay usable in a forked child.
+"""
 
 import contextlib
 import ctypes

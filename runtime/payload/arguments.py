@@ -17,7 +17,7 @@ import torch
 
 from tunepool.protocol.types import digest
 from tunepool.runtime.backends import cuda_driver
-from tunepool.runtime.payload.tensors import copy_of, is_plain_tensor, pieces, small_integers
+from tunepool.runtime.payload.tensors import copy_of, is_plain_tensor, over_storage, pieces, small_integers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -217,10 +217,9 @@ def on_other_storages(value: Any, other: _OtherStorage) -> Any:
 
 def _on_other_storage(value: Any, other: _OtherStorage) -> Any:
     if isinstance(value, torch.Tensor):
-        storage = other(value.untyped_storage())
-        tensor = torch.empty(0, dtype=value.dtype, device=storage.device)
+        tensor = over_storage(value, other(value.untyped_storage()))
         vars(tensor).update(vars(value))  # a hook may read the tensor's attributes
-        return tensor.set_(storage, value.storage_offset(), value.shape, value.stride())
+        return tensor
     if WRAPPER.matches(value):
         wrapper = copy.copy(value)
         for name, child in WRAPPER.children(value):

@@ -323,7 +323,7 @@ def _decorated_function(op: Any) -> Any:
     return inspect.getclosurevars(op._init_fn).nonlocals["fn"] if is_triton_op else op._init_fn
 
 
-def _is_instance_of(value: object, module: str, name: str) -> bool:
+def is_instance_of(value: object, module: str, name: str) -> bool:
     """Return whether the value is an instance of a class, without importing the class's module."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
 
@@ -334,14 +334,14 @@ def _custom_operators() -> Any:
 
 
 def _is_custom_operator(value: object) -> bool:
-    return _is_instance_of(value, "torch._library.custom_ops", "CustomOpDef")
+    return is_instance_of(value, "torch._library.custom_ops", "CustomOpDef")
 
 
 def _path_in_torch_ops(value: Any) -> tuple[str, ...] | None:
     """Return the attribute names that lead from `torch.ops` to the value, or None if it is not found there."""
-    if _is_instance_of(value, "torch._ops", "OpOverloadPacket") or _is_instance_of(value, "torch._ops", "OpOverload"):
+    if is_instance_of(value, "torch._ops", "OpOverloadPacket") or is_instance_of(value, "torch._ops", "OpOverload"):
         return tuple(str(value).split("."))
-    if _is_instance_of(value, "torch._ops", "_OpNamespace"):
+    if is_instance_of(value, "torch._ops", "_OpNamespace"):
         return (value.name,)
     return None
 

@@ -41,9 +41,11 @@ from tunepool.runtime.payload.code import (
 )
 from tunepool.runtime.payload.tensors import device_type_of, element_bytes, is_plain_tensor
 from tunepool.runtime.payload.user_code import (
+    JUMPS,
     imported_hashes,
     imported_names,
     instructions_of,
+    is_function_code,
     is_installed,
     is_local,
     is_local_function,
@@ -77,7 +79,7 @@ _IGNORED_CLASS_ATTRIBUTES = frozenset(
         "__annotations_cache__",
     ]
 )
-_JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])
+_LOADS_OF_GLOBALS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 
 _LARGEST_HASHED_FILE = 64 << 20  # a larger file counts by its size and time, since every process would have to read it
 _SHARED_LIBRARY = re.compile(r"\.so(\.\d+)*$")
@@ -299,7 +301,7 @@ def _tensor_parts(tensor: torch.Tensor, contents: bool) -> Iterator[object]:
 
 def _without_first_line(code: types.CodeType) -> tuple[object, tuple[object, ...]]:
     """Return the instructions and constants. From Python 3.13 on, a class's body begins by storing its line number."""
-    if "__firstlineno__" not in code.co_names or code.co_flags & inspect.CO_NEWLOCALS:
+    if "__firstlineno__" not in code.co_names or is_function_code(code):
         return code.co_code, code.co_consts
     instructions = instructions_of(code)
     store = next(
@@ -437,10 +439,7 @@ def _after_each_load(name: str, code: types.CodeType) -> Iterator[Sequence[dis.I
     """Yield the instructions that follow each load of a global, in the code and in any code nested in it."""
     instructions = instructions_of(code)
     for position, instruction in enumerate(instructions):
-        if (
-            instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
-            and instruction.argval == name
-        ):
+        if instruction.opname in _LOADS_OF_GLOBALS and instruction.argval == name:
             yield instructions[position + 1 :]
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -453,16 +452,18 @@ def _is_lookup(instructions: Sequence[dis.Instruction]) -> bool:
         return bool(instructions[0].argval == "get")
     above = 0  # how many values lie above it on the stack
     for instruction in instructions:
-        is_subscript = instruction.opname == "BINARY_SUBSCR" or (instruction.opname, instruction.argrepr) == (
-            "BINARY_OP",
-            "[]",
-        )
-        if (above == 0 and instruction.opname == "CONTAINS_OP") or (above == 1 and is_subscript):
+        if (above == 0 and instruction.opname == "CONTAINS_OP") or (above == 1 and _is_subscript(instruction)):
             return True
         above += dis.stack_effect(instruction.opcode, instruction.arg)
-        if above < 1 or instruction.opcode in _JUMPS:
+        if above < 1 or instruction.opcode in JUMPS:
             break
     return False
+
+
+def _is_subscript(instruction: dis.Instruction) -> bool:
+    if instruction.opname == "BINARY_OP":  # from Python 3.14 on, a subscript is one of these
+        return instruction.argrepr == "[]"
+    return instruction.opname == "BINARY_SUBSCR"
 
 
 # Telling one release or build of installed code from another.

@@ -6,7 +6,6 @@ its module or class does not count.
 
 import dis
 import functools
-import inspect
 import sys
 import types
 from collections import defaultdict
@@ -15,14 +14,15 @@ from typing import NamedTuple
 
 from tunepool.runtime.payload.code import PickledFunction
 from tunepool.runtime.payload.user_code import (
+    JUMPS,
     imported_names,
     imports_at,
     instructions_of,
+    is_function_code,
     names_used,
     own_modules_along,
 )
 
-_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _NAME_USES = frozenset(dis.hasname + dis.hasfree)
 
 
@@ -83,7 +83,7 @@ class Imports:
             if not isinstance(constant, types.CodeType):
                 continue
             nested = _Code(constant, body.package)
-            if _is_function(constant) and not _is_function(body.code):
+            if is_function_code(constant) and not is_function_code(body.code):
                 self._define(constant.co_name, nested)
             else:
                 self._pending.append((nested, False))
@@ -101,11 +101,6 @@ class Imports:
         self._pending += [(_Code(code, package), is_certain) for code, package in own_modules_along(module)]
 
 
-def _is_function(code: types.CodeType) -> bool:
-    """Return whether this is the code of a function, and not of a class or a module."""
-    return bool(code.co_flags & inspect.CO_NEWLOCALS)
-
-
 def _names_in(code: types.CodeType) -> Iterable[str]:
     return names_used(code).union(code.co_freevars)
 
@@ -113,7 +108,7 @@ def _names_in(code: types.CodeType) -> Iterable[str]:
 @functools.lru_cache(maxsize=4096)
 def _conditional_offsets(code: types.CodeType) -> frozenset[int]:
     """Return the offsets of the instructions that a jump may skip, or whose errors may be caught."""
-    spans = [(each.offset, each.argval) for each in instructions_of(code) if each.opcode in _JUMPS]
+    spans = [(each.offset, each.argval) for each in instructions_of(code) if each.opcode in JUMPS]
     if sys.version_info >= (3, 11):  # before that, `try` begins with a jump
         entries = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
         spans += [(entry.start, entry.end) for entry in entries]

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -26,7 +26,7 @@ _SWITCHES = (*_PRECISE, "cudnn.enabled", "cudnn.benchmark", "cudnn.deterministic
 
 def current_switches() -> dict[str, object]:
     """Return this process's switches that decide which kernel a library launches, by their paths."""
-    return {path: operator.attrgetter(path)(torch.backends) for path in _SWITCHES}
+    return _read_switches(_SWITCHES)
 
 
 @dataclass(frozen=True)
@@ -65,12 +65,16 @@ class LibraryCall:
 
 @contextmanager
 def _switched(values: Mapping[str, object]) -> Iterator[None]:
-    before = {path: operator.attrgetter(path)(torch.backends) for path in values}
+    before = _read_switches(values)
     _set_switches(values)
     try:
         yield
     finally:
         _set_switches(before)
+
+
+def _read_switches(paths: Iterable[str]) -> dict[str, object]:
+    return {path: operator.attrgetter(path)(torch.backends) for path in paths}
 
 
 def _set_switches(values: Mapping[str, object]) -> None:

@@ -519,6 +519,12 @@ def unpack(blob: Blob, memory: Memory, tensors: list[torch.Tensor] | None = None
     return value
 
 
+def over_storage(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
+    """Return a plain tensor with the same dtype and layout in another storage."""
+    empty = torch.empty(0, dtype=tensor.dtype, device=storage.device)
+    return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 def as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
     """Return a tensor of the bytes of a storage, without copying them."""
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import importlib.abc
 import importlib.util
+import inspect
 import itertools
 import linecache
 import os
@@ -30,6 +31,7 @@ from tunepool.protocol.types import Blob
 
 # These are imported by name even when they run from a source tree. A worker needs cloudpickle to receive anything.
 _ALWAYS_INSTALLED = ("tunepool", "torch", "triton", "numpy", "cloudpickle")
+JUMPS = frozenset([*dis.hasjrel, *dis.hasjabs])  # the opcodes
 _MOST_OBJECTS = 50_000  # that one walk of references visits
 
 _Reference = tuple[str, object]  # a step of a path, such as ".lock" or "[0]", and the value that it leads to
@@ -181,6 +183,11 @@ def imports_at(code: types.CodeType, package: str | None) -> Iterator[tuple[int,
 def instructions_of(code: types.CodeType) -> list[dis.Instruction]:
     """Return the code's instructions, without the prefixes that only widen the next one's argument."""
     return [instruction for instruction in dis.get_instructions(code) if instruction.opname != "EXTENDED_ARG"]
+
+
+def is_function_code(code: types.CodeType) -> bool:
+    """Return whether this is the code of a function, and not of a class or a module."""
+    return bool(code.co_flags & inspect.CO_NEWLOCALS)
 
 
 def specs_along(name: str) -> Iterator[ModuleSpec]:

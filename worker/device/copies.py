@@ -163,9 +163,3 @@ def _runs(blocks: list[int]) -> list[Piece]:
         else:
             pieces.append((block * BLOCK_BYTES, position * BLOCK_BYTES, BLOCK_BYTES))
     return pieces
-
-
-def over_storage(tensor: torch.Tensor, storage: torch.UntypedStorage) -> torch.Tensor:
-    """Return a tensor with the same layout in another storage."""
-    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    return empty.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())

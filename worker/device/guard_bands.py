@@ -19,6 +19,7 @@ def _pattern() -> bytes:
     NaNs would be left unchanged, and would break a kernel that reads too far and multiplies by a mask.
     """
     generator = numpy.random.default_rng(0)
+    # The first row is drawn from 0x21 up to 0x3C, and the second from 0 and 1.
     magnitudes, signs = generator.integers([[0x21], [0]], [[0x3C], [2]], (2, 2 * GUARD_BYTES), numpy.uint8)
     return bytes(magnitudes | signs << 7)
 

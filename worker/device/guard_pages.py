@@ -21,8 +21,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tunepool.protocol.types import GuardPages, MemoryKind
 from tunepool.runtime.backends.base import UNMAPPED_BYTES, Backend, PageAllocator
 from tunepool.runtime.payload.arguments import leaves, map_leaves
-from tunepool.runtime.payload.tensors import array_span, as_bytes, has_own_storage, is_plain_array, is_plain_tensor
-from tunepool.worker.device.copies import over_storage
+from tunepool.runtime.payload.tensors import (
+    array_span,
+    as_bytes,
+    has_own_storage,
+    is_plain_array,
+    is_plain_tensor,
+    over_storage,
+)
 from tunepool.worker.device.workspace import LARGE_BYTES, Workspace
 
 _MOST_STORAGES = 256  # in one launch, since on a GPU each takes a page of 2 MiB

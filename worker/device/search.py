@@ -99,7 +99,8 @@ class LoadedSearch:
     @contextmanager
     def _callers_modes(self) -> Iterator[None]:
         """Apply the caller's torch modes, and its hook into Triton's compiler, within the block."""
-        with self._modes.applied(), nullcontext() if self._stages_hook is None else self._stages_hook.installed():
+        hooked = nullcontext() if self._stages_hook is None else self._stages_hook.installed()
+        with self._modes.applied(), hooked:
             yield
 
     def _make_args(self, make: Callable[[], tuple[Any, ...]], parameters: tuple[str, ...]) -> tuple[Any, ...]:

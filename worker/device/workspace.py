@@ -13,6 +13,7 @@ from tunepool.runtime.backends.base import Backend, round_up
 from tunepool.runtime.backends.cuda_driver import Piece
 from tunepool.runtime.payload.arguments import DICT, OBJECT, SEQUENCE, children
 from tunepool.runtime.payload.tensors import (
+    Span,
     View,
     array_span,
     as_bytes,
@@ -20,10 +21,11 @@ from tunepool.runtime.payload.tensors import (
     is_plain_tensor,
     locate,
     merge_spans,
+    over_storage,
     storage_span,
     views_over,
 )
-from tunepool.worker.device.copies import BlockCopy, Fetch, NeedsWholeCopy, WholeCopy, over_storage
+from tunepool.worker.device.copies import BlockCopy, Fetch, NeedsWholeCopy, WholeCopy
 from tunepool.worker.device.guard_bands import GUARD_BYTES, GuardBands
 
 _ALIGNMENT = 1024
@@ -87,22 +89,32 @@ class Workspace:
         for view in views_over(buffers, regions):
             self.views.append(View(view.argument, first + view.region, view.offset, view.layout))
         for region in regions:
-            self.memory_kinds.append(region.kind)
             if any(locate(span, [region]) for span, _ in arrays):
-                copy = self._whole(region.kind, torch.frombuffer(region.on_host(), dtype=torch.uint8))
-                self.copies.append(copy)
-                copy.pristine.copy_(copy.working)
+                copy = self._add_copy_in_place(region)
             else:
-                copy = self._whole(
-                    region.kind, self._allocate_guarded(Region(region.kind, region.address, region.size))
-                )
-                self.copies.append(copy)
-                for span, tensor in tensors:
-                    position = locate(span, [region])
-                    if position:
-                        self._move(tensor, copy, position[1])
-                copy.restore()
+                copy = self._add_copy_between_bands(region, tensors)
             copy.expected_checksum = int(copy.checksum())
+            self.memory_kinds.append(region.kind)
+
+    def _add_copy_in_place(self, region: Span) -> WholeCopy:
+        """Use this worker's own host memory as the region's working copy."""
+        copy = self._whole(region.kind, torch.frombuffer(region.on_host(), dtype=torch.uint8))
+        self.copies.append(copy)
+        copy.pristine.copy_(copy.working)
+        return copy
+
+    def _add_copy_between_bands(self, region: Span, tensors: list[tuple[Span, torch.Tensor]]) -> WholeCopy:
+        """Give the region a new working copy, and move those of the tensors there that lie in it."""
+        working = self._allocate_guarded(Region(region.kind, region.address, region.size))
+        copy = self._whole(region.kind, working)
+        self.copies.append(copy)
+        for span, tensor in tensors:
+            position = locate(span, [region])
+            if position is not None:
+                _, offset = position
+                self._move(tensor, copy, offset)
+        copy.restore()
+        return copy
 
     def _move(self, tensor: torch.Tensor, copy: WholeCopy, offset: int) -> None:
         """Put a tensor's storage into the latest copy."""
@@ -123,6 +135,10 @@ class Workspace:
 
     def _whole(self, kind: MemoryKind, working: torch.Tensor) -> WholeCopy:
         return WholeCopy(working, self._backend.allocate(kind, round_up(len(working), 8)))
+
+    def views_of(self, region: int) -> list[View]:
+        """Return the views that lie in one region."""
+        return [view for view in self.views if view.region == region]
 
     def view(self, region: int, offset: int, size: int) -> torch.UntypedStorage:
         """Return a part of a working copy as a storage of its own."""
@@ -161,7 +177,7 @@ class Workspace:
         change = self._bands.first_change()
         if change is not None:
             region, where = change
-            names = dict.fromkeys(view.argument for view in self.views if view.region == region)
+            names = dict.fromkeys(view.argument for view in self.views_of(region))
             return f"wrote out of bounds, {where} of the storage of {' and '.join(names) or 'an input'}"
         queued = [copy.checksum() for copy in self.copies]
         if list(map(int, queued)) != [copy.expected_checksum for copy in self.copies]:

@@ -254,11 +254,8 @@ class Expected:
 
     def is_completed_by(self, actual: torch.Tensor, rules: Rules) -> bool:
         """Return whether `actual` has every cell written, and differs only in those that this output has unchanged."""
-        if (
-            self.before is None
-            or self.is_in_blocks
-            or (actual.dtype, actual.shape) != (self.values.dtype, self.values.shape)
-        ):
+        is_alike = actual.dtype == self.values.dtype and actual.shape == self.values.shape
+        if self.before is None or self.is_in_blocks or not is_alike:
             return False
         patched = copy_of(actual.to(self.values.device))
         if (bits(patched) == bits(self.before)).any():
@@ -273,10 +270,9 @@ class Expected:
         if not self._has_the_cells_of(actual):
             return None
         tolerance = rules.tolerance(actual.dtype, self.values.dtype) if rules.check.compare is None else Tolerance(0, 0)
-        comparison = None if tolerance.atol is not None else Comparison(tolerance, self._scales)
         found = []
         seen = 0
-        for mask in self._masks(actual, tolerance, comparison):
+        for mask in self._masks(actual, tolerance, self._comparison_for(tolerance)):
             most -= int(mask.sum())
             if most < 0:
                 return None
@@ -330,7 +326,7 @@ class Expected:
     def _difference_by_cell(self, actual: torch.Tensor, tolerance: Tolerance, atol: float) -> str:
         """Compare every cell, and return a text with the number of wrong ones and the first of them."""
         expected = self.values
-        comparison = None if tolerance.atol is not None else Comparison(tolerance, self._scales)
+        comparison = self._comparison_for(tolerance)
         wrong = 0
         seen = 0
         first = 0
@@ -338,8 +334,8 @@ class Expected:
             count = int(mask.sum())
             if count and not wrong:
                 first = seen + int(mask.view(torch.uint8).argmax())
-            wrong = wrong + count
-            seen = seen + len(mask)
+            wrong += count
+            seen += len(mask)
         cause = f"atol {atol:.2g}" if comparison is None else comparison.verdict()
         if not (wrong and cause):
             return ""
@@ -347,6 +343,10 @@ class Expected:
         dtypes = "" if actual.dtype == expected.dtype else f"it is {actual.dtype}, not {expected.dtype}, and "
         cells = f"{wrong} of {_flat(expected).numel()} elements differ (rtol {tolerance.rtol:.2g}, {cause})"
         return f"{dtypes}{cells}: element {first} is {found}, not {wanted}"
+
+    def _comparison_for(self, tolerance: Tolerance) -> Comparison | None:
+        """Return a new comparison by this output's scales, or None if the tolerance has an `atol` in their place."""
+        return Comparison(tolerance, self._scales) if tolerance.atol is None else None
 
     def _masks(
         self, actual: torch.Tensor, tolerance: Tolerance, comparison: Comparison | None

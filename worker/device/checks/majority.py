@@ -31,6 +31,10 @@ class _Representative:
     jobs: set[int] = field(default_factory=set)
 
 
+# This is the representative that an output agrees with, if any, and how the output differs from the largest group.
+_Found = tuple[_Representative | None, str]
+
+
 class _Groups:
     """_Groups holds the representatives of one output."""
 
@@ -46,9 +50,7 @@ class _Groups:
     def named(self, group: str) -> _Representative | None:
         return next((each for each in self.representatives if each.check.group == group), None)
 
-    def find(
-        self, job: int, output: Output, rules: Rules, skips_races: bool = True
-    ) -> tuple[_Representative | None, str]:
+    def find(self, job: int, output: Output, rules: Rules, skips_races: bool = True) -> _Found:
         """Return the representative that the output agrees with, if any, and how it differs from the first one."""
         from_largest = ""
         for representative in self.representatives:
@@ -157,11 +159,7 @@ class MajorityChecker(OutputChecker):
             for name, output in outputs.items()
         }
 
-        changes: dict[str, str] = {}  # how each output differs from the job's first launch
-        if job in self._first_groups:
-            for name in (self._first_groups[job].keys() | outputs.keys()) - produced.unseen:
-                now = found[name][0] if name in found else None
-                changes[name] = self._change(job, outputs.get(name), now, rules.of(name), relaunch is not None)
+        changes = self._changes_since_first_launch(job, produced, found, rules, relaunch is not None)
 
         # A first launch that agrees with no group is repeated, to see whether a race is the reason.
         unmatched = {name: outputs[name] for name, (representative, _) in found.items() if representative is None}
@@ -190,6 +188,19 @@ class MajorityChecker(OutputChecker):
             if change:
                 checks[name] = structs.replace(checks.get(name, OutputCheck()), deterministic=False, difference=change)
         return checks
+
+    def _changes_since_first_launch(
+        self, job: int, produced: LaunchOutputs, found: Mapping[str, _Found], rules: Rules, tolerates_new_races: bool
+    ) -> dict[str, str]:
+        """Return how each output differs from the job's first launch, with an empty string for one that does not."""
+        if job not in self._first_groups:
+            return {}
+        outputs = produced.all()
+        changes = {}
+        for name in (self._first_groups[job].keys() | outputs.keys()) - produced.unseen:
+            now, _ = found.get(name, (None, ""))
+            changes[name] = self._change(job, outputs.get(name), now, rules.of(name), tolerates_new_races)
+        return changes
 
     def _change(
         self, job: int, output: Output | None, now: _Representative | None, rules: Rules, tolerates_new_races: bool

@@ -24,7 +24,7 @@ class _RegionOutputs:
         self._workspace = workspace
         self._region = region
         self.compared = compared
-        self._views = [view for view in workspace.views if view.region == region]
+        self._views = workspace.views_of(region)
         self._surroundings = surroundings_of(next(iter(compared), ""))
         self._befores: dict[View, torch.Tensor] = {}
         self._cached: dict[str, Output] = {}
@@ -128,7 +128,7 @@ class OutputFinder:
 
     def _compared(self, workspace: Workspace, region: int) -> dict[str, View]:
         """Return the distinct views of a region that are not ignored, each under a name of its own."""
-        views = [view for view in workspace.views if view.region == region]
+        views = workspace.views_of(region)
         seen = {(view.offset, view.layout) for view in views if view.argument in self._ignored}
         compared = {}
         for view in views:

@@ -60,16 +60,17 @@ class PartialSums:
     def __init__(self, expected: Expected) -> None:
         self._expected = expected
         values = expected.values
-        self._may_be_sums = values.dtype in _SUMMED_DTYPES and 0 < values.numel() <= _MOST_CELLS and values.ndim > 0
-        self._may_be_sums &= not expected.is_in_blocks
+        has_a_usable_shape = values.ndim > 0 and 0 < values.numel() <= _MOST_CELLS and not expected.is_in_blocks
+        self._may_be_sums = has_a_usable_shape and values.dtype in _SUMMED_DTYPES
 
     @property
     def _terms(self) -> torch.Tensor:
         """Return the written values, with zeros in the other cells."""
         values = self._expected.values
         before = self._expected.before
-        is_unwritten = values != values if before is None else bits(values) == bits(before)
-        return values.masked_fill(is_unwritten, 0)
+        if before is None:  # new memory has been filled with NaNs
+            return values.masked_fill(values != values, 0)
+        return values.masked_fill(bits(values) == bits(before), 0)
 
     @functools.cached_property
     def extents(self) -> tuple[int, ...]:
@@ -80,7 +81,7 @@ class PartialSums:
         if not is_filled.any():
             return ()
         along = [is_filled.movedim(d, 0).reshape(length, -1).any(1) for d, length in enumerate(is_filled.shape)]
-        return tuple(len(used) - int(used.flip(0).view(torch.uint8).argmax()) for used in (*along, is_filled.flatten()))
+        return tuple(map(_extent, [*along, is_filled.flatten()]))
 
     def match(self, other: "PartialSums", rules: Rules) -> Match | None:
         """Return a Match if the two buffers are filled differently, and have the same totals."""
@@ -143,6 +144,11 @@ class PartialSums:
         return Expected(Output(first, None)).agrees(second, rules)
 
 
+def _extent(is_filled: torch.Tensor) -> int:
+    """Return the index after the last true value in a row of them."""
+    return len(is_filled) - int(is_filled.flip(0).view(torch.uint8).argmax())
+
+
 def _wide(terms: torch.Tensor) -> torch.Tensor:
     return terms.to(torch.float64)
 
@@ -163,5 +169,9 @@ def follows_a_size(match: Match, first: Sequence[Sizes], second: Sequence[Sizes]
 
 def have_the_same_tile(first: Sequence[Sizes], second: Sequence[Sizes]) -> bool:
     """Return whether a job of each has the same sizes as the other, apart from flags of 0 and 1."""
-    ours, theirs = ([{item for item in sizes.items() if item[1] > 1} for sizes in jobs] for jobs in (first, second))
-    return any(sizes in theirs for sizes in ours)
+    theirs = [_without_flags(sizes) for sizes in second]
+    return any(_without_flags(sizes) in theirs for sizes in first)
+
+
+def _without_flags(sizes: Sizes) -> Sizes:
+    return {path: size for path, size in sizes.items() if size > 1}

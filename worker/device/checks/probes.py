@@ -94,7 +94,7 @@ class StalenessProbe:
     def _scalable(self) -> Iterator[tuple[WholeCopy, list[View]]]:
         """Yield the storages of floats, except large ones and those that are viewed in several dtypes."""
         for region, copy in enumerate(self._workspace.copies):
-            views = [view for view in self._workspace.views if view.region == region]
+            views = self._workspace.views_of(region)
             dtypes = {view.layout.dtype for view in views}
             if isinstance(copy, WholeCopy) and len(dtypes) == 1 and dtypes <= set(ORDINARY_FLOATS):
                 yield copy, views

@@ -19,7 +19,9 @@ _NEIGHBOURS = 7  # rows, on either side
 def row_length(shape: Sequence[int], most: int) -> int | None:
     """Return the length of the output's rows, or None if it is to be cut into short runs."""
     width = next((length for length in reversed(shape) if length > 1), 1)
-    return width if SHORTEST_LINE <= width <= most and math.prod(shape) // width >= SHORTEST_LINE else None
+    has_long_rows = SHORTEST_LINE <= width <= most
+    has_long_columns = math.prod(shape) // width >= SHORTEST_LINE
+    return width if has_long_rows and has_long_columns else None
 
 
 def as_rows(cells: torch.Tensor, width: int | None) -> torch.Tensor:

@@ -62,7 +62,9 @@ class Tolerance:
 
     def at_most(self, peak: float) -> float:
         """Return the largest error that any cell may have, in an output with this peak."""
-        absolute = max(self.cell_share, self.cancelling_share) * peak + self.least if self.atol is None else self.atol
+        absolute = self.atol
+        if absolute is None:
+            absolute = max(self.cell_share, self.cancelling_share) * peak + self.least
         return self.rtol * peak + absolute
 
 
@@ -82,7 +84,10 @@ class Comparison:
     def __init__(self, tolerance: Tolerance, scales: Scales) -> None:
         self._tolerance = tolerance
         self._scales = scales
-        self._off = self._unwritten = self._wrong_rows = self._rows_off = 0
+        self._off = 0  # the cells that are off
+        self._unwritten = 0  # those of them that hold zero, or what they held before the launch
+        self._wrong_rows = 0  # the rows that are wrong on the scale of their surroundings too
+        self._rows_off = 0  # the rows in which most cells are off
         self._exceeds_cancelling = False
         self._off_in_columns = torch.zeros_like(scales.cells_in_columns)
 
@@ -120,7 +125,7 @@ class Comparison:
         if not self._off:
             return ""
         scales = self._scales
-        rows = int((self._scales.cells_in_rows > 0).sum())
+        rows = int((scales.cells_in_rows > 0).sum())
         if 2 * self._unwritten > self._off:
             return "most of them not written"
         may_cancel = scales.has_columns and not self._exceeds_cancelling
