@@ -55,8 +55,7 @@ class Descent(Strategy):
 
     def start(self, scope: Scope) -> None:
         super().start(scope)
-        starts = [*self._given_starts, *scope.leads[:_MOST_LEADS]]
-        self._starts = [position for position in map(scope.space.position, starts) if position is not None]
+        self._starts = scope.space.positions_among([*self._given_starts, *scope.leads[:_MOST_LEADS]])
         self._paths = [_Path() for _ in range(scope.cases)]
         self._known_neighbours: dict[int, list[int]] = {}
 
@@ -69,8 +68,7 @@ class Descent(Strategy):
 
     def tell(self, case: int, trial: "Trial") -> None:
         path = self._paths[case]
-        position = self.scope.space.position(trial.config)
-        assert position is not None
+        position = self.scope.space.require_position(trial.config)
         path.given.add(position)
         path.told.add(position)
         if trial.time_us is None:

@@ -70,13 +70,13 @@ class Guided(Strategy):
 
     def start(self, scope: Scope) -> None:
         super().start(scope)
-        random_order = map(self._position, scope.space.shuffled(scope.seed))
+        random_order = map(scope.space.require_position, scope.space.shuffled(scope.seed))
         self._cases = [_Case(order) for order in itertools.tee(random_order, scope.cases)]
         self._histories = [state.history for state in self._cases]
         self._compiles = CompileCosts()
         self._model = Model(scope.space, self._histories, self._compiles, scope.seed)
         self._candidates = Candidates(scope.space, scope.seed)
-        winners = [position for position in map(scope.space.position, scope.leads) if position is not None]
+        winners = scope.space.positions_among(scope.leads)
         self._prior_winners = list(dict.fromkeys(winners))[:_MOST_PRIOR_WINNERS]
         self._patience = _PATIENCE * math.log2(scope.space.size)
 
@@ -94,16 +94,17 @@ class Guided(Strategy):
         return configs
 
     def tell(self, case: int, trial: "Trial") -> None:
-        position = self._position(trial.config)
+        position = self.scope.space.require_position(trial.config)
         self._histories[case].add(position, trial)
         self._compiles.end(position, trial.compile_seconds)
 
     def _next_untried(self, case: int) -> int | None:
+        space = self.scope.space
         tried = self._histories[case].tried
         for choice in self._choices(case):
             if choice not in tried:
                 # Equal configs may have several positions, and are told under only one of them.
-                position = self._position(self.scope.space.at(choice))
+                position = space.require_position(space.at(choice))
                 if position not in tried:
                     return position
         return None
@@ -200,12 +201,6 @@ class Guided(Strategy):
         """Return the share of the case's budget that is used. The scope does not yet count the present `ask`."""
         taken = len(self._histories[case].tried) / (self.scope.max_trials or math.inf)
         return min(1, max(self.scope.spent(case), taken))
-
-    def _position(self, config: object) -> int:
-        position = self.scope.space.position(config)
-        if position is None:
-            raise ValueError(f"{config!r} is not in the space")
-        return position
 
 
 class Candidates:

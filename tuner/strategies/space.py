@@ -116,10 +116,7 @@ class Space:
         For a parameter whose values are numbers, that is the nearest in each direction. For any other, it is all
         values.
         """
-        position = self.position(config)
-        if position is None:
-            raise ValueError(f"{config!r} is not in the space")
-        return [self.at(neighbour) for neighbour in self.neighbours_at(position)]
+        return [self.at(neighbour) for neighbour in self.neighbours_at(self.require_position(config))]
 
     # The members below are not part of the public interface.
 
@@ -176,6 +173,17 @@ class Space:
                 return None
             ranks.append(rank)
         return self.position_at(ranks)
+
+    def require_position(self, config: object) -> int:
+        """Return the position of a config, and raise ValueError if it is not in the space."""
+        position = self.position(config)
+        if position is None:
+            raise ValueError(f"{config!r} is not in the space")
+        return position
+
+    def positions_among(self, configs: Iterable[object]) -> list[int]:
+        """Return the positions of those of the configs that are in the space."""
+        return [position for position in map(self.position, configs) if position is not None]
 
     def position_given_by(self, method: str, config: object) -> int:
         """Return the position of a config that this method of a strategy has given. Raise if it has none."""

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tunepool.store.winners import FolderContents
     from tunepool.strategies.space import Space
 
-# It times one config in the caller's process. It returns milliseconds as a `do_bench` does, or the config's failure.
+# An InProcessTimer times one config in the caller. It returns milliseconds as a `do_bench` does, or the failure.
 InProcessTimer = Callable[[Any], Any]
 
 
@@ -67,7 +67,7 @@ class TrialId:
 
 
 class Configs(Protocol):
-    """The configs of a search, by their positions in its space. The cases of a sweep share one such object."""
+    """Configs gives a search's configs by their positions in its space. The cases of a sweep share one."""
 
     id: str  # it differs for each sweep
     space: "Space"

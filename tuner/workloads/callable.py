@@ -202,7 +202,7 @@ class PreparedCallable(PreparedWorkload):
         self._inputs.pack(workload.stages_hook, "Triton's add_stages_inspection_hook")
         if workload.check is not None:
             self._inputs.pack(workload.check, "check")
-            if not callable(workload.args):
+            if not callable(workload.args):  # this raises now if the check names an output that cannot exist
                 ignored_names(workload.check, argument_names(self._parameters, len(workload.args)))
         payload = WorkloadPayload(
             program=workload.program,
@@ -216,7 +216,7 @@ class PreparedCallable(PreparedWorkload):
 
 
 class _CallableLaunch(RecordedLaunch):
-    """A recorded call is one config's call of the function, with its build if there is one."""
+    """A _CallableLaunch is one config's call of the function, with its build if there is one."""
 
     runs_python = True
 

@@ -258,9 +258,7 @@ class KernelWorkload(Workload):
             raise CannotIsolate(holds_raw_addresses(holder))
 
     def problem_on(self, device: Device) -> Problem:
-        target = self.target_on(device)
-        compiler = "interpreter" if target is None else self.compiler_id(target)
-        parts = [self.code_id, fingerprint(self.key), compiler]
+        parts = [self.code_id, fingerprint(self.key), self.compiler_on(device)]
         if self.timing.user_timer is None:
             parts += self.timing.id_parts
         else:
@@ -272,6 +270,11 @@ class KernelWorkload(Workload):
     def target_on(self, device: Device) -> Target | None:
         """Return the GPU to compile for, or None if the kernel is interpreted."""
         return None if self.is_interpreted else device.target
+
+    def compiler_on(self, device: Device) -> str:
+        """Return what stands for the compiler in stored ids: its hash for this device, or a word if there is none."""
+        target = self.target_on(device)
+        return "interpreter" if target is None else self.compiler_id(target)
 
     def compile_cost(self, config: Any) -> float:
         if self.timing.user_timer is not None:
@@ -338,8 +341,7 @@ class PreparedKernel(PreparedWorkload):
         except (NeverLaunched, torch.OutOfMemoryError):
             raise  # these would be the same for every config
         except Exception as error:
-            name = type(error).__name__
-            return Outcome(Status.ERROR, f"{name}: {error}", exceptions=(name,))
+            return _failure(Status.ERROR, error)
 
     def raise_if_isolation_failed(self, outcomes: Mapping[int, Outcome], error: NoValidConfig | None) -> None:
         if error is not None:
@@ -385,9 +387,8 @@ class PreparedKernel(PreparedWorkload):
         args = next(iter(self._launches.values())).args
         names = [name for name in self._workload.arg_names[len(args) :] if takes_any or name in accepted]
         kwargs = {name: self.arguments[name] for name in names if name in self.arguments}
-        return dataclasses.replace(
-            check, reference=functools.partial(_call_without_grad, check.reference, args, kwargs)
-        )
+        bound = functools.partial(_call_without_grad, check.reference, args, kwargs)
+        return dataclasses.replace(check, reference=bound)
 
 
 def bucketed(values: Mapping[str, Any], buckets: Mapping[str, Callable[[Any], object]]) -> dict[str, Any]:
@@ -398,6 +399,10 @@ def bucketed(values: Mapping[str, Any], buckets: Mapping[str, Callable[[Any], ob
 def refusal_of(error: Exception) -> Outcome:
     """Return the failure of a config that this process could not compile or load."""
     status = Status.TOO_LARGE if isinstance(error, OutOfResources) else Status.COMPILE_ERROR
+    return _failure(status, error)
+
+
+def _failure(status: Status, error: Exception) -> Outcome:
     name = type(error).__name__
     return Outcome(status, f"{name}: {error}", exceptions=(name,))
 
@@ -430,5 +435,6 @@ def _call_without_grad(reference: Any, args: tuple[Any, ...], kwargs: dict[str, 
 def _raise_if_caused_by_isolation(outcome: Outcome) -> None:
     if outcome.status is Status.OUT_OF_MEMORY:
         raise CannotIsolate("a worker ran out of memory")
-    if outcome.status is Status.ERROR and outcome.exceptions[:1] in [(HookFailed.__name__,), (TimerFailed.__name__,)]:
+    outermost = outcome.exceptions[0] if outcome.exceptions else None
+    if outcome.status is Status.ERROR and outermost in (HookFailed.__name__, TimerFailed.__name__):
         raise CannotIsolate(outcome.detail)

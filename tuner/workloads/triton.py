@@ -77,8 +77,7 @@ class TritonWorkload(KernelWorkload):
         return compiler_identity(target)
 
     def build_on(self, device: Device) -> str:
-        target = self.target_on(device)
-        return digest(self.code_id, "interpreter" if target is None else self.compiler_id(target))
+        return digest(self.code_id, self.compiler_on(device))
 
     def describe(self, device: Device, configs: Iterable[Any]) -> tuple[object, AutotunerDescription | None]:
         key = self.convention.autotuner_key
