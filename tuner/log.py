@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from tunepool.protocol.messages import Queued
 from tunepool.protocol.types import Status
-from tunepool.results import Result, Trial, failures_by_cause, indented, label
+from tunepool.results import Result, Trial, counted, failures_by_cause, indented, label
 
 if TYPE_CHECKING:  # it is imported only once there is a bar to show
     import rich.progress
@@ -76,7 +76,7 @@ class Progress:
         if not self._places:
             return ""
         place = min(self._places.values(), key=lambda place: place.ahead)
-        searches = "1 search" if place.ahead == 1 else f"{place.ahead} searches"
+        searches = counted(place.ahead, "search", "es")
         cases = "" if len(self._done) == 1 else f"{len(self._places)} of {len(self._done)} cases "
         return f"{cases}queued behind {searches}, waiting for {place.waits_for.value}"
 

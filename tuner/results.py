@@ -1,4 +1,4 @@
-"""These are the values that a search returns, and the errors with which it can end."""
+"""These are the values that a search returns, the errors with which it can end, and texts to show them."""
 
 import functools
 import math
@@ -147,9 +147,19 @@ def label(config: object) -> str:
     has_own_text = type(config).__str__ is not object.__str__ and not isinstance(config, str)
     text = str(config) if has_own_text else repr(config)
     text = re.sub(r", \w+: None", "", text)  # the unset options of a triton.Config
-    if len(text) > _LABEL_CHARACTERS:
-        return text[: _LABEL_CHARACTERS - len(CUT_SHORT)] + CUT_SHORT
-    return text
+    return shortened(text, _LABEL_CHARACTERS)
+
+
+def shortened(text: str, max_length: int) -> str:
+    """Return a text of at most this length, which ends with `CUT_SHORT` if it was longer."""
+    if len(text) <= max_length:
+        return text
+    return text[: max_length - len(CUT_SHORT)] + CUT_SHORT
+
+
+def printable(text: str) -> str:
+    """Escape the characters that are not printable, so that a user's text stays on its line and controls nothing."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def indented(text: str) -> str:

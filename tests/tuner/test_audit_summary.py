@@ -16,7 +16,6 @@ from tunepool.audit.junit import junit_of
 from tunepool.audit.plan import Plan
 from tunepool.audit.summary import Summary
 from tunepool.audit.text import summary_lines
-from tunepool.cli.output import printable
 from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import Outcome, Status
 from tunepool.recordings.callers import Caller
@@ -152,7 +151,7 @@ def test_junit_has_a_case_for_each_launch_and_holds_any_text():
         report("lost", [], not_audited="the pool cannot be used", has_failed=True),
         accept=["varies"],
     )
-    suite = ElementTree.fromstring(junit_of(summary, printable)).find("testsuite")
+    suite = ElementTree.fromstring(junit_of(summary)).find("testsuite")
     assert [suite.get(total) for total in ("tests", "failures", "errors", "skipped")] == ["5", "1", "1", "1"]
     assert {case.get("name"): [each.tag for each in case] for case in suite} == {
         "<sound>": ["system-out"],

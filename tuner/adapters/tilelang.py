@@ -112,8 +112,7 @@ def tune(
 
 def load(folder: str | os.PathLike[str]) -> Any:
     """Return the `tilelang.JITKernel` in a winner's folder. This needs neither the factory nor a compiler."""
-    names = {name for name in os.listdir(folder) if not name.startswith(".")}
-    files = winners.verified_files(f"the winner's folder {folder}", names, lambda name: Path(folder, name).read_bytes())
+    files = winners.read_folder(Path(folder))
     if not any(name.endswith(tilelang_kernel.OPTIONS_FILE) for name in files):
         raise ValueError(f"the winner in {folder} is no TileLang kernel")
     return tilelang_kernel.from_files(build_from_files(build_files_in(files)))

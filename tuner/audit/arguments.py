@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from tunepool.protocol.types import CUT_SHORT, digest
+from tunepool.protocol.types import digest
 from tunepool.recordings.outline import SPECIALIZED_ALIGNMENT
+from tunepool.results import shortened
 from tunepool.runtime.payload.arguments import leaves, leaves_of
 from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.payload.tensors import Layout, is_plain_tensor
@@ -60,7 +61,7 @@ def text_of(arguments: Mapping[str, Any]) -> str:
     # The tensors show their own strides, so those arguments are the first to be cut off.
     named = sorted(_without_options(arguments).items(), key=lambda item: "stride" in item[0])
     text = ", ".join(f"{name}={_text_of(value)}" for name, value in named)
-    return text if len(text) <= _LONGEST_TEXT else text[: _LONGEST_TEXT - len(CUT_SHORT)] + CUT_SHORT
+    return shortened(text, _LONGEST_TEXT)
 
 
 def _without_options(arguments: Mapping[str, Any]) -> dict[str, Any]:

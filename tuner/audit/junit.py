@@ -1,16 +1,16 @@
 """An audit's summary can be written as JUnit XML, with a test case for each launch."""
 
 from collections import defaultdict
-from collections.abc import Callable
 from xml.etree import ElementTree
 
 from tunepool.audit.findings import LaunchReport
 from tunepool.audit.summary import Summary
 from tunepool.audit.text import headline
+from tunepool.results import printable
 
 
-def junit_of(summary: Summary, printable: Callable[[str], str]) -> bytes:
-    """Return the file's contents. `printable` escapes a line's control characters, which XML cannot hold."""
+def junit_of(summary: Summary) -> bytes:
+    """Return the contents of the JUnit file. Control characters are escaped, since XML cannot hold them."""
     failures: defaultdict[str, list[str]] = defaultdict(list)  # the lines of each launch's findings, by its id
     notes: defaultdict[str, list[str]] = defaultdict(list)  # and of all else that is said about its configs
     for group in summary.groups:
@@ -24,9 +24,8 @@ def junit_of(summary: Summary, printable: Callable[[str], str]) -> bytes:
     for report in summary.reports:
         case = ElementTree.SubElement(suite, "testcase", {name: printable(text) for name, text in _attributes(report)})
         if report.not_audited:
-            ElementTree.SubElement(
-                case, "error" if report.has_failed else "skipped", message=printable(report.not_audited)
-            )
+            tag = "error" if report.has_failed else "skipped"
+            ElementTree.SubElement(case, tag, message=printable(report.not_audited))
         if report.id in failures:
             failure = ElementTree.SubElement(case, "failure", message=printable(failures[report.id][0]))
             failure.text = "\n".join(map(printable, failures[report.id]))

@@ -12,12 +12,13 @@ import typer
 
 from tunepool.audit.plan import DEFAULT_REPEATS, Plan
 from tunepool.cli.chosen import home_store
-from tunepool.cli.output import USAGE_ERROR, exit_on_setup_error, exit_on_store_error, fail, printable, warn
+from tunepool.cli.output import USAGE_ERROR, exit_on_setup_error, exit_on_store_error, fail, warn
 from tunepool.cli.run import SettingsOption, exit_like_the_command, job_environment, run_to_its_end, settings_variables
 from tunepool.cli.tune import pool_for_a_recording
 from tunepool.pool import local
 from tunepool.protocol.errors import BadState, BadValue
 from tunepool.recordings.folder import Recording
+from tunepool.results import printable
 from tunepool.runtime.host import env
 from tunepool.store.errors import StoreError
 from tunepool.store.store import is_part_of_a_store
@@ -183,7 +184,7 @@ def _write_junit(summary: "Summary", path: Path) -> bool:
     from tunepool.audit.junit import junit_of
 
     try:
-        path.write_bytes(junit_of(summary, printable))
+        path.write_bytes(junit_of(summary))
     except OSError as error:
         warn(f"cannot write {path}: {error.strerror}")
         return False

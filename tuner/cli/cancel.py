@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 from tunepool.cli.daemon import ConnectOption, KeyOption, ServerKeyOption
-from tunepool.cli.output import exit_on_setup_error, printable
+from tunepool.cli.output import exit_on_setup_error
 from tunepool.pool.remote import cancel_search, status_of
 from tunepool.protocol.status import SHORT_ID, SearchStatus
+from tunepool.results import printable
 from tunepool.runtime.host.addresses import endpoint_for
 
 

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tunepool.cli.output import USAGE_ERROR, fail, format_time, print_table, printable, warn
+from tunepool.cli.output import USAGE_ERROR, fail, format_time, print_table, warn
+from tunepool.results import printable
 from tunepool.store.errors import StoreError
 
 if TYPE_CHECKING:

@@ -9,8 +9,9 @@ from typing import Any
 import typer
 
 from tunepool.cli.chosen import home_store
-from tunepool.cli.output import USAGE_ERROR, fail, printable, warn
+from tunepool.cli.output import USAGE_ERROR, fail, warn
 from tunepool.protocol.types import Problem
+from tunepool.results import printable
 from tunepool.store import archive
 from tunepool.store.store import is_part_of_a_store
 

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 import typer
 
+from tunepool.results import printable
 from tunepool.runtime.backends.cuda_driver import DriverError
 from tunepool.store.errors import StoreError
 
@@ -41,11 +42,6 @@ def exit_on_setup_error(status: int = 1) -> Iterator[None]:
         raise  # A reader such as `head` has closed the pipe, and typer then exits quietly.
     except (ValueError, OSError, DriverError) as error:
         fail(str(error), status)
-
-
-def printable(text: str) -> str:
-    """Escape the characters that are not printable, so that a user's text cannot control the terminal."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def format_time(microseconds: float | None) -> str:

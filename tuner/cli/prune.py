@@ -9,8 +9,8 @@ import typer
 
 from tunepool.cli.chosen import home_store
 from tunepool.cli.export import on_gpu
-from tunepool.cli.output import USAGE_ERROR, exit_on_store_error, fail, printable, warn
-from tunepool.results import counted
+from tunepool.cli.output import USAGE_ERROR, exit_on_store_error, fail, warn
+from tunepool.results import counted, printable
 from tunepool.runtime.host import env
 from tunepool.store.overview import last_used_by_a_program
 

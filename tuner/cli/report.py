@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from tunepool.cli.chosen import find_problems, home_store
-from tunepool.cli.output import USAGE_ERROR, exit_on_store_error, fail, printable, warn
+from tunepool.cli.output import USAGE_ERROR, exit_on_store_error, fail, warn
+from tunepool.results import printable
 from tunepool.runtime.host import env
 
 _DEFAULT_PAGE = Path("tunepool-report.html")

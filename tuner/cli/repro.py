@@ -6,10 +6,11 @@ from typing import Annotated
 import typer
 
 from tunepool.cli.chosen import MIN_ID_LENGTH, ChosenArgument, home_store, load_results
-from tunepool.cli.output import USAGE_ERROR, exit_on_store_error, fail, printable
+from tunepool.cli.output import USAGE_ERROR, exit_on_store_error, fail
 from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import SHORT_ID_LENGTH, Problem
 from tunepool.repros.writing import write_repro
+from tunepool.results import printable
 
 
 @exit_on_store_error()

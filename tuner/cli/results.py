@@ -22,18 +22,17 @@ from tunepool.cli.output import (
     fail,
     format_time,
     print_table,
-    printable,
     warn,
 )
 from tunepool.pool.pool import also_in_daemon
 from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import SHORT_ID_LENGTH, Problem
 from tunepool.recordings import kept
-from tunepool.results import counted
+from tunepool.results import counted, printable
 from tunepool.runtime.host import env
 from tunepool.store import archive, overview
 from tunepool.store.clearing import forget_problems, forget_trial
-from tunepool.store.records import AUDIT, Description, StoredResults
+from tunepool.store.records import AUDIT, Description, StoredResults, is_audit
 from tunepool.store.store import INPUTS_FOLDER
 
 results = typer.Typer(no_args_is_help=True, help="List, show, clear, export or import the results in TUNEPOOL_HOME.")
@@ -176,7 +175,7 @@ def _clear_results(chosen: list[str] | None, older_than: float | None, as_json: 
         _forget_inputs(problems)
         forget_problems(home_store(), (problem.id for problem in problems))
     _print_done("cleared", [problem for problem in problems if problem in listed], as_json)
-    audits = sum(overview.is_audit(problem) for problem in problems if problem not in listed)
+    audits = sum(is_audit(problem) for problem in problems if problem not in listed)
     if audits and not as_json:
         typer.echo(f"Forgot {counted(audits, 'audit')} that had found nothing.")
 

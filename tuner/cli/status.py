@@ -12,11 +12,12 @@ from typing import Annotated
 import typer
 
 from tunepool.cli.daemon import ConnectOption, KeyOption, ServerKeyOption
-from tunepool.cli.output import exit_on_setup_error, print_table, printable, warn
+from tunepool.cli.output import exit_on_setup_error, print_table, warn
 from tunepool.pool.remote import status_of, statuses_of
 from tunepool.protocol import limits
 from tunepool.protocol.status import SHORT_ID, PoolStatus
 from tunepool.protocol.transport import Disconnected
+from tunepool.results import printable
 from tunepool.runtime.host.addresses import endpoint_for
 
 _WATCH_SECONDS = 1.0

@@ -17,12 +17,12 @@ from msgspec import structs
 
 from tunepool.cli.chosen import home_store
 from tunepool.cli.daemon import KeyOption, ServerKeyOption
-from tunepool.cli.output import USAGE_ERROR, exit_on_setup_error, exit_on_store_error, fail, printable
+from tunepool.cli.output import USAGE_ERROR, exit_on_setup_error, exit_on_store_error, fail
 from tunepool.cli.run import SettingsOption, settings_variables
 from tunepool.pool.pool import Pool, connect
 from tunepool.protocol.errors import BadState
 from tunepool.recordings.folder import Recording, SavedLaunch
-from tunepool.results import Result
+from tunepool.results import Result, counted, printable
 from tunepool.runtime.host import env
 
 
@@ -131,7 +131,7 @@ def _summary(results: Sequence[Result], seconds: float) -> str:
     failed = sum(result.best is None for result in results)
     counts = f"{len(results) - stored - failed} tuned, {stored} stored already, {failed} failed"
     models = " and ".join(sorted({result.gpu for result in results}))
-    launches = "1 launch" if len(results) == 1 else f"{len(results)} launches"
+    launches = counted(len(results), "launch", "es")
     return f"{launches} on {models} in {seconds:.1f} s: {counts}. The results are in {env.home()}."
 
 

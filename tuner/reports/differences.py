@@ -4,7 +4,8 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tunepool.reports.cases import natural_order
-from tunepool.reports.measured import Config, Failure, Measured, Timing, canonical, current, grouped
+from tunepool.reports.measured import Config, Failure, Measured, Timing, current, grouped
+from tunepool.tables.table import canonical
 
 _DIGITS = 9  # so that 10.5 us is not more than 5% above 10 us
 

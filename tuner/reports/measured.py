@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 import math
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -11,11 +10,18 @@ from typing import Any
 
 from tunepool.log import key_text
 from tunepool.protocol.types import CUT_SHORT, SHORT_ID_LENGTH, Outcome, Problem, Status
-from tunepool.store import overview
 from tunepool.store.database import Database
-from tunepool.store.records import AUDIT, AutotunerDescription, LaunchScope, StoredResults, audited_build
+from tunepool.store.records import (
+    AUDIT,
+    AutotunerDescription,
+    LaunchScope,
+    StoredResults,
+    audited_build,
+    front_end_of,
+    is_audit,
+)
 from tunepool.store.tuned_keys import REFUSALS, ConfigValues, verdicts_on
-from tunepool.tables import loader
+from tunepool.tables.table import canonical
 
 # Fewer samples than this give no 95% interval for their median. They are taken to be off by up to the share below,
 # which holds for 99% of the medians of three samples in tests/data/samples_h100.json.
@@ -105,11 +111,11 @@ class Measured:
 
     @property
     def front_end(self) -> str:
-        return self.problem.origin.partition("/")[0]
+        return front_end_of(self.problem)
 
     @property
     def is_audit(self) -> bool:
-        return overview.is_audit(self.problem)
+        return is_audit(self.problem)
 
     @property
     def kernel(self) -> str:
@@ -135,11 +141,6 @@ class Measured:
         return [config for config, failure in self.failures.items() if failure.is_bad]
 
 
-def canonical(value: Any) -> str:
-    """Return one text for plain values that are equal, whatever their order, and whether they are from a table."""
-    return json.dumps(loader.parse(json.dumps(value)), sort_keys=True)
-
-
 def timings_of(samples: Mapping[Config, Sequence[float]]) -> dict[Config, Timing]:
     """Return the timings that can be compared. A user's own timer may have returned zero or infinity."""
     timings = {config: Timing(each) for config, each in samples.items() if each}
@@ -161,11 +162,9 @@ def read_result(database: Database, problem: Problem, used_at: float) -> Measure
     stored = database.load(problem.id)
     description = database.description(problem.id)
     values = description.configs if description else {}
-    labels = {trial: entry.label for trial, entry in stored.in_flight.items()}
-    labels |= {record.trial: record.label for record in stored.records.values()}
-    configs = {trial: Config.of(values.get(trial), label) for trial, label in labels.items()}
+    configs = {trial: Config.of(values.get(trial), label) for trial, label in stored.labels().items()}
     failures = failures_of(verdicts_on(configs, stored).failures)
-    if problem.origin.startswith(f"{AUDIT}/"):
+    if front_end_of(problem) == AUDIT:
         failures |= _other_findings(configs, stored, failures)
 
     # A config has a trial for each specialization of its key. The latest trials are those of one launch.

@@ -14,10 +14,10 @@ from typing import Any
 from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import Problem
 from tunepool.reports.files import write_export
-from tunepool.store.overview import is_audit
+from tunepool.store.records import is_audit
 from tunepool.store.store import Store
 from tunepool.store.tuned_keys import ConfigValues, TunedKey, tuned_keys
-from tunepool.store.winners import RESULT, Winners
+from tunepool.store.winners import Winners
 
 _UNDESCRIBED = "it has no key and configs as objects yet. Run its program once more with this store, and not frozen"
 _NO_AUTOTUNER = "it is not the result of a Triton autotuner"
@@ -123,11 +123,8 @@ class Shipment:
         with self.store.opened("read") as database:
             description = database.description(tuned.problem.id)
         configs = description.configs if description else {}
-        return any(
-            json.loads(winner.files.get(RESULT, "{}")).get("verified")
-            for trial, winner in Winners(self.store.folder, tuned.problem.id).intact(self.on_error).items()
-            if configs.get(trial) == tuned.winners[0]
-        )
+        winners = Winners(self.store.folder, tuned.problem.id).intact(self.on_error)
+        return any(winners[trial].result.get("verified") for trial in winners if configs.get(trial) == tuned.winners[0])
 
     def write(self) -> None:
         """Write the files. Each appears whole or not at all."""

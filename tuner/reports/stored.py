@@ -4,7 +4,6 @@ The store has no baselines or timelines, so these cases have none either. The pa
 """
 
 import hashlib
-import json
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +14,7 @@ from tunepool.protocol.types import Problem, Status
 from tunepool.reports.cases import RESOURCES, ExportedCase, ExportedTrial, LabelledTrial, as_text, natural_order
 from tunepool.reports.kernels import KernelCases
 from tunepool.store import overview
-from tunepool.store.records import Description, StoredResults
+from tunepool.store.records import Description, StoredResults, is_audit
 from tunepool.store.store import Store
 from tunepool.store.winners import RESULT, Winners
 from tunepool.strategies.space import WHOLE
@@ -67,27 +66,26 @@ def _entry(
     description: Description | None,
     on_error: Callable[[str], None],
 ) -> _Entry:
-    rows = overview.trials(stored)
-    configs = description.configs if description else {}
+    rows = overview.trials(stored, description)
     timings = {each.trial: each.outcome.samples for each in stored.records.values() if each.outcome.status is Status.OK}
-    trials = [_trial(row, timings.get(row["id"], ()), configs.get(row["id"])) for row in rows]
+    trials = [_trial(row, timings.get(row["id"], ())) for row in rows]
     timed = {row["id"]: index for index, row in enumerate(rows) if row["status"] == Status.OK}
-    winner = next(reversed(stored.winners.values()), "")
-    folder = Winners(store.folder, problem.id).intact(on_error).get(winner)
+    folder = Winners(store.folder, problem.id).intact(on_error).get(stored.latest_winner)
     files = folder.files if folder else {}
-    verified = json.loads(files[RESULT]).get("verified") if RESULT in files else "unknown"
+    verified = folder.result.get("verified") if folder and RESULT in files else "unknown"
     if description and description.autotuner:
         code = _Code(True, description.autotuner.module, description.autotuner.source)
     else:
         source = hashlib.sha256(files[_SOURCE]).hexdigest() if _SOURCE in files else ""
         code = _Code(description is not None, "", source)
-    return _Entry(problem, description, trials, timed.get(winner), verified, code)
+    return _Entry(problem, description, trials, timed.get(stored.latest_winner), verified, code)
 
 
-def _trial(row: dict[str, Any], samples: Sequence[float], config: dict[str, Any] | None) -> ExportedTrial:
+def _trial(row: dict[str, Any], samples: Sequence[float]) -> ExportedTrial:
     """Return one of `overview.trials` with its samples, and with its config's parameters if those are known."""
     status = Status(row["status"])
     has_time = row["time_us"] is not None and math.isfinite(row["time_us"])  # A `do_bench` may return infinity.
+    config = row["config_values"]
     kind = LabelledTrial if config is None else ExportedTrial
     return kind(
         config={WHOLE: row["config"]} if config is None else config,
@@ -102,11 +100,11 @@ def _trial(row: dict[str, Any], samples: Sequence[float], config: dict[str, Any]
 
 def _kernels_of_one_name(entries: Sequence[_Entry]) -> list[KernelCases]:
     """Group the results that have one name by their code and GPU model. Audits come last, by their GPU model."""
-    codes = {entry.code for entry in entries if not overview.is_audit(entry.problem)}
+    codes = {entry.code for entry in entries if not is_audit(entry.problem)}
     groups = defaultdict(list)
     audits = defaultdict(list)
     for entry in entries:
-        if overview.is_audit(entry.problem):
+        if is_audit(entry.problem):
             audits[entry.problem.model].append(entry)
         else:
             groups[_likely_code(entry.code, codes), entry.problem.model].append(entry)
@@ -145,7 +143,7 @@ def _kernel(entries: Sequence[_Entry], variant: str) -> KernelCases:
         cases.append(_case(entry, _key_text(own) or "no key"))
     cases.sort(key=lambda case: natural_order(case.label))
     problem = entries[0].problem
-    return KernelCases(problem.name, problem.model, cases, variant, _key_text(shared), overview.is_audit(problem))
+    return KernelCases(problem.name, problem.model, cases, variant, _key_text(shared), is_audit(problem))
 
 
 class _Part(NamedTuple):
@@ -186,7 +184,7 @@ def _key_text(parts: dict[_Part, str]) -> str:
 
 
 def _case(entry: _Entry, label: str) -> StoredCase:
-    if entry.best is not None or overview.is_audit(entry.problem):
+    if entry.best is not None or is_audit(entry.problem):
         error = ""
     elif any(trial.status is Status.OK for trial in entry.trials):
         error = "the search has not finished, or its winner has failed since"

@@ -10,8 +10,7 @@ from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import Outcome, Problem, Status
 from tunepool.recordings import kept
 from tunepool.recordings.folder import Recording, SavedLaunch
-from tunepool.store.overview import is_audit
-from tunepool.store.records import Description, LaunchScope, Record
+from tunepool.store.records import Description, Record, front_end_of, is_audit
 from tunepool.store.store import Store
 
 _COMPILERS_VERDICTS = (Status.COMPILE_ERROR, Status.COMPILE_CRASH, Status.COMPILE_TIMEOUT, Status.TOO_LARGE)
@@ -99,18 +98,16 @@ def _disputes(records: list[Record]) -> dict[str, list[list[Record]]]:
 def find_failure(store: Store, problem: Problem, trial: str) -> Failure:
     """Return the failure of the trial with this whole id. Raise `BadValue` if no reproducer can be written for it."""
     with store.opened("read") as database:
-        records = list(database.load(problem.id).records.values())
+        stored = database.load(problem.id)
         description = database.description(problem.id)
-    front_end = problem.origin.partition("/")[0]
+    front_end = front_end_of(problem)
     is_audited = is_audit(problem)
     if not is_audited and front_end not in ("", "autotune"):
         raise BadValue(
             f"{problem.name} is a result of `{front_end}`. Reproducers are written only for Triton kernels that were "
             "tuned by an autotuner or were audited, since only those launches can be recorded"
         )
-    # As in `results show`, a fault in a caller overrules the latest record.
-    records.sort(key=lambda record: record.launch == LaunchScope.IN_CALLER)
-    latest = {record.trial: record for record in records}
+    latest = {record.trial: record for record in stored.records_by_precedence()}
     if trial not in latest:
         raise BadValue(f"{problem.name} has no finished trial with the id {trial!r}")
     if description is None or trial not in description.configs or not (is_audited or description.autotuner):

@@ -15,6 +15,7 @@ from tunepool.repros.files import HARNESS, INPUTS, MARK, SCRIPT
 from tunepool.repros.function_text import CannotWrite
 from tunepool.repros.matching import Likeness, Match, positions_of
 from tunepool.repros.source import Source, keyword_argument
+from tunepool.results import printable
 from tunepool.runtime.check import Check, ignored_names, tolerance_of, with_paths
 from tunepool.runtime.output_names import is_surroundings, path_of
 from tunepool.runtime.payload.arguments import leaves_of, on_other_storages
@@ -320,12 +321,7 @@ class Script:
             lines += ["prompts and uninitialized memory. Think before you attach it to a public report."]
         for caveat in dict.fromkeys(self.caveats):
             lines += ["", *textwrap.wrap(f"Note: {caveat}", _WIDTH - 2)]
-        return "\n".join(f"# {_escaped(line)}".rstrip() for line in lines)
-
-
-def _escaped(text: str) -> str:
-    """Return text that stays within one line of a comment."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+        return "\n".join(f"# {printable(line)}".rstrip() for line in lines)
 
 
 def _keywords(expressions: Mapping[str, str]) -> list[str]:

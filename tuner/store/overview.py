@@ -1,6 +1,5 @@
-"""These functions describe stored problems as the JSON objects that `tunepool results` prints."""
+"""These functions say when stored problems were last used, and describe them as `tunepool results` prints them."""
 
-import json
 from collections.abc import Callable, Iterable
 from datetime import datetime, timezone
 from pathlib import Path
@@ -10,16 +9,11 @@ from msgspec import structs
 
 from tunepool.protocol.types import Outcome, Problem, Resources, Status
 from tunepool.store.database import Database
-from tunepool.store.records import AUDIT, CLEAN_AUDIT, GIVEN_UP, WHOLE_SEARCH, Description, LaunchScope, StoredResults
+from tunepool.store.records import GIVEN_UP, WHOLE_SEARCH, Description, StoredResults, front_end_of
 from tunepool.store.store import Store
-from tunepool.store.winners import RESULT, Winners
+from tunepool.store.winners import Winners
 
 _IN_FLIGHT = Outcome(Status.ERROR, "in flight now, or when a pool or host went down: the next search runs it alone")
-
-
-def is_audit(problem: Problem) -> bool:
-    """Return whether a problem is the audit of one launch. Its trials have no samples, and it has no winner."""
-    return problem.origin.partition("/")[0] in (AUDIT, CLEAN_AUDIT)
 
 
 def last_used(store: Store, problems: Iterable[Problem]) -> dict[Problem, float]:
@@ -32,9 +26,10 @@ def last_used(store: Store, problems: Iterable[Problem]) -> dict[Problem, float]
 
 
 def last_used_by_a_program(database: Database, home: Path, problem: Problem) -> float:
-    """Return the time by which to tell a kernel's current version. Unlike in `last_used`, copying does not count."""
+    """Return when a problem was last used, as `last_used` does, except that copying the store does not count."""
+    saved_at = database.saved_at(problem.id)
     winners = Winners(home, problem.id)
-    return max(database.saved_at(problem.id), 0 if winners.is_unused_copy() else winners.used_at())
+    return saved_at if winners.is_unused_copy() else max(saved_at, winners.used_at())
 
 
 def summary(problem: Problem, stored: StoredResults, used_at: float, description: Description | None) -> dict[str, Any]:
@@ -42,10 +37,9 @@ def summary(problem: Problem, stored: StoredResults, used_at: float, description
     all_trials = trials(stored, description)
     passed = [trial for trial in all_trials if trial["status"] == Status.OK]
     timed = [trial for trial in passed if trial["samples"]]
-    latest_winner = next(reversed(stored.winners.values()), None)
     best = None  # A winner that has since faulted in its caller is not among the timed trials.
     for trial in timed:
-        if trial["id"] == latest_winner:
+        if trial["id"] == stored.latest_winner:
             best = {name: trial[name] for name in ("id", "config", "config_values", "time_us")}
     autotuner = description.autotuner if description else None
     return {
@@ -55,7 +49,7 @@ def summary(problem: Problem, stored: StoredResults, used_at: float, description
         "key_values": description.key if description else None,
         "dtypes": autotuner.dtypes if autotuner else None,
         "model": problem.model,
-        "origin": problem.origin.partition("/")[0] or None,
+        "origin": front_end_of(problem) or None,
         "triton": problem.triton or None,
         "last_used": datetime.fromtimestamp(used_at, timezone.utc).isoformat(timespec="milliseconds"),
         "timed": len(timed),
@@ -78,7 +72,7 @@ def details(
     best = shown["best"]
     if best is not None:
         winner = Winners(home, problem.id).intact(on_error).get(best["id"])
-        result = json.loads(winner.files.get(RESULT, "{}")) if winner else {}
+        result = winner.result if winner else {}
         best["reference_us"] = result.get("reference_us")
         best["verified"] = result.get("verified")
         best["folder"] = str(winner.folder) if winner else None
@@ -114,9 +108,7 @@ def trials(stored: StoredResults, description: Description | None = None) -> lis
 
 def _current_outcomes(stored: StoredResults) -> dict[str, tuple[str, Outcome]]:
     """Return each trial's label and its latest outcome, unless a fault in a caller or repeated crashes overrule it."""
-    latest = {record.trial: record for record in stored.records.values()}
-    latest |= {record.trial: record for record in stored.records.values() if record.launch == LaunchScope.IN_CALLER}
-    outcomes = {trial: (record.label, record.outcome) for trial, record in latest.items()}
+    outcomes = {record.trial: (record.label, record.outcome) for record in stored.records_by_precedence()}
     for trial, entry in stored.in_flight.items():
         if stored.gave_up_on(trial):
             outcomes[trial] = entry.label, GIVEN_UP

@@ -99,7 +99,7 @@ class AutotunerDescription(Struct, frozen=True):
     tritons_key: list[Any]  # the key as Triton makes it, without buckets
     classes: list[str]  # the autotuner's class, and its bases down to Triton's `Autotuner`, with their modules
     has_own_loop: bool  # a subclass asks for each config's timing, and chooses by itself
-    has_pre_hook: bool  # one of the configs has
+    has_pre_hook: bool  # at least one of the configs has a `pre_hook`
     is_plain: bool  # the key and the configs' values come back from JSON as they were
     cache_entry: TritonCacheEntry | None  # None under Triton's interpreter
 
@@ -130,6 +130,16 @@ class RuledOut:
 
     def applies_to(self, build: str, model: str) -> bool:
         return audited_build(self.audit) == build and self.audit.model == model
+
+
+def front_end_of(problem: Problem) -> str:
+    """Return the name of the front end that made a problem, such as "autotune". An old store's may be empty."""
+    return problem.origin.partition("/")[0]
+
+
+def is_audit(problem: Problem) -> bool:
+    """Return whether a problem is the audit of one launch. Its trials have no samples, and it has no winner."""
+    return front_end_of(problem) in (AUDIT, CLEAN_AUDIT)
 
 
 def audited_build(audit: Problem) -> str:
@@ -163,6 +173,20 @@ class StoredResults:
             if record is not None:
                 return record
         return None
+
+    def records_by_precedence(self) -> list[Record]:
+        """Return the records so that a later one overrules an earlier one: by age, and faults in a caller last."""
+        return sorted(self.records.values(), key=lambda record: record.launch == LaunchScope.IN_CALLER)
+
+    def labels(self) -> dict[str, str]:
+        """Return the label of each trial that has a record or is in flight."""
+        in_flight = {trial: entry.label for trial, entry in self.in_flight.items()}
+        return in_flight | {record.trial: record.label for record in self.records.values()}
+
+    @property
+    def latest_winner(self) -> str:
+        """Return the id of the trial that has won last, or "" if none has."""
+        return next(reversed(self.winners.values()), "")
 
     def selection(self, chosen_by: str = "") -> ConfigSelection:
         """Return the selection that was stored under this hash, or an empty one."""

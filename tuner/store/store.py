@@ -1,4 +1,4 @@
-"""A store is a folder with a database of trials, journals, winners' folders and lock files.
+"""A store is a folder with a database of trials, journals, winners' folders, kept inputs and lock files.
 
 `Store` opens the database, and raises if it cannot. `ProblemStore` is the view that a search has of its one problem,
 and it only logs errors, because a search must not fail on account of the store.
@@ -178,9 +178,8 @@ class ProblemStore:
         overruled = []
         if self.in_use:
             with self._logging_errors(), self._store.opened("write") as database:
-                found = [
-                    each for each in database.ruled_out(self.problem.name) if each.audit.origin == self.problem.origin
-                ]
+                ruled_out = database.ruled_out(self.problem.name)
+                found = [each for each in ruled_out if each.audit.origin == self.problem.origin]
                 still_bad = {each.audit for each in found if each.config not in passed}
                 for audit in {each.audit for each in found} - still_bad:
                     if audit.model == self.problem.model and database.saved_at(audit.id) < before:

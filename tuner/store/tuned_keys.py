@@ -72,25 +72,24 @@ class TunedKey(Verdicts):
 def stored_keys(database: Database, problems: Iterable[Problem]) -> list[StoredKey]:
     """Return the verdicts on these problems. An undescribed trial gets the values of any that has the same label."""
     loaded = [(problem, database.description(problem.id), database.load(problem.id)) for problem in problems]
-    by_label = {
-        (problem.name, record.label): description.configs[record.trial]
-        for problem, description, stored in loaded
-        for record in stored.records.values()
-        if description is not None and record.trial in description.configs and not record.label.endswith(CUT_SHORT)
-    }
+    by_label = {}
+    for problem, description, stored in loaded:
+        described = description.configs if description else {}
+        for record in stored.records.values():
+            if record.trial in described and not record.label.endswith(CUT_SHORT):
+                by_label[problem.name, record.label] = described[record.trial]
     audited = {name: database.ruled_out(name) for name in {problem.name for problem, _, _ in loaded}}
     found = []
     for problem, description, stored in loaded:
-        labels = {record.trial: record.label for record in stored.records.values()}
-        labels |= {trial: entry.label for trial, entry in stored.in_flight.items()}
-        configs = {trial: by_label.get((problem.name, label), label) for trial, label in labels.items()}
+        configs: dict[str, Any] = {
+            trial: by_label.get((problem.name, label), label) for trial, label in stored.labels().items()
+        }
         if description is not None:
             configs |= description.configs
         build = description.autotuner.build if description and description.autotuner else ""
         ruled_out = [each for each in audited[problem.name] if each.applies_to(build, problem.model)]
-        found.append(
-            StoredKey(problem, description, verdicts_on(configs, stored, unless_all(ruled_out, configs.values())))
-        )
+        verdicts = verdicts_on(configs, stored, unless_all(ruled_out, configs.values()))
+        found.append(StoredKey(problem, description, verdicts))
     return found
 
 
@@ -132,7 +131,7 @@ def verdicts_on(configs: Mapping[str, Any], stored: StoredResults, ruled_out: It
     """
     records = [record for record in _records(stored) if record.trial in configs]
     latest = {record.trial: record for record in records}
-    ages = {record.trial: -index for index, record in enumerate(records)}
+    positions = {record.trial: index for index, record in enumerate(records)}
     sound = {trial: record for trial, record in latest.items() if record.outcome.status is Status.OK}
     won = [trial for trial in reversed(stored.winners.values()) if trial in sound]
 
@@ -141,9 +140,8 @@ def verdicts_on(configs: Mapping[str, Any], stored: StoredResults, ruled_out: It
         status = failure.outcome.status
         same = [trial for trial in won if configs[trial] == configs[failure.trial]]
         if status is Status.WRONG_RESULT:
-            return any(
-                ages[each] < ages[failure.trial] and sound[each].check not in ("", failure.check) for each in same
-            )
+            later = [trial for trial in same if positions[trial] > positions[failure.trial]]
+            return any(sound[trial].check not in ("", failure.check) for trial in later)
         return status in REFUSALS and bool(same)
 
     unsound = [record for trial, record in latest.items() if trial not in sound and not is_overruled(record)]
@@ -161,7 +159,7 @@ def _time_of(record: Record) -> float:
 
 def _records(stored: StoredResults) -> Iterator[Record]:
     """Yield the records that say something about a config. A later one overrules an earlier one."""
-    for record in sorted(stored.records.values(), key=lambda record: record.launch == LaunchScope.IN_CALLER):
+    for record in stored.records_by_precedence():
         status = record.outcome.status
         # A config that waits for its second try in a worker has faulted in a caller.
         if status is Status.OK or status.is_config_fault or record.launch == LaunchScope.RETRIED:

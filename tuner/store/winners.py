@@ -14,6 +14,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tunepool.runtime.host.files import sync_folder, write_synced
 from tunepool.store.errors import StoreError, UnknownFormat
@@ -33,6 +34,11 @@ class Winner:
 
     folder: Path
     files: FolderContents
+
+    @property
+    def result(self) -> dict[str, Any]:
+        """Return the summary of the search that the folder holds, which is empty if it holds none."""
+        return dict(json.loads(self.files.get(RESULT, "{}")))
 
 
 class Winners:
@@ -145,12 +151,16 @@ def _trial_of(folder: Path) -> str:
     return folder.name.partition(".")[0]
 
 
+def read_folder(folder: Path) -> FolderContents:
+    """Return the files of a winner's folder. Raise StoreError if it is damaged, and OSError if it cannot be read."""
+    names = {name for name in os.listdir(folder) if not name.startswith(".")}  # Some file systems add hidden files.
+    return verified_files(f"the winner's folder {folder}", names, lambda name: (folder / name).read_bytes())
+
+
 def _read(folder: Path) -> FolderContents:
-    """Return the verified files of a winner's folder."""
+    """Return the files of a winner's folder, and raise StoreError whatever the trouble is."""
     try:
-        # Some file systems add hidden files of their own.
-        names = {name for name in os.listdir(folder) if not name.startswith(".")}
-        return verified_files(f"the winner's folder {folder}", names, lambda name: (folder / name).read_bytes())
+        return read_folder(folder)
     except OSError as error:
         raise StoreError(f"cannot read the winner's folder {folder}: {error}") from error
 

@@ -62,10 +62,16 @@ def to_text(table: Table) -> str:
     """Return the contents of a table's file. All of it is sorted, and each pick is a line, so that it diffs well."""
     kernels = []
     for kernel, entries in sorted(table.kernels.items()):
-        models = [f"{_line(model)}: {_entry_text(entries[model])}" for model in sorted(entries)]
-        kernels.append(f"{_line(kernel)}: {_block('{}', models)}")
-    fields = [f'"kind": {_line(loader.KIND)}', f'"format": {loader.FORMAT}', f'"kernels": {_block("{}", kernels)}']
+        models = [f"{canonical(model)}: {_entry_text(entries[model])}" for model in sorted(entries)]
+        kernels.append(f"{canonical(kernel)}: {_block('{}', models)}")
+    fields = [f'"kind": {canonical(loader.KIND)}', f'"format": {loader.FORMAT}']
+    fields.append(f'"kernels": {_block("{}", kernels)}')
     return _block("{}", fields) + "\n"
+
+
+def canonical(value: Any) -> str:
+    """Return a plain value as one line of JSON, in the form in which it is read back. Equal values get one text."""
+    return json.dumps(loader.parse(json.dumps(value)), sort_keys=True)
 
 
 def order_of(value: Any) -> tuple[Any, ...]:
@@ -81,20 +87,16 @@ def order_of(value: Any) -> tuple[Any, ...]:
 
 def _entry_text(entry: Entry) -> str:
     picks = sorted(entry.picks, key=lambda pick: order_of([pick.dtypes, pick.key]))
-    fields = [f'"triton": {_line(entry.triton)}', f'"source": {_line(entry.source)}']
+    fields = [f'"triton": {canonical(entry.triton)}', f'"source": {canonical(entry.source)}']
     fields.append(f'"picks": {_block("[]", map(_pick_text, picks))}')
     if entry.bad:
-        fields.append(f'"bad": {_block("[]", map(_line, sorted(entry.bad, key=order_of)))}')
+        fields.append(f'"bad": {_block("[]", map(canonical, sorted(entry.bad, key=order_of)))}')
     return _block("{}", fields)
 
 
 def _pick_text(pick: Pick) -> str:
-    return f'{{"key": {_line(pick.key)}, "config": {_line(pick.config)}, "dtypes": {_line(pick.dtypes)}}}'
-
-
-def _line(value: Any) -> str:
-    """Return a value as it will be read, so that exporting the same results again changes nothing."""
-    return json.dumps(loader.parse(json.dumps(value)), sort_keys=True)
+    fields = [f'"{name}": {canonical(getattr(pick, name))}' for name in ("key", "config", "dtypes")]
+    return "{" + ", ".join(fields) + "}"
 
 
 def _block(brackets: str, items: Iterable[str]) -> str:
