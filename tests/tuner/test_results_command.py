@@ -127,3 +127,15 @@ def test_if_the_inputs_cannot_be_deleted_the_result_stays_and_can_be_cleared_lat
     assert len(as_json(tmp_path, "list")) == 2
     as_json(tmp_path, "clear", "--all")
     assert tensors_in(own) == all_problems(tmp_path) == []
+
+
+@pytest.mark.parametrize("command", ["clear", "repro"])
+def test_an_id_that_fits_two_trials_of_one_result_needs_more_characters(tmp_path, command):
+    add_result(tmp_path, 8, 32)
+    (problem,) = all_problems(tmp_path)
+    records = [Record("abcd" + digit * 28, "", f"BLOCK: {digit}", Outcome(Status.CRASHED)) for digit in "12"]
+    Store(tmp_path, pytest.fail).apply([SaveRecord(problem, record) for record in records])
+    options = ["-o", tmp_path / "bug"] if command == "repro" else []
+
+    output = tunepool_command(tmp_path, "results", command, problem.id, "--trial", "abcd", *options, status=1)
+    assert "matches 2 trials: give more of the id" in output

@@ -1,6 +1,5 @@
 """The command `tunepool audit` checks every config on every distinct launch of a program or a recording."""
 
-import json
 import os
 import sys
 import tempfile
@@ -12,7 +11,7 @@ import typer
 
 from tunepool.audit.plan import DEFAULT_REPEATS, Plan
 from tunepool.cli.chosen import home_store
-from tunepool.cli.output import USAGE_ERROR, exit_on_setup_error, exit_on_store_error, fail, warn
+from tunepool.cli.output import USAGE_ERROR, exit_on_setup_error, exit_on_store_error, fail, print_json, warn
 from tunepool.cli.run import SettingsOption, exit_like_the_command, job_environment, run_to_its_end, settings_variables
 from tunepool.cli.tune import pool_for_a_recording
 from tunepool.pool import local
@@ -197,4 +196,4 @@ def _show(summary: "Summary", as_json: bool) -> None:
     for line in summary_lines(summary):
         typer.echo(printable(line), err=as_json)
     if as_json:
-        typer.echo(json.dumps(summary.as_json(), indent=2))
+        print_json(summary.as_json())

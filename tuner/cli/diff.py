@@ -1,6 +1,5 @@
 """The command `tunepool results diff` compares two stores or exports."""
 
-import json
 import math
 import re
 from collections import defaultdict
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tunepool.cli.output import USAGE_ERROR, fail, format_time, print_table, warn
+from tunepool.cli.output import USAGE_ERROR, JsonOption, fail, format_time, print_json, print_table, warn
 from tunepool.results import printable
 from tunepool.store.errors import StoreError
 
@@ -40,7 +39,7 @@ def diff(
     new_triton: Annotated[
         str | None, typer.Option(metavar="VERSION", help="Take only this Triton's results from NEW.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the output as JSON.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Compare two stores or exports: slower winners, changed picks and new failures. Neither is changed."""
     # The other commands should not wait for these imports.
@@ -55,7 +54,7 @@ def diff(
         fail("a file of tunepool.export.to_json has no keys, so it can only be compared with another", _CANNOT_COMPARE)
     found = differences_json.as_json(differences.compare(before, after), fail_above)
     if as_json:
-        typer.echo(json.dumps(found, indent=2))
+        print_json(found)
     else:
         _print_differences(found)
         _print_summary(found)

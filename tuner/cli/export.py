@@ -27,15 +27,6 @@ class Format(str, enum.Enum):
     FLA = "fla"
 
 
-def on_gpu(problems: Sequence[Problem], gpu: str) -> list[Problem]:
-    """Return the problems of the GPU model that has this name, or has it in its name. Exit unless exactly one does."""
-    models = sorted({problem.model for problem in problems})
-    matches = [gpu] if gpu in models else [model for model in models if gpu.lower() in model.lower()]
-    if len(matches) != 1:
-        fail(printable(f"--gpu {gpu!r} must name one of {', '.join(map(repr, matches or models))}"), USAGE_ERROR)
-    return [problem for problem in problems if problem.model == matches[0]]
-
-
 def write_archive(problems: Sequence[Problem], target: Path) -> None:
     """Write an archive, unless that would overwrite a table because `--format` was forgotten."""
     if target.is_dir():

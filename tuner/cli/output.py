@@ -1,8 +1,10 @@
-"""The commands print their tables, warnings and errors through these functions."""
+"""The commands print their tables, JSON, warnings and errors through these functions."""
 
+import json
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 
@@ -11,6 +13,7 @@ from tunepool.runtime.backends.cuda_driver import DriverError
 from tunepool.store.errors import StoreError
 
 USAGE_ERROR = 2  # the exit status for wrong arguments
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the output as JSON.")]
 
 
 def warn(text: str) -> None:
@@ -47,6 +50,22 @@ def exit_on_setup_error(status: int = 1) -> Iterator[None]:
 def format_time(microseconds: float | None) -> str:
     """Return a time as a table's cell has it, which is empty if there is none."""
     return "" if microseconds is None else f"{microseconds:,.2f}"
+
+
+def print_json(value: object) -> None:
+    """Print a value as indented JSON."""
+    typer.echo(json.dumps(_without_infinities(value), indent=2))
+
+
+def _without_infinities(value: Any) -> Any:
+    """Replace each float that is not finite by None. A `do_bench` may return infinity, which JSON cannot hold."""
+    if isinstance(value, dict):
+        return {name: _without_infinities(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_without_infinities(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value
 
 
 def print_table(headings: list[str], rows: Sequence[Sequence[object]], notes: Sequence[str] = ()) -> None:

@@ -1,15 +1,13 @@
 """The command `tunepool results prune` shortens a kernel's list of configs."""
 
-import json
 import math
 from collections import Counter
 from typing import Annotated
 
 import typer
 
-from tunepool.cli.chosen import home_store
-from tunepool.cli.export import on_gpu
-from tunepool.cli.output import USAGE_ERROR, exit_on_store_error, fail, warn
+from tunepool.cli.chosen import home_store, on_gpu
+from tunepool.cli.output import USAGE_ERROR, JsonOption, exit_on_store_error, fail, print_json, warn
 from tunepool.results import counted, printable
 from tunepool.runtime.host import env
 from tunepool.store.overview import last_used_by_a_program
@@ -26,7 +24,7 @@ def prune(
         typer.Option(metavar="MODEL", help="Use only the times of this GPU model. A part of its name will do."),
     ] = None,
     one_list: Annotated[bool, typer.Option("--one-list", help="Print one list for all GPU models.")] = False,
-    as_json: Annotated[bool, typer.Option("--json", help="Print the output as JSON.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Print the fewest configs that keep every stored key of a kernel close to its best time, as Python to paste."""
     # The other commands should not wait for these imports.
@@ -60,6 +58,6 @@ def prune(
     if not lists:
         fail(printable(f"no result of {kernel} can be used, so there is nothing to prune"))
     if as_json:
-        typer.echo(json.dumps([pruned_text.as_json(each) for each in lists], indent=2))
+        print_json([pruned_text.as_json(each) for each in lists])
     else:
         typer.echo("\n\n".join("\n".join(map(printable, pruned_text.as_python(each))) for each in lists))

@@ -6,10 +6,9 @@ from typing import Annotated
 
 import typer
 
-from tunepool.cli.chosen import find_problems, home_store
+from tunepool.cli.chosen import find_some_problems, home_store
 from tunepool.cli.output import USAGE_ERROR, exit_on_store_error, fail, warn
 from tunepool.results import printable
-from tunepool.runtime.host import env
 
 _DEFAULT_PAGE = Path("tunepool-report.html")
 
@@ -71,7 +70,5 @@ def _report_on_store(chosen: list[str], output: Path) -> Path:
     from tunepool.reports.page import write_page
     from tunepool.reports.stored import stored_kernels
 
-    problems = find_problems(chosen)
-    if not problems:
-        fail(f"nothing is stored in {env.home()}")
+    problems = find_some_problems(chosen)
     return write_page(stored_kernels(home_store(), problems, warn), output, is_of_store=True)

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from tunepool.cli.chosen import MIN_ID_LENGTH, ChosenArgument, home_store, load_results
-from tunepool.cli.output import USAGE_ERROR, exit_on_store_error, fail
+from tunepool.cli.chosen import ChosenArgument, check_trial_prefix, find_problems, home_store, require_one_trial
+from tunepool.cli.output import exit_on_store_error, fail
 from tunepool.protocol.errors import BadValue
-from tunepool.protocol.types import SHORT_ID_LENGTH, Problem
+from tunepool.protocol.types import Problem
 from tunepool.repros.writing import write_repro
 from tunepool.results import printable
 
@@ -36,22 +36,17 @@ def repro(
 
 
 def _find_trial(chosen: list[str] | None, id_prefix: str) -> tuple[Problem, str]:
-    """Return the one trial whose id begins so, after its problem. Trials that have passed count only if none failed."""
-    if len(id_prefix) < MIN_ID_LENGTH:
-        fail(f"give at least {MIN_ID_LENGTH} characters of the trial's id", USAGE_ERROR)
-    records = [
-        (problem, record)
-        for problem, stored, _ in load_results(chosen)
-        for record in stored.records.values()
-        if record.trial.startswith(id_prefix)
-    ]
+    """Return the problem and whole id of the one trial whose id begins so. Passed ones count only if none failed."""
+    check_trial_prefix(id_prefix)
+    problems = find_problems(chosen)
+    with home_store().opened("read") as database:
+        records = [
+            (problem, record)
+            for problem in problems
+            for record in database.load(problem.id).records.values()
+            if record.trial.startswith(id_prefix)
+        ]
     failed = [(problem, record) for problem, record in records if record.outcome.status.is_failure]
     matches = list(dict.fromkeys((problem, record.trial) for problem, record in failed or records))
-    if not matches:
-        fail(f"no trial has the id {id_prefix!r}")
-    problem_ids = dict.fromkeys(problem.id[:SHORT_ID_LENGTH] for problem, _ in matches)
-    if len(problem_ids) > 1:
-        fail(f"{id_prefix!r} matches trials of {', '.join(problem_ids)}: name one result")
-    if len(matches) > 1:
-        fail(f"{id_prefix!r} matches {len(matches)} trials: give more of the id")
+    require_one_trial(id_prefix, [problem for problem, _ in matches])
     return matches[0]

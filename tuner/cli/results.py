@@ -3,24 +3,34 @@
 What these commands call a result is a `Problem` in the store: one kernel, key and GPU model.
 """
 
-import json
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from tunepool.cli.chosen import MIN_ID_LENGTH, ChosenArgument, find_problems, home_store, load_results
-from tunepool.cli.export import Format, on_gpu, ship, write_archive
+from tunepool.cli.chosen import (
+    ChosenArgument,
+    check_trial_prefix,
+    find_problems,
+    find_some_problems,
+    home_store,
+    load_results,
+    on_gpu,
+    require_one_trial,
+)
+from tunepool.cli.export import Format, ship, write_archive
 from tunepool.cli.output import (
     USAGE_ERROR,
+    JsonOption,
     exit_on_setup_error,
     exit_on_store_error,
     fail,
     format_time,
+    print_json,
     print_table,
     warn,
 )
@@ -32,12 +42,11 @@ from tunepool.results import counted, printable
 from tunepool.runtime.host import env
 from tunepool.store import archive, overview
 from tunepool.store.clearing import forget_problems, forget_trial
-from tunepool.store.records import AUDIT, Description, StoredResults, is_audit
+from tunepool.store.records import AUDIT, is_audit
 from tunepool.store.store import INPUTS_FOLDER
 
-results = typer.Typer(no_args_is_help=True, help="List, show, clear, export or import the results in TUNEPOOL_HOME.")
+results = typer.Typer(no_args_is_help=True, help="Inspect, clear, export, import or compare results in TUNEPOOL_HOME.")
 
-JsonOption = Annotated[bool, typer.Option("--json", help="Print the output as JSON.")]
 _SECONDS_PER_DAY = 86_400
 # `show` has a column with this heading and format for each resource that one of a result's trials has.
 _RESOURCE_COLUMNS = {
@@ -52,9 +61,9 @@ _RESOURCE_COLUMNS = {
 @exit_on_store_error()
 def list_results(chosen: ChosenArgument = None, as_json: JsonOption = False) -> None:
     """Print one line for each result, which is one kernel, key and GPU model."""
-    summaries = [overview.summary(*result) for result in _described(chosen)]
+    summaries = [overview.summary(*result) for result in load_results(chosen)]
     if as_json:
-        _print_json(summaries)
+        print_json(summaries)
     elif not summaries:
         _print_empty_store()
     else:
@@ -84,9 +93,9 @@ def _summary_row(summary: dict[str, Any]) -> list[object]:
 @exit_on_store_error()
 def show(chosen: ChosenArgument = None, as_json: JsonOption = False) -> None:
     """Print every trial of each result, with its time and resources, or the reason why it failed."""
-    found = [overview.details(env.home(), *result, on_error=warn) for result in _described(chosen)]
+    found = [overview.details(env.home(), *result, on_error=warn) for result in load_results(chosen)]
     if as_json:
-        _print_json(found)
+        print_json(found)
     elif not found:
         _print_empty_store()
     else:
@@ -166,9 +175,8 @@ def _clear_results(chosen: list[str] | None, older_than: float | None, as_json: 
         if math.isnan(older_than):
             fail("--older-than must be a number of days", USAGE_ERROR)
         cutoff = time.time() - older_than * _SECONDS_PER_DAY
-        problems = [
-            problem for problem, used_at in overview.last_used(home_store(), problems).items() if used_at < cutoff
-        ]
+        last_used = overview.last_used(home_store(), problems)
+        problems = [problem for problem in problems if last_used[problem] < cutoff]
     # A result that is old in this store may be in daily use by the daemon's other clients.
     with also_in_daemon(problems if older_than is None else []):
         # The inputs go first, since once a result is forgotten no command could name them again.
@@ -188,24 +196,19 @@ def _forget_inputs(problems: Sequence[Problem]) -> None:
 
 
 def _clear_trial(chosen: list[str] | None, id_prefix: str, as_json: bool) -> None:
-    if len(id_prefix) < MIN_ID_LENGTH:
-        fail(f"give at least {MIN_ID_LENGTH} characters of the trial's id", USAGE_ERROR)
+    check_trial_prefix(id_prefix)
     matches = [
         (problem, stored, trial)
-        for problem, stored, _, description in _described(chosen)
+        for problem, stored, _, description in load_results(chosen)
         for trial in overview.trials(stored, description)
         if trial["id"].startswith(id_prefix)
     ]
-    if not matches:
-        fail(f"no trial has the id {id_prefix!r}")
-    if len(matches) > 1:
-        problem_ids = dict.fromkeys(problem.id[:SHORT_ID_LENGTH] for problem, _, _ in matches)
-        fail(f"{id_prefix!r} matches trials of {', '.join(problem_ids)}: name one result")
+    require_one_trial(id_prefix, [problem for problem, _, _ in matches])
     problem, stored, trial = matches[0]
     with also_in_daemon([problem], trial["id"]):
         forget_trial(home_store(), problem, stored, trial["id"])
     if as_json:
-        _print_json({"cleared": [problem.id], "trial": trial})
+        print_json({"cleared": [problem.id], "trial": trial})
     else:
         typer.echo(printable(f"Forgot that {trial['config']} of {problem.name} was {trial['status']}."))
 
@@ -236,9 +239,7 @@ def export(
     """Write the chosen results, or by default all of them, for another store or for programs without tunepool."""
     if loader is not None and form is not Format.TABLE:
         fail("--loader is for a table: give --format table too", USAGE_ERROR)
-    problems = find_problems(chosen)
-    if not problems:
-        fail(f"nothing is stored in {env.home()}")
+    problems = find_some_problems(chosen)
     if gpu is not None:
         problems = on_gpu(problems, gpu)
     if form is Format.ARCHIVE:
@@ -247,7 +248,7 @@ def export(
         return
     done = ship(problems, target, form, loader)
     if as_json:
-        _print_json(done)
+        print_json(done)
     else:
         _print_count("exported", len(done["exported"]))
 
@@ -262,40 +263,16 @@ def import_results(
     _print_done("imported", archive.read_into(home_store(), file), as_json)
 
 
-def _described(chosen: list[str] | None) -> Iterator[tuple[Problem, StoredResults, float, Description | None]]:
-    """Yield what `load_results` does, and each problem's description."""
-    problems = find_problems(chosen)
-    with home_store().opened("read") as database:
-        descriptions = {problem: database.description(problem.id) for problem in problems}
-    for problem, stored, used_at in load_results(chosen):
-        yield problem, stored, used_at, descriptions.get(problem)
-
-
 def _print_empty_store() -> None:
     typer.echo(f"Nothing is stored in {env.home()}.")
 
 
 def _print_done(verb: str, problems: Sequence[Problem], as_json: bool) -> None:
     if as_json:
-        _print_json({verb: [problem.id for problem in problems]})
+        print_json({verb: [problem.id for problem in problems]})
     else:
         _print_count(verb, len(problems))
 
 
 def _print_count(verb: str, count: int) -> None:
-    typer.echo(f"{verb.capitalize()} {count} result{'' if count == 1 else 's'}.")
-
-
-def _print_json(value: object) -> None:
-    typer.echo(json.dumps(_without_infinities(value), indent=2))
-
-
-def _without_infinities(value: Any) -> Any:
-    """Replace each float that is not finite by None. A `do_bench` may return infinity, which JSON cannot hold."""
-    if isinstance(value, dict):
-        return {name: _without_infinities(item) for name, item in value.items()}
-    if isinstance(value, list):
-        return [_without_infinities(item) for item in value]
-    if isinstance(value, float) and not math.isfinite(value):
-        return None
-    return value
+    typer.echo(f"{verb.capitalize()} {counted(count, 'result')}.")
