@@ -9,9 +9,9 @@ from xml.etree import ElementTree
 import pytest
 
 from tunepool.audit.accepted import acceptances
-from tunepool.audit.common import in_common
 from tunepool.audit.findings import Cause, ConfigReport, LaunchReport, judge
 from tunepool.audit.folder import AuditFolder
+from tunepool.audit.in_common import in_common
 from tunepool.audit.junit import junit_of
 from tunepool.audit.plan import Plan
 from tunepool.audit.summary import Summary

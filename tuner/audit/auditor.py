@@ -53,7 +53,8 @@ class Auditor:
             return audit_of(for_target(workload, own_audit().prepared, space, target)).run()
 
         reports = [_report_of(info, lambda: own_audit().run())]
-        for target in () if reports[0].not_audited else self.plan.targets:
+        targets = () if reports[0].not_audited else self.plan.targets
+        for target in targets:
             about_target = replace(info, signature=f"{info.signature} {target.arch}")
             reports.append(_report_of(about_target, functools.partial(compile_for, target)))
         for report in reports:

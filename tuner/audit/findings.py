@@ -85,14 +85,21 @@ class LaunchReport(Struct, frozen=True, kw_only=True):
         return [each for each in self.configs if each.cause is Cause.PASSED]
 
     @property
+    def nothing_fits(self) -> bool:
+        """Return whether it has configs, and every one is too large for its GPU or is refused."""
+        return bool(self.configs) and all(each.cause in (Cause.TOO_LARGE, Cause.REFUSED) for each in self.configs)
+
+    @property
     def gap(self) -> str:
         """Return why a config that has passed is only partly checked, or "" if none is."""
         return next((each.detail for each in self.sound if each.detail), "")
 
     @property
     def strength(self) -> int:
-        """Return a number that is greater for the more telling of two reports on one launch."""
-        return 2 if self.findings else int(not self.gap)
+        """Return its rank among the reports on one launch: 2 with a finding, else 1 if fully checked, else 0."""
+        if self.findings:
+            return 2
+        return 0 if self.gap else 1
 
 
 def judge(outcomes: Mapping[int, Outcome], by_majority: bool, is_compile_only: bool) -> dict[int, tuple[Cause, str]]:

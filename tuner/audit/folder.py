@@ -20,7 +20,7 @@ from tunepool.runtime.host.files import Lock
 
 
 class AuditFolder:
-    """An AuditFolder is one such folder. Any number of processes may use it at once, and may be killed."""
+    """An AuditFolder holds an audit's plan and reports. Many processes may use it at once, and may be killed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -64,7 +64,7 @@ class AuditFolder:
 
 
 def without_repeats(reports: list[LaunchReport]) -> list[LaunchReport]:
-    """Return one report for each launch, in the order in which their audits began. The most telling one is kept."""
+    """Return each launch's report of the highest `strength`, in the order in which their audits began."""
     by_id: dict[str, LaunchReport] = {}
     for report in sorted(reports, key=lambda report: (-report.strength, report.remembered, report.began)):
         by_id.setdefault(report.id, report)

@@ -177,7 +177,9 @@ class Audit:
     def _earlier_records(self) -> dict[int, Record]:
         """Return the records of an earlier audit of this launch whose configs are still the same, by position."""
         by_trial = {record.trial: record for record in self._store.load().records.values()}
-        trials = {position: self._trial_at(position) for position in (self._space.positions() if by_trial else ())}
+        if not by_trial:  # identifying the trials takes time
+            return {}
+        trials = {position: self._trial_at(position) for position in self._space.positions()}
         return {position: by_trial[trial] for position, trial in trials.items() if trial in by_trial}
 
     def _still_holds(self, position: int, record: Record) -> bool:
@@ -243,8 +245,9 @@ class Audit:
 def _would_lose_a_finding(earlier: Mapping[int, Record], outcomes: Mapping[int, Outcome]) -> bool:
     """Return whether a config that was ruled out has now been neither rejected nor fully checked, as on zeros."""
     again = [outcomes[position] for position, record in earlier.items() if record.launch == LaunchScope.RULED_OUT]
-    is_inconclusive = [bool(outcome.detail) and not outcome.status.is_config_fault for outcome in again]
-    return any(is_inconclusive) and not any(outcome.status.is_config_fault for outcome in again)
+    if any(outcome.status.is_config_fault for outcome in again):
+        return False
+    return any(outcome.detail for outcome in again)
 
 
 def _is_clean(reports: list[ConfigReport]) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from tunepool.audit.accepted import Acceptance
-from tunepool.audit.common import Values, in_common
 from tunepool.audit.findings import Cause, ConfigReport, LaunchReport
+from tunepool.audit.in_common import Values, in_common
 
 KIND = "tunepool.audit"
 FORMAT = 1
@@ -52,7 +52,9 @@ class Group:
         sound = self._always_sound()
         if not sound and any(launch.sound for launch, _ in self.launches):
             return "Some configs are sound on one of these launches, but none is on all."
-        return in_common([config.values for config in self.configs], sound) if sound or self.cause.is_a_finding else ""
+        if not sound and not self.cause.is_a_finding:
+            return ""
+        return in_common([config.values for config in self.configs], sound)
 
     def _two_sides(self) -> tuple[list[Values], list[Values]]:
         """Return the configs that agree with the first on the first launch, and the others."""
@@ -96,8 +98,7 @@ class Summary:
     @property
     def nothing_fits(self) -> list[LaunchReport]:
         """Return the launches whose every config is too large for its GPU, or is refused."""
-        refusals = (Cause.TOO_LARGE, Cause.REFUSED)
-        return [each for each in self.reports if each.configs and all(one.cause in refusals for one in each.configs)]
+        return [report for report in self.reports if report.nothing_fits]
 
     @property
     def partly_checked(self) -> list[LaunchReport]:
@@ -134,18 +135,18 @@ class Summary:
 
 
 def _groups_of(launches: list[LaunchReport], accepted: list[Acceptance]) -> list[Group]:
-    found: defaultdict[tuple[Cause, bool], defaultdict[int, list[ConfigReport]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
-    for index, launch in enumerate(launches):
+    """Group the configs that have not passed on these launches, which are of one kernel and GPU."""
+    groups: dict[tuple[Cause, bool], Group] = {}
+    for launch in launches:
+        found = defaultdict(list)
         for config in launch.configs:
             if config.cause is not Cause.PASSED:
                 is_accepted = any(acceptance.covers(config) for acceptance in accepted)
-                found[config.cause, is_accepted][index].append(config)
-    return [
-        Group(cause, is_accepted, [(launches[index], configs) for index, configs in by_launch.items()], len(launches))
-        for (cause, is_accepted), by_launch in found.items()
-    ]
+                found[config.cause, is_accepted].append(config)
+        for (cause, is_accepted), configs in found.items():
+            group = groups.setdefault((cause, is_accepted), Group(cause, is_accepted, [], len(launches)))
+            group.launches.append((launch, configs))
+    return list(groups.values())
 
 
 def _launch_as_json(report: LaunchReport) -> dict[str, Any]:

@@ -44,7 +44,12 @@ def summary_lines(summary: Summary) -> Iterator[str]:
 def headline(group: Group) -> str:
     """Return one line with a group's kernel, its cause, and how many configs and launches show it."""
     first = group.first
-    prefix = "FINDING" if group.fails else "Accepted" if group.is_accepted else "Listed"
+    if group.fails:
+        prefix = "FINDING"
+    elif group.is_accepted:
+        prefix = "Accepted"
+    else:
+        prefix = "Listed"
     configs = f"{len(group.configs)} of {counted(group.configs_audited, 'config')}"
     launches = f"{len(group.launches)} of {counted(group.launches_audited, 'launch', 'es')}"
     cause = f"{group.cause.value} ({_MEANINGS[group.cause]})"

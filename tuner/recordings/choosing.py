@@ -30,7 +30,10 @@ class RecordedKey:
 
 
 def choice_for(launch: UnsavedLaunch) -> tuple[Choice | None, RecordedKey | None]:
-    """Return a frozen process's choice, and what to watch if it records. Any other gets its key's pick in the table."""
+    """Return the config to use without a search, and the key to watch if this process records.
+
+    A frozen process always gets a choice. Any other gets one only if the table has a pick for this key.
+    """
     workload = launch.workload
     chooser = Chooser(workload, launch.space, current_home(launch.options.pool), launch.buckets)
     folder = env.recording()
@@ -46,12 +49,14 @@ def choice_for(launch: UnsavedLaunch) -> tuple[Choice | None, RecordedKey | None
     remedy = f"used {origin} ({label(launch.space.at(choice.position))})"
     watched = None
     if folder is not None:
-        if _needs_a_search(launch, choice):
-            is_recorded = _record(folder, launch)
-            remedy += ", recorded" if is_recorded else ", NOT recorded"
-            watched = _watch(launch, choice, has_its_winner=False) if is_recorded else None
-        elif not choice.is_from_the_table:
-            watched = _watch(launch, choice, has_its_winner=True)
+        if not _needs_a_search(launch, choice):
+            if not choice.is_from_the_table:
+                watched = _watch(launch, choice, has_its_winner=True)
+        elif _record(folder, launch):
+            remedy += ", recorded"
+            watched = _watch(launch, choice, has_its_winner=False)
+        else:
+            remedy += ", NOT recorded"
     if choice.guess and launch.space.size > 1:
         misses.note(workload.title, chooser.key, remedy)
     else:

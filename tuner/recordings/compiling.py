@@ -18,10 +18,12 @@ def add_to_winners(search: Search, space: Listed) -> None:
     values = [plain(parameters_of(config)) for config in space]
     with _compiling, store.locked():
         description = store.description()
+        configs = description.configs if description else {}
         for trial, winner in store.winner_folders().items():
-            config = None if description is None else description.configs.get(trial)
-            launch = search.prepared.record(values.index(config)) if config in values else None
-            if launch is None or isinstance(launch, Outcome):
+            if configs.get(trial) not in values:
+                continue
+            launch = search.prepared.record(values.index(configs[trial]))
+            if isinstance(launch, Outcome):
                 continue
             assert isinstance(launch, RecordedTritonKernel)
             files = launch.with_variant(winner.files)

@@ -102,7 +102,7 @@ class Contents:
 
 
 class Recording:
-    """A Recording is one such folder."""
+    """A Recording is a folder of saved launches with their inputs."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -20,7 +20,7 @@ def own_recording(home: Path) -> Recording:
 def note(home: Path, problem: str, recording: Recording, launch_id: str) -> None:
     """Remember that this launch of a recording has the inputs of a problem."""
     file = recording.path_of(launch_id)
-    link = home / INPUTS_FOLDER / problem / file.name
+    link = _links_folder(home, problem) / file.name
     link.parent.mkdir(parents=True, exist_ok=True)
     link.unlink(missing_ok=True)
     link.symlink_to(file)
@@ -38,11 +38,17 @@ def forget(home: Path, problems: Iterable[str]) -> None:
         for file in _files_of(home, problem):
             if file.is_relative_to(own.path.resolve()):
                 file.unlink()
-        if (home / INPUTS_FOLDER / problem).exists():
-            shutil.rmtree(home / INPUTS_FOLDER / problem)
+        links = _links_folder(home, problem)
+        if links.exists():
+            shutil.rmtree(links)
     if own.path.exists():
         own.remove_unused()
 
 
+def _links_folder(home: Path, problem: str) -> Path:
+    return home / INPUTS_FOLDER / problem
+
+
 def _files_of(home: Path, problem: str) -> list[Path]:
-    return [link.resolve() for link in sorted((home / INPUTS_FOLDER / problem).glob("*.json")) if link.exists()]
+    links = sorted(_links_folder(home, problem).glob("*.json"))
+    return [link.resolve() for link in links if link.exists()]

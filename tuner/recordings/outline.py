@@ -20,7 +20,10 @@ def outline_of(arguments: Mapping[str, Any], constants: Container[str]) -> int:
     parts: list[object] = []
     for name, value in arguments.items():
         parts.append(name)
-        parts += [repr(plain(value))] if name in constants else map(_outline_of_leaf, leaves(value))
+        if name in constants:
+            parts.append(repr(plain(value)))
+        else:
+            parts += map(_outline_of_leaf, leaves(value))
     return hash(tuple(parts))
 
 

@@ -1,1 +1,1 @@
-"""This package writes results to files: JSON, CSV, vLLM's and SGLang's configs, and an HTML report."""
+"""This package writes results as reports and as other programs' config files, and prunes and compares results."""

@@ -97,8 +97,11 @@ def _read_json(path: Path) -> list[Measured]:
         raise ValueError(f"{path} is damaged, or is not {_KINDS}: {error}") from error
     kind = content.get("kind") if isinstance(content, dict) else None
     if kind == loader.KIND:
-        kernels = table.read(path).kernels
-        return [each for name in kernels for item in kernels[name].items() for each in _from_table(name, *item)]
+        results: list[Measured] = []
+        for kernel, entries in table.read(path).kernels.items():
+            for model, entry in entries.items():
+                results += _from_table(kernel, model, entry)
+        return results
     if kind == json_file.KIND:
         return list(map(_from_case, json_file.read_cases(path)))
     raise ValueError(f"{path} is not {_KINDS}")

@@ -1,19 +1,18 @@
 """vLLM and SGLang look up a kernel's config in a JSON file by batch size. This module has what their files share."""
 
 import json
-import logging
 import numbers
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from tunepool.log import logger
 from tunepool.reports.cases import Results, by_label
 from tunepool.reports.files import write_export
 from tunepool.results import Result
 from tunepool.strategies.space import parameters_of
 
-logger = logging.getLogger("tunepool")
 Entries = dict[str, dict[str, int | bool]]  # each config's parameters, by batch size
 
 _IN_EVERY_FILE = ("BLOCK_SIZE_M", "BLOCK_SIZE_N", "BLOCK_SIZE_K", "GROUP_SIZE_M", "num_warps", "num_stages")

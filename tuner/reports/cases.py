@@ -1,4 +1,4 @@
-"""Every export starts by turning results into plain data, with one `ExportedCase` for each `Result`.
+"""The JSON, CSV and HTML exports start from results as plain data, with one `ExportedCase` for each `Result`.
 
 These classes define the JSON format, so the stored names of their fields must stay as they are.
 """

@@ -77,7 +77,7 @@ class NewFailure:
 
 @dataclass(frozen=True)
 class Differences:
-    """Differences are all that two sides have been compared for."""
+    """Differences are what a comparison of an old and a new set of results has found."""
 
     pairs: list[Pair]
     only_old: list[Measured]
@@ -171,20 +171,27 @@ def _new_failures(old: list[Measured], new: list[Measured], partners: dict[Measu
     for result in new:
         if not result.failures:
             continue
-        earlier = [partners[result]] if result in partners else []
-        if result.is_audit:
-            earlier = audits.get(_by_text(result), []) if result.problem.key else []
-        statuses = {name: "ok" for each in earlier for config in each.passed for name in config.names}
-        failed = {name: it for each in earlier for config, it in each.failures.items() for name in config.names}
-        statuses |= {name: failure.status for name, failure in failed.items()}
-        known_as_bad = {
-            name
-            for each in kernels.get((result.problem.name, result.problem.model), [])
-            if each in earlier or _has_moved(each, result) or each.module == result.module
-            for config in each.bad
-            for name in config.names
-        }
+        earlier = []
+        if result in partners:
+            earlier = [partners[result]]
+        elif result.is_audit and result.problem.key:
+            earlier = audits.get(_by_text(result), [])
+        namesakes = kernels.get((result.problem.name, result.problem.model), [])
+        of_this_kernel = [
+            each for each in namesakes if each in earlier or each.module == result.module or _has_moved(each, result)
+        ]
+        known_as_bad = {name for each in of_this_kernel for config in each.bad for name in config.names}
+        statuses = _statuses_in(earlier)
         for config, failure in result.failures.items():
             before = statuses.get(config.id) or statuses.get(config.label)
             if before == "ok" or (failure.is_bad and config.names.isdisjoint(known_as_bad)):
                 yield NewFailure(result, config, failure, before)
+
+
+def _statuses_in(results: list[Measured]) -> dict[str, str]:
+    """Return each config's status in these results, by each of its names. A failure in one overrules a pass."""
+    statuses = {name: "ok" for result in results for config in result.passed for name in config.names}
+    for result in results:
+        for config, failure in result.failures.items():
+            statuses |= dict.fromkeys(config.names, failure.status)
+    return statuses

@@ -1,4 +1,4 @@
-"""Every export is written through `write_export`, so that its file appears whole or not at all."""
+"""This package writes each of its files through `write_export`, so that the file appears whole or not at all."""
 
 import os
 import shutil

@@ -28,12 +28,9 @@ _Entries = dict[str, dict[str, Any]]
 def add_fla_configs(shipment: Shipment, folder: Path) -> None:
     """Add a file to the shipment for each of fla's kernels, merged with the one that is in this folder."""
     require_folder(folder)
-    for tuned in shipment.keys:
-        reason = _why_unusable(tuned) if tuned.winners else None
-        if reason is not None:
-            shipment.leave_out(tuned, reason)
+    shipment.leave_out_unusable(_why_unusable)
     shipment.require_one_model()
-    model = next((tuned.problem.model for tuned in shipment.keys if tuned.problem not in shipment.left_out), None)
+    model = next((tuned.problem.model for tuned in shipment.remaining), None)
     by_name: defaultdict[str, list[TunedKey]] = defaultdict(list)
     for keys in shipment.latest_versions():
         if _is_flas(keys[0]) and model in (None, keys[0].problem.model):
@@ -66,7 +63,7 @@ def _add_file(shipment: Shipment, path: Path, keys: list[TunedKey]) -> None:
     """Add the file for these keys, whose kernels have the same name."""
     model = keys[0].problem.model
     old = _read(path, model)
-    entries = _entries_that_still_hold(old.get("autotune_entries") or {}, keys, shipment)
+    entries = _entries_that_still_hold(_entries_in(old), keys, shipment)
     for key_hash in _leave_out_clashes(shipment, keys, entries):
         entries.pop(key_hash, None)
     for tuned in shipment.take(keys, _hash_of):
@@ -76,7 +73,7 @@ def _add_file(shipment: Shipment, path: Path, keys: list[TunedKey]) -> None:
             "module": tuned.autotuner.module,
             "source": tuned.autotuner.source,
         }
-    if entries == (old.get("autotune_entries") or {}) and all(tuned.problem in shipment.left_out for tuned in keys):
+    if entries == _entries_in(old) and all(tuned.problem in shipment.left_out for tuned in keys):
         return
     # fla guesses from any entry that has an `autotune_key`, and needs only the hash for an exact match.
     modules = {tuned.autotuner.module for tuned in keys} | {entry.get("module") for entry in entries.values()}
@@ -117,7 +114,9 @@ def _leave_out_clashes(shipment: Shipment, keys: list[TunedKey], entries: _Entri
     modules: defaultdict[str, set[str]] = defaultdict(set)
     for tuned in keys:
         key_hash = _hash_of(tuned)
-        modules[key_hash] |= {tuned.autotuner.module, entries.get(key_hash, {}).get("module", tuned.autotuner.module)}
+        module = tuned.autotuner.module
+        old_entry = entries.get(key_hash, {})
+        modules[key_hash] |= {module, old_entry.get("module", module)}
     clashes = {key_hash for key_hash in modules if len(modules[key_hash]) > 1}
     for tuned in keys:
         if _hash_of(tuned) in clashes:
@@ -130,7 +129,7 @@ def _default(old: dict[str, Any], entries: list[dict[str, Any]], bad: list[Confi
     """Return the default that someone else has put in the file, or else the most frequent config that is not bad."""
     configs = [entry["config"] for entry in entries if "autotune_key" in entry]
     default = old.get("default_config") or (old if "kwargs" in old else None)  # fla's first files were one config
-    exported = [entry["config"] for entry in (old.get("autotune_entries") or {}).values() if "module" in entry]
+    exported = [entry["config"] for entry in _entries_in(old).values() if "module" in entry]
     if default is not None and default not in exported and _values_of(default) not in bad:
         return default
     return max(configs, key=configs.count, default=None)
@@ -144,7 +143,7 @@ def _read(path: Path, model: str) -> dict[str, Any]:
         old = json.loads(path.read_bytes())
         if not isinstance(old, dict) or not old.keys() & {"autotune_entries", "default_config", "kwargs"}:
             raise ValueError("it has neither autotune_entries nor a default_config")
-        entries = old.get("autotune_entries") or {}
+        entries = _entries_in(old)
         if not isinstance(entries, dict) or not all(map(_is_entry, entries.values())):
             raise ValueError("not all of its autotune_entries have a config with kwargs")
         if not _is_config(old.get("default_config") or {"kwargs": old.get("kwargs", {})}):
@@ -154,6 +153,10 @@ def _read(path: Path, model: str) -> dict[str, Any]:
     if old.get("gpu", model) != model:
         raise BadValue(f"{path} is for {old['gpu']}: give {model} a folder of its own")
     return old
+
+
+def _entries_in(contents: dict[str, Any]) -> _Entries:
+    return contents.get("autotune_entries") or {}
 
 
 def _is_entry(entry: Any) -> bool:
@@ -177,8 +180,8 @@ def _hash_of(tuned: TunedKey) -> str:
 
 def _add_instructions(shipment: Shipment, folder: Path) -> None:
     shipment.notes.append(f"run the program with FLA_CONFIG_DIR={folder} and FLA_CACHE_MODE=strict")
-    exported = [tuned for tuned in shipment.keys if tuned.problem not in shipment.left_out]
-    names = sorted({tuned.problem.name for tuned in exported if _CACHED_AUTOTUNER not in tuned.autotuner.classes})
+    plain = [tuned for tuned in shipment.remaining if _CACHED_AUTOTUNER not in tuned.autotuner.classes]
+    names = sorted({tuned.problem.name for tuned in plain})
     if names:
         shipment.notes.append(
             f"fla has these kernels under plain triton.autotune, which does not read their files: {', '.join(names)}.\n"

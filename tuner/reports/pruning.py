@@ -22,10 +22,12 @@ class Key:
     @functools.cached_property
     def best(self) -> Timing:
         """Return the winner's timing. A config that left the race early may have read lower by chance."""
-        finalists = [config for config in self.result.winners if config in self.timings]
-        if self.result.winners and self.result.winners[0] not in self.timings:
-            finalists = []
-        return min((self.timings[config] for config in finalists or self.timings), key=lambda timing: timing.median)
+        winners = self.result.winners
+        if winners and winners[0] in self.timings:
+            timings = [self.timings[config] for config in winners if config in self.timings]
+        else:
+            timings = list(self.timings.values())
+        return min(timings, key=lambda timing: timing.median)
 
     def behind(self, config: Config) -> float:
         """Return the share by which a config is slower than the best."""
@@ -89,7 +91,8 @@ def prune(chosen: Sequence[Measured], related: Sequence[Measured], within: float
     """
 
     def list_of(result: Measured) -> tuple[str, ...]:
-        return *_kernel_of(result), "" if one_list else result.problem.model
+        model = "" if one_list else result.problem.model
+        return *_kernel_of(result), model
 
     groups = grouped((result for result in chosen if not result.is_audit), list_of)
     return [_prune_kernel(groups[name], related, within) for name in sorted(groups)]
@@ -184,7 +187,7 @@ def _fewest(keys: list[Key], within: float) -> tuple[list[Config], bool]:
     def total_loss(configs: list[Config]) -> float:
         return sum(key.behind(key.pick_among(configs)) for key in keys)
 
-    # Many lists are as short. Each config in turn gives way to the one that serves its keys best.
+    # Many lists are as short. Each config in turn is replaced by the one that is fastest on its keys.
     for config in list(kept):
         others = [each for each in kept if each != config]
         needed = served[config] & ~union([served[each] for each in others])

@@ -92,9 +92,21 @@ class Shipment:
                 group.append(tuned)
         return list(groups.values())
 
+    @property
+    def remaining(self) -> list[TunedKey]:
+        """Return the chosen keys that have not been left out. Each of them has a winner."""
+        return [tuned for tuned in self.keys if tuned.problem not in self.left_out]
+
+    def leave_out_unusable(self, why_unusable: Callable[[TunedKey], str | None]) -> None:
+        """Leave out each remaining key for which this function gives a reason."""
+        for tuned in self.remaining:
+            reason = why_unusable(tuned)
+            if reason is not None:
+                self.leave_out(tuned, reason)
+
     def require_one_model(self) -> None:
-        """Raise a BadValue if the results that are left are for several GPU models."""
-        models = sorted({tuned.problem.model for tuned in self.keys if tuned.problem not in self.left_out})
+        """Raise a BadValue if the remaining keys are for several GPU models."""
+        models = sorted({tuned.problem.model for tuned in self.remaining})
         if len(models) > 1:
             raise BadValue(f"this format holds one GPU model: choose {' or '.join(map(repr, models))} with --gpu")
 
@@ -142,8 +154,10 @@ def full_name(tuned: TunedKey) -> str:
 def is_listed(config: ConfigValues, tuned: TunedKey) -> bool:
     """Return whether a config prints like one that the autotuner had at its last use. The interpreter's has no list."""
     entry = tuned.autotuner.cache_entry
+    if entry is None:
+        return False
     parts = [f", {name}: {value}," for name, value in config.items() if name != "ir_override"]
-    return entry is not None and any(all(part in f", {text}," for part in parts) for text in entry.configs)
+    return any(all(part in f", {text}," for part in parts) for text in entry.configs)
 
 
 def survives_json(values: Sequence[Any], tuned: TunedKey) -> bool:

@@ -17,10 +17,7 @@ def add_triton_cache(shipment: Shipment, folder: Path) -> None:
     """Add a file to the shipment for each key that the installed Triton would look up in this cache folder."""
     require_folder(folder)
     installed = env.own_versions().triton
-    for tuned in shipment.keys:
-        reason = _why_ignored(tuned, installed) if tuned.winners else None
-        if reason is not None:
-            shipment.leave_out(tuned, reason)
+    shipment.leave_out_unusable(lambda tuned: _why_ignored(tuned, installed))
     shipment.require_one_model()
     for tuned in shipment.take(shipment.keys, _name_of_folder):
         shipment.files[_path_of(tuned, folder)] = _contents(tuned)

@@ -13,7 +13,7 @@ from tunepool.repros.source import Source
 from tunepool.runtime.payload.arguments import leaves_of
 from tunepool.runtime.payload.tensors import Span, device_type_of, is_plain_tensor, locate, merge_spans, storage_span
 
-_ON_HOST = 64  # torch aligns host memory to this many bytes
+_HOST_ALIGNMENT = 64  # torch aligns host memory to this many bytes
 _DEVICES = {MemoryKind.GPU: "cuda", MemoryKind.HOST: "cpu", MemoryKind.PINNED: "pinned"}
 
 
@@ -29,13 +29,18 @@ class Arguments:
         self._tensors: dict[tuple[object, ...], str] = {}
         self.arguments_of: dict[str, set[str]] = {}  # for each tensor, the arguments that are or hold it
         for argument, tensor in tensors:
-            if _identity_of(tensor) not in self._tensors:
-                names = itertools.chain([argument], (f"{argument} ({number})" for number in itertools.count(2)))
-                name = next(name for name in names if name not in self.arguments_of)
-                self._tensors[_identity_of(tensor)] = name
-                if self._span_of(tensor) not in self._storages.values():
-                    self._storages[name] = self._span_of(tensor)
-            self.arguments_of.setdefault(self._tensors[_identity_of(tensor)], set()).add(argument)
+            name = self._tensors.get(_identity_of(tensor)) or self._add(tensor, argument)
+            self.arguments_of.setdefault(name, set()).add(argument)
+
+    def _add(self, tensor: torch.Tensor, argument: str) -> str:
+        """Name a new tensor after its argument, and its storage too if that is new. Return the name."""
+        names = itertools.chain([argument], (f"{argument} ({number})" for number in itertools.count(2)))
+        name = next(name for name in names if name not in self.arguments_of)
+        self._tensors[_identity_of(tensor)] = name
+        span = self._span_of(tensor)
+        if span not in self._storages.values():
+            self._storages[name] = span
+        return name
 
     def expression(self, name: str, value: object) -> str:
         try:
@@ -47,9 +52,8 @@ class Arguments:
         """Return the expression that describes each storage, by its name."""
         written = {}
         for name, span in self._storages.items():
-            misalignment = span.address % (
-                ALLOCATORS_ALIGNMENT if span.kind_in_a_worker is MemoryKind.GPU else _ON_HOST
-            )
+            alignment = ALLOCATORS_ALIGNMENT if span.kind_in_a_worker is MemoryKind.GPU else _HOST_ALIGNMENT
+            misalignment = span.address % alignment
             extra = f", misalignment={misalignment}" if misalignment else ""
             written[name] = f"harness.Storage({span.size}, {_DEVICES[span.kind_in_a_worker]!a}{extra})"
         return written

@@ -28,6 +28,7 @@ _OWN_NAMES = (
     *("shared_arguments", "failing_config", "other_config", "run_reference"),
 )
 _WIDTH = 120
+_FACT_COLUMN = 15  # where the header's facts begin, after their names
 
 
 class Script:
@@ -136,16 +137,24 @@ class Script:
             except CannotWrite as error:
                 zeroed += self._effect_of(hook, launch, str(error))
         after = self._optional("The post_hook", launch.hooks.after)
+        fields = {}
+        if zeroed:
+            fields["reset_to_zero"] = ascii(list(dict.fromkeys(zeroed)))
+        if before:
+            fields["pre_hooks"] = f"[{', '.join(before)}]"
+        if after:
+            fields["post_hook"] = after
+        for_hooks = self._arguments_for_hooks(launch) if before or after else {}
+        if for_hooks:
+            fields["for_hooks"] = f"dict({', '.join(_keywords(for_hooks))})"
+        return _keywords(fields)
+
+    def _arguments_for_hooks(self, launch: Launch) -> dict[str, str]:
+        """Return the expression of each argument that the hooks get with another value than the kernel does."""
         named = self._named(launch) | {"grid": launch.grid, "warmup": False}
-        replaced = {name: value for name, value in launch.hook_arguments.items() if name in named}
-        for_hooks = self._expressions(replaced).items() - self._expressions(named).items() if before or after else ()
-        fields = {
-            "reset_to_zero": zeroed and ascii(list(dict.fromkeys(zeroed))),
-            "pre_hooks": before and f"[{', '.join(before)}]",
-            "post_hook": after,
-            "for_hooks": for_hooks and f"dict({', '.join(_keywords(dict(sorted(for_hooks))))})",
-        }
-        return [f"{name}={value}" for name, value in fields.items() if value]
+        for_hooks = self._expressions({name: value for name, value in launch.hook_arguments.items() if name in named})
+        for_kernel = self._expressions(named)
+        return {name: for_hooks[name] for name in sorted(for_hooks) if for_hooks[name] != for_kernel[name]}
 
     def _code(self, function: object) -> str:
         with self._source.all_or_nothing():
@@ -214,7 +223,8 @@ class Script:
         elif failure.is_in_the_outputs:
             definitions, call = self._check_of_outputs()
         else:
-            call = f"check_launch({'guard_pages=True' if status in (Status.OUT_OF_BOUNDS, Status.CRASHED) else ''})"
+            may_have_strayed = status in (Status.OUT_OF_BOUNDS, Status.CRASHED)
+            call = "check_launch(guard_pages=True)" if may_have_strayed else "check_launch()"
         statements = [_listed("reproducer = harness.Reproducer(", fields, ")"), f"reproducer.{call}"]
         return [*definitions, 'if __name__ == "__main__":\n' + _indented(statements)]
 
@@ -225,7 +235,10 @@ class Script:
         limit = re.search(r"shared memory, Required: \d+, Hardware limit: (\d+)", failure.outcome.detail)
         if failure.arch is None or (failure.outcome.status is Status.TOO_LARGE and limit is None):
             return []
-        return [f"arch={failure.arch}", *([f"shared_memory={limit[1]}"] if limit else [])]
+        arguments = [f"arch={failure.arch}"]
+        if limit:
+            arguments.append(f"shared_memory={limit[1]}")
+        return arguments
 
     def _check_of_outputs(self) -> tuple[list[str], str]:
         """Return the definitions that a comparison of the outputs needs, and the call that makes it."""
@@ -271,7 +284,9 @@ class Script:
             rules[field] = {tensor: value for tensor, value in given.items() if value is not None}
         written = self._expressions({name: value for name, value in rules.items() if value})
         compare = self._optional("The check's compare", check.compare)
-        return _keywords(written | ({"compare": compare} if compare else {}))
+        if compare:
+            written["compare"] = compare
+        return _keywords(written)
 
     # The top of the file.
 
@@ -281,10 +296,12 @@ class Script:
         if self._is_interpreted:
             variables["TRITON_INTERPRET"] = interpret or "1"
         lines = [self._header(), "", "import os"]
-        lines += [] if self._only_compiles else ["from pathlib import Path"]
+        if not self._only_compiles:
+            lines.append("from pathlib import Path")
         lines += ["", "# Triton reads some of its variables when it is imported."]
         lines += [f"os.environ[{name!a}] = {value!a}" for name, value in sorted(variables.items())]
-        lines += [] if self._is_interpreted else ['os.environ.pop("TRITON_INTERPRET", None)']
+        if not self._is_interpreted:
+            lines.append('os.environ.pop("TRITON_INTERPRET", None)')
         lines += ["", self._source.imports, "", f"import {HARNESS.removesuffix('.py')} as harness"]
         return "\n".join(lines)
 
@@ -306,8 +323,10 @@ class Script:
         # Python looks for an encoding in the first two lines, so those must hold no text of the user's.
         lines = [MARK, ""]
         for name, fact in facts.items():
-            for number, line in enumerate(fact.rstrip().split("\n") if fact else ()):
-                lines.append(f"{'' if number else name + ':':15}{line}")
+            if fact:
+                first, *others = fact.rstrip().split("\n")
+                lines.append(f"{name}:".ljust(_FACT_COLUMN) + first)
+                lines += [" " * _FACT_COLUMN + line for line in others]
         lines += ["", f"It needs only torch and Triton, and {HARNESS} beside it.", "", f"    python {SCRIPT}", ""]
         lines.append("exits with 1 if the failure shows, with 0 if it does not, and with 2 if it cannot run.")
         if not (self._only_compiles or self._is_interpreted):

@@ -112,11 +112,7 @@ class Source:
         if isinstance(value, tuple | list | set | frozenset | dict):
             return self._container(value, inner)
         if dataclasses.is_dataclass(value) and not isinstance(value, type):
-            fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value) if each.init}
-            for each in dataclasses.fields(value):  # another version of Triton may lack a field that has a default
-                if isinstance(each.default, str | bool) and fields.get(each.name) == each.default:
-                    del fields[each.name]
-            return f"{inner(kind)}({', '.join(self._keywords(fields, inner))})"
+            return self._dataclass(value, inner)
         if callable(value):
             return self._callable(value)
         raise CannotWrite(f"it holds a {kind.__name__}, which cannot be written as source")
@@ -133,6 +129,13 @@ class Source:
         if isinstance(value, tuple):
             return f"({items},)" if len(value) == 1 else f"({items})"
         return f"[{items}]" if isinstance(value, list) else f"{type(value).__name__}([{items}])"
+
+    def _dataclass(self, value: Any, inner: Callable[[Any], str]) -> str:
+        fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value) if each.init}
+        for each in dataclasses.fields(value):  # another version of Triton may lack a field that has a default
+            if isinstance(each.default, str | bool) and fields.get(each.name) == each.default:
+                del fields[each.name]
+        return f"{inner(type(value))}({', '.join(self._keywords(fields, inner))})"
 
     def _dtype(self, dtype: Any) -> str:
         if isinstance(dtype, tl.pointer_type):
@@ -158,12 +161,13 @@ class Source:
 
     def _module(self, module: str, wanted: str = "", user: str = "") -> str:
         """Import a module, and return its name in the script."""
-        if not _is_at_hand(module):
-            raise CannotWrite(f"it needs the module {module}")
+        _require_at_hand(module)
         meaning = f"import {module}"
         meanings = self._written.meanings
         known = [name for name, meant in meanings.items() if meant == meaning]
-        name = known[0] if known and not wanted else self._free_name(wanted or module.split(".")[-1], meaning, user)
+        if known and not wanted:
+            return known[0]
+        name = self._free_name(wanted or module.split(".")[-1], meaning, user)
         if name not in meanings:
             meanings[name] = meaning
             self._written.imports.append(meaning if name == module else f"{meaning} as {name}")
@@ -250,8 +254,8 @@ class Source:
     def _function(self, value: object, text: FunctionText, decorator: str) -> str:
         name = self._define(value, text.name, text.source)
         try:
-            for module in itertools.filterfalse(_is_at_hand, imports_of(text)):
-                raise CannotWrite(f"it needs the module {module}")
+            for module in imports_of(text):
+                _require_at_hand(module)
             self._write_signature(text)
             for reference in text.references():
                 length, reached = _first_value(reference.value, reference.path)
@@ -313,6 +317,11 @@ def _is_at_hand(module: str) -> bool:
     """Return whether a host with only torch and Triton can import the module."""
     package = module.partition(".")[0]
     return all(map(_is_name, module.split("."))) and package in ("torch", "triton", *sys.stdlib_module_names)
+
+
+def _require_at_hand(module: str) -> None:
+    if not _is_at_hand(module):
+        raise CannotWrite(f"it needs the module {module}")
 
 
 def _is_name(text: object) -> bool:

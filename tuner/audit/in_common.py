@@ -33,18 +33,25 @@ def in_common(bad: Sequence[Values], sound: Sequence[Values], others: str = "sou
         return "No config is sound, so the fault is probably the kernel's or its caller's."
     subject = "It has" if len(bad) == 1 else "They all have"
     names = dict.fromkeys(name for config in (*bad, *sound) for name in config)
-    conditions = [condition for name in names if (condition := _condition_on(name, bad, sound)) is not None]
+    conditions = list(filter(None, (_condition_on(name, bad, sound) for name in names)))
     conditions.sort(key=lambda condition: len(condition.values))
+    if not conditions:
+        return f"No parameter sets them apart from the {others} configs."
+    chosen = _fewest_that_suffice(conditions, sound)
+    shared = " and ".join(condition.text for condition in chosen)
+    alike = _count_meeting(chosen, sound)
+    if not alike:
+        return f"{subject} {shared}, and no {others} config does."
+    return f"{subject} {shared}, but that is also true of {alike} of the {len(sound)} {others} configs."
+
+
+def _fewest_that_suffice(conditions: Sequence[_Condition], sound: Sequence[Values]) -> Sequence[_Condition]:
+    """Return a few conditions that no sound config meets together. If there are no such few, return them all."""
     for count in range(1, _MOST_CONDITIONS + 1):
         for chosen in itertools.combinations(conditions, count):
             if not _count_meeting(chosen, sound):
-                return f"{subject} {_joined(chosen)}, and no {others} config does."
-    if not conditions:
-        return f"No parameter sets them apart from the {others} configs."
-    alike = _count_meeting(conditions, sound)
-    if not alike:
-        return f"{subject} {_joined(conditions)}, and no {others} config does."
-    return f"{subject} {_joined(conditions)}, but that is also true of {alike} of the {len(sound)} {others} configs."
+                return chosen
+    return conditions
 
 
 def _condition_on(name: str, bad: Sequence[Values], sound: Sequence[Values]) -> _Condition | None:
@@ -72,7 +79,3 @@ def _distinct(values: list[Any]) -> list[Any]:
 
 def _count_meeting(conditions: Sequence[_Condition], configs: Sequence[Values]) -> int:
     return sum(all(condition.holds_for(config) for condition in conditions) for config in configs)
-
-
-def _joined(conditions: Sequence[_Condition]) -> str:
-    return " and ".join(condition.text for condition in conditions)
