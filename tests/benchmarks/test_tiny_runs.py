@@ -108,6 +108,8 @@ def test_libraries_times_all_sides(device):
     (row,) = run_tiny("libraries", "--time")["Op"]
     assert min(number(row[side]) for side in ("Triton", "tunepool run", "Untuned", "Over the untuned")) > 0
     assert row["Left out"] == "0 of 2"
+    assert (number(row["Winners' compiles"]) > 0) == (device == "cuda")  # the interpreter compiles nothing
+    assert number(row["Winners' compiles"]) <= number(row["Longest compiles"])
 
 
 def test_lookup_has_a_row_for_each_size_of_key():

@@ -70,6 +70,19 @@ def test_it_is_reported_as_left_out_until_a_search_is_exhaustive(tmp_path, slow_
     assert stored()[1]["status"] == "ok"
 
 
+@pytest.mark.slow
+def test_a_client_stores_what_a_daemon_has_left_out(tmp_path, slow_ptxas, cluster):
+    cluster.serve(devices="cpu", cores=2)
+    homes = tmp_path / "home", cluster.home
+    variables = cluster.variables() | {"TUNEPOOL_HOME": str(homes[0])}
+    assert "and 1 left out that would spill" in run_script(tmp_path, SCRIPT, env=variables)[1]
+    assert "stored result" in run_script(tmp_path, SCRIPT, env=variables)[1]
+    cluster.coordinator.end()
+    for home in homes:
+        (result,) = json.loads(tunepool_command(home, "results", "show", "--json"))
+        assert [trial["status"] for trial in result["trials"]] == ["ok", "ok", "ok", "left_out"]
+
+
 def test_tune_leaves_out_a_callable_whose_kernel_would_spill_if_it_is_asked_to(cpu_pool, slow_ptxas):
     @simulated_gpu.jit
     def double(x, BLOCK: tl.constexpr):
