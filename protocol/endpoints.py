@@ -1,27 +1,18 @@
 """An endpoint is the address at which a coordinator listens, with the keys that a peer needs to reach it.
 
 An address is `ipc:///PATH` or `tcp://HOST:PORT`. The permissions of its folder protect a Unix socket. CURVE protects
-TCP, and its keys are kept in ZeroMQ's certificate files.
+TCP. A pool's start waits for this file's imports, so ZeroMQ is left to `keys.py`.
 """
 
 import os
 import re
 import socket
 import stat
-import struct
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import zmq
-from zmq.auth.certs import load_certificate
-from zmq.utils import z85
-
 from tunepool.protocol.errors import BadValue
 
-PUBLIC_SUFFIX = ".key"
-SECRET_SUFFIX = ".key_secret"
-
-_KEY_BYTES = 32
 _TCP_ADDRESS = re.compile(r"tcp://(\[[0-9a-fA-F:.]+\]|[\w.*-]+):(\d{1,5})", re.ASCII)
 _LONGEST_SOCKET_PATH = 107  # bytes
 
@@ -34,11 +25,6 @@ class KeyPair:
 
     public: str
     secret: str = field(repr=False)
-
-    @classmethod
-    def new(cls) -> "KeyPair":
-        public, secret = zmq.curve_keypair()
-        return cls(public.decode(), secret.decode())
 
 
 @dataclass(frozen=True)
@@ -109,41 +95,3 @@ def require_private_folder(address: str) -> None:
     found = folder.stat()
     if {found.st_uid, folder.lstat().st_uid} != {os.getuid()} or stat.S_IMODE(found.st_mode) & 0o077:
         raise PermissionError(f"the folder of {address} must be yours and have mode 0700; other users connect by TCP")
-
-
-def read_pair(path: FilePath) -> KeyPair:
-    """Read both keys from a secret key file, and check that they belong together."""
-    public, secret = _read_key_file(path)
-    if secret is None:
-        raise BadValue(f"{path} holds no secret key: give the file that ends in {SECRET_SUFFIX}")
-    if zmq.curve_public(secret) != public:
-        raise BadValue(f"{path} is damaged: its public key does not belong to its secret key")
-    return KeyPair(public.decode(), secret.decode())
-
-
-def read_public(path: FilePath) -> str:
-    """Read the public key from a public or secret key file."""
-    public, _ = _read_key_file(path)
-    return public.decode()
-
-
-def _read_key_file(path: FilePath) -> tuple[bytes, bytes | None]:
-    """Return the public key in a certificate file, and the secret key if the file has one."""
-    path = Path(path).expanduser()
-    try:
-        path.stat()  # this raises the system's own error, which names the cause
-        public, secret = load_certificate(path)
-    except OSError as error:
-        raise BadValue(f"cannot read the key {path}: {error.strerror or error}") from error
-    except (ValueError, IndexError) as error:
-        raise BadValue(f"{path} is no key file of `tunepool keygen`") from error
-    if not _is_key(public) or (secret is not None and not _is_key(secret)):
-        raise BadValue(f"{path} is damaged: a key is 40 characters of Z85")
-    return public, secret
-
-
-def _is_key(text: bytes) -> bool:
-    try:
-        return len(z85.decode(text)) == _KEY_BYTES
-    except (ValueError, KeyError, struct.error):
-        return False

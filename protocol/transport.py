@@ -1,7 +1,6 @@
 """The transport connects a client, a node or a worker to its coordinator, over ZeroMQ."""
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from tunepool.protocol import endpoints, limits
 from tunepool.protocol.codec import CHUNK_BYTES, NETWORK_CHUNK_BYTES, Frames, Link, ProtocolError
@@ -185,6 +184,8 @@ class Connection:
         return address
 
     def _await_handshake(self, monitor: "zmq.Socket[bytes]") -> None:
+        from zmq.utils.monitor import recv_monitor_message  # it imports asyncio, which would delay a private pool
+
         address = self._endpoint.address
         keys = self._endpoint.keys
         if not monitor.poll(_HANDSHAKE_SECONDS * 1000):

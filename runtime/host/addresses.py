@@ -9,10 +9,9 @@ from tunepool.protocol.endpoints import (
     default_address,
     host_and_port,
     is_tcp,
-    read_pair,
-    read_public,
 )
 from tunepool.protocol.errors import BadValue
+from tunepool.protocol.keys import read_pair, read_public
 from tunepool.protocol.types import digest
 from tunepool.runtime.host import env
 from tunepool.runtime.host.files import boot_id

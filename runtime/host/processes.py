@@ -89,6 +89,12 @@ class Lifetime:
         """Return whether the program should end without finishing its current work."""
         return self._signals > 1 or self.orphaned
 
+    def wakeup_descriptor(self) -> int:
+        """Return a descriptor that stays readable once a signal has come, for a loop that is to end at once then."""
+        reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+        return reader
+
     def _count_signal(self, number: int, frame: FrameType | None) -> None:
         self._signals += 1
 

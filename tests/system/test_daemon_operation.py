@@ -21,7 +21,7 @@ from support import PATIENCE, Doorbell, Journal, act, install_package, spin, sta
 from tunepool.daemon.endpoints import KeyAllowList
 from tunepool.pool.remote import ask
 from tunepool.protocol import messages as m
-from tunepool.protocol.endpoints import KeyPair
+from tunepool.protocol.keys import new_pair
 from tunepool.protocol.transport import Connection, Refused
 from tunepool.runtime.host.addresses import endpoint_for
 
@@ -261,7 +261,7 @@ def test_keys_stay_allowed_while_their_folder_cannot_be_read(daemon, monkeypatch
     def fail(folder):
         raise OSError(errno.EMFILE, "Too many open files")
 
-    allow_list = KeyAllowList(KeyPair.new(), daemon.folder / "allowed")
+    allow_list = KeyAllowList(new_pair(), daemon.folder / "allowed")
     keys = allow_list.read()
     assert {"client", "node"} <= set(keys.values())
     with monkeypatch.context() as patch:

@@ -7,7 +7,7 @@ import pytest
 
 import tunepool
 from support import tunepool_command
-from tunepool.protocol.endpoints import read_pair, read_public
+from tunepool.protocol.keys import read_pair, read_public
 
 
 @pytest.fixture

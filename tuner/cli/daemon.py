@@ -18,7 +18,7 @@ from tunepool.daemon.endpoints import KeyAllowList
 from tunepool.pool import local
 from tunepool.pool.ray import ray_request
 from tunepool.protocol import endpoints, limits
-from tunepool.protocol.endpoints import PUBLIC_SUFFIX, SECRET_SUFFIX, read_pair
+from tunepool.protocol.keys import PUBLIC_SUFFIX, SECRET_SUFFIX, read_pair
 from tunepool.protocol.startup import WORKER_GROWTH_MIB, NodeStartup
 from tunepool.protocol.types import Device
 from tunepool.runtime.host import env

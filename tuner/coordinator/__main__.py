@@ -19,6 +19,7 @@ def main() -> None:
     lifetime = Lifetime(startup.owner)
     with closing(Listener()) as listener:
         listener.bind(startup.address)
+        listener.wake_on(lifetime.wakeup_descriptor())  # the program's exit waits for the pool's
         store = AsyncWriter(Path(startup.home), Path(startup.handover))
         server = Server(listener, store)
         server.serve(lifetime, periodic=[lambda: _touch(socket_path(startup.address))])

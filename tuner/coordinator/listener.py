@@ -94,6 +94,10 @@ class Listener:
             return "a process on this host"
         return f"{peer.key_name or peer.key} at {peer.host}"
 
+    def wake_on(self, descriptor: int) -> None:
+        """Have `wait` also return when this descriptor is readable."""
+        self._poller.register(descriptor, zmq.POLLIN)
+
     def bind(self, address: str) -> None:
         """Listen on a Unix socket."""
         assert not endpoints.is_tcp(address)

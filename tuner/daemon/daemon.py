@@ -15,7 +15,8 @@ from tunepool.coordinator.listener import Listener
 from tunepool.coordinator.server import Server
 from tunepool.daemon.endpoints import Endpoints, KeyAllowList
 from tunepool.daemon.ray_driver import ray_driver
-from tunepool.protocol.endpoints import Endpoint, KeyPair, host_and_port, is_tcp
+from tunepool.protocol.endpoints import Endpoint, host_and_port, is_tcp
+from tunepool.protocol.keys import new_pair
 from tunepool.protocol.startup import WORKER_GROWTH_MIB, NodeStartup, RayRequest
 from tunepool.protocol.types import Device
 from tunepool.runtime.host.files import PrivateFolder
@@ -59,7 +60,7 @@ def run(setup: DaemonSetup, lifetime: Lifetime) -> None:
             own_host = cleanup.enter_context(ray_driver(setup.ray.address, lifetime))
             if allow_list is None:  # There is no TCP address yet, and Ray's nodes need one.
                 addresses.append(_tcp_address(own_host, 0))
-                allow_list = KeyAllowList(KeyPair.new(), folder=None)
+                allow_list = KeyAllowList(new_pair(), folder=None)
         elif setup.devices or setup.cores != 0:
             folder = cleanup.enter_context(closing(PrivateFolder())).path
             endpoint = Endpoint(endpoints.open(f"ipc://{folder}/socket"))
@@ -91,7 +92,7 @@ def _endpoint_for_ray_nodes(addresses: list[str], allow_list: KeyAllowList, own_
     host, port = host_and_port(next(filter(is_tcp, addresses)))
     if host in ("*", "0.0.0.0", "::"):
         host = own_host
-    node_keys = KeyPair.new()
+    node_keys = new_pair()
     allow_list.add(node_keys.public, "ray")
     return Endpoint(_tcp_address(host, port), node_keys, allow_list.server_keys.public)
 

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import zmq
 
 from tunepool.coordinator.listener import Listener
-from tunepool.protocol.endpoints import PUBLIC_SUFFIX, KeyPair, is_tcp, read_public, require_private_folder, socket_path
+from tunepool.protocol.endpoints import KeyPair, is_tcp, require_private_folder, socket_path
+from tunepool.protocol.keys import PUBLIC_SUFFIX, read_public
 from tunepool.runtime.host.files import Lock
 
 logger = logging.getLogger(__name__)

@@ -39,12 +39,14 @@ def serve(startup: NodeStartup, supervisor: Supervisor, lifetime: Lifetime) -> N
     has_joined = False
     failed_handshakes = 0
     last_warning = ""
+    # A program's exit waits for its private pool's. Other nodes go on after a signal, until their workers finish.
+    wakeups = [lifetime.wakeup_descriptor()] if startup.endpoint.private else []
     while not lifetime.over:
         try:
             with closing(Connection(startup.endpoint, f"node-{uuid.uuid4().hex}")) as connection:
                 has_joined = True
                 last_warning = ""
-                NodeSession(startup, connection, supervisor, lifetime).run()
+                NodeSession(startup, connection, supervisor, lifetime).run(wakeups)
         except Disconnected as error:
             failed_handshakes = failed_handshakes + 1 if isinstance(error, HandshakeFailed) else 0
             if failed_handshakes == _FAILED_HANDSHAKES and not has_joined:
@@ -70,8 +72,11 @@ class NodeSession:
         self._cores = host.usable_cores() if startup.cores is None else startup.cores
         self._is_leaving = False
 
-    def run(self) -> None:
-        """Join, and then start and stop workers as the coordinator asks. Raise Disconnected if it is lost."""
+    def run(self, wakeups: list[int]) -> None:
+        """Join, and then start and stop workers as the coordinator asks. Raise Disconnected if it is lost.
+
+        A wait also ends when one of the descriptors in `wakeups` is readable.
+        """
         self._connection.send(NodeJoined(self._startup.devices, self._cores, own_versions(), self._name, host_id()))
         sends_heartbeats = not self._startup.endpoint.private
         last_heartbeat = time.monotonic()
@@ -83,7 +88,7 @@ class NodeSession:
             if sends_heartbeats and time.monotonic() - last_heartbeat >= HEARTBEAT_SECONDS - POLL_SECONDS:
                 self._connection.send(Heartbeat())
                 last_heartbeat = time.monotonic()
-            self._wait_and_report_exits()
+            self._wait_and_report_exits(wakeups)
             while (message := self._connection.receive(0)) is not None:
                 if isinstance(message, StartWorker):
                     self._supervisor.start(message)
@@ -107,10 +112,10 @@ class NodeSession:
         devices = len(self._startup.devices)
         logger.info("joined %s as %s (devices: %d, cores: %d)", address, self._name, devices, self._cores)
 
-    def _wait_and_report_exits(self) -> None:
+    def _wait_and_report_exits(self, wakeups: list[int]) -> None:
         poller = zmq.Poller()
         pipes = self._supervisor.pipes
-        for source in (*self._connection.sources, *pipes):
+        for source in (*self._connection.sources, *pipes, *wakeups):
             poller.register(source, zmq.POLLIN)
         for source, _ in poller.poll(int(POLL_SECONDS * 1000)):
             if source in pipes:
