@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from tunepool.protocol.types import Device, Versions
 
-SHORT_ID = 8  # the characters of a search's id that people are shown
-
 
 @dataclass(frozen=True)
 class NodeStatus:

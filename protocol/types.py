@@ -283,6 +283,8 @@ class Status(str, enum.Enum):
         return repr(self.value)
 
 
+# A config with one of these statuses has no binary that the device can launch.
+COMPILE_FAILURES = (Status.COMPILE_ERROR, Status.COMPILE_CRASH, Status.COMPILE_TIMEOUT, Status.TOO_LARGE)
 # A config with one of these statuses has compiled and was launched, and then did something wrong.
 FAULTS_AT_LAUNCH = (Status.CRASHED, Status.OUT_OF_BOUNDS, Status.WRONG_RESULT)
 

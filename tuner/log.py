@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 
 from tunepool.protocol.messages import Queued
 from tunepool.protocol.types import Status
-from tunepool.results import Result, Trial, counted, failures_by_cause, indented, label
+from tunepool.results import Result, Trial, failures_by_cause, label
+from tunepool.text import counted, indented
 
 if TYPE_CHECKING:  # it is imported only once there is a bar to show
     import rich.progress

@@ -1,4 +1,4 @@
-"""These are the values that a search returns, the errors with which it can end, and texts to show them."""
+"""These are the values that a search returns, the errors with which it can end, and their labels."""
 
 import functools
 import math
@@ -10,6 +10,7 @@ from typing import Any
 from tunepool.protocol.errors import BadState
 from tunepool.protocol.types import CUT_SHORT, Activity, Status
 from tunepool.runtime.build import build_from_files
+from tunepool.text import indented
 
 FAILED_TIMING = (math.inf,) * 3  # as a list, this is how Triton's autotuner marks a config that it has skipped
 _LABEL_CHARACTERS = 200
@@ -137,11 +138,6 @@ def is_failed_timing(timing: object) -> bool:
     return isinstance(timing, list) and timing == list(FAILED_TIMING)
 
 
-def counted(count: int, noun: str, plural: str = "s") -> str:
-    """Return a text such as "1 key" or "1,200 keys"."""
-    return f"{count:,} {noun}{'' if count == 1 else plural}"
-
-
 def label(config: object) -> str:
     """Return a short text by which people can recognize a config or a key."""
     has_own_text = type(config).__str__ is not object.__str__ and not isinstance(config, str)
@@ -155,12 +151,3 @@ def shortened(text: str, max_length: int) -> str:
     if len(text) <= max_length:
         return text
     return text[: max_length - len(CUT_SHORT)] + CUT_SHORT
-
-
-def printable(text: str) -> str:
-    """Escape the characters that are not printable, so that a user's text stays on its line and controls nothing."""
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
-
-
-def indented(text: str) -> str:
-    return "\n".join(f"    {line}" for line in text.splitlines())

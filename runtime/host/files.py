@@ -112,6 +112,12 @@ class Lock:
         self.path = path
         self.descriptor = -1
 
+    def __enter__(self) -> None:
+        self.acquire(wait=True)
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()
+
     def acquire(self, *, wait: bool, create: bool = True) -> bool:
         """Take the lock and return True. If it is held elsewhere and `wait` is False, return False."""
         flags = os.O_RDWR | os.O_APPEND

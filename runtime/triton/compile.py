@@ -216,6 +216,10 @@ class Binary:
     files: dict[str, bytes]
     formats: frozenset[str]  # the float formats below fp32 that it computes in, whatever its arguments' types
 
+    def files_by_suffix(self) -> dict[str, bytes]:
+        """Return the files by their suffixes, which are "cubin" and "json"."""
+        return {name.rpartition(".")[2]: data for name, data in self.files.items()}
+
 
 class _CompilerPickler(CodePickler):
     """This pickler leaves out the values that would make a compile worker import torch for nothing."""

@@ -6,7 +6,7 @@ Otherwise the device worker would build each kernel's launcher in turn, while th
 import functools
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +16,13 @@ from triton.runtime.cache import get_cache_manager, triton_key
 from tunepool.protocol.types import digest
 from tunepool.runtime.host.files import lock_among_workers
 
+BUILDS_LAUNCHERS = hasattr(nvidia, "make_launcher")  # later versions of Triton have one launcher for all kernels
+
 
 @contextmanager
 def building_launcher(source: Any) -> Iterator[None]:
     """Put this source's launcher into Triton's cache while the block runs, unless another compile does that."""
-    if not (hasattr(nvidia, "make_launcher") and _has_a_driver() and _claim(source)):
+    if not (BUILDS_LAUNCHERS and _has_a_driver() and _claim(source)):
         yield
         return
     thread = threading.Thread(target=_build, args=(source,))
@@ -33,7 +35,7 @@ def building_launcher(source: Any) -> Iterator[None]:
 
 def wait_for_launcher(source: Any) -> None:
     """Wait until no compile worker of this node is building the source's launcher, which is sooner than building it."""
-    if hasattr(nvidia, "make_launcher"):
+    if BUILDS_LAUNCHERS:
         _wait_once(_signature_of(source))
 
 
@@ -43,14 +45,8 @@ def _wait_once(signature: str) -> None:
         pass
 
 
-@contextmanager
-def _locked(signature: str) -> Iterator[None]:
-    lock = lock_among_workers(digest(signature))
-    with ExitStack() as stack:
-        if lock is not None:
-            lock.acquire(wait=True)
-            stack.callback(lock.release)
-        yield
+def _locked(signature: str) -> AbstractContextManager[None]:
+    return lock_among_workers(digest(signature)) or nullcontext()
 
 
 def _signature_of(source: Any) -> str:

@@ -28,7 +28,7 @@ from tunepool.runtime.triton.compile import (
     pack_kernel,
     short_formats,
 )
-from tunepool.runtime.triton.launchers import wait_for_launcher
+from tunepool.runtime.triton.launchers import BUILDS_LAUNCHERS, wait_for_launcher
 
 _MOST_KEPT = 512  # binaries
 
@@ -53,7 +53,7 @@ class Unpacker:
 
     def kernel(self, source: Any, binary: Binary) -> CompiledKernel:
         """Return Triton's object for a binary, by copying an earlier one that has the same fields of metadata."""
-        files = {name.rpartition(".")[2]: data for name, data in binary.files.items()}
+        files = binary.files_by_suffix()
         metadata = json.loads(files.pop("json"))
         metadata["target"] = GPUTarget(**metadata["target"])
         names = frozenset(metadata)
@@ -162,7 +162,7 @@ class Interceptor:
 
         JITFunction._do_compile = do_compile
         Autotuner._bench = bench_in_place
-        if hasattr(nvidia, "make_launcher"):
+        if BUILDS_LAUNCHERS:
             _cache_launchers()
         triton.set_allocator(_allocate_scratch)
 

@@ -29,7 +29,7 @@ class _Section(NamedTuple):
 def resources_of(artifact: Blob, target: Target) -> Resources:
     """Return the resources of the kernel in a result of `compile_binary`."""
     binary: Binary = pickle.loads(artifact.data)
-    files = {name.rpartition(".")[2]: data for name, data in binary.files.items()}
+    files = binary.files_by_suffix()
     metadata = json.loads(files["json"])
     shared_memory = metadata["shared"]
     attributes = _kernel_attributes(files["cubin"], binary.name)

@@ -152,7 +152,7 @@ def test_a_device_worker_waits_for_the_launcher_that_a_compile_worker_is_buildin
         events.append("built")
 
     monkeypatch.setattr(launchers, "_has_a_driver", lambda: True)
-    monkeypatch.setattr(launchers.nvidia, "make_launcher", None, raising=False)
+    monkeypatch.setattr(launchers, "BUILDS_LAUNCHERS", True)
     monkeypatch.setattr(launchers.nvidia, "CudaLauncher", build)
     with launchers.building_launcher(source):
         has_begun.wait()

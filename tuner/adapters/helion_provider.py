@@ -17,7 +17,7 @@ from tunepool.adapters.helion_codegen import generate_all, generate_code
 from tunepool.adapters.helion_linking import Linker
 from tunepool.log import log_failures, logger
 from tunepool.pool.pool import Pool
-from tunepool.protocol.types import Status
+from tunepool.protocol.types import COMPILE_FAILURES, Status
 from tunepool.results import Trial, no_valid_config
 
 _RANDOM_VOTERS = 8
@@ -28,7 +28,6 @@ _HELION_STATUSES = {  # any other status is an "error"
     Status.COMPILE_TIMEOUT: "timeout",
     Status.WRONG_RESULT: "accuracy_error",
 }
-_COMPILE_FAILURES = (Status.COMPILE_ERROR, Status.COMPILE_CRASH, Status.COMPILE_TIMEOUT, Status.TOO_LARGE)
 
 
 @contextmanager
@@ -211,7 +210,7 @@ class TunepoolProvider(BenchmarkProvider):  # type: ignore[misc]
             metrics.num_successful_candidate_measurements += 1
         elif trial.status is Status.WRONG_RESULT:
             metrics.num_accuracy_failures += 1
-        elif trial.status in _COMPILE_FAILURES:
+        elif trial.status in COMPILE_FAILURES:
             metrics.num_compile_failures += 1
         else:
             metrics.num_worker_failures += 1

@@ -63,9 +63,7 @@ def config_for(folder: Path, tuner: Autotuner, args: tuple[Any, ...], kwargs: di
     Raise `NoValidConfig` if the launch would take the program down, whichever config it had.
     """
     with outside_torch_modes():
-        call = Call(
-            tuner, autotuner.tuning_key(tuner, args, kwargs, autotuner.settings_of(tuner).buckets), args, kwargs
-        )
+        call = autotuner.call_of(tuner, args, kwargs)
         verdict = _known_or_new_verdict(AuditFolder(folder), call)
     if verdict.refusal:
         raise NoValidConfig(verdict.refusal)

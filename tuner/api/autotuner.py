@@ -208,7 +208,7 @@ def tuning_key(
 def launch_without_a_search(tuner: Autotuner, config: Config, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Launch the kernel with this config, and leave the autotuner as a search with that winner would."""
     if len(tuner.configs) > 1:
-        call = Call(tuner, tuning_key(tuner, args, kwargs, settings_of(tuner).buckets), args, kwargs)
+        call = call_of(tuner, args, kwargs)
         if call.key not in tuner.cache:
             tuner.bench_time = 0.0
             tuner.configs_timings = {config: _UNKNOWN_TIMING.copy()}
@@ -217,10 +217,15 @@ def launch_without_a_search(tuner: Autotuner, config: Config, args: tuple[Any, .
     return _launch(tuner, config, args, kwargs)
 
 
+def call_of(tuner: Autotuner, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """Return the autotuner's call with these arguments, under the key that its settings give them."""
+    return Call(tuner, tuning_key(tuner, args, kwargs, settings_of(tuner).buckets), args, kwargs)
+
+
 @contextmanager
 def choosing(tuner: Autotuner, pruned: list[Config], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Config]:
     """Give the config that `run` would launch after this pruning, to a block that launches it in some other way."""
-    call = Call(tuner, tuning_key(tuner, args, kwargs, settings_of(tuner).buckets), args, kwargs)
+    call = call_of(tuner, args, kwargs)
     answer = _choose_once(call, pruned)
     with _watching_first_launch(call, answer):
         yield tuner.cache[call.key]

@@ -40,14 +40,10 @@ class AuditFolder:
             return True
         folder = self.path / "launches" / digest(kernel)
         folder.mkdir(parents=True, exist_ok=True)
-        lock = Lock(folder.with_suffix(".lock"))
-        lock.acquire(wait=True)
-        try:
+        with Lock(folder.with_suffix(".lock")):
             if len(os.listdir(folder)) < limit:
                 (folder / launch).touch()
             return (folder / launch).exists()
-        finally:
-            lock.release()
 
     def add(self, report: LaunchReport) -> None:
         """Save a report, unless the launch has one already that says as much."""

@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 from tunepool.audit.findings import LaunchReport
 from tunepool.audit.summary import Summary
 from tunepool.audit.text import headline
-from tunepool.results import printable
+from tunepool.text import printable
 
 
 def junit_of(summary: Summary) -> bytes:

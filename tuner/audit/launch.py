@@ -23,8 +23,7 @@ from tunepool.search.session import Session
 from tunepool.search.sweep import Selection, Sweep
 from tunepool.store.records import AUDIT, CLEAN_AUDIT, Description, LaunchScope, Record
 from tunepool.store.store import ProblemStore, problem_on
-from tunepool.strategies.space import Listed, parameters_of
-from tunepool.tables.loader import plain
+from tunepool.strategies.space import Listed, plain_parameters
 from tunepool.workloads.base import CannotIsolate
 from tunepool.workloads.triton import TritonWorkload
 
@@ -92,7 +91,7 @@ class Audit:
         self._sweep.id = audit_group.id
         self._sweep.cancelled = audit_group.cancelled
         self._command_began = command_began  # the findings from before it may be of code that is fixed by now
-        self._values = [plain(parameters_of(config)) for config in space]
+        self._values = [plain_parameters(config) for config in space]
         self.prepared = workload.prepare(self._device, self._sweep, list(space.positions()))
 
     def run(self) -> LaunchReport:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tunepool.audit.findings import Cause, LaunchReport
 from tunepool.audit.summary import Group, Summary
 from tunepool.protocol.types import SHORT_ID_LENGTH
-from tunepool.results import counted
+from tunepool.text import counted
 
 _MOST_CONFIGS = 8
 _MOST_LAUNCHES = 3

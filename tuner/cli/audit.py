@@ -17,10 +17,10 @@ from tunepool.cli.tune import pool_for_a_recording
 from tunepool.pool import local
 from tunepool.protocol.errors import BadState, BadValue
 from tunepool.recordings.folder import Recording
-from tunepool.results import printable
 from tunepool.runtime.host import env
 from tunepool.store.errors import StoreError
 from tunepool.store.store import is_part_of_a_store
+from tunepool.text import printable
 
 if TYPE_CHECKING:  # every command loads this file
     from tunepool.audit.accepted import Acceptance

@@ -8,9 +8,10 @@ import typer
 from tunepool.cli.daemon import ConnectOption, KeyOption, ServerKeyOption
 from tunepool.cli.output import exit_on_setup_error
 from tunepool.pool.remote import cancel_search, status_of
-from tunepool.protocol.status import SHORT_ID, SearchStatus
-from tunepool.results import printable
+from tunepool.protocol.status import SearchStatus
+from tunepool.protocol.types import SHORT_ID_LENGTH
 from tunepool.runtime.host.addresses import endpoint_for
+from tunepool.text import printable
 
 
 @exit_on_setup_error()
@@ -54,4 +55,4 @@ def _find(wanted: str, searches: Sequence[SearchStatus]) -> list[SearchStatus]:
 
 
 def _describe(search: SearchStatus) -> str:
-    return printable(f"{search.id[:SHORT_ID]} ({search.name} {search.key}, of {search.client})")
+    return printable(f"{search.id[:SHORT_ID_LENGTH]} ({search.name} {search.key}, of {search.client})")

@@ -7,11 +7,11 @@ import typer
 
 from tunepool.cli.output import USAGE_ERROR, fail, warn
 from tunepool.protocol.types import SHORT_ID_LENGTH, Problem
-from tunepool.results import printable
 from tunepool.runtime.host import env
 from tunepool.store import overview
 from tunepool.store.records import Description, StoredResults
 from tunepool.store.store import Store
+from tunepool.text import printable
 
 ChosenArgument = Annotated[
     list[str] | None,

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tunepool.cli.output import USAGE_ERROR, JsonOption, fail, format_time, print_json, print_table, warn
-from tunepool.results import printable
 from tunepool.store.errors import StoreError
+from tunepool.text import printable
 
 if TYPE_CHECKING:
     from tunepool.reports.measured import Measured

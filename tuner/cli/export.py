@@ -11,9 +11,9 @@ import typer
 from tunepool.cli.chosen import home_store
 from tunepool.cli.output import USAGE_ERROR, fail, warn
 from tunepool.protocol.types import Problem
-from tunepool.results import printable
 from tunepool.store import archive
 from tunepool.store.store import is_part_of_a_store
+from tunepool.text import printable
 
 _BEFORE_JSON = b"\xef\xbb\xbf\xfe\xff\0 \t\r\n"  # byte order marks, UTF-16's zeros and white space
 

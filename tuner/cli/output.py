@@ -8,9 +8,9 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from tunepool.results import printable
 from tunepool.runtime.backends.cuda_driver import DriverError
 from tunepool.store.errors import StoreError
+from tunepool.text import printable
 
 USAGE_ERROR = 2  # the exit status for wrong arguments
 JsonOption = Annotated[bool, typer.Option("--json", help="Print the output as JSON.")]

@@ -8,9 +8,9 @@ import typer
 
 from tunepool.cli.chosen import home_store, on_gpu
 from tunepool.cli.output import USAGE_ERROR, JsonOption, exit_on_store_error, fail, print_json, warn
-from tunepool.results import counted, printable
 from tunepool.runtime.host import env
 from tunepool.store.overview import last_used_by_a_program
+from tunepool.text import counted, printable
 
 
 @exit_on_store_error()

@@ -8,7 +8,7 @@ import typer
 
 from tunepool.cli.chosen import find_some_problems, home_store
 from tunepool.cli.output import USAGE_ERROR, exit_on_store_error, fail, warn
-from tunepool.results import printable
+from tunepool.text import printable
 
 _DEFAULT_PAGE = Path("tunepool-report.html")
 

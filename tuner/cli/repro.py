@@ -10,7 +10,7 @@ from tunepool.cli.output import exit_on_store_error, fail
 from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import Problem
 from tunepool.repros.writing import write_repro
-from tunepool.results import printable
+from tunepool.text import printable
 
 
 @exit_on_store_error()

@@ -38,12 +38,12 @@ from tunepool.pool.pool import also_in_daemon
 from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import SHORT_ID_LENGTH, Problem
 from tunepool.recordings import kept
-from tunepool.results import counted, printable
 from tunepool.runtime.host import env
 from tunepool.store import archive, overview
 from tunepool.store.clearing import forget_problems, forget_trial
 from tunepool.store.records import AUDIT, is_audit
 from tunepool.store.store import INPUTS_FOLDER
+from tunepool.text import counted, printable
 
 results = typer.Typer(no_args_is_help=True, help="Inspect, clear, export, import or compare results in TUNEPOOL_HOME.")
 

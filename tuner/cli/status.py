@@ -15,10 +15,11 @@ from tunepool.cli.daemon import ConnectOption, KeyOption, ServerKeyOption
 from tunepool.cli.output import exit_on_setup_error, print_table, warn
 from tunepool.pool.remote import status_of, statuses_of
 from tunepool.protocol import limits
-from tunepool.protocol.status import SHORT_ID, PoolStatus
+from tunepool.protocol.status import PoolStatus
 from tunepool.protocol.transport import Disconnected
-from tunepool.results import printable
+from tunepool.protocol.types import SHORT_ID_LENGTH
 from tunepool.runtime.host.addresses import endpoint_for
+from tunepool.text import printable
 
 _WATCH_SECONDS = 1.0
 _CLEAR_SCREEN = "\x1b[H\x1b[2J"
@@ -99,7 +100,7 @@ def _print_devices(pool: PoolStatus) -> None:
 def _print_searches(pool: PoolStatus) -> None:
     rows = [
         [
-            search.id[:SHORT_ID],
+            search.id[:SHORT_ID_LENGTH],
             search.name,
             search.key[:_KEY_CHARACTERS],
             search.model,

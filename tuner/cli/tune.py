@@ -22,8 +22,9 @@ from tunepool.cli.run import SettingsOption, settings_variables
 from tunepool.pool.pool import Pool, connect
 from tunepool.protocol.errors import BadState
 from tunepool.recordings.folder import Recording, SavedLaunch
-from tunepool.results import Result, counted, printable
+from tunepool.results import Result
 from tunepool.runtime.host import env
+from tunepool.text import counted, printable
 
 
 @exit_on_setup_error()

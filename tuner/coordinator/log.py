@@ -1,8 +1,7 @@
 """This module words the line that a daemon's log has for each search, and makes peers' text safe for that log."""
 
 from tunepool.protocol import messages as m
-from tunepool.protocol.status import SHORT_ID
-from tunepool.protocol.types import Problem
+from tunepool.protocol.types import SHORT_ID_LENGTH, Problem
 
 _LONGEST_TEXT = 1000
 
@@ -22,7 +21,7 @@ def search_ended(
     device_seconds: float = 0,
 ) -> str:
     """Return the line for a search that has ended with this message, or with none since its client has left."""
-    subject = escaped(f"search {search[:SHORT_ID]} of {client}, {problem.name} {problem.key} on {problem.model}")
+    subject = escaped(f"search {search[:SHORT_ID_LENGTH]} of {client}, {problem.name} {problem.key} on {problem.model}")
     cost = f"{seconds:.1f} s, {trials} trials, {device_seconds:.2f} device seconds"
     return f"{subject}: {cost}; {escaped(_describe(ending))}"
 

@@ -10,6 +10,8 @@ from tunepool.protocol.types import Device, PoolKind
 if TYPE_CHECKING:  # a job's first search waits while its supervisor imports this file
     from tunepool.protocol.transport import Connection
 
+WAS_CLOSED = "the pool was closed"  # the trouble of a coordinator that its client has ended
+
 
 class Coordinator(Protocol):
     """This is a running coordinator, as its client knows it."""

@@ -27,6 +27,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from tunepool.pool.base import WAS_CLOSED
 from tunepool.pool.job_supervisor import REQUEST, PoolReport, peer_is_this_user
 from tunepool.pool.local import SILENT_SECONDS, PrivatePoolProvider, connect_to_private_pool
 from tunepool.protocol.startup import JobSupervisorStartup
@@ -210,10 +211,10 @@ class Membership:
                 return
             if self._pool is not None:
                 self._pool.closed = True
-                self._pool.death = "the pool was closed"
+                self._pool.death = WAS_CLOSED
             self._connection.shutdown(socket.SHUT_WR)
             self._wait_until(lambda: False)
-            self._close("the pool was closed")
+            self._close(WAS_CLOSED)
 
     def _kill_frozen(self, supervisor: int) -> None:
         """Kill the supervisor, which holds the socket's name that its successor needs."""

@@ -15,7 +15,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tunepool.pool.base import Coordinator, PoolHandle, PoolProvider
+from tunepool.pool.base import WAS_CLOSED, Coordinator, PoolHandle, PoolProvider
 from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.errors import BadState, BadValue
 from tunepool.protocol.startup import CoordinatorStartup, NodeStartup, Startup
@@ -172,7 +172,7 @@ class ProcessGroup:
     def trouble(self) -> str | None:
         """Return how the pool died, or None while it runs."""
         if self.closed:
-            return "the pool was closed"
+            return WAS_CLOSED
         self._death = self._death or self._diagnose()
         return self._death
 

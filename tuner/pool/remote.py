@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from tunepool.log import logger
 from tunepool.pool import local
-from tunepool.pool.base import PoolHandle, PoolProvider
+from tunepool.pool.base import WAS_CLOSED, PoolHandle, PoolProvider
 from tunepool.protocol import messages as m
 from tunepool.protocol.endpoints import Endpoint
 from tunepool.protocol.status import PoolStatus
@@ -130,7 +130,7 @@ class DaemonProvider(PoolProvider):
                 return connection
 
     def trouble(self) -> str | None:
-        return "the pool was closed" if self.closed else None
+        return WAS_CLOSED if self.closed else None
 
     def close(self) -> None:
         self.closed = True

@@ -4,8 +4,7 @@ import threading
 
 from tunepool.protocol.types import Outcome
 from tunepool.search.search import Search
-from tunepool.strategies.space import Listed, parameters_of
-from tunepool.tables.loader import plain
+from tunepool.strategies.space import Listed, plain_parameters
 from tunepool.workloads.triton import RecordedTritonKernel
 
 _compiling = threading.Lock()  # a compile patches Triton while it runs
@@ -15,7 +14,7 @@ def add_to_winners(search: Search, space: Listed) -> None:
     """Compile each stored winner of the search's key for its launch, and add that binary to the winner's folder."""
     search.prepare()
     store = search.store
-    values = [plain(parameters_of(config)) for config in space]
+    values = [plain_parameters(config) for config in space]
     with _compiling, store.locked():
         description = store.description()
         configs = description.configs if description else {}

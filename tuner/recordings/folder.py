@@ -12,9 +12,8 @@ and may be killed.
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -165,14 +164,8 @@ class Recording:
             if file.name not in used:
                 file.unlink()
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        lock = Lock(self.path / _LOCK)
-        lock.acquire(wait=True)
-        try:
-            yield
-        finally:
-            lock.release()
+    def _locked(self) -> Lock:
+        return Lock(self.path / _LOCK)
 
     def _write(self, path: Path, pieces: Iterable[bytes], expected: Data | None = None) -> None:
         """Write a file under the lock. The next writer overwrites the draft that a killed one has left."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from tunepool.reports.differences import Differences, NewFailure, Pair, winners_timing
 from tunepool.reports.measured import Measured
-from tunepool.results import counted
+from tunepool.text import counted
 
 LISTED_PERCENT = 3  # a winner that is slower by less is listed only if the gate is tighter
 NO_TIMES = "no key has a time on both sides"

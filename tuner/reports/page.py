@@ -22,7 +22,7 @@ from tunepool.reports.files import AnyPath, write_export
 from tunepool.reports.kernels import KernelCases, by_kernel
 from tunepool.reports.resource_plot import ResourcePlot, resource_plot
 from tunepool.reports.timeline import timeline
-from tunepool.results import counted
+from tunepool.text import counted
 
 # The page shows at most this many of each thing for one kernel, so that it stays small however large the sweep is.
 _LIMITS = {"winners": 1000, "cases": 48, "parameters": 16, "causes": 40, "examples": 8}

@@ -6,8 +6,8 @@ from typing import Any
 from tunepool.reports.measured import Config
 from tunepool.reports.pruning import Key, Pruned
 from tunepool.reports.shipping import config_arguments
-from tunepool.results import counted
 from tunepool.strategies.space import WHOLE
+from tunepool.text import counted
 
 _TRITONS_OPTIONS = {"num_warps", "num_ctas", "num_stages"}
 

@@ -16,10 +16,9 @@ from tunepool.reports.kernels import KernelCases
 from tunepool.store import overview
 from tunepool.store.records import Description, StoredResults, is_audit
 from tunepool.store.store import Store
-from tunepool.store.winners import RESULT, Winners
+from tunepool.store.winners import RESULT, SOURCE, Winners
 from tunepool.strategies.space import WHOLE
 
-_SOURCE = "source.py"  # in a winner's folder
 _SHOWN_HASH_LENGTH = 8
 
 
@@ -76,7 +75,7 @@ def _entry(
     if description and description.autotuner:
         code = _Code(True, description.autotuner.module, description.autotuner.source)
     else:
-        source = hashlib.sha256(files[_SOURCE]).hexdigest() if _SOURCE in files else ""
+        source = hashlib.sha256(files[SOURCE]).hexdigest() if SOURCE in files else ""
         code = _Code(description is not None, "", source)
     return _Entry(problem, description, trials, timed.get(stored.latest_winner), verified, code)
 

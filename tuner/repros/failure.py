@@ -7,13 +7,11 @@ from typing import Any
 
 from tunepool.coordinator.vote import disputes
 from tunepool.protocol.errors import BadValue
-from tunepool.protocol.types import Outcome, Problem, Status
+from tunepool.protocol.types import COMPILE_FAILURES, Outcome, Problem, Status
 from tunepool.recordings import kept
 from tunepool.recordings.folder import Recording, SavedLaunch
 from tunepool.store.records import Description, Record, front_end_of, is_audit
 from tunepool.store.store import Store
-
-_COMPILERS_VERDICTS = (Status.COMPILE_ERROR, Status.COMPILE_CRASH, Status.COMPILE_TIMEOUT, Status.TOO_LARGE)
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class Failure:
     @property
     def is_the_compilers(self) -> bool:
         """Return whether the failure came before any launch, so that it needs no values of the inputs."""
-        return self.outcome.status in _COMPILERS_VERDICTS or self.is_compile_only
+        return self.outcome.status in COMPILE_FAILURES or self.is_compile_only
 
     @property
     def is_in_the_outputs(self) -> bool:

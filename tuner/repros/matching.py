@@ -15,7 +15,7 @@ from tunepool.repros.failure import Failure, how_to_record
 from tunepool.runtime.triton.kernels import is_interpreted
 from tunepool.search.sweep import Sweep
 from tunepool.store.records import LaunchScope, Record
-from tunepool.strategies.space import parameters_of
+from tunepool.strategies.space import plain_parameters
 from tunepool.tables.loader import plain
 
 
@@ -41,7 +41,7 @@ class Match:
 def positions_of(failure: Failure, record: Record, loaded: LoadedLaunch) -> list[int]:
     """Return the positions of the configs that have a trial's values."""
     wanted = failure.values_of(record)
-    return [position for position, config in enumerate(loaded.space) if plain(parameters_of(config)) == wanted]
+    return [position for position, config in enumerate(loaded.space) if plain_parameters(config) == wanted]
 
 
 def find_match(failure: Failure, candidates: Sequence[tuple[Recording, SavedLaunch]], are_noted: bool) -> Match:

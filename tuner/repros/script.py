@@ -15,13 +15,13 @@ from tunepool.repros.files import HARNESS, INPUTS, MARK, SCRIPT
 from tunepool.repros.function_text import CannotWrite
 from tunepool.repros.matching import Likeness, Match, positions_of
 from tunepool.repros.source import Source, keyword_argument
-from tunepool.results import printable
 from tunepool.runtime.check import Check, ignored_names, tolerance_of, with_paths
 from tunepool.runtime.output_names import is_surroundings, path_of
 from tunepool.runtime.payload.arguments import leaves_of, on_other_storages
 from tunepool.runtime.payload.tensors import as_bytes, copy_of, is_plain_tensor
 from tunepool.runtime.triton.kernels import is_interpreted
 from tunepool.runtime.triton.launch import Hook, Launch, ZeroArguments
+from tunepool.text import printable
 
 _OWN_NAMES = (
     *("os", "Path", "harness", "STORAGES", "reproducer", "inputs", "arguments"),

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tunepool.log import logger
-from tunepool.protocol.types import Outcome, Status
+from tunepool.protocol.types import SHORT_ID_LENGTH, Outcome, Status
 from tunepool.runtime.backends import cuda_driver
 from tunepool.runtime.host import env
 from tunepool.runtime.host.processes import FAULT_SIGNALS, describe_exit
@@ -84,7 +84,8 @@ class CrashRecorder:
         problem = self.store.problem
         notice = (
             f"{problem.name}: {trial_id.label} faulted in this process, and is marked bad for later runs. "
-            f"`tunepool results clear {problem.id[:8]} --trial {trial_id.trial_hash[:8]}` undoes that"
+            f"`tunepool results clear {problem.id[:SHORT_ID_LENGTH]} "
+            f"--trial {trial_id.trial_hash[:SHORT_ID_LENGTH]}` undoes that"
         )
         try:
             with _on_fatal_signal(self._signal_action(trial_id, signature, notice)):

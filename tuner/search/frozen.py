@@ -23,7 +23,7 @@ from tunepool.search.table_picks import Buckets, TablePicks, warn_once
 from tunepool.store.records import Description, RuledOut, StoredResults, unless_all
 from tunepool.store.store import ProblemStore
 from tunepool.store.tuned_keys import StoredKey, Verdicts, verdicts_on
-from tunepool.strategies.space import Listed, parameters_of
+from tunepool.strategies.space import Listed, plain_parameters
 from tunepool.tables.loader import distance, is_among, matching, plain
 from tunepool.workloads.kernel import KernelWorkload, RecordedKernel
 
@@ -299,7 +299,7 @@ class Chooser:
 
     @cached_attribute
     def _values(self) -> list[dict[str, Any]]:
-        return [plain(parameters_of(config)) for config in self._space]
+        return [plain_parameters(config) for config in self._space]
 
     @cached_attribute
     def _by_text(self) -> dict[str, list[int]]:

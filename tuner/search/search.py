@@ -30,15 +30,12 @@ from tunepool.search.steered import SteeredSelection
 from tunepool.search.sweep import Selection, Sweep
 from tunepool.store.records import Description, StoredResults, unless_all
 from tunepool.store.store import ProblemStore
-from tunepool.store.winners import RESULT, FolderContents, Winner
-from tunepool.strategies.space import Space, parameters_of
+from tunepool.store.winners import LAUNCH, RESULT, SOURCE, FolderContents, Winner
+from tunepool.strategies.space import Space, plain_parameters
 from tunepool.tables.loader import plain
 from tunepool.workloads.base import Fallback, FallbackReason, PreparedWorkload, RecordedLaunch, Workload
 from tunepool.workloads.kernel import KernelWorkload
 
-# These are files in a winner's folder.
-_SOURCE = "source.py"
-_LAUNCH = "launch.json"
 _DEEPEST_DESCRIBED = 5
 _MOST_ITEMS_DESCRIBED = 256
 
@@ -234,7 +231,7 @@ class Search:
         found = store.ruled_out(lambda: self.workload.build_on(device))
         if not found:
             return {}
-        configs = [plain(parameters_of(config)) for config in self._space]
+        configs = [plain_parameters(config) for config in self._space]
         if not unless_all(found, configs):
             logger.warning("%s: audits have found each config to be bad somewhere, so all are tried", store.title)
             return {}
@@ -378,7 +375,7 @@ class Search:
             return
         sweep = self._selection.sweep
         try:
-            configs = {job.id: plain(parameters_of(sweep.config_at(position))) for position, job in self._session.sent}
+            configs = {job.id: plain_parameters(sweep.config_at(position)) for position, job in self._session.sent}
             key, autotuner = self.workload.describe(self._pool.devices[0], self._space)
             description = Description(plain(key), configs, autotuner)
         except Exception as error:  # printing the user's values may raise anything, and the result stands without them
@@ -435,8 +432,8 @@ class Search:
             "verified": result.verified,
         }
         return {
-            _SOURCE: source.encode(errors="backslashreplace"),
-            _LAUNCH: json.dumps(_for_people(parameters), indent=2).encode(),
+            SOURCE: source.encode(errors="backslashreplace"),
+            LAUNCH: json.dumps(_for_people(parameters), indent=2).encode(),
             **launch.binaries(artifacts),
             RESULT: json.dumps(summary, indent=2).encode(),
         }

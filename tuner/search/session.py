@@ -293,7 +293,7 @@ class Session:
         )
         has_timeline = self._workload.has_timeline
         timing = self._workload.timing
-        is_an_audit = timing.untimed is not None
+        is_untimed = timing.untimed is not None
         is_a_plain_race = timing.mode is TimingMode.RACE and self._selection.is_complete
         return m.OpenSearch(
             search="",
@@ -308,13 +308,13 @@ class Session:
             regions=(),
             timeout=self._options.timeout,
             compile_timeout=self._options.compile_timeout,
-            wants_artifacts=self._prepared.has_winner_files and not is_an_audit,
+            wants_artifacts=self._prepared.has_winner_files and not is_untimed,
             checking=self._checking,
             timing=timing.mode,
             versions=env.own_versions(),
             steered=not self._selection.is_complete,
-            sweep=self._sweep.id if has_timeline or is_an_audit else "",
-            wants_timeline=has_timeline and not is_an_audit,
+            sweep=self._sweep.id if has_timeline or is_untimed else "",
+            wants_timeline=has_timeline and not is_untimed,
             audit_launches=timing.audit_launches,
             skips_spills=self._options.skip_spills and is_a_plain_race,
         )

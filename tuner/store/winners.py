@@ -21,6 +21,8 @@ from tunepool.store.errors import StoreError, UnknownFormat
 
 FOLDER = "winners"
 RESULT = "result.json"
+SOURCE = "source.py"
+LAUNCH = "launch.json"
 MANIFEST = "manifest.json"
 MANIFEST_FORMAT = 1
 _STAGING_PREFIX = ".staging-"  # Readers ignore such a folder, which is being written or removed.

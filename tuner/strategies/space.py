@@ -18,6 +18,7 @@ from typing import Any
 
 from tunepool.protocol.errors import BadValue
 from tunepool.runtime.validation import plain_number
+from tunepool.tables.loader import plain
 
 SpaceLike = Iterable[Any] | Mapping[str, Iterable[Any]] | Callable[[], Iterable[Any]]
 Where = Callable[[dict[str, Any]], object]
@@ -349,6 +350,11 @@ def parameters_of(config: Any) -> dict[str, Any]:
     if isinstance(config, types.SimpleNamespace):
         return dict(vars(config))
     return {WHOLE: config}
+
+
+def plain_parameters(config: Any) -> Any:
+    """Return a config's parameters as JSON values, which is how stores and tables know it."""
+    return plain(parameters_of(config))
 
 
 def is_same(one: object, other: object) -> bool:
