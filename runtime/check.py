@@ -13,6 +13,10 @@ _OTHERS = "*"  # in a dict of tolerances, this key stands for the outputs that a
 _TOLERANCES = "rtol", "atol"
 
 
+class ReferenceReturns(TypeError):
+    """The reference returns its result where a config writes into the arguments, so nothing can be compared."""
+
+
 @dataclass(frozen=True)
 class Check:
     """A Check says how a config's outputs are judged: against a reference, or by default against the majority.

@@ -191,6 +191,14 @@ def test_a_compare_that_raises_is_no_reason_for_a_kernel_to_fall_back(device, po
         kernel[(2,)](torch.zeros(1000, device=device), 1000)
 
 
+def test_a_reference_that_returns_its_result_is_no_reason_for_a_kernel_to_fall_back(device, pool):
+    kernel = tuned(pool, blocks(512, 1024), check=Check(lambda x, size: x + 1))
+    x = torch.zeros(1000, device=device)
+    with pytest.raises(tunepool.NoValidConfig, match="have it write into the same arguments"):
+        kernel[(2,)](x, 1000)
+    assert not x.any()
+
+
 def with_a_padding_slot(config, x, cache):
     """Fill a cache whose slot 0 gets another value at each launch, as if many programs raced for it."""
     cache[1:] = x * (3 if config == "wrong" else 2)

@@ -13,9 +13,11 @@ from tunepool.audit.findings import Cause, ConfigReport, LaunchReport, judge
 from tunepool.log import Progress
 from tunepool.options import Options, SearchPolicy
 from tunepool.pool.base import PoolHandle
+from tunepool.protocol.errors import BadValue
 from tunepool.protocol.types import Outcome, Problem, Status, TimingMode, digest
 from tunepool.recordings.callers import Caller
 from tunepool.results import NoValidConfig
+from tunepool.runtime.check import ReferenceReturns
 from tunepool.runtime.host import env
 from tunepool.runtime.host.processes import cached_attribute
 from tunepool.runtime.payload.fingerprint import fingerprint
@@ -221,6 +223,9 @@ class Audit:
     def _run_in_pool(self) -> dict[int, Outcome]:
         done = self._session.run(ignore_before=0, published=())
         outcomes = dict(sorted(self._session.outcomes.items()))
+        for outcome in outcomes.values():
+            if ReferenceReturns.__name__ in outcome.exceptions:
+                raise BadValue(f"cannot audit {self._info.kernel}: {outcome.detail}")
         if not self._is_compile_only:
             try:
                 self.prepared.raise_if_isolation_failed(outcomes, NoValidConfig("") if done.winner is None else None)

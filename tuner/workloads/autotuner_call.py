@@ -15,6 +15,7 @@ from triton.runtime import Autotuner
 
 from tunepool.protocol.types import FAULTS_AT_LAUNCH, Outcome, Status
 from tunepool.results import FAILED_TIMING, NoValidConfig, is_failed_timing
+from tunepool.runtime.check import ReferenceReturns
 from tunepool.runtime.host.processes import cached_attribute
 from tunepool.runtime.payload.arguments import find_pointer_distance, find_raw_pointer, input_signature, leaves_of
 from tunepool.runtime.payload.entries import UserTimer
@@ -116,6 +117,8 @@ class AutotunerCall(CallingConvention):
         if error is None:
             self._look_for_hooks_that_need_the_caller(configs, outcomes)
             return
+        if any(ReferenceReturns.__name__ in outcome.exceptions for outcome in outcomes.values()):
+            return  # the launch would work here only because nothing checks it
         self._look_for_addresses(workload, configs, outcomes)
         raised = [position for position, outcome in outcomes.items() if _has_raised(outcome)]
         if raised:

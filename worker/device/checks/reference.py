@@ -9,6 +9,7 @@ import torch
 from msgspec import structs
 
 from tunepool.protocol.types import ABSENT, UNCHANGED, UNREADABLE, OutputCheck, OutputChecks
+from tunepool.runtime.check import ReferenceReturns
 from tunepool.runtime.output_names import RETURNED, is_within
 from tunepool.worker.device.checks.base import LaunchOutputs, OutputChecker, Relaunch, WrongResult, describe_output
 from tunepool.worker.device.checks.comparison import Expected, Output, Rules, epsilon, is_float
@@ -94,7 +95,7 @@ class ReferenceChecker(OutputChecker):
             extra = produced.returned_to_compare().keys() - self._returned
             wrong |= dict.fromkeys(sorted(missing | extra), _ONLY_ONE)
         elif self._returns_its_own and not (self._changed or self._attached or produced.unreadable):
-            raise TypeError(
+            raise ReferenceReturns(
                 "the reference returns a value and the config does not: have it write into the same arguments"
             )
         elif any(output.before is None for output in produced.returned_to_compare().values()):
