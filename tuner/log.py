@@ -177,11 +177,13 @@ def log_failures(name: str, trials: Sequence[Trial]) -> None:
 def _describe_failures(name: str, group: list[Trial]) -> str:
     status = group[0].status
     shown = group[:_ROUTINE_SHOWN] if status in _ROUTINE else group
-    detail = group[0].detail.splitlines()
+    detail = [line for line in group[0].detail.splitlines() if line.strip()]
     if status is Status.CRASHED:
         del detail[_DETAIL_LINES:]  # a crash's stack comes innermost first
     elif len(detail) > _DETAIL_LINES:
-        detail[_DETAIL_LINES // 2 : -_DETAIL_LINES // 2] = ["..."]
+        middle = slice(_DETAIL_LINES // 2, -_DETAIL_LINES // 2)
+        compilers_errors = [line for line in detail[middle] if "error:" in line]
+        detail[middle] = [*compilers_errors[:1], "..."]
     lines = [f"{name}: {len(group)} x {status}", *(f"  {label(trial.config)}" for trial in shown)]
     if len(shown) < len(group):
         lines.append(f"  and {len(group) - len(shown)} more")

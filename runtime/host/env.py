@@ -23,7 +23,7 @@ TABLE = "TUNEPOOL_TABLE"
 DEFAULT_RECORDING_MIB = 8192
 
 # Only tunepool's own processes set these variables.
-AUDIT_FOLDER = "_TUNEPOOL_AUDIT_FOLDER"
+AUDIT_FOLDER = "_TUNEPOOL_AUDIT_FOLDER"  # the loaders that libraries have shipped read it too, so its name must stay
 _IN_WORKER = "_TUNEPOOL_IN_WORKER"  # its value is the worker's scratch folder
 _STARTUP = "_TUNEPOOL_STARTUP"
 _FAULT_REPORT = "_TUNEPOOL_FAULT_REPORT"

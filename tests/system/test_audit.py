@@ -235,6 +235,12 @@ def test_a_reference_overrules_a_wrong_majority(audits, device):
     assert audits.causes == [["wrong_result", "wrong_result", "passed"]]
 
 
+def test_a_reference_that_returns_its_result_does_not_let_an_audit_pass(audits, device):
+    check = tunepool.Check(lambda x, out, size, stride: 2 * x)
+    with pytest.raises(ValueError, match=r"cannot audit .*double.*have it write into the same arguments"):
+        launch(tunepool.autotune([config(32), config(64)], key=[], check=check)(triton.jit(double)), device)
+
+
 @pytest.mark.slow
 def test_a_subclass_that_chooses_by_itself_has_all_its_configs_audited(audits, device):
     class LastConfig(Autotuner):
@@ -478,6 +484,7 @@ def test_a_recording_is_audited_without_its_program_and_a_finding_can_be_accepte
         (["no-such-job"], 127, "cannot run 'no-such-job'"),
         (["."], 3, "is no recording"),
         (["--compile-for", "sm_1", "--", "true"], 2, "'sm_1' is no GPU"),
+        (["--repros", "--", "true"], 2, "--repros needs a value"),
         (["--devices", "bogus", "--", "true"], 2, "bogus"),
         (["--junit", "home/trials.sqlite", "--", "true"], 2, "part of a store"),
     ],

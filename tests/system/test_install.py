@@ -179,6 +179,22 @@ def test_run_names_a_command_that_cannot_start(tmp_path):
     status, _, errors = tunepool_run("--", "no-such-program")
     assert status == 127
     assert errors == "tunepool: cannot run 'no-such-program': No such file or directory\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        (["--record", "--", "true"], 2, "--record needs a value"),
+        (["--checkpoint-dir", "--", "true"], 2, "--checkpoint-dir needs a value"),
+        (["train.py"], 127, "Put `python` before"),
+    ],
+)
+def test_run_names_a_slip_in_its_command_line(tmp_path, monkeypatch, arguments, status, words):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").touch()
+    returned, _, errors = tunepool_run(*arguments)
+    assert (returned, words in errors) == (status, True), errors
+    assert [file.name for file in tmp_path.iterdir()] == ["train.py"]
     assert tunepool_run("--", str(tmp_path))[0] == 126
     assert tunepool_run()[0] == 2
 

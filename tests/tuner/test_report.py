@@ -524,6 +524,7 @@ def test_a_wrong_choice_is_explained_and_nothing_is_written(tmp_path, monkeypatc
     store_result(tmp_path, "scan", {"T": 8}, {32: 1})
     before = contents(tmp_path)
     assert "have the name or id 'scam'" in tunepool_command(tmp_path, "report", "scam", status=1)
+    assert "without its module" in tunepool_command(tmp_path, "report", "kernels.scan", status=1)
     assert "cannot read scan.json" in tunepool_command(tmp_path, "report", "scan.json", status=1)
     assert "either one file, or results" in tunepool_command(tmp_path, "report", "scan", FORMAT_1, status=2)
     assert "part of a store" in tunepool_command(tmp_path, "report", "-o", "trials.sqlite", status=1)

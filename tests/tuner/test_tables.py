@@ -20,6 +20,7 @@ from stores_by_hand import H100, HALF, config
 from support import PATIENCE
 from tunepool.pool import local
 from tunepool.protocol.errors import BadValue
+from tunepool.runtime.host import env
 from tunepool.tables import loader, table
 from tunepool.tables.table import Entry, Pick, Table
 
@@ -164,7 +165,7 @@ def test_the_kernels_own_pruning_comes_first(tuned):
     assert left_by(tuned.prune("other", large_only), 64) == [64, 128]
 
 
-@pytest.mark.parametrize("cause", ["TUNEPOOL_FORCE", "TUNEPOOL_RECORD", "another GPU"])
+@pytest.mark.parametrize("cause", ["TUNEPOOL_FORCE", "TUNEPOOL_RECORD", env.AUDIT_FOLDER, "another GPU"])
 def test_the_loader_leaves_all_configs_to_be_tuned(tuned, monkeypatch, cause):
     if cause == "another GPU":
         monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA A100")

@@ -12,7 +12,14 @@ import typer
 from tunepool.audit.plan import DEFAULT_REPEATS, Plan
 from tunepool.cli.chosen import home_store
 from tunepool.cli.output import USAGE_ERROR, exit_on_setup_error, exit_on_store_error, fail, print_json, warn
-from tunepool.cli.run import SettingsOption, exit_like_the_command, job_environment, run_to_its_end, settings_variables
+from tunepool.cli.run import (
+    SettingsOption,
+    exit_like_the_command,
+    job_environment,
+    refuse_missing_values,
+    run_to_its_end,
+    settings_variables,
+)
 from tunepool.cli.tune import pool_for_a_recording
 from tunepool.pool import local
 from tunepool.protocol.errors import BadState, BadValue
@@ -34,6 +41,7 @@ _INCOMPLETE = 3
 @exit_on_setup_error(_INCOMPLETE)
 @exit_on_store_error(_INCOMPLETE)
 def audit(
+    context: typer.Context,
     command: Annotated[list[str], typer.Argument(metavar="DIR | -- COMMAND...", show_default=False)],
     max_launches: Annotated[
         int | None, typer.Option(metavar="N", min=1, help="Audit only the first N distinct launches of each kernel.")
@@ -71,6 +79,7 @@ def audit(
     from tunepool.audit.summary import Summary
     from tunepool.runtime.triton.targets import targets_named
 
+    refuse_missing_values(context)
     try:
         plan = Plan(max_launches, () if compile_for is None else targets_named(compile_for), repeats)
         if env.disabled():

@@ -53,7 +53,9 @@ def _matching(name: str, problems: list[Problem]) -> list[Problem]:
         return by_name
     by_id = [problem for problem in problems if len(name) >= _MIN_ID_LENGTH and problem.id.startswith(name)]
     if len(by_id) != 1:
-        fail(f"{len(by_id) or 'no'} results in {env.home()} have the name or id {name!r}")
+        has_a_module = any(name.endswith(f".{problem.name}") for problem in problems)
+        advice = ". Name the kernel without its module" if has_a_module else ""
+        fail(f"{len(by_id) or 'no'} results in {env.home()} have the name or id {name!r}{advice}")
     return by_id
 
 

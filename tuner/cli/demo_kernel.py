@@ -12,7 +12,7 @@ _CONFIGS.insert(3, triton.Config({"BLOCK": 1024, "STRAY": 1 << 40}))
 
 @autotune(_CONFIGS, key=["size"], force=True)
 @triton.jit  # type: ignore[untyped-decorator]
-def add(total: tl.tensor, addend: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, STRAY: tl.constexpr) -> None:
+def demo_add(total: tl.tensor, addend: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr, STRAY: tl.constexpr) -> None:
     offsets = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = offsets < size
     result = tl.load(total + offsets, mask=inside) + tl.load(addend + offsets, mask=inside)
@@ -20,4 +20,4 @@ def add(total: tl.tensor, addend: tl.tensor, size: tl.tensor, BLOCK: tl.constexp
 
 
 def add_in_place(total: torch.Tensor, addend: torch.Tensor) -> None:
-    add[lambda meta: (triton.cdiv(total.numel(), meta["BLOCK"]),)](total, addend, total.numel())
+    demo_add[lambda meta: (triton.cdiv(total.numel(), meta["BLOCK"]),)](total, addend, total.numel())

@@ -43,6 +43,7 @@ SettingsOption = Annotated[
 
 
 def run(
+    context: typer.Context,
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", show_default=False)],
     checkpoint_dir: Annotated[
         Path | None,
@@ -75,6 +76,7 @@ def run(
     ] = None,
 ) -> None:
     """Run a command so that Triton's autotuners search through tunepool, in it and in every Python that it starts."""
+    refuse_missing_values(context)
     if max_attempts is not None and checkpoint_dir is None:
         fail("--max-attempts needs --checkpoint-dir: without that, nothing is launched again", USAGE_ERROR)
     environment = job_environment() | settings_variables(settings_file)
@@ -99,6 +101,13 @@ def run(
         exit_like_the_command(returncode)
 
 
+def refuse_missing_values(context: typer.Context) -> None:
+    """Exit if an option has taken the `--` before the command for its value."""
+    for option in context.command.params:
+        if str(context.params[str(option.name)]) == "--":
+            fail(f"{option.opts[0]} needs a value before the --", USAGE_ERROR)
+
+
 def job_environment() -> dict[str, str]:
     """Return the variables under which a command's Triton autotuners go through tunepool, and share a pool."""
     return env.with_python_path(Path(__file__).absolute().with_name("boot")) | env.for_job(uuid.uuid4().hex)
@@ -121,7 +130,9 @@ def _exit_if_not_runnable(command: list[str]) -> Iterator[None]:
         yield
     except (OSError, ValueError) as error:
         status = _NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE
-        fail(f"cannot run {command[0]!r}: {getattr(error, 'strerror', error)}", status)
+        is_a_script = command[0].endswith(".py") and os.path.isfile(command[0])
+        advice = ". Put `python` before a script's name" if is_a_script else ""
+        fail(f"cannot run {command[0]!r}: {getattr(error, 'strerror', error)}{advice}", status)
 
 
 # Each of these three checks its file before the command does any work, and imports only what it needs.

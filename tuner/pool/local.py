@@ -73,7 +73,7 @@ def resolve(names: str | Iterable[object]) -> tuple[Device, ...]:
     """Return the devices that a user has named."""
     if names == "all":
         if not gpus():
-            raise BadValue('devices="all" found no GPU; use ["cpu"] to run without one')
+            raise BadValue('"all" found no GPU; name the device "cpu" to run without one')
         return gpus()
     if not isinstance(names, Iterable):
         raise TypeError(f'devices must be "all" or a list such as ["cuda:0"], not {names!r}')

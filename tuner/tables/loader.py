@@ -28,6 +28,7 @@ FORMAT = 1
 Prune = Callable[..., Any]
 
 _NEARLY_ZERO = 1 / math.e  # a size of 0 counts as this, which no key has
+_WANT_ALL_CONFIGS = "TUNEPOOL_RECORD", "_TUNEPOOL_AUDIT_FOLDER"  # `tunepool audit` sets the second
 _lock = threading.Lock()
 
 
@@ -41,7 +42,7 @@ def prune(kernel: str, first: Prune | None = None, *, guess: bool = True) -> Pru
     def early_config_prune(configs: Any, named_args: Mapping[str, Any], /, **kwargs: Any) -> Any:
         if first is not None:
             configs = first(configs, named_args, **kwargs)
-        if not configs or _is_on("TUNEPOOL_FORCE") or os.environ.get("TUNEPOOL_RECORD"):
+        if not configs or _is_on("TUNEPOOL_FORCE") or any(map(os.environ.get, _WANT_ALL_CONFIGS)):
             return configs
         entry = _entry(kernel, _model())
         arguments = {**named_args, **kwargs}
