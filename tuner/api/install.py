@@ -45,7 +45,6 @@ def start_the_pool_at_the_first_autotuner() -> None:
     from triton.runtime import Autotuner
 
     from tunepool.api import autotuner
-    from tunepool.pool.pool import start_early
 
     tritons_init = Autotuner.__init__
 
@@ -53,6 +52,8 @@ def start_the_pool_at_the_first_autotuner() -> None:
     def init(tuner: Autotuner, /, *args: Any, **kwargs: Any) -> None:
         tritons_init(tuner, *args, **kwargs)
         if len(tuner.configs) > 1 and autotuner.displaced:
+            from tunepool.pool.pool import start_early  # a program without an autotuner is spared this import
+
             start_early()
 
     Autotuner.__init__ = init
