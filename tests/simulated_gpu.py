@@ -65,7 +65,11 @@ class SimulatedDriver(NamedGpu):
 def _in_the_worker():
     import time
 
-    triton.runtime.driver.set_active(SimulatedDriver(lambda metadata: time.sleep((metadata.num_warps - 1) ** 2 / 50)))
+    def launch(metadata):
+        warps = metadata.num_warps
+        time.sleep(min((warps - 1) ** 2, 5 + warps) / 50)  # a descent may look ahead as far as 32 warps
+
+    triton.runtime.driver.set_active(SimulatedDriver(launch))
     return _DriverInstaller()
 
 
