@@ -8,10 +8,10 @@ import typer
 def main() -> None:
     """Run the command line. `run` is loaded alone, since the other subcommands' imports would delay its program."""
     if sys.argv[1:2] == ["run"]:
-        from tunepool.cli.run import PARSING, run
+        from tunepool.cli.run import CONTEXT_SETTINGS, run
 
         alone = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-        alone.command(context_settings=PARSING)(run)
+        alone.command(context_settings=CONTEXT_SETTINGS)(run)
         alone(sys.argv[2:], prog_name="tunepool run")
     else:
         from tunepool.cli.app import app

@@ -25,7 +25,8 @@ def fill(x, BLOCK: tl.constexpr):
     tl.store(x + tl.arange(0, BLOCK) * 0, 7.0)
 
 (membership,) = job._joined_early
-early_address = membership.ask_for_pool().address
+assert membership._wait_until(lambda: membership._pool)  # asking for the pool would start it
+early_address = membership._pool.address
 assert not psutil.Process().children(), "a program that waits for all its children would hang"
 assert not local.cuda_driver.visible_gpus.cache_info().misses, "the driver was asked for its GPUs"
 assert not torch.cuda.is_initialized()
@@ -86,7 +87,9 @@ def test_the_variable_starts_it_for_any_program_but_not_for_its_children_and_tmp
     importlib.util.find_spec("torch")
     from tunepool.pool import job
     print(len(job._joined_early), "torch" in sys.modules, "_TUNEPOOL_START_EARLY" in os.environ, tempfile.tempdir)
-    print(job._joined_early[0].ask_for_pool().address.removeprefix("ipc://"))
+    (membership,) = job._joined_early
+    assert membership._wait_until(lambda: membership._pool)
+    print(membership._pool.address.removeprefix("ipc://"))
     """
     status, output, errors = tunepool_run("--", sys.executable, "-c", textwrap.dedent(program))
     state, socket = output.splitlines()

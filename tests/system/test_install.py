@@ -179,6 +179,8 @@ def test_run_names_a_command_that_cannot_start(tmp_path):
     status, _, errors = tunepool_run("--", "no-such-program")
     assert status == 127
     assert errors == "tunepool: cannot run 'no-such-program': No such file or directory\n"
+    assert tunepool_run("--", str(tmp_path))[0] == 126
+    assert tunepool_run()[0] == 2
 
 
 @pytest.mark.parametrize(
@@ -195,8 +197,6 @@ def test_run_names_a_slip_in_its_command_line(tmp_path, monkeypatch, arguments, 
     returned, _, errors = tunepool_run(*arguments)
     assert (returned, words in errors) == (status, True), errors
     assert [file.name for file in tmp_path.iterdir()] == ["train.py"]
-    assert tunepool_run("--", str(tmp_path))[0] == 126
-    assert tunepool_run()[0] == 2
 
 
 def test_run_changes_nothing_until_triton_is_imported(tmp_path):

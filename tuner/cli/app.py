@@ -13,14 +13,14 @@ from tunepool.cli.prune import prune
 from tunepool.cli.report import report
 from tunepool.cli.repro import repro
 from tunepool.cli.results import results
-from tunepool.cli.run import PARSING, run
+from tunepool.cli.run import CONTEXT_SETTINGS, run
 from tunepool.cli.status import status
 from tunepool.cli.tune import tune
 from tunepool.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(demo)
-app.command(context_settings=PARSING)(run)
+app.command(context_settings=CONTEXT_SETTINGS)(run)
 for command in (tune, audit, serve, worker, status, cancel, keygen, report):
     app.command()(command)
 results.command()(repro)

@@ -28,7 +28,7 @@ from tunepool.store.database import FILE_NAME
 from tunepool.store.records import Change, LaunchScope, SaveRecord
 from tunepool.store.store import Store
 
-PARSING = {"allow_interspersed_args": False}  # options after the command's name are the command's
+CONTEXT_SETTINGS = {"allow_interspersed_args": False}  # options after the command's name are the command's
 # A shell has the same exit statuses.
 _NOT_RUNNABLE = 126
 _NOT_FOUND = 127

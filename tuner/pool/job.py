@@ -114,19 +114,20 @@ def _join(
 
 def _start_supervisor(startup: JobSupervisorStartup, listener: socket.socket) -> None:
     """Start the supervisor, and wait until it has detached itself from this process."""
-    started = _run(command_of(startup), startup, listener, stderr=subprocess.PIPE)
+    started = _run_on_socket(command_of(startup), startup, listener, stderr=subprocess.PIPE)
     if started.returncode != 0:
         output = started.stderr.decode(errors="replace")
         raise ConnectionError(f"the pool's supervisor {describe_exit(started.returncode)}\n{output}".strip())
 
 
 def _start_supervisor_in_the_background(startup: JobSupervisorStartup, listener: socket.socket) -> None:
-    _run([*_DETACHED, *command_of(startup)], startup, listener, stderr=subprocess.DEVNULL)
+    _run_on_socket([*_DETACHED, *command_of(startup)], startup, listener, stderr=subprocess.DEVNULL)
 
 
-def _run(
+def _run_on_socket(
     command: list[str], startup: JobSupervisorStartup, listener: socket.socket, stderr: int
 ) -> subprocess.CompletedProcess[bytes]:
+    """Run a command that starts the supervisor, with the listening socket for its standard input."""
     return subprocess.run(
         command,
         cwd="/",

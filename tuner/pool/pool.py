@@ -149,7 +149,10 @@ def start_early() -> None:
 
 
 def _own_job() -> str | None:
-    """Return the id of the job that this process has made for an early start, unless it has forked or been pinned."""
+    """Return the id of the job that this process has made for an early start, if it has made one.
+
+    A process that has forked or been pinned to other cores since then gets None, and leaves that job's pool.
+    """
     job = _own_jobs.get(_this_process())
     if _own_jobs and job is None:
         leave_the_early_pool()

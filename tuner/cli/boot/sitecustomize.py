@@ -9,7 +9,7 @@ Any version of Python may load this file, so it keeps to old syntax, and imports
 import os
 import sys
 
-_START_EARLY = "_TUNEPOOL_START_EARLY"
+_START_EARLY = "_TUNEPOOL_START_EARLY"  # `tunepool run` sets it to "always" or "for an autotuner", or leaves it empty
 
 
 class _TritonWatcher:
@@ -48,7 +48,9 @@ class _InstallingLoader:
 
 def _start_the_pool_if_a_search_is_likely() -> None:
     when = os.environ.get(_START_EARLY)
-    if not when or not (when == "always" or _an_importer_will_autotune()):
+    if not when:
+        return
+    if when != "always" and not _an_importer_will_autotune():
         return
     try:
         from tunepool.pool import early
