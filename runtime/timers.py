@@ -74,7 +74,8 @@ class WallClockTimer(LaunchTimer):
 # Events.
 
 _CYCLES_PER_US = 2000  # a slower clock only holds for longer
-_HOLD_SLACK_US = 20
+_HOLD_MARGIN = 1.25  # over the host's time; the flush that follows a hold keeps the GPU busy for longer still
+_SHORTEST_HOLD_US = 50
 _FIRST_HOLD_US = 300
 _LONGEST_HOLD_US = 20_000
 
@@ -102,7 +103,10 @@ class EventTimer(LaunchTimer):
         if self._waits_for_gpu:
             # Work that synchronizes outlasts any hold, and is not worth retrying until one has lasted again.
             return (_FIRST_HOLD_US,)
-        usual = _FIRST_HOLD_US if self._queuing_us == math.inf else 1.5 * self._queuing_us + _HOLD_SLACK_US
+        if self._queuing_us == math.inf:
+            usual: float = _FIRST_HOLD_US
+        else:
+            usual = max(_HOLD_MARGIN * self._queuing_us, _SHORTEST_HOLD_US)
         return usual, 3 * usual, 15 * usual, _LONGEST_HOLD_US
 
     def _launch_held(self, hold_us: float, reset: Reset) -> bool:
