@@ -17,11 +17,11 @@ from pathlib import Path
 
 import torch
 
+from compile_times import compile_times
 from harness import (
     TUNEPOOL,
     Variables,
     argument_parser,
-    count_cores,
     describe_machine,
     fresh_environment,
     print_table,
@@ -30,7 +30,6 @@ from harness import (
     tunepool_json,
 )
 from library_job import LIBRARY_OPS, stand_in
-from tunepool.store.store import Store
 
 TOLERANCE = 2 * torch.finfo(torch.bfloat16).eps  # as a share of the largest element; torch.testing's rtol for bf16
 JOB = Path(__file__).with_name("library_job.py")
@@ -139,6 +138,7 @@ def time_from_empty_caches(scratch: Path, op: str, warm_up: bool, with_triton: b
     if failure:
         return {"Op": op, "Outcome": failure}
     statuses = [trial["status"] for search in searches for trial in search["trials"]]
+    compiles = compile_times(ours.environment)
     row: Row = {
         "Op": op,
         "Outcome": PASSED,
@@ -146,29 +146,15 @@ def time_from_empty_caches(scratch: Path, op: str, warm_up: bool, with_triton: b
         "Tuned pass": f"{ours.first_pass:.1f} s",
         "Over the untuned": f"{ours.first_pass / untuned.first_pass:.2f}",
         "Left out": f"{statuses.count('left_out')} of {len(statuses)}",
-        **compile_profile(Path(ours.environment["TUNEPOOL_HOME"]), searches),
+        "Winners' compiles": f"{compiles.winners:.1f} s",
+        "Compiles on all cores": f"{compiles.on_all_cores:.1f} s",
+        "Longest compiles": f"{compiles.longest:.1f} s",
         "Untuned": f"{untuned.seconds:.1f} s",
         "tunepool run": f"{ours.seconds:.1f} s",
     }
     if with_triton:
         row |= {"Triton": f"{theirs.seconds:.1f} s", "Sooner by": f"{theirs.seconds / ours.seconds:.1f}x"}
     return row
-
-
-def compile_profile(home: Path, searches: list[dict]) -> Row:
-    """Return three sums over the searches. Each is a floor for their time, and the untuned pass has only the first."""
-    store = Store(home, sys.exit)
-    winners = on_all_cores = longest = 0.0
-    for search in searches:
-        seconds = {record.trial: record.compile_seconds for record in store.load(search["id"]).records.values()}
-        winners += seconds[search["best"]["id"]]
-        on_all_cores += sum(seconds.values()) / count_cores()
-        longest += max(seconds.values())
-    return {
-        "Winners' compiles": f"{winners:.1f} s",
-        "Compiles on all cores": f"{on_all_cores:.1f} s",
-        "Longest compiles": f"{longest:.1f} s",
-    }
 
 
 def library_of(op: str) -> str:

@@ -15,6 +15,7 @@ import torch
 import triton
 
 import tunepool
+from compile_times import compile_times
 from harness import (
     ON_GPU,
     Variables,
@@ -192,7 +193,9 @@ def measure_workload(name: str, tiny: bool, with_triton: bool, scratch: Path) ->
 
     run = functools.partial(run_child, name=name, tiny=tiny)
     runs = {}
-    runs["cold"] = run(running_pool_search, with_cache("pool"))
+    cold_environment = with_cache("pool")
+    runs["cold"] = run(running_pool_search, cold_environment)
+    runs["cold"]["compiles_on_all_cores"] = compile_times(cold_environment).on_all_cores
     runs["warm"] = run(running_pool_search, with_cache("pool"), faults=True)
     runs["warm parts"] = run(warm_search_parts, with_cache("pool"))
     runs["two configs"] = run(running_pool_search, with_cache("two-configs"), count=2)
@@ -240,6 +243,7 @@ def report(figures: dict[str, Runs]) -> None:
             ratios = [slow / fast for slow, fast in zip(theirs, ours, strict=True)]
             rows.append(row("  Triton", theirs))
             rows.append(row("  sooner by", ratios, "{:.1f}x".format))
+    rows.append(row("Cold, its compiles on all cores", values("cold", "compiles_on_all_cores"), mean=statistics.mean))
     rows.append(row("Warm, later in the process", values("warm", "later_search")))
     rows.append(row("Starting a pool", values("cold", "start_up")))
     # A difference of times can be negative, and then has no geometric mean.

@@ -12,6 +12,7 @@ from benchmark_runs import BENCHMARKS, ROOT, read_tables
 SUPPORT_MODULES = {
     "audited_job",
     "checked_ops",
+    "compile_times",
     "compiled_job",
     "faults",
     "harness",

@@ -194,7 +194,7 @@ def test_versus_checkout_takes_a_checkout_without_a_runtime_folder(device, tmp_p
 def test_versus_triton_runs_every_measurement(device):
     tables = run_tiny("versus_triton", "--only", "rms_norm")
     assert column(tables["Search"], "Search").count("sooner by") == 7
-    assert "One illegal access adds" in column(tables["Search"], "Search")
+    assert {"One illegal access adds", "Cold, its compiles on all cores"} <= set(column(tables["Search"], "Search"))
 
     # A warm search's six parts follow its total, and then comes the bare loop with its two.
     total, *parts, bare_loop, _, _ = numbers(tables["Where the time goes"], "rms_norm")
