@@ -104,6 +104,9 @@ class SteppedServer:
                 self._server.run_once(0.01)
             self._server.run_once(0)
 
+    def serve(self, lifetime):
+        self._server.serve(lifetime)
+
     def check_peers(self):
         self._server.check_peers()
 
@@ -141,6 +144,20 @@ def assert_refused(server, connection, pattern):
     with pytest.raises(Refused, match=pattern):
         expect(connection, m.SearchDone)
     assert server.status().totals.refusals == 1
+
+
+def test_a_signal_that_comes_while_the_daemon_looks_for_one_still_lets_it_drain(server, caplog):
+    class SignalledAfterTheFirstLook:
+        urgent = False
+        answers = itertools.chain([False], itertools.repeat(True))
+
+        @property
+        def over(self):
+            return next(self.answers)
+
+    caplog.set_level("INFO", "tunepool")
+    server.serve(SignalledAfterTheFirstLook())
+    assert "draining" in caplog.text
 
 
 def open_with(**changes):

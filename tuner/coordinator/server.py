@@ -119,8 +119,10 @@ class Server:
 
     def _should_stop(self, lifetime: Lifetime) -> bool:
         """Return whether to stop serving. A daemon first drains: it admits no search, and finishes those it has."""
-        if self._config is None or not lifetime.over:
-            return lifetime.over
+        if not lifetime.over:
+            return False
+        if self._config is None:
+            return True
         if self._drain_deadline is None:
             logger.info("draining for up to %g s; another signal ends it now", self._config.drain_seconds)
             self._drain_deadline = time.monotonic() + self._config.drain_seconds
