@@ -76,7 +76,9 @@ def errors_in(result: tunepool.Result, space: list[Config]) -> Iterator[str]:
     for trial in result.trials:
         _, kind = trial.config
         passed_by_luck = kind == "wrong at times" and trial.status == "ok"  # it must still not win
-        if trial.status != EXPECTED_STATUS[kind] and not passed_by_luck:
+        # A config that hangs is in flight for seconds, so three kills of its pool can all meet it.
+        is_given_up = EXPECTED_STATUS[kind].endswith("timeout") and trial.detail.startswith("not run again")
+        if trial.status != EXPECTED_STATUS[kind] and not (passed_by_luck or is_given_up):
             yield f"{trial.config} is {trial.status}: {trial.detail}"
     _, winning_kind = result.best.config
     if winning_kind != SOUND or result.verified is None:
