@@ -115,6 +115,7 @@ def test_the_tutorial_prints_what_it_shows(device, tmp_path):
         elif language == "console":
             if device == "cuda":
                 text = text.replace("the worker died of SIGSEGV (Segmentation fault)", "...illegal memory access...")
+                text = re.sub(r"(?<=\S)  +(?=config$|BLOCK: )", " ... ", text, flags=re.MULTILINE)  # the resources
             check_console_block(tmp_path, text)
     assert "configs.append" in script.read_text()
 
