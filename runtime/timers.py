@@ -74,7 +74,8 @@ class WallClockTimer(LaunchTimer):
 # Events.
 
 _CYCLES_PER_US = 2000  # a slower clock only holds for longer
-_HOLD_MARGIN = 1.25  # over the host's time; the flush that follows a hold keeps the GPU busy for longer still
+# A hold lasts this many times the host's queuing time. That can be tight, since the L2 flush delays the launch too.
+_HOLD_MARGIN = 1.25
 _SHORTEST_HOLD_US = 50
 _FIRST_HOLD_US = 300
 _LONGEST_HOLD_US = 20_000
