@@ -11,6 +11,7 @@ import torch
 import tunepool
 from cluster import Cluster
 from program import Program
+from tunepool.search import fallback
 
 
 def pytest_addoption(parser):
@@ -46,6 +47,12 @@ def private_caches(request, tmp_path_factory):
         if request.config.getoption("through_daemon"):
             patch.setenv("TUNEPOOL_SEND_ENV", "*")
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_fallback_announced():
+    """Let each test see a kernel's fallback warning, which a process gives only once."""
+    fallback._announced.clear()
 
 
 def shared_pool(request, tmp_path_factory, device):
