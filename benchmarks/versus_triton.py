@@ -15,6 +15,7 @@ import torch
 import triton
 
 import tunepool
+from bare_loop import bare_loop_parts
 from compile_times import compile_times
 from harness import (
     ON_GPU,
@@ -198,6 +199,7 @@ def measure_workload(name: str, tiny: bool, with_triton: bool, scratch: Path) ->
     runs["cold"]["compiles_on_all_cores"] = compile_times(cold_environment).on_all_cores
     runs["warm"] = run(running_pool_search, with_cache("pool"), faults=True)
     runs["warm parts"] = run(warm_search_parts, with_cache("pool"))
+    runs["bare loop"] = run(bare_loop_parts, with_cache("pool"))
     runs["two configs"] = run(running_pool_search, with_cache("two-configs"), count=2)
     script_environment = with_cache("script")  # three runs share its store
     runs["script"] = run(script_search, script_environment)
@@ -252,8 +254,8 @@ def report(figures: dict[str, Runs]) -> None:
     print_table(["Search", *figures, "Mean"], rows)
 
     rows = []
-    for title, figure in (("A warm search", "search"), ("A bare loop", "bare_loop")):
-        parts = values("warm parts", figure)
+    for title, run in (("A warm search", "warm parts"), ("A bare loop", "bare loop")):
+        parts = values(run, "parts")
         rows.append(row(title, [sum(each.values()) for each in parts]))
         for part in parts[0]:
             rows.append(row(f"  {part}", [each[part] for each in parts], mean=statistics.mean))

@@ -78,6 +78,7 @@ _CYCLES_PER_US = 2000  # a slower clock only holds for longer
 _HOLD_MARGIN = 1.25
 _SHORTEST_HOLD_US = 50
 _FIRST_HOLD_US = 300
+FIRST_KERNEL_HOLD_US = 100  # one kernel is queued sooner than the work of any Python function
 _LONGEST_HOLD_US = 20_000
 
 
@@ -88,9 +89,10 @@ class EventTimer(LaunchTimer):
     cost is not measured. A sample for which the hold ran out is taken again with a longer one.
     """
 
-    def __init__(self, work: Launch, flush: torch.Tensor) -> None:
+    def __init__(self, work: Launch, flush: torch.Tensor, first_hold_us: float = _FIRST_HOLD_US) -> None:
         self._work = work
         self._flush = flush
+        self._first_hold_us = first_hold_us
         self._start = torch.cuda.Event(enable_timing=True)
         self._end = torch.cuda.Event(enable_timing=True)
         self._queuing_us = math.inf  # the least time that the host has taken to queue a sample
@@ -105,7 +107,7 @@ class EventTimer(LaunchTimer):
             # Work that synchronizes outlasts any hold, and is not worth retrying until one has lasted again.
             return (_FIRST_HOLD_US,)
         if self._queuing_us == math.inf:
-            usual: float = _FIRST_HOLD_US
+            usual = self._first_hold_us
         else:
             usual = max(_HOLD_MARGIN * self._queuing_us, _SHORTEST_HOLD_US)
         return usual, 3 * usual, 15 * usual, _LONGEST_HOLD_US

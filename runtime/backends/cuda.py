@@ -1,6 +1,7 @@
 """The `cuda` backend uses one NVIDIA GPU: its memory, CUDA IPC, events, and the health of its context."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -13,7 +14,14 @@ from tunepool.runtime.backends.cpu import HostPageAllocator
 from tunepool.runtime.backends.cuda_driver import Piece
 from tunepool.runtime.backends.cuda_pages import CudaPageAllocator, GpuMemory
 from tunepool.runtime.host.files import temporary_files_end_with_the_worker
-from tunepool.runtime.timers import AllStreamsTimer, EventTimer, LaunchTimer, can_join_streams, flush_buffer
+from tunepool.runtime.timers import (
+    FIRST_KERNEL_HOLD_US,
+    AllStreamsTimer,
+    EventTimer,
+    LaunchTimer,
+    can_join_streams,
+    flush_buffer,
+)
 
 # Memory is short if less than either of these is free.
 _SHORT_BYTES = 2 << 30
@@ -78,12 +86,13 @@ class CudaBackend(Backend):
         cuda_driver.synchronize()
 
     def timer(self, work: Callable[[], object]) -> LaunchTimer:
-        return EventTimer(work, self._flush)
+        return EventTimer(work, self._flush, FIRST_KERNEL_HOLD_US)
 
     def all_streams_timer(self, work: Callable[[], object]) -> LaunchTimer:
+        make_timer = functools.partial(EventTimer, flush=self._flush)
         if can_join_streams():
-            return AllStreamsTimer(work, self.timer)
-        return self.timer(work)
+            return AllStreamsTimer(work, make_timer)
+        return make_timer(work)
 
     def stream_warnings(self) -> tuple[str, ...]:
         if can_join_streams():

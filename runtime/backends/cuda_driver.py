@@ -200,8 +200,13 @@ def copy(destination: int, source: int, size: int) -> None:
 def read(address: int, size: int) -> bytes:
     """Copy bytes from the GPU to the host."""
     buffer = ctypes.create_string_buffer(size)
-    call("cuMemcpyDtoH_v2", buffer, _Pointer(address), ctypes.c_size_t(size))
+    read_into(ctypes.addressof(buffer), address, size)
     return buffer.raw
+
+
+def read_into(destination: int, address: int, size: int) -> None:
+    """Copy bytes from the GPU to an address on the host."""
+    call("cuMemcpyDtoH_v2", ctypes.c_void_p(destination), _Pointer(address), ctypes.c_size_t(size))
 
 
 def write(address: int, data: bytes) -> None:

@@ -300,7 +300,7 @@ def _int64_parts(tensor: torch.Tensor) -> Iterable[Any]:
     whole = small_integers(tensor)
     if whole is not None:
         return [whole]
-    return (numpy.frombuffer(piece, numpy.int64) for piece in pieces(tensor))
+    return (piece.view(numpy.int64) for piece in pieces(tensor))
 
 
 def _live_tensors() -> list[tuple[int, range]]:

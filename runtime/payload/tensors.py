@@ -167,6 +167,15 @@ class Span:
         with self.synchronized():
             return cuda_driver.read(self.address, self.size) if self.kind is MemoryKind.GPU else bytes(self.on_host())
 
+    def read_into(self, destination: Array) -> Array:
+        """Copy the span to the start of an array of bytes that is long enough, and return that part of the array."""
+        with self.synchronized():
+            if self.kind is MemoryKind.GPU:
+                cuda_driver.read_into(destination.ctypes.data, self.address, self.size)
+            else:
+                ctypes.memmove(destination.ctypes.data, self.address, self.size)
+        return destination[: self.size]
+
     def write(self, data: bytes) -> None:
         with self.synchronized():
             if self.kind is MemoryKind.GPU:
@@ -309,11 +318,15 @@ def small_integers(tensor: torch.Tensor) -> Array | None:
     return _read_elements(tensor, numpy.dtype(f"i{tensor.itemsize}"))
 
 
-def pieces(buffer: Any) -> Iterator[bytes]:
-    """Yield the bytes from a buffer's first element to its last, or evenly spread pieces of them if there are many."""
+def pieces(buffer: Any) -> Iterator[Array]:
+    """Yield the bytes from a buffer's first element to its last, or evenly spread pieces of them if there are many.
+
+    Each piece overwrites the one before, since new memory takes longer to fault in than to fill.
+    """
     span, _ = elements_of(buffer)
     step = max(1, span.size // _MOST_READ_BYTES) * _PIECE_BYTES
-    return (span.part(offset, _PIECE_BYTES).read() for offset in range(0, span.size, step))
+    piece = numpy.empty(_PIECE_BYTES, numpy.uint8)
+    return (span.part(offset, _PIECE_BYTES).read_into(piece) for offset in range(0, span.size, step))
 
 
 def is_all_zeros(buffer: Any) -> bool:
@@ -321,7 +334,7 @@ def is_all_zeros(buffer: Any) -> bool:
     span, _ = elements_of(buffer)
     if any(span.part(0, _FIRST_PIECE_BYTES).read()):  # this small read decides for most inputs
         return False
-    return not any(numpy.frombuffer(piece, numpy.uint8).any() for piece in pieces(buffer))
+    return not any(piece.any() for piece in pieces(buffer))
 
 
 def _read_elements(tensor: torch.Tensor, dtype: "numpy.dtype[Any]") -> Array:

@@ -71,8 +71,10 @@ class Unpacker:
         return compiled
 
 
-def _cache_launchers() -> None:
+def reuse_launchers() -> None:
     """Make Triton 3.6 reuse launchers. It writes and loads one for each kernel, though a search's kernels share one."""
+    if not BUILDS_LAUNCHERS:
+        return
     write = nvidia.make_launcher
     build = nvidia.compile_module_from_src
     sources: dict[str, str] = {}
@@ -162,8 +164,7 @@ class Interceptor:
 
         JITFunction._do_compile = do_compile
         Autotuner._bench = bench_in_place
-        if BUILDS_LAUNCHERS:
-            _cache_launchers()
+        reuse_launchers()
         triton.set_allocator(_allocate_scratch)
 
     @staticmethod

@@ -41,6 +41,7 @@ class DryRun:
     launch: Launch
     specialization: Specialization | None  # None under Triton's interpreter
     key: str  # under which the JIT looks for the binary
+    arguments: dict[str, Any]  # as the JIT passes them to the binary; empty under the interpreter
 
 
 class NeverLaunched(RuntimeError):
@@ -79,13 +80,14 @@ class Recorder:
         if self._jit is None:
             specialization = None
             key = ""
+            arguments: dict[str, Any] = {}
             if callable(grid):
                 grid = grid(_bind_arguments(self._kernel, jit_args, jit_kwargs))
         else:
-            specialization, key, grid = self._jit.run(jit_args, jit_kwargs, grid)
+            specialization, key, arguments, grid = self._jit.run(jit_args, jit_kwargs, grid)
         grid = tuple(map(operator.index, grid))
         for_hooks = {} if hooks == Hooks() else self._named(args, kwargs) | {"grid": grid}
-        return DryRun(Launch(jit_args, jit_kwargs, grid, hooks, for_hooks), specialization, key)
+        return DryRun(Launch(jit_args, jit_kwargs, grid, hooks, for_hooks), specialization, key, arguments)
 
     def _named(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(self._kernel.arg_names, args, strict=False)) | kwargs
@@ -167,16 +169,19 @@ class _DryRunJit:
         scope = real.__globals__ | {"driver": types.SimpleNamespace(active=NamedGpu(target))}
         self._run = types.FunctionType(real.__code__, scope, None, real.__defaults__, real.__closure__)
 
-    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any) -> tuple[Specialization, str, Any]:
-        """Return the specialization, the key of its binary in the JIT's cache, and the grid."""
-        grids = []
+    def run(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], grid: Any
+    ) -> tuple[Specialization, str, dict[str, Any], Any]:
+        """Return the specialization, the key of its binary in the JIT's cache, the binary's arguments and the grid."""
+        launches = []
 
-        def note_grid(arguments: dict[str, Any]) -> Any:
-            grids.append(grid(arguments) if callable(grid) else grid)
-            return grids[0]
+        def note_launch(arguments: dict[str, Any]) -> Any:
+            sizes = grid(arguments) if callable(grid) else grid
+            launches.append((arguments, sizes))
+            return sizes
 
-        self._run(self._copy, *args, grid=note_grid, warmup=False, **kwargs)
-        return self._specialization, self._key, grids[0]
+        self._run(self._copy, *args, grid=note_launch, warmup=False, **kwargs)
+        return self._specialization, self._key, *launches[0]
 
     def _instead_of_compiling(
         self,

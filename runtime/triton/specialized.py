@@ -1,4 +1,4 @@
-"""A compiler such as Inductor specializes its Triton kernels itself. A worker launches those without Triton's JIT."""
+"""A worker launches a kernel without Triton's JIT if the caller, or Inductor, has specialized it already."""
 
 import functools
 import types
@@ -19,16 +19,13 @@ class BinaryLaunch:
 
     artifact: str  # the artifact's id
     signature: dict[str, Any]  # as in a Specialization
-    constants: dict[tuple[int, ...], Any]
     arguments: dict[str, Any]  # of all parameters in their order, with the constants among them
     grid: tuple[int, int, int]
 
     def bind(self, shared: Any, args: Sequence[Any], artifacts: Mapping[str, Blob]) -> "Work":
         from tunepool.runtime.triton.load import Interceptor
 
-        # This is all that Triton's launcher reads of an `ASTSource`.
-        kernel = types.SimpleNamespace(arg_names=list(self.arguments))
-        source = types.SimpleNamespace(fn=kernel, signature=self.signature, constants=self.constants)
+        source = types.SimpleNamespace(signature=self.signature)  # all that Triton's launcher needs of an `ASTSource`
 
         @functools.cache  # an error in loading it belongs to the job's first launch
         def launcher() -> Any:

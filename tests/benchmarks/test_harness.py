@@ -11,6 +11,7 @@ from benchmark_runs import BENCHMARKS, ROOT, read_tables
 # Every other file in benchmarks/ is a benchmark.
 SUPPORT_MODULES = {
     "audited_job",
+    "bare_loop",
     "checked_ops",
     "compile_times",
     "compiled_job",

@@ -196,9 +196,9 @@ def test_versus_triton_runs_every_measurement(device):
     assert column(tables["Search"], "Search").count("sooner by") == 7
     assert {"One illegal access adds", "Cold, its compiles on all cores"} <= set(column(tables["Search"], "Search"))
 
-    # A warm search's six parts follow its total, and then comes the bare loop with its two.
-    total, *parts, bare_loop, _, _ = numbers(tables["Where the time goes"], "rms_norm")
-    assert len(parts) == 6
+    # A warm search's five parts follow its total, and then comes the bare loop with its three.
+    total, *parts, bare_loop, _, _, _ = numbers(tables["Where the time goes"], "rms_norm")
+    assert len(parts) == 5
     assert min(parts) >= 0
     assert sum(parts) == pytest.approx(total, abs=0.01)
     assert bare_loop > 0

@@ -1,5 +1,6 @@
 """A pool chooses the GPU, gets data to it, times work on it, and gives it back."""
 
+import math
 import os
 import signal
 import sys
@@ -10,6 +11,7 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 import tunepool
 from support import Doorbell, Journal, run_script, start_script, statuses, survivors
@@ -32,6 +34,31 @@ def test_the_caller_compiles_nothing_and_gets_a_whole_kernel(gpu_pool, monkeypat
         compiled = tunepool.autotune(configs, [], pool=gpu_pool, force=force)(triton.jit(scale.fn))[(1,)](x)
         assert x.item() == 3
         assert {"ttir", "ptx", "cubin"} <= compiled.asm.keys()
+
+
+@triton.jit
+def add_rows(source, targets, stride, unused, ROWS: tl.constexpr, STEP: tl.constexpr = 2.5):
+    first = tl.program_id(1) * ROWS
+    for row in range(first, first + ROWS):
+        values = source.load([row, 0]) + STEP
+        for target in tl.static_range(2):
+            tl.store(targets[target] + row * 64 + tl.arange(0, 64)[None, :] * stride, values)
+
+
+def test_every_kind_of_argument_reaches_a_binary_that_is_launched_without_the_jit(gpu_pool):
+    def reference(source, targets, stride, unused):
+        for target in targets:
+            target.copy_(source.base + 2.5)
+
+    if torch.cuda.get_device_capability() < (9, 0):
+        pytest.skip("the GPU has no TMA")
+    x = torch.randn(8, 64, device="cuda")
+    targets = torch.zeros_like(x), torch.zeros(x.numel() + 1, device="cuda")[1:].view_as(x)  # the second is unaligned
+    configs = [triton.Config({"ROWS": rows}) for rows in (1, 2, 3)]  # 3 leaves out the last rows
+    tuned = tunepool.autotune(configs, [], pool=gpu_pool, check=tunepool.Check(reference=reference))(add_rows)
+    tuned[lambda meta: (1, 8 // meta["ROWS"])](TensorDescriptor.from_tensor(x, [1, 64]), targets, 1, None)
+    assert [math.isfinite(tuned.configs_timings[config][0]) for config in configs] == [True, True, False]
+    assert all(torch.equal(target, x + 2.5) for target in targets)
 
 
 def test_a_callables_kernels_are_compiled_by_the_compile_workers(gpu_pool):

@@ -21,7 +21,7 @@ def test_any_view_is_read_as_torch_reads_it(device, seed, monkeypatch):
 
 
 def test_one_value_anywhere_is_not_all_zeros(device):
-    x = torch.zeros(3 << 18, device=device)
+    x = torch.zeros((3 << 18) + 5, device=device)  # its last piece is a short one
     assert is_all_zeros(x)
     for position in (0, 5000, -1):
         x.zero_()[position] = 1

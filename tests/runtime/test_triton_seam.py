@@ -31,11 +31,13 @@ from tunepool.runtime.triton.compile import (
     pack_kernel,
     short_formats,
 )
-from tunepool.runtime.triton.launch import Hooks
+from tunepool.runtime.triton.launch import Hooks, Launch, ZeroArguments
 from tunepool.runtime.triton.record import Recorder, install_binary
+from tunepool.runtime.triton.specialized import BinaryLaunch
 from tunepool.search.search import Search
 from tunepool.strategies.space import Listed
 from tunepool.workloads.callable import CallableWorkload, PreparedCallable
+from tunepool.workloads.triton import RecordedTritonKernel, _SharedKernel
 
 pytestmark = pytest.mark.seam
 FACTOR = tl.constexpr(3)
@@ -288,6 +290,58 @@ def test_recording_evaluates_heuristics_and_the_grid_and_changes_nothing():
     assert recording.launch.kwargs == {"TAG": 5}
     assert isinstance(wrapped.fn, triton.JITFunction)
     assert not wrapped.fn.device_caches
+
+
+@pytest.mark.parametrize("grid", [(3,), (3, 2), (3, 2, 5), lambda meta: (meta["TILE"], meta["size"])])
+def test_a_launch_without_the_jit_gives_the_launcher_what_the_jit_does(monkeypatch, grid):
+    launches = []
+
+    class NotingDriver(SimulatedDriver):
+        def launcher_cls(self, source, metadata):
+            def launch(x, y, z, stream, cubin, packed, lazy_metadata, on_enter, on_exit, *arguments):
+                launches.append((source.signature, x, y, z, cubin, packed, arguments))
+
+            return launch
+
+    def loaded(artifact_id, artifact, source):
+        return load.Unpacker().kernel(source, pickle.loads(artifact.data))
+
+    kernel = triton.jit(square.fn)
+    wrapped = triton.heuristics({"TILE": lambda arguments: 16})(kernel)
+    x = torch.zeros(16, dtype=torch.float16)
+    options = {"strides": Strides(128, 1), "size": 1, "num_warps": 2}  # Triton makes a constant of each 1
+    dry_run = record(wrapped, x, grid=grid, **options)
+    runnable = RecordedTritonKernel(_SharedKernel(kernel), dry_run).runnable()
+    assert isinstance(runnable, BinaryLaunch)
+
+    monkeypatch.setattr(triton.runtime.driver, "_active", None)  # the compile sets it
+    artifact = compile_binary(kernel, dry_run.specialization)
+    triton.runtime.driver.set_active(NotingDriver())
+    # Without a module, a kernel has nothing to unload when it is collected, by which time this driver is gone.
+    monkeypatch.setattr(NotingDriver.utils, "load_binary", lambda name, cubin, *_: (None, cubin, 0, 0, 1024))
+    monkeypatch.setattr(load.Interceptor, "of_this_process", types.SimpleNamespace(loaded=loaded), raising=False)
+    runnable.bind(None, (), {runnable.artifact: artifact})()
+    wrapped[grid](x, **options)
+    ours, tritons = launches
+    assert ours == tritons
+
+
+def test_a_launch_keeps_the_jit_if_a_hook_or_a_subclass_takes_part_in_it():
+    class Counting(triton.JITFunction):
+        def run(self, *args, **kwargs):
+            return super().run(*args, **kwargs)
+
+    def runnable(kernel, hooks):
+        dry_run = Recorder(kernel, H100).record((torch.zeros(1),), {"TAG": 1, "grid": (1,), "warmup": False}, hooks)
+        return RecordedTritonKernel(_SharedKernel(kernel), dry_run).runnable()
+
+    hooked = triton.jit(checked.fn)
+    hooked.add_pre_run_hook(print)
+    assert isinstance(runnable(checked, Hooks()), BinaryLaunch)
+    assert isinstance(runnable(checked, Hooks(before=(ZeroArguments(("x",)),))), Launch)
+    assert isinstance(runnable(checked, Hooks(after=print)), Launch)
+    assert isinstance(runnable(hooked, Hooks()), Launch)
+    assert isinstance(runnable(Counting(checked.fn), Hooks()), Launch)
 
 
 def test_a_global_that_changed_is_refused_as_in_triton(monkeypatch):

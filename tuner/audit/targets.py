@@ -11,7 +11,7 @@ from tunepool.runtime.triton.launch import Hooks, Launch
 from tunepool.strategies.space import Listed
 from tunepool.workloads.kernel import PreparedKernel
 from tunepool.workloads.saved_call import SavedCall, SavedWorkload
-from tunepool.workloads.triton import TritonWorkload
+from tunepool.workloads.triton import RecordedTritonKernel, TritonWorkload
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -35,8 +35,8 @@ def for_target(
         if isinstance(recorded, Outcome):
             launches.append(recorded.detail)
             continue
-        launch = recorded.runnable()
-        assert isinstance(launch, Launch)
+        assert isinstance(recorded, RecordedTritonKernel)
+        launch = recorded.launch
         args = tuple(compilable(value, twins) for value in launch.args)
         kwargs = {name: compilable(value, twins) for name, value in launch.kwargs.items()}
         launches.append(Launch(args, kwargs, launch.grid, Hooks(), hook_arguments={}))

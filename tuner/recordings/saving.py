@@ -41,6 +41,7 @@ from tunepool.strategies.space import Listed
 from tunepool.workloads.autotuner_call import AutotunerCall
 from tunepool.workloads.base import CannotIsolate, PreparedWorkload
 from tunepool.workloads.kernel import KernelWorkload, PreparedKernel
+from tunepool.workloads.triton import RecordedTritonKernel
 
 _SAVED_OPTIONS = ("check", "timer", "race", "baseline", "timeout", "compile_timeout", "force")
 _RUN = env.job() or uuid.uuid4().hex
@@ -147,7 +148,8 @@ def _contents_of(launch: UnsavedLaunch, prepared: PreparedKernel) -> dict[str, A
     launches: list[dict[str, Any] | str] = []
     for position in launch.space.positions():
         recorded = prepared.record(position)
-        launches.append(recorded.detail if isinstance(recorded, Outcome) else _fields_of(recorded.runnable()))
+        assert isinstance(recorded, Outcome | RecordedTritonKernel)
+        launches.append(recorded.detail if isinstance(recorded, Outcome) else _fields_of(recorded.launch))
     code = [kernel, workload.timing.user_timer, *(each["hooks"] for each in launches if isinstance(each, dict))]
     judges = [] if workload.check is None else [workload.check.reference, workload.check.compare]
     return {

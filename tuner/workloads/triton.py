@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from triton.compiler.errors import CompilationError
 from triton.errors import TritonError
-from triton.runtime import KernelInterface
+from triton.runtime import JITFunction, KernelInterface
 from triton.runtime.errors import OutOfResources, PTXASError
 
 from tunepool.protocol.types import Blob, Compile, Device, Outcome, Target, digest
@@ -29,7 +29,9 @@ from tunepool.runtime.triton.compile import (
     replaced_stage,
 )
 from tunepool.runtime.triton.kernels import full_source, innermost_kernel, is_interpreted, source_id
+from tunepool.runtime.triton.launch import Hooks
 from tunepool.runtime.triton.record import DryRun, Recorder, compiled_kernels, install_binary
+from tunepool.runtime.triton.specialized import BinaryLaunch
 from tunepool.store.records import AutotunerDescription, TritonCacheEntry
 from tunepool.store.winners import FolderContents
 from tunepool.tables.loader import plain
@@ -161,30 +163,45 @@ class _SharedKernel:
     def packed(self) -> Blob:
         return pack_kernel(self.kernel)
 
+    @property
+    def only_launches(self) -> bool:
+        """Return whether the kernel's `run` is Triton's own, and calls no hook of the user's."""
+        return getattr(self.kernel.run, "__func__", None) is JITFunction.run and not self.kernel.pre_run_hooks
+
 
 class RecordedTritonKernel(RecordedKernel):
     """A recorded Triton kernel has the specialization that Triton's JIT chose. Under the interpreter there is none."""
 
     def __init__(self, shared: _SharedKernel, call: DryRun) -> None:
         self._shared = shared
-        self._launch = call.launch
+        self.launch = call.launch
+        self._arguments = call.arguments
         self._specialization = call.specialization
         self.jit_key = call.key
         self.identity = call.launch.hooks, call.specialization and call.specialization.identity
         self.extent = call.launch.args, call.launch.kwargs, call.launch.grid
 
     def runnable(self) -> Runnable:
-        return self._launch
+        """Return a launch of the binary itself if it can, since Triton's JIT takes longer than many kernels do."""
+        if self._specialization is None or self.launch.hooks != Hooks() or not self._shared.only_launches:
+            return self.launch
+        (task,) = self.compiles()
+        x, y, z, *_ = *self.launch.grid, 1, 1
+        return BinaryLaunch(task.id, self._specialization.signature, self._arguments, (x, y, z))
 
     def compiles(self) -> tuple[Compile, ...]:
+        return self._compiles
+
+    @cached_attribute
+    def _compiles(self) -> tuple[Compile, ...]:
         if self._specialization is None:
             return ()
         return (self._specialization.task(self._shared.kernel, self._shared.packed),)
 
     def description(self) -> tuple[str, Mapping[str, object]]:
         kernel = self._shared.kernel
-        arguments = dict(zip(kernel.arg_names, self._launch.args, strict=False)) | self._launch.kwargs
-        return full_source(kernel), {"grid": self._launch.grid, "arguments": arguments}
+        arguments = dict(zip(kernel.arg_names, self.launch.args, strict=False)) | self.launch.kwargs
+        return full_source(kernel), {"grid": self.launch.grid, "arguments": arguments}
 
     def binaries(self, artifacts: Mapping[str, Blob]) -> FolderContents:
         if self._specialization is None:
@@ -197,7 +214,7 @@ class RecordedTritonKernel(RecordedKernel):
 
     def refusal(self) -> Outcome | None:
         kernel = self._shared.kernel
-        launch = self._launch
+        launch = self.launch
         try:
             if self._specialization is not None:
                 compiled = kernel.run(*launch.args, grid=launch.grid, warmup=True, **launch.kwargs)

@@ -146,7 +146,7 @@ class KernelCandidate(Candidate):
         if not self._is_compiled:
             return InterpretedLaunch(fn, arguments, grid)
         specialization, task = self.kernel.compile_for(self.config)
-        return BinaryLaunch(task.id, specialization.signature, specialization.source(fn).constants, arguments, grid)
+        return BinaryLaunch(task.id, specialization.signature, arguments, grid)
 
     def description(self) -> tuple[str, Mapping[str, object]]:
         arguments, grid = self._arguments_and_grid()

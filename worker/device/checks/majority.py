@@ -2,7 +2,7 @@
 
 import itertools
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from msgspec import structs
@@ -38,7 +38,7 @@ _Found = tuple[_Representative | None, str]
 class _Groups:
     """_Groups holds the representatives of one output."""
 
-    def __init__(self, names: Iterator[str], variation: Variation, sizes: Mapping[int, Sizes]) -> None:
+    def __init__(self, names: Iterator[str], variation: Variation, sizes: Callable[[int], Sizes]) -> None:
         self.representatives: list[_Representative] = []  # the most agreed with comes first
         self._names = names
         self._variation = variation
@@ -126,16 +126,17 @@ class _Groups:
                     yield one
 
     def _sizes_of(self, representative: _Representative) -> list[Sizes]:
-        return [self._sizes.get(job, {}) for job in representative.jobs]
+        return [self._sizes(job) for job in representative.jobs]
 
 
 class MajorityChecker(OutputChecker):
     """A MajorityChecker puts outputs into groups. Its names for the groups mean nothing in another worker."""
 
-    def __init__(self, sizes: Mapping[int, Sizes] | None = None) -> None:
+    def __init__(self, sizes: Callable[[int], Sizes] = lambda job: {}) -> None:
+        """Make a checker. `sizes` gives a job's sizes, and is called only for outputs that may be partial sums."""
         prefix = uuid.uuid4().hex
         self._names = (f"{prefix}{GROUP_SEPARATOR}{number}" for number in itertools.count())
-        self._sizes = {} if sizes is None else sizes
+        self._sizes = sizes
         self._groups: dict[str, _Groups] = {}
         self._variation = Variation()
         self._first_groups: dict[int, dict[str, str]] = {}  # the groups of each job's first launch, by output

@@ -26,9 +26,11 @@ class _RegionOutputs:
         self.compared = compared
         self._views = workspace.views_of(region)
         self._surroundings = surroundings_of(next(iter(compared), ""))
+        size = len(self.copy.working)
+        self._has_surroundings = not any(view.layout.size == size and view.layout.is_dense for view in self._views)
         self._befores: dict[View, torch.Tensor] = {}
         self._cached: dict[str, Output] = {}
-        self._small, self._large = _split_by_size(self._views, len(self.copy.working))
+        self._small, self._large = _split_by_size(self._views, size)
         if isinstance(self.copy, BlockCopy) and self._large:
             # The written blocks can stand for large views only if those are all to be compared alike, cell by cell.
             kinds = {(view.layout.dtype, view.offset % view.layout.dtype.itemsize) for view in self._large}
@@ -65,7 +67,7 @@ class _RegionOutputs:
 
     def _in_whole(self, copy: WholeCopy) -> dict[str, Output]:
         found = {name: self._output(name) for name in self.compared}
-        if not any(view.layout.size == len(copy.working) and view.layout.is_dense for view in self._views):
+        if self._has_surroundings:
             found[self._surroundings] = Output(self._without_views(copy.working), self._without_views(copy.pristine))
         return found
 
@@ -169,6 +171,8 @@ class OutputFinder:
 
     def returned(self, value: object, unreadable: dict[str, str] | None = None) -> dict[str, Output]:
         """Return the parts of a return value, and add to `unreadable` those that cannot be compared."""
+        if value is None:
+            return {}
         collector = TensorCollector(self._ignored)
         collector.add(value, RETURNED)
         if unreadable is not None:

@@ -19,7 +19,7 @@ from tunepool.worker.device.checks.base import LaunchOutputs, OutputChecker, Rel
 from tunepool.worker.device.checks.comparison import ORDINARY_FLOATS, Expected, Output, Rules, bits
 from tunepool.worker.device.checks.majority import MajorityChecker
 from tunepool.worker.device.checks.outputs import OutputFinder
-from tunepool.worker.device.checks.partial_sums import Sizes, sizes_in
+from tunepool.worker.device.checks.partial_sums import sizes_in
 from tunepool.worker.device.checks.poison import Poisoner
 from tunepool.worker.device.checks.reference import ReferenceChecker
 from tunepool.worker.device.copies import WholeCopy
@@ -54,9 +54,10 @@ class CheckRunner:
         self._poisoner = Poisoner(workspace)
         self._work: dict[int | None, Work] = {}
         self._jobs_with_post_hooks: set[int] = set()
-        self._sizes: dict[int, Sizes] = {}
+        entries: dict[int, Runnable] = {}
+        self._entries = entries
         self._writes: dict[tuple[int, str], bool] = {}  # whether a job stores into an argument that it leaves unchanged
-        self._checker: OutputChecker = MajorityChecker(self._sizes)
+        self._checker: OutputChecker = MajorityChecker(functools.cache(lambda job: sizes_in(entries[job])))
 
     @property
     def _rules(self) -> Rules:
@@ -77,7 +78,7 @@ class CheckRunner:
     def add(self, job: int, entry: Runnable, work: Work) -> None:
         """Make a job known, so that it can be launched."""
         self._work[job] = work
-        self._sizes[job] = sizes_in(entry)
+        self._entries[job] = entry
         hooks = getattr(entry, "hooks", None)  # only a kernel's launch has them
         if hooks is not None and hooks.after is not None:
             self._jobs_with_post_hooks.add(job)

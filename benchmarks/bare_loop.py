@@ -1,0 +1,121 @@
+"""The part of `versus_triton.py` that times a warm search's launches and comparisons in a bare loop, as its floor.
+
+The loop has no worker, message, store or guard page, and Triton has read its cache and chosen each binary beforehand.
+"""
+
+import functools
+import importlib
+import time
+from contextlib import suppress
+from typing import Any
+
+import torch
+import triton
+
+from harness import DEVICE, ON_GPU
+from searches import Launch, event_pair, precompile, prepare_workload
+from tunepool.coordinator.race import SCREENING, Race, Reading
+from tunepool.coordinator.vote import WINNER_CHECKS
+from tunepool.runtime.triton.load import reuse_launchers
+from workloads import Inputs
+
+GUARD_BYTES = 64 << 10  # on each side of each tensor
+HOLD_CYCLES = 100_000  # the shortest hold of a search, which is 50 µs
+FIRST_LAUNCH_IMPORTS = "triton.experimental.gluon.nvidia.hopper"  # Triton's JIT imports it to specialize an argument
+
+
+class BareLoop:
+    """A BareLoop checks and times launches on one workload's inputs, with as few of torch's operators as will do."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        tensors = [value for value in inputs.args if torch.is_tensor(value)]
+        l2_bytes = torch.cuda.get_device_properties().L2_cache_size if ON_GPU else 0
+        bands = torch.zeros(2 * len(tensors) * GUARD_BYTES, dtype=torch.uint8, device=DEVICE)
+        self._output = inputs.output
+        self._pristine_output = inputs.output.clone()
+        self._expected = inputs.reference()
+        self._inputs = [(words(each), words(each).clone()) for each in tensors if each is not inputs.output]
+        self._bands = bands, bands.clone()
+        self._flush = torch.empty(2 * l2_bytes // 4, dtype=torch.int32, device=DEVICE)
+        self._start, self._end = event_pair()
+
+    def check(self, launch: Launch) -> None:
+        """Launch on a restored output, and compare the output and the inputs. Only the cost matters here."""
+        self._output.copy_(self._pristine_output)
+        launch()
+        torch.equal(words(self._output), words(self._expected))
+        for pair in self._inputs:
+            torch.equal(*pair)
+
+    def time(self, launch: Launch, samples: int) -> Reading:
+        """Take so many samples, each on a restored output and a cold L2 cache. Then compare the guard bands."""
+        microseconds = []
+        for _ in range(samples):
+            self._output.copy_(self._pristine_output)
+            if ON_GPU:
+                torch.cuda._sleep(HOLD_CYCLES)
+            self._flush.zero_()
+            self._start.record()
+            launch()
+            self._end.record()
+            self._end.synchronize()
+            microseconds.append(1000 * self._start.elapsed_time(self._end))
+        torch.equal(*self._bands)
+        return Reading(tuple(microseconds), DEVICE)
+
+
+def words(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.view(torch.int64)
+
+
+def bare_loop_parts(name: str, tiny: bool) -> dict:
+    """Return the seconds of each part of the bare loop. This runs in a child that has launched no Triton kernel."""
+    workload, inputs = prepare_workload(name, tiny)
+    began = time.perf_counter()
+    importlib.import_module(FIRST_LAUNCH_IMPORTS)
+    seconds = {"Triton's imports at a first launch": time.perf_counter() - began}
+
+    kernel = workload.fresh_kernel()
+    configs = workload.configs()
+    precompile(kernel, inputs, configs)
+    binaries = [compiled(kernel, inputs, config) for config in configs]
+    loop = BareLoop(inputs)
+    loop.check(lambda: loop.time(lambda: None, 1))  # loads torch's kernels
+    reuse_launchers()
+
+    launches = {}
+    readings = {}
+    seconds["screening"] = 0
+    for index, (binary, config) in enumerate(zip(binaries, configs, strict=True)):
+        began = time.perf_counter()
+        with suppress(triton.OutOfResources):  # that takes no time of a search's, since a compile worker refuses it
+            launches[index] = load(binary, kernel, inputs, config)
+            loop.check(launches[index])
+            readings[index] = loop.time(launches[index], SCREENING.samples)
+            seconds["screening"] += time.perf_counter() - began
+
+    began = time.perf_counter()
+    race = Race()
+    step = race.next_round(readings)
+    while isinstance(step, list):
+        for batch in step:
+            readings |= {index: loop.time(launches[index], batch.sampling.samples) for index in batch.jobs}
+        step = race.next_round(readings)
+    for _ in range(WINNER_CHECKS.checks):
+        loop.check(launches[step])
+    seconds["the race and the winner's checks"] = time.perf_counter() - began
+    return {"parts": seconds}
+
+
+def compiled(kernel: triton.JITFunction, inputs: Inputs, config: triton.Config) -> Any:
+    """Return the config's binary, which is not loaded yet. Under the interpreter there is none."""
+    return kernel.warmup(*inputs.args, grid=inputs.grid, **config.all_kwargs()) if ON_GPU else None
+
+
+def load(binary: Any, kernel: triton.JITFunction, inputs: Inputs, config: triton.Config) -> Launch:
+    """Load a config's binary, and return a launch of it that does without Triton's JIT."""
+    if binary is None:
+        return functools.partial(kernel[inputs.grid], *inputs.args, **config.all_kwargs())
+    x, y, z, *_ = *inputs.grid(config.kwargs), 1, 1
+    constants = [config.kwargs[name] for name in kernel.arg_names[len(inputs.args) :]]
+    return functools.partial(binary[x, y, z], *inputs.args, *constants)
