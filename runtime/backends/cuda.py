@@ -107,4 +107,4 @@ class CudaBackend(Backend):
         return None
 
     def global_state(self) -> object:
-        return torch.get_num_threads(), torch.cuda.current_stream().cuda_stream
+        return torch.get_num_threads(), torch.cuda.current_stream(0).cuda_stream  # naming the GPU is quicker

@@ -334,7 +334,7 @@ def is_all_zeros(buffer: Any) -> bool:
     span, _ = elements_of(buffer)
     if any(span.part(0, _FIRST_PIECE_BYTES).read()):  # this small read decides for most inputs
         return False
-    return not any(piece.any() for piece in pieces(buffer))
+    return not any(piece.max() for piece in pieces(buffer))  # `any` would first convert each byte to a bool
 
 
 def _read_elements(tensor: torch.Tensor, dtype: "numpy.dtype[Any]") -> Array:

@@ -36,6 +36,7 @@ from tunepool.runtime.triton.record import Recorder, install_binary
 from tunepool.runtime.triton.specialized import BinaryLaunch
 from tunepool.search.search import Search
 from tunepool.strategies.space import Listed
+from tunepool.worker.device.checks.partial_sums import Match, follows_a_size, sizes_in
 from tunepool.workloads.callable import CallableWorkload, PreparedCallable
 from tunepool.workloads.triton import RecordedTritonKernel, _SharedKernel
 
@@ -326,14 +327,23 @@ def test_a_launch_without_the_jit_gives_the_launcher_what_the_jit_does(monkeypat
     assert ours == tritons
 
 
+def runnable(kernel, hooks, tag=1):
+    """Return what a worker runs for a launch of a kernel like `checked`."""
+    dry_run = Recorder(kernel, H100).record((torch.zeros(1),), {"TAG": tag, "grid": (1,), "warmup": False}, hooks)
+    return RecordedTritonKernel(_SharedKernel(kernel), dry_run).runnable()
+
+
+def test_partial_sums_follow_a_tile_though_only_some_configs_have_a_hook():
+    with_hook = sizes_in(runnable(checked, Hooks(after=print), tag=16))
+    without = sizes_in(runnable(checked, Hooks(), tag=32))
+    assert follows_a_size(Match(extents=[(8, 4)], is_nested=False), [with_hook], [without])
+    assert not follows_a_size(Match(extents=[(4, 8)], is_nested=False), [with_hook], [without])
+
+
 def test_a_launch_keeps_the_jit_if_a_hook_or_a_subclass_takes_part_in_it():
     class Counting(triton.JITFunction):
         def run(self, *args, **kwargs):
             return super().run(*args, **kwargs)
-
-    def runnable(kernel, hooks):
-        dry_run = Recorder(kernel, H100).record((torch.zeros(1),), {"TAG": 1, "grid": (1,), "warmup": False}, hooks)
-        return RecordedTritonKernel(_SharedKernel(kernel), dry_run).runnable()
 
     hooked = triton.jit(checked.fn)
     hooked.add_pre_run_hook(print)

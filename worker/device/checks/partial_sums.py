@@ -29,7 +29,8 @@ _LONGEST = 256
 
 def sizes_in(entry: object) -> Sizes:
     """Return the numbers in a job's config and grid that may be a tile's size or a count of splits."""
-    sizes = dict(_whole_numbers(entry, "", 0))
+    # In one search, a config with a hook has its values in a Launch's `kwargs`, and one without in a BinaryLaunch.
+    sizes = {path.replace(".arguments.", ".kwargs.", 1): size for path, size in _whole_numbers(entry, "", 0)}
     grid = getattr(entry, "grid", ())
     if grid:
         sizes[_PROGRAMS] = math.prod(grid)
