@@ -162,3 +162,28 @@ def test_a_kill_at_any_moment_loses_nothing_and_blames_no_good_config(kill_round
     stored_verdicts = [(trial["config"].strip("'"), trial["status"]) for trial in stored["trials"]]
     assert sorted(stored_verdicts) == sorted(verdicts.items())
     assert list(Path(tmp_path, "home").glob("winners/*/*")) == [Path(stored["best"]["folder"])]
+
+
+KILLED_WHILE_STARTING = """
+import os, sys
+from multiprocessing.connection import Connection
+
+marker = os.path.join(os.path.dirname(__file__), "killed")
+if sys.argv[1:2] == ["compile"] and not os.path.exists(marker):
+    requests = Connection(int(sys.argv[2]))
+    for _ in range(4):
+        requests.recv_bytes()
+    open(marker, "w").close()
+    os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_search_outlasts_a_fork_server_that_is_killed_while_it_starts_many_workers(cluster, tmp_path):
+    site = tmp_path / "site"
+    site.mkdir()
+    (site / "sitecustomize.py").write_text(KILLED_WHILE_STARTING)
+    cluster.serve()
+    cluster.node(cores=4, path=[site])
+    result = tunepool.tune(abs, [1, 2, 3, 4], build=abs, check=None, pool=cluster.connect())
+    assert (site / "killed").exists()
+    assert statuses(result) == ["ok"] * 4

@@ -78,3 +78,20 @@ def test_a_worker_that_is_stopped_while_starting_has_failed_to_start_only_if_ove
     assert worker.state is WorkerState.ABORTING
     registry.on_exit(worker, killed(worker))
     assert worker.group.failed_starts == failed_starts
+
+
+@pytest.mark.parametrize("is_device", [False, True])
+def test_workers_that_fail_to_start_together_use_one_attempt(registry, is_device):
+    """One death of a fork server ends all the workers that it was starting."""
+    group = registry.devices["gpu"] if is_device else registry.compilers[0]
+    group.capacity = 3
+    for _ in range(group.capacity):
+        registry.start(group)
+    deaths = 0
+    while group.workers:
+        deaths += 1
+        for worker in list(group.workers):
+            registry.on_exit(worker, killed(worker))
+            registry.start(group)
+    assert deaths == 3
+    assert group.out_of_service

@@ -84,7 +84,7 @@ class WorkerGroup:
     device: Device | None  # None for compile workers
     capacity: int
     workers: list["Worker"] = field(default_factory=list)  # oldest first
-    failed_starts: int = 0  # in a row
+    failed_starts: int = 0  # in a row; workers that were started together count once
     start_error: str = ""  # why the last of those failed
     memory_short: bool = False  # the device has no room for a standby
     restarts: int = 0
@@ -191,6 +191,7 @@ class Worker:
     name: str
     group: WorkerGroup
     deadline: float | None
+    failed_starts_before: int  # its group's count when it was started
     state: WorkerState = WorkerState.STARTING
 
     # These say whose code and inputs the process holds.
@@ -347,7 +348,7 @@ class WorkerRegistry:
         """Start one more worker and return it, unless the group is full or its workers cannot start."""
         if len(group.workers) >= group.usable_capacity:
             return None
-        worker = Worker(next(self._names), group, deadline=self.now + SETUP_SECONDS)
+        worker = Worker(next(self._names), group, self.now + SETUP_SECONDS, group.failed_starts)
         group.workers.append(worker)
         self.workers[worker.name] = worker
         self._effects.append(Send(group.node.peer, StartWorker(worker.name, group.device)))
@@ -484,7 +485,9 @@ class WorkerRegistry:
         group.restarts += 1
         self.counters.restarts += 1
         if not worker.became_ready:
-            group.failed_starts += 1
+            # One kill of a fork server ends all the workers that it is starting, and must not use up every attempt.
+            if worker.failed_starts_before >= group.failed_starts:
+                group.failed_starts += 1
             group.start_error = failure.outcome.detail
         elif group.device is not None and not any(other.became_ready for other in group.workers):
             group.capacity = _WITH_TWO_STANDBYS  # faults come faster than one standby starts
