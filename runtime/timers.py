@@ -78,7 +78,7 @@ _CYCLES_PER_US = 2000  # a slower clock only holds for longer
 _HOLD_MARGIN = 1.25
 _SHORTEST_HOLD_US = 50
 _FIRST_HOLD_US = 300
-FIRST_KERNEL_HOLD_US = 100  # one kernel is queued sooner than the work of any Python function
+FIRST_KERNEL_HOLD_US = 100  # a single kernel takes less time to queue than most Python functions do
 _LONGEST_HOLD_US = 20_000
 
 
