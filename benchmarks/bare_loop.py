@@ -4,7 +4,6 @@ The loop has no worker, message, store or guard page, and Triton has read its ca
 """
 
 import functools
-import importlib
 import time
 from contextlib import suppress
 from typing import Any
@@ -16,12 +15,12 @@ from harness import DEVICE, ON_GPU
 from searches import Launch, event_pair, precompile, prepare_workload
 from tunepool.coordinator.race import SCREENING, Race, Reading
 from tunepool.coordinator.vote import WINNER_CHECKS
-from tunepool.runtime.triton.load import reuse_launchers
+from tunepool.runtime.timers import flush_buffer
+from tunepool.runtime.triton.load import reuse_launchers, warm_up
+from tunepool.worker.device.guard_bands import GUARD_BYTES
 from workloads import Inputs
 
-GUARD_BYTES = 64 << 10  # on each side of each tensor
 HOLD_CYCLES = 100_000  # the shortest hold of a search, which is 50 µs
-FIRST_LAUNCH_IMPORTS = "triton.experimental.gluon.nvidia.hopper"  # Triton's JIT imports it to specialize an argument
 
 
 class BareLoop:
@@ -29,14 +28,13 @@ class BareLoop:
 
     def __init__(self, inputs: Inputs) -> None:
         tensors = [value for value in inputs.args if torch.is_tensor(value)]
-        l2_bytes = torch.cuda.get_device_properties().L2_cache_size if ON_GPU else 0
         bands = torch.zeros(2 * len(tensors) * GUARD_BYTES, dtype=torch.uint8, device=DEVICE)
         self._output = inputs.output
         self._pristine_output = inputs.output.clone()
         self._expected = inputs.reference()
         self._inputs = [(words(each), words(each).clone()) for each in tensors if each is not inputs.output]
         self._bands = bands, bands.clone()
-        self._flush = torch.empty(2 * l2_bytes // 4, dtype=torch.int32, device=DEVICE)
+        self._flush = flush_buffer() if ON_GPU else torch.empty(0)
         self._start, self._end = event_pair()
 
     def check(self, launch: Launch) -> None:
@@ -72,7 +70,7 @@ def bare_loop_parts(name: str, tiny: bool) -> dict:
     """Return the seconds of each part of the bare loop. This runs in a child that has launched no Triton kernel."""
     workload, inputs = prepare_workload(name, tiny)
     began = time.perf_counter()
-    importlib.import_module(FIRST_LAUNCH_IMPORTS)
+    warm_up()
     seconds = {"Triton's imports at a first launch": time.perf_counter() - began}
 
     kernel = workload.fresh_kernel()
@@ -88,7 +86,7 @@ def bare_loop_parts(name: str, tiny: bool) -> dict:
     seconds["screening"] = 0
     for index, (binary, config) in enumerate(zip(binaries, configs, strict=True)):
         began = time.perf_counter()
-        with suppress(triton.OutOfResources):  # that takes no time of a search's, since a compile worker refuses it
+        with suppress(triton.OutOfResources):  # not counted, since a search's compile worker refuses such a config
             launches[index] = load(binary, kernel, inputs, config)
             loop.check(launches[index])
             readings[index] = loop.time(launches[index], SCREENING.samples)

@@ -164,7 +164,7 @@ class _SharedKernel:
         return pack_kernel(self.kernel)
 
     @property
-    def only_launches(self) -> bool:
+    def has_plain_run(self) -> bool:
         """Return whether the kernel's `run` is Triton's own, and calls no hook of the user's."""
         return getattr(self.kernel.run, "__func__", None) is JITFunction.run and not self.kernel.pre_run_hooks
 
@@ -182,8 +182,8 @@ class RecordedTritonKernel(RecordedKernel):
         self.extent = call.launch.args, call.launch.kwargs, call.launch.grid
 
     def runnable(self) -> Runnable:
-        """Return a launch of the binary itself if it can, since Triton's JIT takes longer than many kernels do."""
-        if self._specialization is None or self.launch.hooks != Hooks() or not self._shared.only_launches:
+        """Return a BinaryLaunch, which skips Triton's slow JIT, unless the user's code takes part in the launch."""
+        if self._specialization is None or self.launch.hooks != Hooks() or not self._shared.has_plain_run:
             return self.launch
         (task,) = self.compiles()
         x, y, z, *_ = *self.launch.grid, 1, 1

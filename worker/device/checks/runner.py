@@ -54,9 +54,9 @@ class CheckRunner:
         self._poisoner = Poisoner(workspace)
         self._work: dict[int | None, Work] = {}
         self._jobs_with_post_hooks: set[int] = set()
-        entries: dict[int, Runnable] = {}
-        self._entries = entries
+        self._entries: dict[int, Runnable] = {}
         self._writes: dict[tuple[int, str], bool] = {}  # whether a job stores into an argument that it leaves unchanged
+        entries = self._entries  # through `self`, the lambda would form a cycle that keeps the inputs' memory
         self._checker: OutputChecker = MajorityChecker(functools.cache(lambda job: sizes_in(entries[job])))
 
     @property
