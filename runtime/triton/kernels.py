@@ -296,7 +296,7 @@ def _restore_kernel(kernel: Any, snapshot: KernelSnapshot) -> None:
     fn.__qualname__ = qualified_name
     fn.__kwdefaults__ = snapshot.keyword_defaults
     fn.__annotations__ = snapshot.annotations
-    with _source_at(code, snapshot.lines):
+    with _with_source(fn, snapshot.lines):
         if is_interpreted(kernel):
             kernel.__init__(fn, **snapshot.options)
             kernel.rewrite()
@@ -310,17 +310,24 @@ def _restore_kernel(kernel: Any, snapshot: KernelSnapshot) -> None:
 
 
 @contextmanager
-def _source_at(code: types.CodeType, lines: list[str]) -> Iterator[None]:
-    """Let `inspect` find these lines as the code's source within a block, whatever the file holds by now."""
-    filename = code.co_filename
-    before = linecache.cache.get(filename)
-    linecache.cache[filename] = (0, None, ["\n"] * (code.co_firstlineno - 1) + lines, filename)
+def _with_source(fn: types.FunctionType, lines: list[str]) -> Iterator[None]:
+    """Let `inspect` find these lines as a function's source within a block, whatever its file holds by now.
+
+    Other threads read that file's entry in `linecache`. So the lines get an entry of their own, which `inspect` finds
+    through `__wrapped__`, while Triton still takes the file's name from the function itself.
+    """
+    file = f"{fn.__code__.co_filename}, for {id(fn)}"
+    code = fn.__code__.replace(co_filename=file)
+    wrapped = types.FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
+    wrapped.__kwdefaults__ = fn.__kwdefaults__
+    wrapped.__annotations__ = fn.__annotations__
+    linecache.cache[file] = (0, None, ["\n"] * (code.co_firstlineno - 1) + lines, file)
+    vars(fn)["__wrapped__"] = wrapped
     try:
         yield
     finally:
-        linecache.cache.pop(filename, None)
-        if before is not None:
-            linecache.cache[filename] = before
+        del vars(fn)["__wrapped__"]
+        linecache.cache.pop(file, None)
 
 
 class _Dependency(NamedTuple):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from triton import knobs
 from triton.compiler import CompiledKernel, make_backend
 from triton.runtime import driver
 from triton.runtime.cache import get_cache_manager
@@ -26,7 +27,6 @@ from tunepool.runtime.triton.compile import (
     NamedGpu,
     Specialization,
     StagesHook,
-    current_stages_hook,
     gpu_target,
     load_binary,
 )
@@ -52,10 +52,10 @@ class Recorder:
     """A recorder records launches of one kernel for one kind of GPU. It changes no object that others can see."""
 
     def __init__(self, wrapped: Any, target: Target | None, stages_hook: StagesHook | None = None) -> None:
-        """Record for this target, or with None for the interpreter. The hook is by default that of this process."""
+        """Record for this target, or with None for the interpreter. Only the given stages hook counts."""
         self._kernel = innermost_kernel(wrapped)
         self._wrappers = self._copy_wrappers(wrapped)
-        self._jit = None if target is None else _DryRunJit(self._kernel, target, stages_hook or current_stages_hook())
+        self._jit = None if target is None else _DryRunJit(self._kernel, target, stages_hook)
         self._stand_ins = StandIns(saves_memory=env.frozen())
 
     def _copy_wrappers(self, wrapped: Any) -> Any:
@@ -166,7 +166,8 @@ class _DryRunJit:
         self._copy.device_caches = defaultdict(lambda: ({}, {}, gpu_target(target), backend, binder))
         self._copy._do_compile = self._instead_of_compiling
         real = inspect.unwrap(JITFunction.run)  # an audit wraps it
-        scope = real.__globals__ | {"driver": types.SimpleNamespace(active=NamedGpu(target))}
+        named_driver = types.SimpleNamespace(active=NamedGpu(target))
+        scope = real.__globals__ | {"driver": named_driver, "knobs": _knobs_with(stages_hook)}
         self._run = types.FunctionType(real.__code__, scope, None, real.__defaults__, real.__closure__)
 
     def run(
@@ -198,6 +199,14 @@ class _DryRunJit:
             self._target, signature, constants, attributes, options, self._stages_hook
         )
         return _NO_BINARY
+
+
+def _knobs_with(stages_hook: StagesHook | None) -> types.SimpleNamespace:
+    """Return Triton's knobs with this hook in place of the process's. From Triton 3.7 on, it is in the JIT's keys."""
+    changed = types.SimpleNamespace(**vars(knobs))
+    changed.runtime = copy.copy(knobs.runtime)
+    changed.runtime.add_stages_inspection_hook = stages_hook
+    return changed
 
 
 def _do_nothing(*arguments: Any) -> None:

@@ -25,6 +25,7 @@ from tunepool.runtime.triton import load
 from tunepool.runtime.triton.background import preparing_triton
 from tunepool.runtime.triton.compile import (
     NamedGpu,
+    StagesHook,
     binary_from_files,
     compile_binary,
     gpu_target,
@@ -352,6 +353,13 @@ def test_a_launch_keeps_the_jit_if_a_hook_or_a_subclass_takes_part_in_it():
     assert isinstance(runnable(checked, Hooks(after=print)), Launch)
     assert isinstance(runnable(hooked, Hooks()), Launch)
     assert isinstance(runnable(Counting(checked.fn), Hooks()), Launch)
+
+
+def test_a_recorder_takes_no_stages_hook_from_another_threads_compile():
+    plain = record(checked, torch.zeros(1), TAG=1)
+    with StagesHook(lambda *_: ("a key", "1"), "of another launch").installed():
+        meanwhile = record(checked, torch.zeros(1), TAG=1)
+    assert (meanwhile.key, meanwhile.specialization.stages_hook) == (plain.key, None)
 
 
 def test_a_global_that_changed_is_refused_as_in_triton(monkeypatch):

@@ -1,13 +1,19 @@
 """Launches are recorded with their inputs, and tuned without the program."""
 
+import ast
 import enum
 import functools
+import gc
+import importlib
+import inspect
 import json
+import linecache
 import os
 import pickletools
 import shutil
 import signal
 import sys
+import threading
 import zipfile
 from dataclasses import replace
 from pathlib import Path
@@ -16,13 +22,14 @@ import pytest
 import torch
 import triton
 import triton.language as tl
+from triton.runtime.interpreter import InterpretedFunction
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 import recorded_program
 import support
 import tunepool
 from ahead import choice_of, config_for, named, tuner_of
-from support import Journal, contents, in_a_fork, run_script, torchrun, tunepool_command
+from support import PATIENCE, Journal, contents, in_a_fork, run_script, torchrun, tunepool_command
 from tunepool.api.recording import tune_recording
 from tunepool.recordings import folder as recordings
 from tunepool.recordings.folder import Recording
@@ -33,6 +40,7 @@ from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.triton import kernels
 from tunepool.runtime.triton.kernels import snapshot_of
 from tunepool.search import misses, session
+from tunepool.search.cases import run_on_threads
 
 FIXTURE = Path(__file__).parents[1] / "data" / "recording_format_1.zip"
 TUNEPOOL = (sys.executable, "-m", "tunepool")
@@ -313,6 +321,106 @@ def test_a_kernel_with_a_closure_is_rebuilt_for_another_python():
     assert rebuilt.cache_key == advance.cache_key
 
 
+@pytest.fixture
+def frequent_switches():
+    """Have threads take turns as often as they can, and garbage collections come as often as in a program."""
+    interval = sys.getswitchinterval()
+    thresholds = gc.get_threshold()
+    sys.setswitchinterval(1e-6)
+    gc.set_threshold(700)
+    yield
+    sys.setswitchinterval(interval)
+    gc.set_threshold(*thresholds)
+
+
+def side_by_side(function, items):
+    tasks = {index: functools.partial(function, item) for index, item in enumerate(items)}
+    results = run_on_threads(tasks, threading.Event())
+    return [results[index] for index in tasks]
+
+
+@pytest.mark.seam
+@pytest.mark.parametrize("kind", [triton.JITFunction, InterpretedFunction])
+def test_kernels_of_one_file_that_are_rebuilt_at_once_each_keep_their_own_source(kind, monkeypatch):
+    def first(x):
+        tl.store(x, 1)
+
+    def second(x):
+        tl.store(x, 2)
+
+    snapshots = [snapshot_of(kind(function)) for function in (first, second)]
+    whole_file = linecache.getlines(__file__)
+    both_are_reading = threading.Barrier(2, timeout=PATIENCE)
+    read = inspect.getsourcelines
+
+    def read_together(function):
+        both_are_reading.wait()
+        assert linecache.getlines(__file__) == whole_file  # other threads pickle and report code of this file
+        return read(function)
+
+    def rebuild(snapshot):
+        kernel = object.__new__(kind)
+        kernels._restore_kernel(kernel, snapshot)
+        return kernel
+
+    with monkeypatch.context() as patch:
+        patch.setattr(inspect, "getsourcelines", read_together)
+        rebuilt = side_by_side(rebuild, snapshots)
+    for kernel, snapshot in zip(rebuilt, snapshots, strict=True):
+        again = snapshot_of(kernel)
+        assert (again.lines, again.source, again.location) == (snapshot.lines, snapshot.source, snapshot.location)
+        if kind is InterpretedFunction:
+            code = kernel.rewrite().__code__
+            assert code is not kernel.fn.__code__  # the interpreter keeps a function whose source it cannot read
+            assert (code.co_name, code.co_filename, code.co_firstlineno) == (kernel.__name__, *snapshot.location)
+        else:
+            assert kernel.cache_key == kind(first if kernel.__name__ == "first" else second).cache_key
+
+
+@pytest.mark.usefixtures("frequent_switches")
+def test_launches_that_import_parts_of_one_package_are_loaded_side_by_side(device, job, tmp_path, monkeypatch):
+    parts = [f"part_{number}" for number in range(4)]
+    package = tmp_path / "site-packages" / "package_of_hooks"
+    package.mkdir(parents=True)
+    (package / "__init__.py").write_text("".join(f"from .{part} import hook\n" for part in parts))
+    for part in parts:
+        (package / f"{part}.py").write_text("def hook(arguments, reset_only=False):\n    pass\n")
+    monkeypatch.syspath_prepend(package.parent)
+    configs = [config_for(size, device) for size in (1, 2)]
+    for part in parts:
+        hook = importlib.import_module(f"{package.name}.{part}").hook
+        choice_of(tuner_of(named(part), configs, pre_hook=hook), 2, device)
+    launches = job.launches().values()
+    all_have_begun = threading.Barrier(len(parts), timeout=PATIENCE)
+
+    def load_with_the_others(launch):
+        all_have_begun.wait()
+        return load(job, launch).kernel.__name__
+
+    for _ in range(50):  # Python's locks of the package and of its parts deadlock only in some orders
+        for name in (package.name, *(f"{package.name}.{part}" for part in parts)):
+            del sys.modules[name]
+        assert sorted(side_by_side(load_with_the_others, launches)) == parts
+
+
+@pytest.mark.usefixtures("frequent_switches")
+def test_threads_may_parse_while_a_collection_runs_python_code():
+    source = Path(__file__).read_text()
+
+    def let_others_run(phase, counts):
+        """Run Python code during a collection, as a finalizer does, so that another thread can take the GIL."""
+
+    def parse_at(depth):
+        return parse_at(depth - 1) if depth else {len(ast.parse(source).body) for _ in range(20)}
+
+    gc.callbacks.append(let_others_run)
+    try:
+        found = side_by_side(parse_at, range(4))
+    finally:
+        gc.callbacks.remove(let_others_run)
+    assert found == [{len(ast.parse(source).body)}] * 4
+
+
 def largest_data(job):
     return max((job.path / "data").iterdir(), key=lambda path: path.stat().st_size)
 
@@ -407,6 +515,12 @@ simulated_gpu.plug_in()
 if "TUNEPOOL_RECORD" in os.environ:
     triton.JITFunction._do_compile = compile_here
 
+def stages_hook(backend=None, stages=None, *rest):
+    return "a key", "1"
+
+if os.environ["HAS_A_STAGES_HOOK"] == "True":
+    triton.knobs.runtime.add_stages_inspection_hook = stages_hook
+
 configs = [triton.Config({"BLOCK": block}, num_warps=warps) for block, warps in [(8, 64), (8, 2), (8, 1)]]
 
 @tunepool.autotune(configs, key=[])
@@ -430,10 +544,11 @@ app(["tune", "job"])
 
 @pytest.mark.slow
 @pytest.mark.seam
-def test_a_frozen_program_compiles_nothing_even_for_the_other_specializations_of_a_key(tmp_path):
+@pytest.mark.parametrize("has_hook", [False, True], ids=["plain", "with a stages hook"])
+def test_a_frozen_program_compiles_nothing_even_for_the_other_specializations_of_a_key(tmp_path, has_hook):
     def run(source, cache, **variables):
         own = {"TUNEPOOL_HOME": "home", "TUNEPOOL_DEVICES": "cpu", "TRITON_CACHE_DIR": str(tmp_path / cache)}
-        return run_script(tmp_path, source, env=own | variables)
+        return run_script(tmp_path, source, env=own | variables | {"HAS_A_STAGES_HOOK": str(has_hook)})
 
     run(ON_A_SIMULATED_GPU, "recording", TUNEPOOL_RECORD="job")
     assert [launch.is_variant for launch in Recording(tmp_path / "job").launches().values()] == [False, True, True]

@@ -5,8 +5,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 
-from tunepool.api.recording import MemoryBudget, devices_for, in_groups
-from tunepool.api.settings import KernelSettings, with_overrides
+from tunepool.api.recording import MemoryBudget, devices_for, in_groups, settings_of
 from tunepool.audit import auditor
 from tunepool.audit.arguments import signature_of, text_of
 from tunepool.audit.findings import LaunchReport
@@ -71,8 +70,7 @@ def _audit(
     with memory.taking(sum(data.size for data in launch.files)):
         try:
             loaded = load(recording, launch)
-            own = KernelSettings(loaded.options, loaded.buckets)
-            settings = with_overrides(own, loaded.kernel.fn, loaded.kernel.arg_names, loaded.call.key.names)
+            settings = settings_of(loaded)
         except Exception as error:  # unpickling runs the user's code, and imports packages
             reason = f"it cannot be loaded: {type(error).__name__}: {error}"
             return [auditor.not_audited(_unloaded(launch), reason, has_failed=True)]

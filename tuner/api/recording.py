@@ -22,7 +22,7 @@ from tunepool.protocol.errors import BadValue, PoolKeepsDying
 from tunepool.recordings import kept
 from tunepool.recordings.compiling import add_to_winners
 from tunepool.recordings.folder import Recording, SavedLaunch
-from tunepool.recordings.loading import LoadedLaunch, load
+from tunepool.recordings.loading import LoadedLaunch, importing, load
 from tunepool.recordings.saving import id_of
 from tunepool.results import NoValidConfig, NoWorker, Result
 from tunepool.runtime.host import env
@@ -88,6 +88,13 @@ def devices_for(launch: SavedLaunch, pool: Pool, gpu: str | None) -> PoolHandle:
     return handle
 
 
+def settings_of(loaded: LoadedLaunch) -> KernelSettings:
+    """Return the settings that a launch's kernel had in the program, with this process's own laid over them."""
+    own = KernelSettings(loaded.options, loaded.buckets)
+    with importing:  # a settings file may name functions
+        return with_overrides(own, loaded.kernel.fn, loaded.kernel.arg_names, loaded.call.key.names)
+
+
 class _Searches:
     """These are the searches of launches that run side by side. They count as one sweep in the pool."""
 
@@ -136,8 +143,7 @@ class _Searches:
     def _load_and_tune(self, index: int, launch: SavedLaunch) -> Result | None:
         try:
             loaded = load(self._recording, launch)
-            own = KernelSettings(loaded.options, loaded.buckets)
-            settings = with_overrides(own, loaded.kernel.fn, loaded.kernel.arg_names, loaded.call.key.names)
+            settings = settings_of(loaded)
             options = settings.options or loaded.options
             if settings.skip:
                 logger.info("%s: the settings leave it to Triton", launch.title)
@@ -156,7 +162,7 @@ class _Searches:
         result = _result_of(search, launch)
         if any(trial.status.is_config_fault for trial in result.trials):
             _note_inputs(search, self._recording, launch)
-        if result.best is not None and settings is own:
+        if result.best is not None and options is loaded.options:
             _warn_if_the_program_would_miss(search, launch)
         return result
 

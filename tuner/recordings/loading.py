@@ -1,6 +1,7 @@
 """This module turns a saved launch back into a workload, whose inputs are in host memory."""
 
 import pickle
+import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,6 +28,9 @@ from tunepool.workloads.saved_call import SavedCall, SavedWorkload
 
 _RESTORE_KERNEL = "protocol.triton.kernels:_put_together"
 _LOAD_CODE = "protocol.payload.code:_load_code"
+
+# Launches are loaded side by side, and Python raises if two threads begin to import one package by different modules.
+importing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,9 @@ def load(recording: Recording, launch: SavedLaunch) -> LoadedLaunch:
     data = bytearray(launch.pickle.size)
     recording.read_into(launch.pickle, data)
     user_code.recorded_modules.update(launch.own_modules)
-    saved = _Unpickler(Blob(bytes(data)), _HostMemory(recording, launch.regions), launch).load()
+    memory = _HostMemory(recording, launch.regions)
+    with importing:
+        saved = _Unpickler(Blob(bytes(data)), memory, launch).load()
     call = SavedCall(
         args=saved["args"],
         inputs=saved["inputs"],

@@ -18,6 +18,7 @@ from tunepool.options import Options, SearchPolicy, Timing
 from tunepool.pool.pool import handle_for
 from tunepool.protocol.types import TimingMode
 from tunepool.runtime.host import env
+from tunepool.runtime.host.threads import make_parsing_thread_safe
 from tunepool.search.session import Cancelled, Session
 from tunepool.search.sweep import Selection, Sweep
 from tunepool.store.store import ProblemStore
@@ -78,6 +79,7 @@ class _Background:
     """The background is the threads that take the queued compiles in order."""
 
     def __init__(self) -> None:
+        make_parsing_thread_safe()
         self._waiting = queue.SimpleQueue[CompilesAhead | None]()
         self._unfinished: set[CompilesAhead] = set()
         self._threads = [threading.Thread(target=self._work, daemon=True) for _ in range(_THREADS)]

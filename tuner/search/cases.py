@@ -16,6 +16,7 @@ from tunepool.protocol.errors import PoolKeepsDying
 from tunepool.protocol.types import Status
 from tunepool.results import NoValidConfig, NoWorker, Result, Trial, label
 from tunepool.runtime.host.processes import POLL_SECONDS
+from tunepool.runtime.host.threads import make_parsing_thread_safe
 from tunepool.search.search import Case, Search
 from tunepool.search.strategy_runner import CASES_AT_ONCE
 from tunepool.search.sweep import Sweep
@@ -54,6 +55,7 @@ def run_sweep(workloads: Sequence[CallableWorkload], space: Space, options: Opti
 
 def run_on_threads(searches: Mapping[int, Callable[[], _Ending]], cancelled: threading.Event) -> dict[int, _Ending]:
     """Call these functions side by side. If one raises, set `cancelled`, which ends the others, and raise that."""
+    make_parsing_thread_safe()
     waiting = queue.SimpleQueue[int | None]()
     endings = queue.SimpleQueue[tuple[int, _Ending | BaseException]]()
 

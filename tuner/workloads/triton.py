@@ -121,7 +121,8 @@ class TritonWorkload(KernelWorkload):
 
     def dry_runner(self, target: Target | None) -> Callable[[ConfigLaunch], DryRun]:
         """Return a function that gives what a config's launch would compile and run."""
-        recorder = Recorder(self.fn, target)
+        stages_hook = None if target is None else current_stages_hook()
+        recorder = Recorder(self.fn, target, stages_hook)
         return lambda launch: recorder.record(launch.args, launch.kwargs, launch.hooks)
 
     def as_tensors(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
