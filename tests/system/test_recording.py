@@ -378,7 +378,7 @@ def test_kernels_of_one_file_that_are_rebuilt_at_once_each_keep_their_own_source
 
 
 @pytest.mark.usefixtures("frequent_switches")
-def test_launches_that_import_parts_of_one_package_are_loaded_side_by_side(device, job, tmp_path, monkeypatch):
+def test_launches_that_import_parts_of_one_package_are_loaded_side_by_side(device, job, tmp_path, monkeypatch, request):
     parts = [f"part_{number}" for number in range(4)]
     package = tmp_path / "site-packages" / "package_of_hooks"
     package.mkdir(parents=True)
@@ -386,6 +386,12 @@ def test_launches_that_import_parts_of_one_package_are_loaded_side_by_side(devic
     for part in parts:
         (package / f"{part}.py").write_text("def hook(arguments, reset_only=False):\n    pass\n")
     monkeypatch.syspath_prepend(package.parent)
+
+    def forget_the_package():
+        for name in (package.name, *(f"{package.name}.{part}" for part in parts)):
+            sys.modules.pop(name, None)
+
+    request.addfinalizer(forget_the_package)
     configs = [config_for(size, device) for size in (1, 2)]
     for part in parts:
         hook = importlib.import_module(f"{package.name}.{part}").hook
@@ -398,8 +404,7 @@ def test_launches_that_import_parts_of_one_package_are_loaded_side_by_side(devic
         return load(job, launch).kernel.__name__
 
     for _ in range(50):  # Python's locks of the package and of its parts deadlock only in some orders
-        for name in (package.name, *(f"{package.name}.{part}" for part in parts)):
-            del sys.modules[name]
+        forget_the_package()
         assert sorted(side_by_side(load_with_the_others, launches)) == parts
 
 
