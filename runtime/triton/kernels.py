@@ -318,6 +318,7 @@ def _with_source(fn: types.FunctionType, lines: list[str]) -> Iterator[None]:
     """
     file = f"{fn.__code__.co_filename}, for {id(fn)}"
     code = fn.__code__.replace(co_filename=file)
+    # `inspect.signature` follows `__wrapped__` too, so the copy needs the defaults and annotations.
     wrapped = types.FunctionType(code, fn.__globals__, fn.__name__, fn.__defaults__, fn.__closure__)
     wrapped.__kwdefaults__ = fn.__kwdefaults__
     wrapped.__annotations__ = fn.__annotations__

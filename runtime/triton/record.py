@@ -52,7 +52,10 @@ class Recorder:
     """A recorder records launches of one kernel for one kind of GPU. It changes no object that others can see."""
 
     def __init__(self, wrapped: Any, target: Target | None, stages_hook: StagesHook | None = None) -> None:
-        """Record for this target, or with None for the interpreter. Only the given stages hook counts."""
+        """Record for this target, or with None for the interpreter.
+
+        The stages hook in Triton's knobs is ignored, since another thread may have set it for its own compile.
+        """
         self._kernel = innermost_kernel(wrapped)
         self._wrappers = self._copy_wrappers(wrapped)
         self._jit = None if target is None else _DryRunJit(self._kernel, target, stages_hook)

@@ -22,7 +22,7 @@ from tunepool.protocol.errors import BadValue, PoolKeepsDying
 from tunepool.recordings import kept
 from tunepool.recordings.compiling import add_to_winners
 from tunepool.recordings.folder import Recording, SavedLaunch
-from tunepool.recordings.loading import LoadedLaunch, importing, load
+from tunepool.recordings.loading import LoadedLaunch, import_lock, load
 from tunepool.recordings.saving import id_of
 from tunepool.results import NoValidConfig, NoWorker, Result
 from tunepool.runtime.host import env
@@ -91,7 +91,7 @@ def devices_for(launch: SavedLaunch, pool: Pool, gpu: str | None) -> PoolHandle:
 def settings_of(loaded: LoadedLaunch) -> KernelSettings:
     """Return the settings that a launch's kernel had in the program, with this process's own laid over them."""
     own = KernelSettings(loaded.options, loaded.buckets)
-    with importing:  # a settings file may name functions
+    with import_lock:  # the functions that a settings file names are imported here
         return with_overrides(own, loaded.kernel.fn, loaded.kernel.arg_names, loaded.call.key.names)
 
 
@@ -162,7 +162,8 @@ class _Searches:
         result = _result_of(search, launch)
         if any(trial.status.is_config_fault for trial in result.trials):
             _note_inputs(search, self._recording, launch)
-        if result.best is not None and options is loaded.options:
+        has_overrides = options is not loaded.options  # any override makes new options, even one of the buckets
+        if result.best is not None and not has_overrides:
             _warn_if_the_program_would_miss(search, launch)
         return result
 

@@ -30,7 +30,7 @@ _RESTORE_KERNEL = "protocol.triton.kernels:_put_together"
 _LOAD_CODE = "protocol.payload.code:_load_code"
 
 # Launches are loaded side by side, and Python raises if two threads begin to import one package by different modules.
-importing = threading.Lock()
+import_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def load(recording: Recording, launch: SavedLaunch) -> LoadedLaunch:
     recording.read_into(launch.pickle, data)
     user_code.recorded_modules.update(launch.own_modules)
     memory = _HostMemory(recording, launch.regions)
-    with importing:
+    with import_lock:
         saved = _Unpickler(Blob(bytes(data)), memory, launch).load()
     call = SavedCall(
         args=saved["args"],
