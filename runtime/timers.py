@@ -45,6 +45,10 @@ class LaunchTimer(Timer):
     def sample(self, reset: Reset) -> float:
         """Call `reset`, untimed; then do the work once, and return the microseconds that it took."""
 
+    def burst(self, reset: Reset, count: int) -> list[float]:
+        """Take several samples in a row. `reset` may be called while the last launch still runs on the device."""
+        return [self.sample(reset) for _ in range(count)]
+
     def prepare(self, reset: Reset, check_replay: CheckReplay) -> TakeSamples:
         return lambda: [self.sample(reset)]
 
@@ -80,6 +84,24 @@ _SHORTEST_HOLD_US = 50
 _FIRST_HOLD_US = 300
 FIRST_KERNEL_HOLD_US = 100  # a single kernel takes less time to queue than most Python functions do
 _LONGEST_HOLD_US = 20_000
+_FLUSH_US = 20  # emptying the L2 cache takes about this long, or longer
+
+
+class _Events:
+    """These are the two events of one sample."""
+
+    def __init__(self) -> None:
+        self.start = torch.cuda.Event(enable_timing=True)
+        self.end = torch.cuda.Event(enable_timing=True)
+
+    def microseconds(self) -> float:
+        return float(self.start.elapsed_time(self.end)) * 1000
+
+
+@functools.cache
+def _events_of_a_burst(count: int) -> list[_Events]:
+    """Return events that all timers share. Only a worker takes bursts, and it has one GPU."""
+    return [_Events() for _ in range(count)]
 
 
 class EventTimer(LaunchTimer):
@@ -93,14 +115,27 @@ class EventTimer(LaunchTimer):
         self._work = work
         self._flush = flush
         self._first_hold_us = first_hold_us
-        self._start = torch.cuda.Event(enable_timing=True)
-        self._end = torch.cuda.Event(enable_timing=True)
+        self._events = _Events()
         self._queuing_us = math.inf  # the least time that the host has taken to queue a sample
+        self._work_us = 0.0  # the shortest sample of the last burst
         self._waits_for_gpu = False
 
     def sample(self, reset: Reset) -> float:
         self._waits_for_gpu = not any(self._launch_held(hold_us, reset) for hold_us in self._holds_to_try())
-        return float(self._start.elapsed_time(self._end)) * 1000
+        return self._events.microseconds()
+
+    def burst(self, reset: Reset, count: int) -> list[float]:
+        stream = self._stream()
+        queued = []
+        gpu_behind_us = 0.0  # the sample before keeps the GPU busy for this long, which spares as much of a hold
+        for events in _events_of_a_burst(count):
+            hold_us = self._holds_to_try()[0] - gpu_behind_us
+            queued.append((events, self._queue(hold_us, reset, events, stream)))
+            gpu_behind_us = _FLUSH_US + self._work_us
+        cuda_driver.synchronize()
+        samples = [events.microseconds() if held else self.sample(reset) for events, held in queued]
+        self._work_us = min(samples)
+        return samples
 
     def _holds_to_try(self) -> tuple[float, ...]:
         if self._waits_for_gpu:
@@ -113,19 +148,27 @@ class EventTimer(LaunchTimer):
         return usual, 3 * usual, 15 * usual, _LONGEST_HOLD_US
 
     def _launch_held(self, hold_us: float, reset: Reset) -> bool:
-        """Launch the work behind a hold, and return whether the hold lasted until all was queued."""
-        reset()
-        stream = torch.cuda.current_stream(self._flush.get_device())
-        torch.cuda._sleep(int(min(hold_us, _LONGEST_HOLD_US) * _CYCLES_PER_US))
-        began = time.perf_counter()
-        self._flush.zero_()
-        self._start.record(stream)
-        self._work()
-        self._end.record(stream)
-        held = not self._start.query()
-        self._queuing_us = min(self._queuing_us, (time.perf_counter() - began) * 1e6)
+        """Launch the work behind a hold and wait for it. Return whether the hold lasted until all was queued."""
+        held = self._queue(hold_us, reset, self._events, self._stream())
         cuda_driver.synchronize()  # a late hold is seen at once, and each launch has its own deadline
         return held
+
+    def _queue(self, hold_us: float, reset: Reset, events: _Events, stream: torch.cuda.Stream) -> bool:
+        """Queue one sample behind a hold, and return whether the GPU has yet to begin it."""
+        reset()
+        if hold_us > 0:
+            torch.cuda._sleep(int(min(hold_us, _LONGEST_HOLD_US) * _CYCLES_PER_US))
+        began = time.perf_counter()
+        self._flush.zero_()
+        events.start.record(stream)
+        self._work()
+        events.end.record(stream)
+        held = not events.start.query()
+        self._queuing_us = min(self._queuing_us, (time.perf_counter() - began) * 1e6)
+        return held
+
+    def _stream(self) -> torch.cuda.Stream:
+        return torch.cuda.current_stream(self._flush.get_device())
 
 
 def flush_buffer(most_bytes: float = math.inf) -> torch.Tensor:

@@ -36,6 +36,7 @@ class Backend(ABC):
 
     # The device loads each of torch's kernels at its first launch, so an idle worker gains by launching them early.
     loads_kernels_lazily: ClassVar[bool]
+    own_memory: ClassVar[MemoryKind]  # copies within it stay in order with the device's launches
 
     @abstractmethod
     def allocate(self, kind: MemoryKind, size: int) -> torch.Tensor:

@@ -19,6 +19,7 @@ class CpuBackend(Backend):
     """A CpuBackend runs work on the host. It keeps every kind of memory there, and has no IPC."""
 
     loads_kernels_lazily = False
+    own_memory = MemoryKind.HOST
 
     def allocate(self, kind: MemoryKind, size: int) -> torch.Tensor:
         return torch.empty(size, dtype=torch.uint8, device="cpu")

@@ -32,6 +32,7 @@ class CudaBackend(Backend):
     """A CudaBackend runs work on the only GPU that its process can see. Making one creates the CUDA context."""
 
     loads_kernels_lazily = True
+    own_memory = MemoryKind.GPU
 
     def __init__(self, device: Device) -> None:
         visible = [gpu.id for gpu in cuda_driver.visible_gpus()]

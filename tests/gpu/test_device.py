@@ -1,8 +1,10 @@
 """A pool chooses the GPU, gets data to it, times work on it, and gives it back."""
 
+import itertools
 import math
 import os
 import signal
+import statistics
 import sys
 import time
 
@@ -16,7 +18,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 import tunepool
 from support import Doorbell, Journal, run_script, start_script, statuses, survivors
 from tunepool.runtime.payload.tensors import Exporter
-from tunepool.runtime.timers import can_join_streams
+from tunepool.runtime.timers import EventTimer, can_join_streams, flush_buffer
 
 pytestmark = pytest.mark.gpu
 
@@ -82,6 +84,21 @@ def test_samples_leave_out_the_hosts_launch_cost(gpu_pool):
         torch.cuda._sleep(gpu_cycles)
 
     assert tunepool.tune(fn, [(0, 400_000), (0.002, 40_000)], pool=gpu_pool).best.config == (0.002, 40_000)
+
+
+def test_a_burst_leaves_out_the_hosts_launch_cost_and_restores_the_inputs_before_each_launch():
+    x = torch.zeros(1, device="cuda")
+    host_seconds = itertools.cycle([0, 0, 0.01])
+
+    def launch():
+        time.sleep(next(host_seconds))
+        x.add_(1)
+
+    timer = EventTimer(launch, flush_buffer())
+    timer.sample(x.zero_)  # loads the kernels
+    # The median is unmoved by other processes on the GPU, and a sample with the sleep would take 10,000 µs.
+    assert statistics.median(max(timer.burst(x.zero_, 5)) for _ in range(9)) < 9000
+    assert x.item() == 1
 
 
 @pytest.mark.parametrize("waits_before", [False, True])

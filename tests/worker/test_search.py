@@ -1,16 +1,20 @@
 """A loaded search takes samples with the timer that it was given, and keeps its set-up out of a config's deadline."""
 
+import functools
+import itertools
 import types
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 from tunepool.protocol.messages import Phase, Task
-from tunepool.protocol.types import SamplingPlan
+from tunepool.protocol.types import Blob, MemoryKind, Region, SamplingPlan
 from tunepool.runtime import timers
 from tunepool.runtime.backends.cpu import CpuBackend
 from tunepool.runtime.payload.entries import Call, Program, WorkloadPayload
 from tunepool.runtime.payload.tensors import Exporter
+from tunepool.runtime.triton.specialized import BinaryLaunch
 from tunepool.worker.device.search import LoadedSearch
 from tunepool.worker.device.workspace import Workspace
 
@@ -72,3 +76,62 @@ def test_a_graph_is_captured_for_each_batch_of_samples_and_its_first_replay_is_n
         answer = measure(search, loop, job=1, sampling=SamplingPlan(samples=samples, at_least=2, seconds=0))
         assert len(answer.samples[0]) == samples
     assert steps == 2 * steps_of_a_batch
+
+
+class BurstRecorder(CpuBackend):
+    """This backend notes each burst's job and length. A job's launch returns the job, which is also its time in µs."""
+
+    def __init__(self):
+        self.bursts = []
+
+    def timer(self, work):
+        bursts = self.bursts
+
+        class Timer(timers.LaunchTimer):
+            def sample(self, reset):
+                return work()
+
+            def burst(self, reset, count):
+                bursts.append((work(), count))
+                return super().burst(reset, count)
+
+        return Timer()
+
+
+@pytest.fixture
+def race(loop, monkeypatch):
+    """Return a function that screens some kernels, and gives the bursts of a later batch of them all."""
+    monkeypatch.setattr(BinaryLaunch, "bind", lambda launch, *_: functools.partial(nullcontext, launch.grid[0]))
+
+    def bursts_of(kernels, samples, callables=(), memory=MemoryKind.HOST):
+        backend = BurstRecorder()
+        search = load(backend, loop)
+        search.workspace.fill((Region(memory, 0, 8),), (Blob(bytes(8)),))
+        entries = {job: BinaryLaunch("", {}, {}, (job, 1, 1)) for job in kernels}
+        entries |= {job: Call(job) for job in callables}
+        for job, entry in entries.items():
+            search.bind(Task(job, Exporter({}).pack(entry, "the config"), {}))
+            search.measure([job], ONE_SAMPLE)
+        backend.bursts.clear()
+        timed = search.measure(list(entries), SamplingPlan(samples=samples, at_least=3, seconds=60))
+        assert timed.samples == tuple((job,) * samples for job in entries)
+        return backend.bursts
+
+    return bursts_of
+
+
+@pytest.mark.parametrize(("samples", "lengths"), [(3, [3]), (10, [5, 5]), (90, [5] * 18), (7, [1] * 7)])
+def test_quick_kernels_take_turns_in_bursts(race, samples, lengths):
+    bursts = iter(race([10, 20, 30], samples))
+    for length in lengths:
+        assert sorted(itertools.islice(bursts, 3)) == [(10, length), (20, length), (30, length)]
+    assert not list(bursts)
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [{"kernels": [10, 50_000]}, {"kernels": [10], "callables": [20]}, {"kernels": [10], "memory": MemoryKind.PINNED}],
+    ids=["a slow kernel", "the user's Python", "memory that the host restores"],
+)
+def test_other_batches_wait_for_every_launch(race, batch):
+    assert race(samples=10, **batch) == []

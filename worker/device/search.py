@@ -21,7 +21,8 @@ from tunepool.runtime.host import env
 from tunepool.runtime.payload.entries import BuiltCall, Call, Runnable, Work, WorkloadPayload
 from tunepool.runtime.payload.library_call import LibraryCall
 from tunepool.runtime.payload.tensors import unpack
-from tunepool.runtime.timers import DoBenchTimer, GraphCapturer, GraphTimer, Launch, Timer, WallClockTimer
+from tunepool.runtime.timers import DoBenchTimer, GraphCapturer, GraphTimer, Launch, LaunchTimer, Timer, WallClockTimer
+from tunepool.runtime.triton.specialized import BinaryLaunch
 from tunepool.worker import errors
 from tunepool.worker.device.checks.base import WrongResult
 from tunepool.worker.device.checks.comparison import epsilon
@@ -36,6 +37,9 @@ _FORMATS = {"tf32": torch.float16, "f16": torch.float16, "bf16": torch.bfloat16}
 _FP8_PRODUCTS = torch.bfloat16  # tensor cores sum them in few bits
 _ALL_EDGES = "beside any of its storages"
 _QUICK_CHECK_SECONDS = 0.01
+# Kernels this quick have their samples taken in bursts. A whole burst is far within any config's deadline.
+_QUICK_KERNEL_US = 3000
+_LONGEST_BURST = 5
 _REFERENCE_SAMPLES = 5
 _SLOW_REFERENCE_US = 10_000
 
@@ -72,6 +76,8 @@ class LoadedSearch:
         self._timers: dict[int, Timer] = {}  # a job gets one once it has passed its first checked launch
         self._callables: set[int] = set()  # the jobs that run any Python, and not just one kernel
         self._library_calls: set[int] = set()  # these jobs are not checked
+        self._bare_kernels: set[int] = set()  # the jobs that launch one binary, and run none of the user's Python
+        self._at_most_us: dict[int, float] = {}  # how long each job's launch takes, or a bound on that
         self._job_tensors: defaultdict[int, list[torch.Tensor]] = defaultdict(list)  # those in each job's own entry
         self._launched: defaultdict[int | None, dict[str, None]] = defaultdict(dict)  # each job's artifacts, in order
         self._patches = Patches()
@@ -176,6 +182,8 @@ class LoadedSearch:
             self._work[task.job] = entry.bind(self._shared, self._args, self.artifacts)
             if isinstance(entry, Call | BuiltCall):
                 self._callables.add(task.job)
+            if isinstance(entry, BinaryLaunch):
+                self._bare_kernels.add(task.job)
             if isinstance(entry, LibraryCall):
                 self._library_calls.add(task.job)
             elif self._runner is not None:
@@ -205,6 +213,7 @@ class LoadedSearch:
                 untested_edges = self._try_edges(jobs[0], sampling.guard_pages)
             if sampling.samples:
                 self._time_jobs(jobs, sampling, samples, checks)
+                self._at_most_us |= {job: statistics.median(samples[job]) for job in jobs}
         return Timed(
             samples=tuple(map(tuple, samples.values())),
             output_checks=tuple(checks.values()),
@@ -234,6 +243,9 @@ class LoadedSearch:
         self, jobs: list[int], sampling: SamplingPlan, samples: dict[int, list[float]], checks: dict[int, OutputChecks]
     ) -> None:
         """Add each job's times to `samples`. If a graph's replay shows another output, add that to `checks`."""
+        if all(map(self._allows_bursts, jobs)):
+            self._time_in_bursts(jobs, sampling, samples)
+            return
 
         def check_replay(job: int, returned: object) -> None:
             # A callable may launch a part of its work outside the capture.
@@ -245,6 +257,22 @@ class LoadedSearch:
             take_samples[job] = self._timers[job].prepare(self._reset, functools.partial(check_replay, job))
         for job in self._interleaved(jobs, sampling.samples, sampling):
             samples[job] += take_samples[job]()
+
+    def _allows_bursts(self, job: int) -> bool:
+        """Return whether the job's next sample may be queued while its last one still runs."""
+        if job not in self._bare_kernels or not isinstance(self._timers[job], LaunchTimer):
+            return False
+        # The host would restore its own memory at once, under a kernel that may be reading it.
+        has_host_memory = any(kind is not self._backend.own_memory for kind in self.workspace.memory_kinds)
+        return self._at_most_us[job] < _QUICK_KERNEL_US and not has_host_memory
+
+    def _time_in_bursts(self, jobs: list[int], sampling: SamplingPlan, samples: dict[int, list[float]]) -> None:
+        """Add each job's times to `samples`. A burst has one job alone, so that a fault is known to be that job's."""
+        count = max(each for each in range(1, _LONGEST_BURST + 1) if sampling.samples % each == 0)
+        for job in self._interleaved(jobs, sampling.samples // count, sampling):
+            timer = self._timers[job]
+            assert isinstance(timer, LaunchTimer)
+            samples[job] += timer.burst(self._reset, count)
 
     def _take_warnings(self) -> tuple[str, ...]:
         """Return the backend's warnings about streams once. They matter only for callables."""
@@ -290,10 +318,12 @@ class LoadedSearch:
 
     def _check_launch(self, job: int) -> OutputChecks:
         """Launch a job untimed and alone, and check it. After that it is ready to be timed."""
+        began = time.perf_counter()
         try:
             checks = self._launch_and_compare(job)
         finally:
             self._patches.confirm(job, lambda: self._launch_unchecked(job))
+        self._at_most_us.setdefault(job, (time.perf_counter() - began) * 1e6)
         if not self._timers:
             with self._loop.setting_up():  # a worker that has not warmed up loads the timer's own kernels
                 self._backend.timer(lambda: None).sample(lambda: None)
