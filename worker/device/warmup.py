@@ -60,6 +60,7 @@ def _run_dummy_trial(backend: Backend, kind: MemoryKind) -> None:
     workspace.fill((Region(kind, 0, _BYTES),), (Blob(bytes(_BYTES)),))
     workspace.note_changes()
     workspace.damage()
+    workspace.is_untouched()
     backend.timer(workspace.restore).sample(workspace.restore)
 
     copy = workspace.copies[0]

@@ -22,7 +22,7 @@ from tunepool.worker.device.checks.outputs import OutputFinder
 from tunepool.worker.device.checks.partial_sums import sizes_in
 from tunepool.worker.device.checks.poison import Poisoner
 from tunepool.worker.device.checks.reference import ReferenceChecker
-from tunepool.worker.device.copies import WholeCopy
+from tunepool.worker.device.copies import WholeCopy, all_equal
 from tunepool.worker.device.workspace import Workspace
 
 
@@ -155,8 +155,7 @@ class CheckRunner:
             self._workspace.restore()
             with self._running(job), self._work[job]():
                 self._backend.synchronize()
-            differences = [(piece != value).any() for piece, value in expected]  # all are queued before one is read
-            if any(differences):
+            if not all_equal(expected):
                 self._workspace.note_changes()
                 return self.check(job, self._produced(None))
         return None
