@@ -128,11 +128,11 @@ class SimulatedPool:
     Work takes no time. `broken` names the devices whose workers cannot start, and may include "compilers".
     """
 
-    def __init__(self, seed, devices=1, cores=2, *, broken=(), memory_short=False, needs_contents=False):
+    def __init__(self, seed, devices=1, cores=2, *, broken=(), memory_short=False, needs_contents=False, target=None):
         self.rng = random.Random(seed)
         self.now = 0.0
         self.scheduler = Scheduler()
-        self.devices = [Device(f"gpu{n}", "model") for n in range(devices)]
+        self.devices = [Device(f"gpu{n}", "model", target) for n in range(devices)]
         self.broken = broken
         self.memory_short = memory_short
         self.needs_contents = needs_contents

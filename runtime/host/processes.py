@@ -1,17 +1,18 @@
 """This file helps to start a pool's programs, to watch them, and to tell how they ended.
 
-It also has a lock and a cached attribute that stay usable in a forked child.
+It also has what must stay usable in a forked child: a lock, a cached attribute, and the garbage collector's threshold.
 """
 
 import contextlib
 import ctypes
+import gc
 import json
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any, Generic, TypeVar
@@ -35,8 +36,12 @@ _PR_SET_CHILD_SUBREAPER = 36
 # Some builds of Python, such as conda's, lack the functions for these system calls.
 _PIDFD_SEND_SIGNAL = 424
 _PIDFD_OPEN = 434
+_NO_FULL_COLLECTIONS = 999_999_937  # as the collector's third threshold; no program would choose this very number
+_MOST_NEW_OBJECTS = 10_000  # with a higher first threshold, a program has few collections of any kind
 _Value = TypeVar("_Value")
 _Startup = TypeVar("_Startup", bound=Startup)
+
+_programs_threshold = 0  # the collector's third one, while full collections are put off
 
 
 def command_of(startup: Startup) -> list[str]:
@@ -225,3 +230,36 @@ class cached_attribute(Generic[_Value]):
             return self  # type: ignore[return-value]
         value = vars(instance)[self._compute.__name__] = self._compute(instance)
         return value
+
+
+@contextlib.contextmanager
+def full_collections_put_off() -> Iterator[None]:
+    """Have a full garbage collection that falls due within the block run at its end. Younger collections go on.
+
+    With torch imported, one takes 0.1 s or more. The collector is the program's, so none is added or dropped.
+    """
+    global _programs_threshold
+    young, middle, old = gc.get_threshold()
+    is_put_off_by_another_thread = old == _NO_FULL_COLLECTIONS
+    if is_put_off_by_another_thread or young > _MOST_NEW_OBJECTS:
+        yield
+        return
+    _programs_threshold = old
+    try:
+        gc.set_threshold(young, middle, _NO_FULL_COLLECTIONS)
+        yield
+    finally:
+        _restore_threshold()
+    # Python asks whether a collection is due only after so many new objects.
+    new_objects = [set[None]() for _ in range(young + 1)]
+    del new_objects
+
+
+def _restore_threshold() -> None:
+    """Put the program's threshold back, unless it has set another meanwhile."""
+    young, middle, old = gc.get_threshold()
+    if old == _NO_FULL_COLLECTIONS:
+        gc.set_threshold(young, middle, _programs_threshold)
+
+
+os.register_at_fork(after_in_child=_restore_threshold)

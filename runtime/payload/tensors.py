@@ -38,6 +38,7 @@ _TRITON_DTYPES = {
     "fp32": torch.float32,
     "fp64": torch.float64,
 }
+_BUILT_IN = frozenset([type(None), bool, int, float, str, tuple, list, dict])
 _NO_GPU = -1  # the `Span.gpu` of host memory
 _MOST_READ_BYTES = 64 << 20  # a larger tensor is only sampled
 _PIECE_BYTES = 1 << 20
@@ -428,6 +429,8 @@ class _LayoutPickler(CodePickler):
         self.buffers: dict[int, Any] = {}  # the tensors and arrays, by id
 
     def persistent_id(self, value: Any) -> Any:
+        if type(value) in _BUILT_IN:  # pickle asks about every object, and most are these
+            return None
         if is_plain_tensor(value) or is_plain_array(value):
             self.buffers.setdefault(id(value), value)
         else:

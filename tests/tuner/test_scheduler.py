@@ -10,7 +10,10 @@ from simulation import EXPECTED_STATUS, MAJORITY, SimulatedPool, job_of, jobs_of
 from tunepool.coordinator.search import SearchPhase
 from tunepool.coordinator.vote import CHECK_ONCE
 from tunepool.protocol import messages as m
+from tunepool.protocol.types import Target
 from tunepool.store.records import InFlight, StoredResults
+
+H100 = Target(90, 232_448)
 
 
 def random_configs(rng):
@@ -23,7 +26,8 @@ def good_configs(count, fastest=1000):
 
 
 def random_pool(seed):
-    return SimulatedPool(seed, devices=1 + seed % 3, cores=1 + seed % 4, needs_contents=seed % 5 == 0)
+    target = H100 if seed % 7 < 4 else None
+    return SimulatedPool(seed, devices=1 + seed % 3, cores=1 + seed % 4, needs_contents=seed % 5 == 0, target=target)
 
 
 def assert_right(pool, configs, client="client"):
@@ -233,3 +237,14 @@ def test_a_store_of_format_1_opens_whole_and_its_timings_count_as_unchecked(tmp_
     pool.run()
     assert_right(pool, configs)
     assert pool.launched_jobs() == launched
+
+
+@pytest.mark.parametrize(("target", "started"), [(H100, 1), (None, 0)])
+def test_one_compile_worker_starts_before_a_gpus_first_job_has_come(target, started):
+    pool = SimulatedPool(seed=0, cores=4, target=target)
+    pool.deliver(("from", "node"))
+    for client in ("client", "other"):
+        pool.search(client, jobs=[], finish=False)
+    effects = pool.scheduler.step(pool.now, pool.now)
+    starts = [each.message for each in effects if isinstance(getattr(each, "message", None), m.StartWorker)]
+    assert [start.device for start in starts].count(None) == started

@@ -35,7 +35,7 @@ from tunepool.protocol.types import (
 )
 from tunepool.results import NoWorker, SearchCancelled, Trial
 from tunepool.runtime.host import env
-from tunepool.runtime.host.processes import POLL_SECONDS, cached_attribute, import_path
+from tunepool.runtime.host.processes import POLL_SECONDS, cached_attribute, full_collections_put_off, import_path
 from tunepool.runtime.output_names import path_of
 from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.triton.compile import compiler_variables
@@ -209,10 +209,12 @@ class Session:
     ) -> m.SearchDone | _PoolDied:
         if request.pool is PoolKind.DAEMON and not self._wait_for_room(coordinator, connection, request):
             return _PoolDied(str(coordinator.trouble()))
-        connection.send(request)
-        self._send_jobs(connection, request, self._selection.chosen_so_far())
-        is_adding = True
-        inbox_is_empty = True
+        with full_collections_put_off():  # the pool would run out of jobs during one
+            connection.send(request)
+            self._send_jobs(connection, request, self._selection.chosen_so_far())
+            self._raise_if_cancelled()
+            is_adding = self._send_more_jobs(connection, request)
+        inbox_is_empty = False
         while True:
             self._raise_if_cancelled()
             if is_adding and inbox_is_empty:  # a strategy is asked only once it has heard all the results so far

@@ -54,8 +54,20 @@ class Store:
 
     def load(self, problem: str, since: float = 0) -> StoredResults:
         """Return what was saved about a problem at the time `since` or later."""
+        if self.is_empty():
+            return StoredResults()
         with self.opened("read") as database:
             return database.load(problem, since)
+
+    def is_empty(self) -> bool:
+        """Return True if nothing has been written yet. That is quicker to ask than to make an empty database."""
+        try:
+            self._path.stat()
+        except FileNotFoundError:
+            return not journal.paths(self.folder)
+        except OSError:
+            pass  # opening it gives the error
+        return False
 
     def apply(self, changes: Sequence[Change]) -> None:
         """Make all of the changes, or none."""
@@ -190,7 +202,7 @@ class ProblemStore:
     def ruled_out(self, build: Callable[[], str]) -> list[RuledOut]:
         """Return the configs that audits have ruled out for this kernel. `build` is called only if there may be any."""
         found = []
-        if self.in_use:
+        if self.in_use and not self._store.is_empty():
             with self._logging_errors(), self._store.opened("read") as database:
                 found = database.ruled_out(self.problem.name)
         own_build = build() if found else ""
