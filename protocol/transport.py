@@ -12,6 +12,7 @@ _PING_SECONDS = 2
 _SILENCE_SECONDS = 30  # a connection counts as lost when its pings have gone unanswered for this long
 _MOST_FRAMES = 16  # no valid message has this many, and any more would only take memory
 _NEVER_MS = 10**9
+_FEWEST_SHARED_BYTES = NETWORK_CHUNK_BYTES
 # These flags are plain ints, since arithmetic on enums is slow.
 _NO_WAIT = int(zmq.NOBLOCK)
 _NO_WAIT_MORE_FOLLOWS = int(zmq.NOBLOCK | zmq.SNDMORE)
@@ -43,11 +44,13 @@ def new_socket(kind: int) -> "zmq.Socket[bytes]":
 
 
 def send_parts(socket: "zmq.Socket[bytes]", parts: Frames) -> None:
-    """Send the frames of one message without waiting. A last frame that is a memoryview is not copied."""
+    """Send the frames of one message without waiting. A last frame that is a large memoryview is not copied."""
     *leading, last = parts
     for part in leading:
         socket.send(part, _NO_WAIT_MORE_FOLLOWS)
-    socket.send(last, _NO_WAIT, copy=not isinstance(last, memoryview))
+    # The first frame that is not copied makes pyzmq start a thread, which takes a new worker longer than a cache hit.
+    is_large = isinstance(last, memoryview) and last.nbytes >= _FEWEST_SHARED_BYTES
+    socket.send(last, _NO_WAIT, copy=not is_large)
 
 
 def receive_frames(socket: "zmq.Socket[bytes]") -> list[zmq.Frame] | None:

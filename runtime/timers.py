@@ -84,7 +84,7 @@ _SHORTEST_HOLD_US = 50
 _FIRST_HOLD_US = 300
 FIRST_KERNEL_HOLD_US = 100  # a single kernel takes less time to queue than most Python functions do
 _LONGEST_HOLD_US = 20_000
-_FLUSH_US = 20  # emptying the L2 cache takes about this long, or longer
+_FLUSH_US = 10  # emptying the L2 cache takes at least this long
 
 
 class _Events:

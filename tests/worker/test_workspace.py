@@ -1,4 +1,4 @@
-"""A workspace's quick test of all its memory at once misses nothing that the separate ones find."""
+"""A workspace compares all its inputs at once, and still finds the one that a launch has changed."""
 
 import random
 
@@ -8,7 +8,6 @@ import torch
 from tunepool.protocol.types import Blob, MemoryKind, Region
 from tunepool.runtime.backends.cpu import CpuBackend
 from tunepool.worker.device import copies
-from tunepool.worker.device.guard_bands import GUARD_BYTES
 from tunepool.worker.device.workspace import Workspace
 
 
@@ -19,46 +18,34 @@ def workspace_of(sizes):
     return workspace
 
 
-def byte_at(memory, offset):
-    """Return one byte at an offset from the start of a tensor, which may lie outside it."""
-    return memory.as_strided((1,), (1,), memory.storage_offset() + offset)
+def changed(workspace):
+    workspace.note_changes()
+    return {region for region, copy in enumerate(workspace.copies) if copy.changed}
 
 
-@pytest.mark.parametrize("place", ["input", "before", "after", "pristine copy"])
-@pytest.mark.parametrize("seed", range(10))
-def test_one_changed_byte_is_found_wherever_it_is(monkeypatch, place, seed):
+@pytest.mark.parametrize("seed", range(20))
+def test_one_changed_byte_is_found_wherever_it_is(monkeypatch, seed):
     rng = random.Random(seed)
     if seed % 2:  # too much to compare at once
         monkeypatch.setattr(copies, "_COMPARED_AT_ONCE", 100)
-    workspace = workspace_of([rng.choice([1, 8, 1001, 4096]) for _ in range(rng.randint(1, 4))])
-    assert workspace.is_untouched()
-    copy = rng.choice(workspace.copies)
-    size = len(copy.working)
-    if place == "pristine copy":
-        copy.changed = True  # so that only its checksum can show the store
-        byte_at(copy.pristine, rng.randrange(size)).bitwise_not_()
-    else:
-        offsets = {"input": range(size), "before": range(-GUARD_BYTES, 0), "after": range(size, size + GUARD_BYTES)}
-        byte_at(copy.working, rng.choice(offsets[place])).bitwise_not_()
-
-    assert not workspace.is_untouched()
-    assert (workspace.damage() is None) == (place == "input")
-    if place == "input":
-        workspace.note_changes()
-        assert [each for each in workspace.copies if each.changed] == [copy]
-        assert workspace.is_untouched()  # it is now known to be an output
+    sizes = [rng.choice([1, 8, 1001, 4096]) for _ in range(rng.randint(1, 5))]
+    workspace = workspace_of(sizes)
+    written = set()
+    for region in rng.sample(range(len(sizes)), len(sizes)):
+        assert changed(workspace) == written
+        workspace.copies[region].working[rng.randrange(sizes[region])].bitwise_not_()
+        written.add(region)
+    assert changed(workspace) == written
 
 
-def test_a_large_storage_always_gets_the_separate_tests(monkeypatch):
+def test_a_change_to_a_large_storage_is_found_beside_unchanged_small_ones(monkeypatch):
     monkeypatch.setattr("tunepool.worker.device.workspace.LARGE_BYTES", 2 * copies.BLOCK_BYTES)
-    workspace = workspace_of([64, 100 * copies.BLOCK_BYTES])
+    workspace = workspace_of([64, 100 * copies.BLOCK_BYTES, 64])
     workspace.copies[1].working[5].bitwise_not_()
-    assert not workspace.is_untouched()
-    workspace.note_changes()
-    assert [each.changed for each in workspace.copies] == [False, True]
+    assert changed(workspace) == {1}
 
 
-def test_equal_pairs_of_different_dtypes_are_compared_together():
+def test_pairs_of_different_dtypes_are_compared_together():
     pairs = [(torch.arange(5, dtype=dtype), torch.arange(5, dtype=dtype)) for dtype in (torch.uint8, torch.int64)]
     assert copies.all_equal(pairs)
     pairs[1][0][4] += 1 << 40

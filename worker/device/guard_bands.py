@@ -8,7 +8,6 @@ import torch
 
 from tunepool.protocol.types import MemoryKind
 from tunepool.runtime.backends.base import Backend
-from tunepool.worker.device.copies import Pair
 
 GUARD_BYTES = 64 << 10
 
@@ -34,12 +33,6 @@ class _DeviceBands:
     bands: list[torch.Tensor] = field(default_factory=list)  # two for each region
     expected: list[torch.Tensor] = field(default_factory=list)  # together these hold what the bands should
 
-    def pair(self) -> Pair:
-        """Return what the bands hold, and what they should."""
-        if len(self.expected) > 1:
-            self.expected = [torch.cat(self.expected)]
-        return torch.cat(self.bands), self.expected[0]
-
 
 class GuardBands:
     """GuardBands fills the bands of one workspace, and finds those that a launch has changed."""
@@ -64,14 +57,13 @@ class GuardBands:
             watched.bands.append(band.copy_(contents))
         watched.regions.append(region)
 
-    def pairs(self) -> list[Pair]:
-        """Return what the bands on each device hold, and what they should."""
-        return [watched.pair() for watched in self._by_device.values()]
-
     def first_change(self) -> tuple[int, str] | None:
         """Return the first region with a changed band, and a text that says where the changes are."""
         for watched in self._by_device.values():
-            found, expected = watched.pair()
+            if len(watched.expected) > 1:
+                watched.expected = [torch.cat(watched.expected)]
+            found = torch.cat(watched.bands)
+            expected = watched.expected[0]
             if not torch.equal(found, expected):
                 changed = (found.cpu() != expected.cpu()).view(-1, 2, GUARD_BYTES).nonzero()
                 index, is_after, _ = changed[0].tolist()

@@ -39,7 +39,7 @@ _ALL_EDGES = "beside any of its storages"
 _QUICK_CHECK_SECONDS = 0.01
 # Kernels this quick have their samples taken in bursts. A whole burst is far within any config's deadline.
 _QUICK_KERNEL_US = 3000
-_LONGEST_BURST = 5
+LONGEST_BURST = 5
 _REFERENCE_SAMPLES = 5
 _SLOW_REFERENCE_US = 10_000
 
@@ -268,7 +268,7 @@ class LoadedSearch:
 
     def _time_in_bursts(self, jobs: list[int], sampling: SamplingPlan, samples: dict[int, list[float]]) -> None:
         """Add each job's times to `samples`. A burst has one job alone, so that a fault is known to be that job's."""
-        count = max(each for each in range(1, _LONGEST_BURST + 1) if sampling.samples % each == 0)
+        count = max(each for each in range(1, LONGEST_BURST + 1) if sampling.samples % each == 0)
         for job in self._interleaved(jobs, sampling.samples // count, sampling):
             timer = self._timers[job]
             assert isinstance(timer, LaunchTimer)

@@ -57,10 +57,9 @@ def warm_up(backend: Backend, kind: MemoryKind, has_request: Callable[[], bool])
 
 def _run_dummy_trial(backend: Backend, kind: MemoryKind) -> None:
     workspace = Workspace(backend)
-    workspace.fill((Region(kind, 0, _BYTES),), (Blob(bytes(_BYTES)),))
+    workspace.fill(2 * (Region(kind, 0, _BYTES),), 2 * (Blob(bytes(_BYTES)),))  # several take other kernels than one
     workspace.note_changes()
     workspace.damage()
-    workspace.is_untouched()
     backend.timer(workspace.restore).sample(workspace.restore)
 
     copy = workspace.copies[0]

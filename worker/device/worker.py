@@ -3,7 +3,6 @@
 import functools
 import gc
 import sys
-from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 import torch
@@ -120,23 +119,15 @@ class DeviceWorker:
             self._last_run = request.search
             answer = self._measure(search, request)
             self._loop.report(Phase.SETUP)
-            has_repeated = isinstance(answer, Timed) and request.sampling.repeats > 0
-            self._inspect(search.workspace, are_changes_noted=has_repeated)
+            damage = search.workspace.damage()
+            if damage:
+                self._loop.give_up(Fatal(Outcome(Status.OUT_OF_BOUNDS, damage)))
+            try:
+                if not (isinstance(answer, Timed) and request.sampling.repeats):  # repeats end with this
+                    search.workspace.note_changes()
+            except (torch.OutOfMemoryError, MemoryError):
+                self._loop.request_restart()  # without room for a large input's pristine bytes, it cannot restore them
         return answer
-
-    def _inspect(self, workspace: Workspace, are_changes_noted: bool) -> None:
-        """Give up if the last batch has written out of bounds, and find any inputs that it is the first to change."""
-        with suppress(torch.OutOfMemoryError, MemoryError):  # the steps below take less memory
-            if workspace.is_untouched():
-                return
-        damage = workspace.damage()
-        if damage:
-            self._loop.give_up(Fatal(Outcome(Status.OUT_OF_BOUNDS, damage)))
-        try:
-            if not are_changes_noted:
-                workspace.note_changes()
-        except (torch.OutOfMemoryError, MemoryError):
-            self._loop.request_restart()  # without room for a large input's pristine bytes, it cannot restore them
 
     def _measure(self, search: LoadedSearch, request: Run) -> Message:
         try:

@@ -25,7 +25,7 @@ from tunepool.runtime.payload.tensors import (
     storage_span,
     views_over,
 )
-from tunepool.worker.device.copies import BlockCopy, Fetch, NeedsWholeCopy, Pair, WholeCopy, all_equal
+from tunepool.worker.device.copies import BlockCopy, Fetch, NeedsWholeCopy, WholeCopy, all_equal
 from tunepool.worker.device.guard_bands import GUARD_BYTES, GuardBands
 
 _ALIGNMENT = 1024
@@ -159,7 +159,9 @@ class Workspace:
 
     def note_changes(self) -> None:
         """Find the copies that launches have written to. From now on `restore` covers them."""
-        if self._shows_no_change([]):
+        whole = [copy for copy in self.copies if isinstance(copy, WholeCopy)]
+        inputs = [pair for copy in whole if not copy.changed for pair in copy.pieces]
+        if len(whole) == len(self.copies) and all_equal(inputs):  # this is the usual case, and the quickest test
             return
         for region, copy in enumerate(self.copies):
             try:
@@ -181,25 +183,10 @@ class Workspace:
             region, where = change
             names = dict.fromkeys(view.argument for view in self.views_of(region))
             return f"wrote out of bounds, {where} of the storage of {' and '.join(names) or 'an input'}"
-        if not self._are_as_expected([copy.checksum() for copy in self.copies]):
+        queued = [copy.checksum() for copy in self.copies]
+        if list(map(int, queued)) != [copy.expected_checksum for copy in self.copies]:
             return "a store out of bounds changed the worker's pristine copy of the inputs"
         return None
-
-    def is_untouched(self) -> bool:
-        """Return True if neither `damage` nor `note_changes` would find anything. It is quicker than those two."""
-        checksums = [copy.checksum() for copy in self.copies]
-        return self._shows_no_change(self._bands.pairs()) and self._are_as_expected(checksums)
-
-    def _shows_no_change(self, others: list[Pair]) -> bool:
-        """Compare the copies that no launch has written to so far, and the other pairs. A BlockCopy gives False."""
-        whole = [copy for copy in self.copies if isinstance(copy, WholeCopy)]
-        pieces = [pair for copy in whole if not copy.changed for pair in copy.pieces]
-        return len(whole) == len(self.copies) and all_equal(pieces + others)
-
-    def _are_as_expected(self, checksums: list[torch.Tensor]) -> bool:
-        is_on_one_device = len({each.device for each in checksums}) == 1
-        found = torch.stack(checksums).tolist() if is_on_one_device else list(map(int, checksums))
-        return found == [copy.expected_checksum for copy in self.copies]
 
 
 def _fetch(
