@@ -12,15 +12,14 @@ import torch
 import triton
 
 from harness import DEVICE, ON_GPU
-from searches import Launch, event_pair, precompile, prepare_workload
+from searches import Launch, precompile, prepare_workload
 from tunepool.coordinator.race import SCREENING, Race, Reading
 from tunepool.coordinator.vote import WINNER_CHECKS
-from tunepool.runtime.timers import flush_buffer
+from tunepool.runtime.timers import FIRST_KERNEL_HOLD_US, EventTimer, LaunchTimer, WallClockTimer, flush_buffer
 from tunepool.runtime.triton.load import reuse_launchers, warm_up
 from tunepool.worker.device.guard_bands import GUARD_BYTES
+from tunepool.worker.device.search import LONGEST_BURST
 from workloads import Inputs
-
-HOLD_CYCLES = 100_000  # the shortest hold of a search, which is 50 µs
 
 
 class BareLoop:
@@ -35,31 +34,28 @@ class BareLoop:
         self._inputs = [(words(each), words(each).clone()) for each in tensors if each is not inputs.output]
         self._bands = bands, bands.clone()
         self._flush = flush_buffer() if ON_GPU else torch.empty(0)
-        self._start, self._end = event_pair()
 
     def check(self, launch: Launch) -> None:
         """Launch on a restored output, and compare the output and the inputs. Only the cost matters here."""
-        self._output.copy_(self._pristine_output)
+        self._restore()
         launch()
         torch.equal(words(self._output), words(self._expected))
         for pair in self._inputs:
             torch.equal(*pair)
 
-    def time(self, launch: Launch, samples: int) -> Reading:
-        """Take so many samples, each on a restored output and a cold L2 cache. Then compare the guard bands."""
+    def timer(self, launch: Launch) -> LaunchTimer:
+        return EventTimer(launch, self._flush, FIRST_KERNEL_HOLD_US) if ON_GPU else WallClockTimer(launch)
+
+    def time(self, timer: LaunchTimer, samples: int) -> Reading:
+        """Take so many samples in bursts, each on a restored output. Then compare the guard bands."""
         microseconds = []
-        for _ in range(samples):
-            self._output.copy_(self._pristine_output)
-            if ON_GPU:
-                torch.cuda._sleep(HOLD_CYCLES)
-            self._flush.zero_()
-            self._start.record()
-            launch()
-            self._end.record()
-            self._end.synchronize()
-            microseconds.append(1000 * self._start.elapsed_time(self._end))
+        while len(microseconds) < samples:
+            microseconds += timer.burst(self._restore, min(samples, LONGEST_BURST))
         torch.equal(*self._bands)
         return Reading(tuple(microseconds), DEVICE)
+
+    def _restore(self) -> None:
+        self._output.copy_(self._pristine_output)
 
 
 def words(tensor: torch.Tensor) -> torch.Tensor:
@@ -78,10 +74,11 @@ def bare_loop_parts(name: str, tiny: bool) -> dict:
     precompile(kernel, inputs, configs)
     binaries = [compiled(kernel, inputs, config) for config in configs]
     loop = BareLoop(inputs)
-    loop.check(lambda: loop.time(lambda: None, 1))  # loads torch's kernels
+    loop.check(lambda: loop.time(loop.timer(lambda: None), 1))  # loads torch's kernels
     reuse_launchers()
 
     launches = {}
+    timers = {}
     readings = {}
     seconds["screening"] = 0
     for index, (binary, config) in enumerate(zip(binaries, configs, strict=True)):
@@ -89,7 +86,8 @@ def bare_loop_parts(name: str, tiny: bool) -> dict:
         with suppress(triton.OutOfResources):  # not counted, since a search's compile worker refuses such a config
             launches[index] = load(binary, kernel, inputs, config)
             loop.check(launches[index])
-            readings[index] = loop.time(launches[index], SCREENING.samples)
+            timers[index] = loop.timer(launches[index])
+            readings[index] = loop.time(timers[index], SCREENING.samples)
             seconds["screening"] += time.perf_counter() - began
 
     began = time.perf_counter()
@@ -97,7 +95,11 @@ def bare_loop_parts(name: str, tiny: bool) -> dict:
     step = race.next_round(readings)
     while isinstance(step, list):
         for batch in step:
-            readings |= {index: loop.time(launches[index], batch.sampling.samples) for index in batch.jobs}
+            for index in batch.jobs:
+                for _ in range(batch.sampling.checks):
+                    loop.check(launches[index])
+                if batch.sampling.samples:
+                    readings[index] = loop.time(timers[index], batch.sampling.samples)
         step = race.next_round(readings)
     for _ in range(WINNER_CHECKS.checks):
         loop.check(launches[step])

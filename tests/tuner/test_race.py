@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tunepool.coordinator.race import FINAL, SCREENING, SEMIFINAL, Batch, Race, Reading
+from tunepool.coordinator.race import FINAL, SCREENING, SEMIFINAL, UNTIMED_FINAL, Batch, Race, Reading
 
 RECORDED = json.loads((Path(__file__).parents[1] / "data" / "samples_h100.json").read_text())
 
@@ -21,7 +21,7 @@ def replay(samples, seed, slowdowns):
     def time(batch):
         nonlocal spent
         device = rng.choice(list(slowdowns))
-        for job in batch.jobs:
+        for job in batch.jobs if batch.sampling.samples else ():
             taken = tuple(sample * slowdowns[device] for sample in rng.choices(samples[job], k=batch.sampling.samples))
             readings[job] = Reading(taken, device)
             spent += sum(taken)
@@ -63,21 +63,51 @@ def test_many_equal_configs_are_narrowed_down_in_three_rounds():
 
 
 @pytest.mark.parametrize(
-    ("runner_up", "expected_rounds"), [(10.5, [SEMIFINAL]), (10.1, [SEMIFINAL, FINAL])], ids=["clear", "close"]
+    ("runner_up", "noise", "samples", "expected_rounds"),
+    [
+        pytest.param(10.5, 0.02, 30, [SEMIFINAL], id="far behind"),
+        pytest.param(10.1, 0.02, 30, [SEMIFINAL, FINAL], id="within the noise"),
+        pytest.param(10.1, 0.004, 30, [SEMIFINAL, UNTIMED_FINAL], id="behind by more than the noise"),
+        pytest.param(10.001, 0.002, 30, [SEMIFINAL, UNTIMED_FINAL], id="a tie with little noise"),
+        pytest.param(10.1, 0, 12, [SEMIFINAL, FINAL], id="too slow for all its samples"),
+    ],
 )
-def test_only_a_close_semifinal_is_followed_by_a_final(runner_up, expected_rounds):
+def test_a_final_is_timed_only_if_that_might_find_a_faster_config(runner_up, noise, samples, expected_rounds):
     times = [runner_up, 10.0, 50.0]
-    readings = {job: Reading((time,) * 3, "a") for job, time in enumerate(times)}
+
+    def reading(job, count):
+        return Reading(tuple(times[job] * (1 + noise * (number % 3 - 1)) for number in range(count)), "a")
+
+    readings = {job: reading(job, SCREENING.samples) for job in range(3)}
     race = Race()
     rounds = []
     step = race.next_round(readings)
     while isinstance(step, list):
         (batch,) = step
         rounds.append(batch.sampling)
-        readings |= {job: Reading((times[job],) * batch.sampling.samples, "a") for job in batch.jobs}
+        readings |= {job: reading(job, samples) for job in batch.jobs}
         step = race.next_round(readings)
     assert step == 1
     assert rounds == expected_rounds
+
+
+@pytest.mark.parametrize("noise", [0.001, 0.003, 0.01, 0.02])
+def test_a_race_without_a_timed_final_never_misses_the_best_by_one_percent(noise):
+    decided_early = 0
+    for seed in range(200):
+        rng = random.Random(seed)
+        times = [100 * rng.uniform(1, 1.04) for _ in range(4)]
+        race = Race()
+        race.next_round({job: Reading((time,) * 3, "a") for job, time in enumerate(times)})
+        samples = [tuple(rng.gauss(time, noise * time) for _ in range(SEMIFINAL.samples)) for time in times]
+        readings = {job: Reading(taken, "a") for job, taken in enumerate(samples)}
+        step = race.next_round(readings)
+        if isinstance(step, list) and step[0].sampling is UNTIMED_FINAL:
+            step = race.next_round(readings)
+        if not isinstance(step, list):
+            decided_early += 1
+            assert times[step] < 1.01 * min(times)
+    assert decided_early > (100 if noise < 0.01 else 0)
 
 
 def test_the_margin_narrows_with_every_sample_between_the_rounds():

@@ -16,6 +16,7 @@ SCREENING = SamplingPlan(samples=3, at_least=1, seconds=0.1, checks=1)
 HEAT = SamplingPlan(samples=10, at_least=3, seconds=0.1)
 SEMIFINAL = SamplingPlan(samples=30, at_least=3, seconds=0.15)
 FINAL = SamplingPlan(samples=90, at_least=3, seconds=0.3, checks=4)
+UNTIMED_FINAL = SamplingPlan(samples=0, at_least=3, seconds=0.3, checks=4)  # if more samples could change nothing
 FULL = SamplingPlan(samples=90, at_least=20, seconds=2, checks=80)  # for every job under TimingMode.FULL
 SINGLE = SamplingPlan(samples=1, at_least=1, seconds=0, checks=1)  # for every job under TimingMode.USER_TIMER
 FIRST_ROUND = {TimingMode.RACE: SCREENING, TimingMode.FULL: FULL, TimingMode.USER_TIMER: SINGLE}
@@ -26,6 +27,8 @@ STORE = "store"  # stands for the device of a reading that comes from the store
 
 # After so many samples, a job stays in the race if it is within this fraction of the leader.
 _MARGINS = {SCREENING.samples: 0.25, HEAT.samples: 0.06, SEMIFINAL.samples: 0.02}
+# A final takes no samples if they could gain no more than this fraction.
+_NEGLIGIBLE_GAIN = 0.005
 _LONGEST_US = 1e15
 # A baseline that is this many times slower would use up the finalists' time, and the gain over it is plain.
 _FAR_BEHIND = 10
@@ -65,6 +68,11 @@ class Reading:
     def at_best(self) -> float:
         """Return the lower quartile, as the best that the job may do. Disturbances only ever add time."""
         return sorted(self.samples)[len(self.samples) // 4]
+
+    @property
+    def at_worst(self) -> float:
+        """Return the upper quartile. With a semifinal's samples, the true median is almost surely below it."""
+        return sorted(self.samples)[-1 - len(self.samples) // 4]
 
     @property
     def margin(self) -> float:
@@ -127,7 +135,7 @@ class Race:
             return min(readings, key=lambda job: readings[job].median)
 
         if self._last_round is SEMIFINAL:
-            sampling = self._final
+            sampling = UNTIMED_FINAL if self._needs_no_more_samples(readings, remaining, baseline) else self._final
             if baseline is not None:
                 remaining = [baseline, *(job for job in remaining if job != baseline)]
             groups = [remaining[:FINALISTS]]
@@ -145,14 +153,30 @@ class Race:
 
     def _is_decided(self, readings: Mapping[int, Reading], remaining: list[int], baseline: int | None) -> bool:
         """Return whether the final is over, or the round before it has left a final with nothing to show."""
-        if self._last_round is self._final:
+        if self._last_round in (self._final, UNTIMED_FINAL):
             return True
         if self._last_round is not SEMIFINAL or len(remaining) != 1:
             return False
         if self._is_full:
             return baseline is None or baseline in remaining
+        return self._needs_no_more_samples(readings, remaining, baseline)
+
+    def _needs_no_more_samples(
+        self, readings: Mapping[int, Reading], remaining: list[int], baseline: int | None
+    ) -> bool:
+        """Return whether the semifinal has timed its jobs as a final would, and has left no doubt of the leader."""
         was_like_a_final = len(self._last_groups) == 1 and len(readings) <= FINALISTS
-        return was_like_a_final and (baseline is None or baseline in readings)
+        if not was_like_a_final or (baseline is not None and baseline not in readings):
+            return False
+        leader, *rivals = (readings[job] for job in remaining)
+        return not any(_may_beat(rival, leader) for rival in rivals)
+
+
+def _may_beat(rival: Reading, leader: Reading) -> bool:
+    """Return whether more samples might show the rival to be faster than the leader, by enough to matter."""
+    if min(len(rival.samples), len(leader.samples)) < SEMIFINAL.samples:  # the quartiles of fewer say too little
+        return True
+    return rival.at_best * (1 + _NEGLIGIBLE_GAIN) < leader.at_worst
 
 
 def _split(

@@ -79,7 +79,8 @@ class Tally:
     def is_deterministic(self, job: int) -> bool:
         """Return whether the job's launches agree with each other, in all but the racy cells."""
         check = self.checks[job]
-        return check.deterministic and cell_runs.union(check.varies, self.racy_cells) == self.racy_cells
+        varies_elsewhere = bool(check.varies) and cell_runs.union(check.varies, self.racy_cells) != self.racy_cells
+        return check.deterministic and not varies_elsewhere
 
     def minority(self) -> dict[int, str]:
         """Return the jobs outside the largest group, with the reasons."""
