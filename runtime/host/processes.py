@@ -36,12 +36,15 @@ _PR_SET_CHILD_SUBREAPER = 36
 # Some builds of Python, such as conda's, lack the functions for these system calls.
 _PIDFD_SEND_SIGNAL = 424
 _PIDFD_OPEN = 434
-_NO_FULL_COLLECTIONS = 999_999_937  # as the collector's third threshold; no program would choose this very number
+# This is the collector's third threshold while full collections are put off. It is finite, since another thread may
+# save it and set it again later.
+_RAISED_THRESHOLD = 4999
 _MOST_NEW_OBJECTS = 10_000  # with a higher first threshold, a program has few collections of any kind
 _Value = TypeVar("_Value")
 _Startup = TypeVar("_Startup", bound=Startup)
 
-_programs_threshold = 0  # the collector's third one, while full collections are put off
+_programs_threshold = _RAISED_THRESHOLD
+_putting_off = threading.Lock()
 
 
 def command_of(startup: Startup) -> list[str]:
@@ -239,17 +242,18 @@ def full_collections_put_off() -> Iterator[None]:
     With torch imported, one takes 0.1 s or more. The collector is the program's, so none is added or dropped.
     """
     global _programs_threshold
-    young, middle, old = gc.get_threshold()
-    is_put_off_by_another_thread = old == _NO_FULL_COLLECTIONS
-    if is_put_off_by_another_thread or young > _MOST_NEW_OBJECTS:
+    young, middle, _ = gc.get_threshold()
+    if young > _MOST_NEW_OBJECTS or not _putting_off.acquire(blocking=False):
         yield
         return
-    _programs_threshold = old
     try:
-        gc.set_threshold(young, middle, _NO_FULL_COLLECTIONS)
+        _restore_threshold()
+        *_, _programs_threshold = gc.get_threshold()
+        gc.set_threshold(young, middle, max(_programs_threshold, _RAISED_THRESHOLD))
         yield
     finally:
         _restore_threshold()
+        _putting_off.release()
     # Python asks whether a collection is due only after so many new objects.
     new_objects = [set[None]() for _ in range(young + 1)]
     del new_objects
@@ -258,7 +262,7 @@ def full_collections_put_off() -> Iterator[None]:
 def _restore_threshold() -> None:
     """Put the program's threshold back, unless it has set another meanwhile."""
     young, middle, old = gc.get_threshold()
-    if old == _NO_FULL_COLLECTIONS:
+    if old == _RAISED_THRESHOLD:
         gc.set_threshold(young, middle, _programs_threshold)
 
 

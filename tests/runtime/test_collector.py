@@ -58,6 +58,15 @@ def test_a_threshold_that_the_program_sets_meanwhile_stays():
     assert gc.get_threshold() == chosen
 
 
+def test_a_raised_threshold_that_the_program_has_set_again_lasts_only_until_the_next_block(threshold):
+    with full_collections_put_off():
+        saved = gc.get_threshold()
+    gc.set_threshold(*saved)
+    with full_collections_put_off():
+        pass
+    assert gc.get_threshold() == threshold
+
+
 def test_the_threshold_is_back_after_blocks_that_overlap(threshold):
     has_entered = threading.Event()
     may_leave = threading.Event()

@@ -103,7 +103,7 @@ def race(loop, monkeypatch):
     """Return a function that screens some kernels, and gives the bursts of a later batch of them all."""
     monkeypatch.setattr(BinaryLaunch, "bind", lambda launch, *_: functools.partial(nullcontext, launch.grid[0]))
 
-    def bursts_of(kernels, samples, callables=(), memory=MemoryKind.HOST):
+    def bursts_of(kernels, samples, callables=(), memory=MemoryKind.HOST, is_screened=True):
         backend = BurstRecorder()
         search = load(backend, loop)
         search.workspace.fill((Region(memory, 0, 8),), (Blob(bytes(8)),))
@@ -111,7 +111,8 @@ def race(loop, monkeypatch):
         entries |= {job: Call(job) for job in callables}
         for job, entry in entries.items():
             search.bind(Task(job, Exporter({}).pack(entry, "the config"), {}))
-            search.measure([job], ONE_SAMPLE)
+            if is_screened:
+                search.measure([job], ONE_SAMPLE)
         backend.bursts.clear()
         timed = search.measure(list(entries), SamplingPlan(samples=samples, at_least=3, seconds=60))
         assert timed.samples == tuple((job,) * samples for job in entries)
@@ -135,3 +136,11 @@ def test_quick_kernels_take_turns_in_bursts(race, samples, lengths):
 )
 def test_other_batches_wait_for_every_launch(race, batch):
     assert race(samples=10, **batch) == []
+
+
+def test_a_new_worker_chooses_bursts_by_a_kernels_time_however_long_it_took_to_load(race, monkeypatch):
+    clock = itertools.count()
+    slow_host = types.SimpleNamespace(perf_counter=clock.__next__, monotonic=lambda: 0)
+    monkeypatch.setattr("tunepool.worker.device.search.time", slow_host)
+    assert race([10], samples=10, is_screened=False) == [(10, 5), (10, 5)]
+    assert race([50_000], samples=10, is_screened=False) == []

@@ -231,7 +231,10 @@ class LoadedSearch:
             order = self._never_checked(jobs[:1] if sampling.probes else jobs)
         for job in order:
             self._reset()
+            began = time.perf_counter()
             checks[job] = self._check_launch(job) | _nondeterministic(checks[job])
+            if 0 < sampling.samples <= LONGEST_BURST:  # a screening is not worth a launch that only finds this out
+                self._at_most_us.setdefault(job, (time.perf_counter() - began) * 1e6)
             if self._runner is None or job in self._library_calls:
                 continue
             if sampling.repeats:
@@ -260,11 +263,15 @@ class LoadedSearch:
 
     def _allows_bursts(self, job: int) -> bool:
         """Return whether the job's next sample may be queued while its last one still runs."""
-        if job not in self._bare_kernels or not isinstance(self._timers[job], LaunchTimer):
-            return False
+        timer = self._timers[job]
         # The host would restore its own memory at once, under a kernel that may be reading it.
         has_host_memory = any(kind is not self._backend.own_memory for kind in self.workspace.memory_kinds)
-        return self._at_most_us[job] < _QUICK_KERNEL_US and not has_host_memory
+        if job not in self._bare_kernels or not isinstance(timer, LaunchTimer) or has_host_memory:
+            return False
+        if job not in self._at_most_us:  # a burst reads slightly faster, so every worker must decide alike
+            self.current_job = job
+            self._at_most_us[job] = timer.sample(self._reset)
+        return self._at_most_us[job] < _QUICK_KERNEL_US
 
     def _time_in_bursts(self, jobs: list[int], sampling: SamplingPlan, samples: dict[int, list[float]]) -> None:
         """Add each job's times to `samples`. A burst has one job alone, so that a fault is known to be that job's."""
@@ -318,12 +325,10 @@ class LoadedSearch:
 
     def _check_launch(self, job: int) -> OutputChecks:
         """Launch a job untimed and alone, and check it. After that it is ready to be timed."""
-        began = time.perf_counter()
         try:
             checks = self._launch_and_compare(job)
         finally:
             self._patches.confirm(job, lambda: self._launch_unchecked(job))
-        self._at_most_us.setdefault(job, (time.perf_counter() - began) * 1e6)
         if not self._timers:
             with self._loop.setting_up():  # a worker that has not warmed up loads the timer's own kernels
                 self._backend.timer(lambda: None).sample(lambda: None)
