@@ -12,7 +12,6 @@ _PING_SECONDS = 2
 _SILENCE_SECONDS = 30  # a connection counts as lost when its pings have gone unanswered for this long
 _MOST_FRAMES = 16  # no valid message has this many, and any more would only take memory
 _NEVER_MS = 10**9
-_FEWEST_SHARED_BYTES = NETWORK_CHUNK_BYTES
 # These flags are plain ints, since arithmetic on enums is slow.
 _NO_WAIT = int(zmq.NOBLOCK)
 _NO_WAIT_MORE_FOLLOWS = int(zmq.NOBLOCK | zmq.SNDMORE)
@@ -48,8 +47,8 @@ def send_parts(socket: "zmq.Socket[bytes]", parts: Frames) -> None:
     *leading, last = parts
     for part in leading:
         socket.send(part, _NO_WAIT_MORE_FOLLOWS)
-    # The first frame that is not copied makes pyzmq start a thread, which takes a new worker longer than a cache hit.
-    is_large = isinstance(last, memoryview) and last.nbytes >= _FEWEST_SHARED_BYTES
+    # pyzmq starts a thread for a process's first uncopied frame, which would delay a new worker's first reply.
+    is_large = isinstance(last, memoryview) and last.nbytes >= NETWORK_CHUNK_BYTES
     socket.send(last, _NO_WAIT, copy=not is_large)
 
 

@@ -247,7 +247,7 @@ def full_collections_put_off() -> Iterator[None]:
         yield
         return
     try:
-        _restore_threshold()
+        _restore_threshold()  # another thread may have saved the raised one, and set it again since the last block
         *_, _programs_threshold = gc.get_threshold()
         gc.set_threshold(young, middle, max(_programs_threshold, _RAISED_THRESHOLD))
         yield

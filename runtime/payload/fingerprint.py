@@ -127,10 +127,10 @@ class _Walk:
 
     def visit(self, value: Any, is_constant: bool = False, has_order: bool = True) -> str:
         """Return the hash of a value, or its repr if it is a primitive."""
-        if type(value) in _PRIMITIVES:
-            return repr(value) + (_shared_library_hash(value) if is_constant else "")
         if type(value) is _Constant:
             return self.visit(value.value, is_constant=True, has_order=value.has_order)
+        if type(value) in _PRIMITIVES:
+            return repr(value) + (_shared_library_hash(value) if is_constant else "")
         if _pinned and (id(value), self._contents) in _pinned:
             return _pinned[id(value), self._contents]
         if id(value) not in self._seen or (is_constant and _is_small_array(value)):

@@ -3,7 +3,7 @@
 import pytest
 
 from simulation import FAULTS_ON_ZEROS, SimulatedPool, job_of, stored_after
-from tunepool.coordinator.race import SEMIFINAL
+from tunepool.coordinator.race import FINAL, SEMIFINAL, UNTIMED_FINAL
 from tunepool.protocol import messages as m
 from tunepool.protocol.types import TimingMode
 
@@ -75,6 +75,7 @@ def test_the_fastest_config_that_stays_in_bounds_wins_whatever_is_killed(seed, t
 def test_overruns_among_the_fastest_cost_one_more_race_in_all(overruns):
     pool = searched([X] * overruns + ["good"] * 20)
     assert sum(order.sampling is SEMIFINAL for order in pool.runs) == 2
+    assert sum(order.sampling in (FINAL, UNTIMED_FINAL) for order in pool.runs) == 2
 
 
 def test_a_slow_config_that_stays_in_bounds_is_found_behind_many_that_do_not():

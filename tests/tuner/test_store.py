@@ -236,3 +236,14 @@ def test_a_newer_winners_folder_is_refused_by_name_and_left_alone(tmp_path):
     folders.publish("trial", NEW)
     folders.prune()
     assert contents(folder) == before
+
+
+def test_an_error_while_looking_for_journals_in_a_new_store_is_a_store_error(tmp_path, monkeypatch):
+    def stale_handle(folder):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+    store = Store(tmp_path, pytest.fail)
+    assert store.is_empty()
+    monkeypatch.setattr(journal, "paths", stale_handle)
+    with pytest.raises(StoreError, match=r"cannot read the store.*Stale file handle"):
+        store.load(PROBLEM.id)

@@ -8,7 +8,7 @@ import itertools
 import math
 import statistics
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tunepool.protocol.types import SamplingPlan, TimingMode
 
@@ -16,7 +16,7 @@ SCREENING = SamplingPlan(samples=3, at_least=1, seconds=0.1, checks=1)
 HEAT = SamplingPlan(samples=10, at_least=3, seconds=0.1)
 SEMIFINAL = SamplingPlan(samples=30, at_least=3, seconds=0.15)
 FINAL = SamplingPlan(samples=90, at_least=3, seconds=0.3, checks=4)
-UNTIMED_FINAL = SamplingPlan(samples=0, at_least=3, seconds=0.3, checks=4)  # if more samples could change nothing
+UNTIMED_FINAL = replace(FINAL, samples=0)  # only the finalists' checks, where the semifinal has settled the winner
 FULL = SamplingPlan(samples=90, at_least=20, seconds=2, checks=80)  # for every job under TimingMode.FULL
 SINGLE = SamplingPlan(samples=1, at_least=1, seconds=0, checks=1)  # for every job under TimingMode.USER_TIMER
 FIRST_ROUND = {TimingMode.RACE: SCREENING, TimingMode.FULL: FULL, TimingMode.USER_TIMER: SINGLE}

@@ -98,6 +98,7 @@ class Scheduler:
         for group in self.registry.groups:
             if group.out_of_service:
                 group.failed_starts = 0  # the cause may have passed
+        # A search that wants its winner's binary from a GPU is about to ask for compiles.
         gpus = [group for group in self.registry.devices.values() if group.device and group.device.target]
         if request.wants_artifacts and any(can_serve(group, search) for group in gpus):
             self.compiles.start_a_worker_ahead(search)

@@ -62,12 +62,12 @@ class Store:
     def is_empty(self) -> bool:
         """Return True if nothing has been written yet. That is quicker to ask than to make an empty database."""
         try:
-            self._path.stat()
-        except FileNotFoundError:
+            with suppress(FileNotFoundError):
+                self._path.stat()
+                return False
             return not journal.paths(self.folder)
         except OSError:
-            pass  # opening it gives the error
-        return False
+            return False  # opening the store meets the same error, and raises it as a StoreError
 
     def apply(self, changes: Sequence[Change]) -> None:
         """Make all of the changes, or none."""

@@ -76,8 +76,8 @@ class LoadedSearch:
         self._timers: dict[int, Timer] = {}  # a job gets one once it has passed its first checked launch
         self._callables: set[int] = set()  # the jobs that run any Python, and not just one kernel
         self._library_calls: set[int] = set()  # these jobs are not checked
-        self._bare_kernels: set[int] = set()  # the jobs that launch one binary, and run none of the user's Python
-        self._at_most_us: dict[int, float] = {}  # how long each job's launch takes, or a bound on that
+        self._binary_launches: set[int] = set()  # these jobs launch one binary, and run none of the user's Python
+        self._estimates_us: dict[int, float] = {}  # each job's latest median, or else the time of its first check
         self._job_tensors: defaultdict[int, list[torch.Tensor]] = defaultdict(list)  # those in each job's own entry
         self._launched: defaultdict[int | None, dict[str, None]] = defaultdict(dict)  # each job's artifacts, in order
         self._patches = Patches()
@@ -183,7 +183,7 @@ class LoadedSearch:
             if isinstance(entry, Call | BuiltCall):
                 self._callables.add(task.job)
             if isinstance(entry, BinaryLaunch):
-                self._bare_kernels.add(task.job)
+                self._binary_launches.add(task.job)
             if isinstance(entry, LibraryCall):
                 self._library_calls.add(task.job)
             elif self._runner is not None:
@@ -213,7 +213,7 @@ class LoadedSearch:
                 untested_edges = self._try_edges(jobs[0], sampling.guard_pages)
             if sampling.samples:
                 self._time_jobs(jobs, sampling, samples, checks)
-                self._at_most_us |= {job: statistics.median(samples[job]) for job in jobs}
+                self._estimates_us |= {job: statistics.median(samples[job]) for job in jobs}
         return Timed(
             samples=tuple(map(tuple, samples.values())),
             output_checks=tuple(checks.values()),
@@ -233,8 +233,9 @@ class LoadedSearch:
             self._reset()
             began = time.perf_counter()
             checks[job] = self._check_launch(job) | _nondeterministic(checks[job])
-            if 0 < sampling.samples <= LONGEST_BURST:  # a screening is not worth a launch that only finds this out
-                self._at_most_us.setdefault(job, (time.perf_counter() - began) * 1e6)
+            # A screening takes the check's time as its estimate, which spares `_allows_bursts` a launch of its own.
+            if 0 < sampling.samples <= LONGEST_BURST:
+                self._estimates_us.setdefault(job, (time.perf_counter() - began) * 1e6)
             if self._runner is None or job in self._library_calls:
                 continue
             if sampling.repeats:
@@ -266,12 +267,13 @@ class LoadedSearch:
         timer = self._timers[job]
         # The host would restore its own memory at once, under a kernel that may be reading it.
         has_host_memory = any(kind is not self._backend.own_memory for kind in self.workspace.memory_kinds)
-        if job not in self._bare_kernels or not isinstance(timer, LaunchTimer) or has_host_memory:
+        if job not in self._binary_launches or not isinstance(timer, LaunchTimer) or has_host_memory:
             return False
-        if job not in self._at_most_us:  # a burst reads slightly faster, so every worker must decide alike
+        # A burst reads slightly faster, so a worker that is new to a race must decide as the others have.
+        if job not in self._estimates_us:
             self.current_job = job
-            self._at_most_us[job] = timer.sample(self._reset)
-        return self._at_most_us[job] < _QUICK_KERNEL_US
+            self._estimates_us[job] = timer.sample(self._reset)
+        return self._estimates_us[job] < _QUICK_KERNEL_US
 
     def _time_in_bursts(self, jobs: list[int], sampling: SamplingPlan, samples: dict[int, list[float]]) -> None:
         """Add each job's times to `samples`. A burst has one job alone, so that a fault is known to be that job's."""
