@@ -5,30 +5,17 @@ from collections.abc import Callable, Sequence
 import numpy
 import torch
 
+from tunepool.runtime.backends.base import Pair
 from tunepool.runtime.backends.cuda_driver import Piece
 from tunepool.runtime.payload.tensors import Layout, View
 from tunepool.worker.device.checks.comparison import bits, copy_of
 
 BLOCK_BYTES = 16 << 10
-_COMPARED_AT_ONCE = 16 << 20  # elements; a comparison allocates a byte for each
 _HASHED_AT_ONCE = 4096  # blocks; hashing allocates twice their size
 _MOST_WRITTEN = 1 / 8  # beyond this share of a region, keeping its blocks apart saves no memory
 
 # A Fetch reads pieces of the caller's region into a tensor of bytes.
 Fetch = Callable[[torch.Tensor, Sequence[Piece]], None]
-Pair = tuple[torch.Tensor, torch.Tensor]  # flat memory, and the values that it should hold
-
-
-def all_equal(pairs: Sequence[Pair]) -> bool:
-    """Return whether the tensors of every pair are equal. Each wait for a GPU is slow, so small pairs share one."""
-    sizes = [found.numel() for found, _ in pairs]
-    devices = {found.device for found, _ in pairs}
-    if len(pairs) < 2 or len(devices) > 1 or sum(sizes) > _COMPARED_AT_ONCE:
-        return all(torch.equal(*pair) for pair in pairs)
-    differences = torch.empty(sum(sizes), dtype=torch.bool, device=devices.pop())
-    for pair, part in zip(pairs, differences.split_with_sizes(sizes), strict=True):
-        torch.ne(*pair, out=part)
-    return not differences.any()
 
 
 class WholeCopy:
@@ -40,23 +27,14 @@ class WholeCopy:
         self.pristine = buffer[: len(working)]
         self.changed = False
         self._words = buffer.view(torch.int64)
-        dtype = torch.uint8 if len(working) % 8 or working.storage_offset() % 8 else torch.int64
-        working_pieces = working.view(dtype).split(_COMPARED_AT_ONCE)  # these are the quickest to compare
-        pristine_pieces = self.pristine.view(dtype).split(_COMPARED_AT_ONCE)
-        self.pieces: list[Pair] = list(zip(working_pieces, pristine_pieces, strict=True))
         self.expected_checksum = 0
 
     def restore(self) -> None:
         self.working.copy_(self.pristine)
 
-    def note_changes(self) -> None:
-        self.changed = self.changed or not all_equal(self.pieces)
-
-    def pieces_with_their_values(self) -> list[Pair]:
-        """Return the working copy's pieces, each with a tensor that keeps what it holds now."""
-        if not self.changed:
-            return self.pieces
-        return [(piece, piece.clone()) for piece, _ in self.pieces]
+    def with_present_bytes(self) -> Pair:
+        """Return the working copy, with a tensor that keeps what it holds now."""
+        return self.working, self.working.clone() if self.changed else self.pristine
 
     def checksum(self) -> torch.Tensor:
         """Return a sum of the pristine bytes, which changes if a store out of bounds hits them."""

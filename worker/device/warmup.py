@@ -57,9 +57,7 @@ def warm_up(backend: Backend, kind: MemoryKind, has_request: Callable[[], bool])
 
 def _run_dummy_trial(backend: Backend, kind: MemoryKind) -> None:
     workspace = Workspace(backend)
-    # There are two regions, since `all_equal` compares several with other kernels than it does one.
-    workspace.fill(2 * (Region(kind, 0, _BYTES),), 2 * (Blob(bytes(_BYTES)),))
-    workspace.note_changes()
+    workspace.fill((Region(kind, 0, _BYTES),), (Blob(bytes(_BYTES)),))
     workspace.damage()
     backend.timer(workspace.restore).sample(workspace.restore)
 

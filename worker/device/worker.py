@@ -124,7 +124,7 @@ class DeviceWorker:
                 self._loop.give_up(Fatal(Outcome(Status.OUT_OF_BOUNDS, damage)))
             try:
                 if not (isinstance(answer, Timed) and request.sampling.repeats):  # repeats end with this
-                    search.workspace.note_changes()
+                    search.workspace.note_changed_blocks()
             except (torch.OutOfMemoryError, MemoryError):
                 self._loop.request_restart()  # without room for a large input's pristine bytes, it cannot restore them
         return answer

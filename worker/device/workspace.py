@@ -25,7 +25,7 @@ from tunepool.runtime.payload.tensors import (
     storage_span,
     views_over,
 )
-from tunepool.worker.device.copies import BlockCopy, Fetch, NeedsWholeCopy, WholeCopy, all_equal
+from tunepool.worker.device.copies import BlockCopy, Fetch, NeedsWholeCopy, WholeCopy
 from tunepool.worker.device.guard_bands import GUARD_BYTES, GuardBands
 
 _ALIGNMENT = 1024
@@ -159,15 +159,23 @@ class Workspace:
 
     def note_changes(self) -> None:
         """Find the copies that launches have written to. From now on `restore` covers them."""
-        whole = [copy for copy in self.copies if isinstance(copy, WholeCopy)]
-        inputs = [pair for copy in whole if not copy.changed for pair in copy.pieces]
-        if len(whole) == len(self.copies) and all_equal(inputs):  # this is the usual case, and the quickest test
-            return
+        self._note_changed_whole_copies()
+        self.note_changed_blocks()
+
+    def _note_changed_whole_copies(self) -> None:
+        unchanged = [copy for copy in self.copies if isinstance(copy, WholeCopy) and not copy.changed]
+        differences = self._backend.differences([(copy.working, copy.pristine) for copy in unchanged])
+        for copy, differs in zip(unchanged, differences, strict=True):
+            copy.changed = differs
+
+    def note_changed_blocks(self) -> None:
+        """Do the part of `note_changes` that `damage` leaves out, which may take memory for a large input."""
         for region, copy in enumerate(self.copies):
+            if not isinstance(copy, BlockCopy):
+                continue
             try:
                 copy.note_changes()
             except NeedsWholeCopy:
-                assert isinstance(copy, BlockCopy)
                 self.copies[region] = self._fetched_whole(MemoryKind.GPU, copy.working, copy.fetch)
                 self.copies[region].changed = True
 
@@ -183,8 +191,11 @@ class Workspace:
             region, where = change
             names = dict.fromkeys(view.argument for view in self.views_of(region))
             return f"wrote out of bounds, {where} of the storage of {' and '.join(names) or 'an input'}"
-        queued = [copy.checksum() for copy in self.copies]
-        if list(map(int, queued)) != [copy.expected_checksum for copy in self.copies]:
+        # A store into a pristine copy makes it differ from the working one, so only those that do need a checksum.
+        self._note_changed_whole_copies()
+        doubtful = [copy for copy in self.copies if copy.changed or isinstance(copy, BlockCopy)]
+        queued = [copy.checksum() for copy in doubtful]
+        if list(map(int, queued)) != [copy.expected_checksum for copy in doubtful]:
             return "a store out of bounds changed the worker's pristine copy of the inputs"
         return None
 

@@ -22,7 +22,7 @@ from tunepool.worker.device.checks.outputs import OutputFinder
 from tunepool.worker.device.checks.partial_sums import sizes_in
 from tunepool.worker.device.checks.poison import Poisoner
 from tunepool.worker.device.checks.reference import ReferenceChecker
-from tunepool.worker.device.copies import WholeCopy, all_equal
+from tunepool.worker.device.copies import WholeCopy
 from tunepool.worker.device.workspace import Workspace
 
 
@@ -148,14 +148,14 @@ class CheckRunner:
             return None
         try:
             # The inputs are compared after each launch too, since the next one might undo a change, such as to a lock.
-            expected = [pair for copy in copies for pair in copy.pieces_with_their_values()]
+            expected = [copy.with_present_bytes() for copy in copies]
         except (torch.OutOfMemoryError, MemoryError):
             return None
         for _ in launches:
             self._workspace.restore()
             with self._running(job), self._work[job]():
                 self._backend.synchronize()
-            if not all_equal(expected):
+            if any(self._backend.differences(expected)):
                 self._workspace.note_changes()
                 return self.check(job, self._produced(None))
         return None
