@@ -30,7 +30,7 @@ from tunepool.protocol.types import (
     Versions,
 )
 
-VERSION = 11
+VERSION = 12
 TAG_FIELD = "type"
 HEARTBEAT_SECONDS = 0.25
 

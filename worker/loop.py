@@ -91,6 +91,7 @@ class WorkerLoop:
         self._lock = DeviceLock(spec.locks)
         self._modules_at_start = set(sys.modules)
         self._needs_restart = False
+        self.may_have_run_user_code = True  # a handler clears this for one request, which spares a dozen system calls
         self._phase = Phase.SETUP
         self._reported_at = 0.0
 
@@ -116,8 +117,9 @@ class WorkerLoop:
             os.write(self._stderr, REQUEST_MARK)
             if isinstance(request, Run):
                 self.shared_state.count_run()
+            self.may_have_run_user_code = True
             answer = handle(request)
-            if state_watchdog.has_changed_after(request):
+            if self.may_have_run_user_code and state_watchdog.has_changed_after(request):
                 self.request_restart()
             if self._needs_restart:
                 idle_task = None

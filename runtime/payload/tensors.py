@@ -39,6 +39,7 @@ _TRITON_DTYPES = {
     "fp64": torch.float64,
 }
 _BUILT_IN = frozenset([type(None), bool, int, float, str, tuple, list, dict])
+_SHARED_TENSOR = "shared tensor"
 _NO_GPU = -1  # the `Span.gpu` of host memory
 _MOST_READ_BYTES = 64 << 20  # a larger tensor is only sampled
 _PIECE_BYTES = 1 << 20
@@ -382,9 +383,14 @@ class Exporter:
             self.buffers += [(name, buffer) for buffer in finder.buffers.values()]
         self.spans = merge_spans([span for span, _ in self._found])
 
-    def pack(self, value: object, what: str, *, by_tags: bool = False) -> Pickled:
-        """Pickle `value`. Any tensor outside the inputs' regions takes its bytes along."""
-        return _LayoutPickler(self.spans, self._attributes, by_tags).pack(value, what)
+    def pack(self, value: object, what: str, *, by_tags: bool = False, shares_tensors: bool = False) -> Pickled:
+        """Pickle `value`. Any tensor outside the inputs' regions takes its bytes along.
+
+        With `shares_tensors`, a worker makes each input only once for all such values. That is for values that no
+        code of the user's gets to see, since that might change a tensor's shape or attributes.
+        """
+        pickler = _SharingPickler if shares_tensors else _LayoutPickler
+        return pickler(self.spans, self._attributes, by_tags).pack(value, what)
 
     def regions(self) -> tuple[Region, ...]:
         """Return the regions, each with an IPC handle if it can be shared."""
@@ -482,6 +488,23 @@ class _LayoutPickler(CodePickler):
         return region, offset, span.size
 
 
+class _SharingPickler(_LayoutPickler):
+    """This pickler names each input tensor by its place and layout, for a `_SharingUnpickler` to look up."""
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) in (torch.Tensor, torch.nn.Parameter) and is_plain_tensor(value):
+            storage = self._storage_id(value.untyped_storage(), value.dtype)
+            _, reference, _ = storage
+            if _is_in_a_region(reference):
+                return _SHARED_TENSOR, storage, (value.storage_offset(), tuple(value.shape), value.stride())
+        return super().persistent_id(value)
+
+
+def _is_in_a_region(reference: Any) -> bool:
+    """Return whether a pickled reference to memory is a place in the regions, and not the bytes themselves."""
+    return isinstance(reference[0], int)
+
+
 def _can_be_stripped(value: Any, attributes: Set[str]) -> bool:
     """Return whether a tensor can travel without its subclass, for code that reads only `attributes`."""
     if not isinstance(value, torch.Tensor) or not has_own_storage(value) or value.is_conj() or value.is_neg():
@@ -525,9 +548,17 @@ class Memory(Protocol):
         """Return a CUDA storage over the same bytes as a storage in pinned host memory."""
 
 
-def unpack(blob: Blob, memory: Memory, tensors: list[torch.Tensor] | None = None) -> Any:
-    """Rebuild what an Exporter packed, over the worker's copies, and add each tensor in it to `tensors`."""
-    unpickler = LayoutUnpickler(blob, memory)
+def unpack(
+    blob: Blob,
+    memory: Memory,
+    tensors: list[torch.Tensor] | None = None,
+    shared: dict[object, torch.Tensor] | None = None,
+) -> Any:
+    """Rebuild what an Exporter packed, over the worker's copies, and add each tensor of its own to `tensors`.
+
+    The tensors that it shares with other values are taken from `shared`, or else added there.
+    """
+    unpickler = _SharingUnpickler(blob, memory, {} if shared is None else shared)
     value = unpickler.load()
     if tensors is not None:
         rebuilt: Iterable[Any] = unpickler.memo.copy().values()
@@ -555,7 +586,7 @@ class LayoutUnpickler(pickle.Unpickler):
 
     def persistent_load(self, identifier: Any) -> Any:
         kind, reference, layout = identifier
-        if isinstance(reference[0], int):
+        if _is_in_a_region(reference):
             region, offset, size = reference
             storage = self._memory.view(region, offset, size)
         else:
@@ -567,3 +598,22 @@ class LayoutUnpickler(pickle.Unpickler):
             return torch.TypedStorage(wrap_storage=storage, dtype=layout, _internal=True)
         shape, dtype, offset, strides = layout
         return numpy.ndarray(shape, dtype, as_bytes(storage).numpy(), offset, strides)
+
+
+class _SharingUnpickler(LayoutUnpickler):
+    """This unpickler also loads the tensors of a `_SharingPickler`, and makes each of them only once."""
+
+    def __init__(self, blob: Blob, memory: Memory, shared: dict[object, torch.Tensor]) -> None:
+        super().__init__(blob, memory)
+        self._shared = shared
+
+    def persistent_load(self, identifier: Any) -> Any:
+        kind, storage_id, layout = identifier
+        if kind != _SHARED_TENSOR:
+            return super().persistent_load(identifier)
+        if identifier not in self._shared:
+            storage = super().persistent_load(storage_id)
+            offset, shape, strides = layout
+            tensor = _stripped_tensor(torch.Tensor, storage, storage.dtype, offset, shape, strides, requires_grad=False)
+            self._shared[identifier] = tensor
+        return self._shared[identifier]

@@ -36,21 +36,20 @@ def building_launcher(source: Any) -> Iterator[None]:
 def wait_for_launcher(source: Any) -> None:
     """Wait until no compile worker of this node is building the source's launcher, which is sooner than building it."""
     if BUILDS_LAUNCHERS:
-        _wait_once(_signature_of(source))
+        with _locked(source):
+            pass
 
 
-@functools.lru_cache(maxsize=256)
-def _wait_once(signature: str) -> None:
-    with _locked(signature):
-        pass
+def launcher_id(source: Any) -> str | None:
+    """Return an id that all sources with the same launcher share, or None if it depends on the compile's result."""
+    signature = repr(list(source.signature.values()))
+    return None if "tensordesc" in signature else digest(signature)
 
 
-def _locked(signature: str) -> AbstractContextManager[None]:
-    return lock_among_workers(digest(signature)) or nullcontext()
-
-
-def _signature_of(source: Any) -> str:
-    return repr(list(source.signature.values()))
+def _locked(source: Any) -> AbstractContextManager[None]:
+    name = launcher_id(source)
+    lock = None if name is None else lock_among_workers(name)
+    return lock or nullcontext()
 
 
 @functools.cache
@@ -64,12 +63,12 @@ def _has_a_driver() -> bool:
 
 def _claim(source: Any) -> bool:
     """Return whether this is the first compile on this host to ask for the launcher of such a signature."""
-    signature = _signature_of(source)
+    name = launcher_id(source)
     folder = getattr(get_cache_manager(digest(triton_key())), "cache_dir", None)
-    if folder is None or "tensordesc" in signature:  # a descriptor's launcher depends on the compile's result
+    if folder is None or name is None:
         return False
     try:
-        Path(folder, f"{digest(signature)}.launcher").touch(exist_ok=False)
+        Path(folder, f"{name}.launcher").touch(exist_ok=False)
     except OSError:
         return False
     return True
@@ -78,5 +77,5 @@ def _claim(source: Any) -> bool:
 def _build(source: Any) -> None:
     # The launcher is cached before it asks for the compile's result. If it cannot be built, the device worker meets
     # the same error, and reports it.
-    with suppress(Exception), _locked(_signature_of(source)):
+    with suppress(Exception), _locked(source):
         nvidia.CudaLauncher(source, None)

@@ -14,7 +14,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import driver as nvidia
 from triton.compiler import CompiledKernel, make_backend
-from triton.runtime import Autotuner, JITFunction
+from triton.runtime import Autotuner, JITFunction, driver
 from triton.runtime.errors import OutOfResources
 
 from tunepool.protocol.types import Blob, Compile, Target
@@ -28,7 +28,7 @@ from tunepool.runtime.triton.compile import (
     pack_kernel,
     short_formats,
 )
-from tunepool.runtime.triton.launchers import BUILDS_LAUNCHERS, wait_for_launcher
+from tunepool.runtime.triton.launchers import BUILDS_LAUNCHERS, launcher_id, wait_for_launcher
 
 _MOST_KEPT = 512  # binaries
 
@@ -63,7 +63,7 @@ class Unpacker:
         compiled.src = source
         compiled.hash = binary.hash
         compiled.name = binary.name
-        compiled.metadata = compiled.metadata._replace(**metadata)
+        compiled.metadata = type(compiled.metadata)(**metadata)
         compiled.packed_metadata = make_backend(metadata["target"]).pack_metadata(compiled.metadata)
         compiled.asm = type(compiled.asm)(files)
         compiled.kernel = files["cubin"]
@@ -94,6 +94,19 @@ def reuse_launchers() -> None:
 
     nvidia.make_launcher = write_once
     nvidia.compile_module_from_src = build_once
+
+
+def bare_launch(compiled: CompiledKernel, grid: tuple[int, int, int], arguments: tuple[Any, ...]) -> Callable[[], None]:
+    """Return a launch of a loaded kernel on the current stream. Unlike `compiled[grid]`, it calls no launch hooks."""
+    device = driver.active.get_current_device()
+    current_stream = driver.active.get_current_stream
+    metadata_and_hooks = None, None, None
+
+    def launch() -> None:
+        stream = current_stream(device)
+        compiled.run(*grid, stream, compiled.function, compiled.packed_metadata, *metadata_and_hooks, *arguments)
+
+    return launch
 
 
 class _GridChecked:
@@ -128,6 +141,7 @@ class Interceptor:
         self.on_use: Callable[[str], None] = lambda artifact: None  # it is told the id of each artifact that is used
         self._setting_up = setting_up
         self._unpacker = Unpacker()
+        self._launchers: set[str] = set()  # the ids of those that are loaded
         # Each config asks for a compile of the same kernel, which is pickled only once.
         self._packed: weakref.WeakKeyDictionary[Any, Blob] = weakref.WeakKeyDictionary()
         # Each case of a sweep has its own copy of a kernel, and they launch the same binaries.
@@ -197,15 +211,25 @@ class Interceptor:
             binary: Binary = pickle.loads(artifact.data)
             compiled = self._unpacker.kernel(source, binary)
             if not warmup:
-                with self._setting_up():  # Triton 3.6 may build a launcher with the C compiler
-                    wait_for_launcher(source)
-                    compiled._init_handles()
+                self._init_handles(compiled, source)
                 on_launch = functools.partial(self._on_launch, artifact_id, binary.formats)
                 compiled._run = _GridChecked(compiled._run, on_launch)
                 self._loaded[artifact_id, artifact.name] = compiled
                 if self.keeps_binaries:
                     self._kept.append(compiled)
         return compiled
+
+    def _init_handles(self, compiled: CompiledKernel, source: Any) -> None:
+        """Load a binary. If its launcher is new, that is outside the config's deadline, since Triton may build it."""
+        launcher = launcher_id(source)
+        if launcher in self._launchers:
+            compiled._init_handles()
+            return
+        with self._setting_up():
+            wait_for_launcher(source)
+            compiled._init_handles()
+        if launcher is not None:
+            self._launchers.add(launcher)
 
     def _on_launch(self, artifact: str, formats: frozenset[str]) -> None:
         self.formats |= formats

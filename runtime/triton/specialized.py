@@ -2,7 +2,7 @@
 
 import functools
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -23,16 +23,18 @@ class BinaryLaunch:
     grid: tuple[int, int, int]
 
     def bind(self, shared: Any, args: Sequence[Any], artifacts: Mapping[str, Blob]) -> "Work":
-        from tunepool.runtime.triton.load import Interceptor
+        from tunepool.runtime.triton.load import Interceptor, bare_launch
 
         source = types.SimpleNamespace(signature=self.signature)  # all that Triton's launcher needs of an `ASTSource`
 
         @functools.cache  # an error in loading it belongs to the job's first launch
-        def launcher() -> Any:
-            return Interceptor.of_this_process.loaded(self.artifact, artifacts[self.artifact], source)[self.grid]
+        def loaded() -> Callable[[], None]:
+            compiled = Interceptor.of_this_process.loaded(self.artifact, artifacts[self.artifact], source)
+            return bare_launch(compiled, self.grid, tuple(self.arguments.values()))
 
         def work() -> nullcontext[None]:
-            launcher()(*self.arguments.values())
+            launch = loaded()
+            launch()
             return nullcontext()
 
         return work

@@ -39,6 +39,7 @@ from tunepool.runtime.host.processes import POLL_SECONDS, cached_attribute, full
 from tunepool.runtime.output_names import path_of
 from tunepool.runtime.payload.fingerprint import fingerprint
 from tunepool.runtime.triton.compile import compiler_variables
+from tunepool.runtime.triton.specialized import BinaryLaunch
 from tunepool.search.portable import portable_environment
 from tunepool.search.sweep import Selection
 from tunepool.store.records import MAX_CRASH_COUNT, StoredResults
@@ -386,7 +387,9 @@ class Session:
         if self._is_compile_only:
             return replace(job, compiles=compiles)
         what = f"the config {job.label}" if launch.runs_python else f"the config {job.label}, or one of its hooks,"
-        return replace(job, entry=self._prepared.inputs.pack(launch.runnable(), what), compiles=compiles)
+        runnable = launch.runnable()
+        entry = self._prepared.inputs.pack(runnable, what, shares_tensors=isinstance(runnable, BinaryLaunch))
+        return replace(job, entry=entry, compiles=compiles)
 
     # Taking in what the coordinator says.
 

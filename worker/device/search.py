@@ -79,6 +79,7 @@ class LoadedSearch:
         self._binary_launches: set[int] = set()  # these jobs launch one binary, and run none of the user's Python
         self._estimates_us: dict[int, float] = {}  # each job's latest median, or else the time of its first check
         self._job_tensors: defaultdict[int, list[torch.Tensor]] = defaultdict(list)  # those in each job's own entry
+        self._shared_tensors: dict[object, torch.Tensor] = {}  # the inputs of all binary launches
         self._launched: defaultdict[int | None, dict[str, None]] = defaultdict(dict)  # each job's artifacts, in order
         self._patches = Patches()
 
@@ -92,6 +93,8 @@ class LoadedSearch:
         self._stages_hook = payload.stages_hook
         self._check = payload.check
         self._is_one_binary = payload.compiled
+        has_compare = payload.check is not None and payload.check.compare is not None
+        self._calls_users_functions = has_compare or payload.timer is not None
         workspace.views += payload.views
         args = payload.program.args
         self._args = list(self._make_args(args, payload.parameters) if callable(args) else args)
@@ -178,7 +181,7 @@ class LoadedSearch:
         self.current_job = task.job
         self.artifacts.update(task.artifacts)
         if task.job not in self._work:
-            entry: Runnable = unpack(task.entry, self.workspace, self._job_tensors[task.job])
+            entry: Runnable = unpack(task.entry, self.workspace, self._job_tensors[task.job], self._shared_tensors)
             self._work[task.job] = entry.bind(self._shared, self._args, self.artifacts)
             if isinstance(entry, Call | BuiltCall):
                 self._callables.add(task.job)
@@ -192,6 +195,10 @@ class LoadedSearch:
     def note_use(self, artifact: str) -> None:
         """Record that the current job has launched the kernel in this artifact."""
         self._launched[self.current_job][artifact] = None
+
+    def runs_user_code(self, jobs: list[int]) -> bool:
+        """Return whether measuring these jobs may call any Python of the user's."""
+        return self._calls_users_functions or not self._binary_launches.issuperset(jobs)
 
     def launched_by(self, job: int) -> tuple[str, ...]:
         return tuple(self._launched[job])
@@ -399,8 +406,7 @@ class LoadedSearch:
         """
         if not self._uses_guard_pages:
             return {}
-        tensors = [*self.workspace.tensors, *self._job_tensors[job]]
-        edges = Edges(self._backend, self.workspace, tensors, self._args)
+        edges = self._edges_of([job])
         untested = {}
         with self._checking(job, is_slow=True):
             for edge in edges.to_try(plan, is_callable=job in self._callables):
@@ -413,8 +419,7 @@ class LoadedSearch:
         """Launch each job twice, with guard pages beside all its storages. Return why that could not be done, if so."""
         if not self._uses_guard_pages:
             return {}
-        tensors = [*self.workspace.tensors, *(tensor for job in jobs for tensor in self._job_tensors[job])]
-        edges = Edges(self._backend, self.workspace, tensors, self._args)
+        edges = self._edges_of(jobs)
         if not edges.can_move_at_once():
             return {_ALL_EDGES: "the storages are too many or too large"}
         with self._checking(jobs[0], is_slow=True):
@@ -432,6 +437,12 @@ class LoadedSearch:
                     raise
                 return {_ALL_EDGES: errors.describe(error)}
         return {}
+
+    def _edges_of(self, jobs: list[int]) -> Edges:
+        tensors = [*self.workspace.tensors, *self._shared_tensors.values()]
+        for job in jobs:
+            tensors += self._job_tensors[job]
+        return Edges(self._backend, self.workspace, tensors, self._args)
 
     def _release_pages(self) -> None:
         allocator = self._backend.page_allocator(MemoryKind.GPU)

@@ -108,6 +108,7 @@ class DeviceWorker:
                 search.bind(task)
         except Exception as error:
             return Failed(errors.outcome_of(error, Status.ERROR), search.current_job)
+        self._loop.may_have_run_user_code = search.runs_user_code([task.job for task in request.tasks])
         self._intercept_triton(search)
         if self._interceptor is not None:
             self._interceptor.keeps_binaries = request.sampling.repeats > 0
