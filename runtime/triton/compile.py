@@ -12,7 +12,7 @@ import pickle
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,12 +33,14 @@ from tunepool.runtime.payload.code import CodePickler
 from tunepool.runtime.triton import compiler_files
 from tunepool.runtime.triton.early_refusal import refusing_early
 from tunepool.runtime.triton.kernels import KernelSnapshot, is_foreign_function, is_kernel, unhashed_constants
-from tunepool.runtime.triton.launchers import building_launcher
+from tunepool.runtime.triton.launchers import building_launcher, can_build_launchers
 from tunepool.runtime.triton.lowering import Lowering, LoweringPlan
 
 _TENSOR_MEMORY_COLUMNS = 512  # Triton refuses to load a kernel that needs more
 # Triton keeps the value of PTXAS_OPTIONS as this default argument of CUDAOptions.
 _PTXAS_OPTIONS_INDEX = [field.name for field in dataclasses.fields(CUDAOptions)].index("ptx_options")
+_WIDENING = re.compile(r"cvt\.f(32|64)\.\S+")
+_SHORT_FORMAT = re.compile(r"[.:](b?f16|tf32|e4m3|e5m2)")
 
 
 @dataclass(frozen=True)
@@ -255,6 +257,10 @@ def warm_up() -> None:
     import triton.language.extra.cuda  # noqa: F401
 
     triton_key()
+    # Triton runs each tool for its version once in a process. Only its own `ptxas` is sure to stay what it is.
+    with suppress(OSError):  # a client may name another, and a compile reports the error if none does
+        knobs.NvidiaTool.from_path(vars(knobs.nvidia_knobs)["ptxas"].default_path)
+    can_build_launchers()
 
 
 def compile_binary(kernel: Any, specialization: Specialization, plan: LoweringPlan | None = None) -> Blob:
@@ -294,8 +300,8 @@ def compile_binary(kernel: Any, specialization: Specialization, plan: LoweringPl
 
 def short_formats(compiled: Any) -> frozenset[str]:
     """Return the float formats below fp32 that a kernel's PTX uses. Widening one is exact, so that does not count."""
-    ptx = re.sub(r"cvt\.f(32|64)\.\S+", "", compiled.asm["ptx"])
-    return frozenset(re.findall(r"[.:](b?f16|tf32|e4m3|e5m2)", ptx))
+    ptx = _WIDENING.sub("", compiled.asm["ptx"])
+    return frozenset(_SHORT_FORMAT.findall(ptx))
 
 
 def load_binary(source: Any, binary: Binary) -> CompiledKernel:

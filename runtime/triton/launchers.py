@@ -22,7 +22,7 @@ BUILDS_LAUNCHERS = hasattr(nvidia, "make_launcher")  # later versions of Triton 
 @contextmanager
 def building_launcher(source: Any) -> Iterator[None]:
     """Put this source's launcher into Triton's cache while the block runs, unless another compile does that."""
-    if not (BUILDS_LAUNCHERS and _has_a_driver() and _claim(source)):
+    if not (can_build_launchers() and _claim(source)):
         yield
         return
     thread = threading.Thread(target=_build, args=(source,))
@@ -50,6 +50,11 @@ def _locked(source: Any) -> AbstractContextManager[None]:
     name = launcher_id(source)
     lock = None if name is None else lock_among_workers(name)
     return lock or nullcontext()
+
+
+def can_build_launchers() -> bool:
+    """Return whether Triton builds launchers, and finds the driver's library for them. The first call is slow."""
+    return BUILDS_LAUNCHERS and _has_a_driver()
 
 
 @functools.cache

@@ -239,9 +239,9 @@ def test_a_store_of_format_1_opens_whole_and_its_timings_count_as_unchecked(tmp_
     assert pool.launched_jobs() == launched
 
 
-@pytest.mark.parametrize(("target", "started"), [(H100, 1), (None, 0)])
-def test_one_compile_worker_starts_before_a_gpus_first_job_has_come(target, started):
-    pool = SimulatedPool(seed=0, cores=4, target=target)
+@pytest.mark.parametrize(("target", "started"), [(H100, 3), (None, 0)])
+def test_a_few_compile_workers_start_before_a_gpus_first_job_has_come(target, started):
+    pool = SimulatedPool(seed=0, cores=8, target=target)
     pool.deliver(("from", "node"))
     for client in ("client", "other"):
         pool.search(client, jobs=[], finish=False)

@@ -17,6 +17,7 @@ from tunepool.protocol.messages import Build, Built
 from tunepool.protocol.types import HEAVY_PRESSURE, Builder, Compile, Outcome, Status, TimingMode
 
 _LEADING_COMPILES = 2
+_STARTED_AHEAD = 3  # this many read binaries from Triton's cache as fast as a GPU screens them
 # All other priorities are 0 or more.
 _POSTPONED_PRIORITY = -1
 _HEAVY_PRIORITY = -2
@@ -47,12 +48,13 @@ class CompileDispatcher:
         """Return how many compiles are waiting, are running, or have a result that is kept."""
         return len(self._compiles)
 
-    def start_a_worker_ahead(self, search: ActiveSearch) -> None:
-        """Start a worker while the client records its first launch, unless one can take that compile already."""
+    def start_workers_ahead(self, search: ActiveSearch) -> None:
+        """Start a few workers while the client records its first launch, unless one can take that compile already."""
         usable_keys = (None, worker_key(search.request.environment, Builder.TRITON.value))
         groups = self._registry.compilers_for(search)
         if groups and not any(worker.key in usable_keys for group in groups for worker in group.workers):
-            self._registry.start(groups[0])
+            for _ in range(_STARTED_AHEAD):
+                self._registry.start(groups[0])
 
     def request(self, search: ActiveSearch, wanted: Compile, depth: int) -> None:
         """Ask for a compile on behalf of a search, which gets the result in a later `deliver`.

@@ -101,7 +101,7 @@ class Scheduler:
         # A search that wants its winner's binary from a GPU is about to ask for compiles.
         gpus = [group for group in self.registry.devices.values() if group.device and group.device.target]
         if request.wants_artifacts and any(can_serve(group, search) for group in gpus):
-            self.compiles.start_a_worker_ahead(search)
+            self.compiles.start_workers_ahead(search)
 
     def end(self, ending: m.SearchCancelled | m.StartOver) -> None:
         """End an open search early, with this last message. Its jobs in flight do not become suspects."""

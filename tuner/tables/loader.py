@@ -87,10 +87,10 @@ def is_among(config: Any, listed: Iterable[Mapping[str, Any]]) -> bool:
 
 def plain(value: Any, depth: int = 8) -> Any:
     """Return a value of a key or a config as a table has it. Whatever JSON cannot hold, or is large, becomes text."""
+    if value is None or type(value) in (bool, int):
+        return value
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
-    if value is None or isinstance(value, bool):
-        return value
     if isinstance(value, numbers.Integral):
         return int(value)
     if isinstance(value, numbers.Real) and math.isfinite(value):
