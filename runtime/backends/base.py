@@ -13,9 +13,6 @@ from tunepool.runtime.timers import LaunchTimer
 # The size of the guard on each side. A tile that overhangs a matrix reaches whole rows past its end, so one page would
 # not do.
 UNMAPPED_BYTES = 64 << 20
-_COMPARED_AT_ONCE = 16 << 20  # elements; on a GPU, `torch.equal` allocates a byte for each
-
-Pair = tuple[torch.Tensor, torch.Tensor]  # two flat tensors of equally many bytes, on one device
 
 
 class PageAllocator(ABC):
@@ -73,10 +70,6 @@ class Backend(ABC):
     def synchronize(self) -> None:
         """Wait for all work on the device."""
 
-    def differences(self, pairs: Sequence[Pair]) -> list[bool]:
-        """Return whether the bytes of each pair differ."""
-        return [bytes_differ(*pair) for pair in pairs]
-
     @abstractmethod
     def timer(self, work: Callable[[], object]) -> LaunchTimer:
         """Return a timer for work that stays on the current stream, as one kernel's launch does."""
@@ -96,14 +89,6 @@ class Backend(ABC):
     @abstractmethod
     def global_state(self) -> object:
         """Return the process-wide settings that would change how the next config runs."""
-
-
-def bytes_differ(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Compare one Pair with torch's operators."""
-    has_whole_words = not (len(one) % 8 or one.storage_offset() % 8 or other.storage_offset() % 8)
-    dtype = torch.int64 if has_whole_words else torch.uint8  # words are quicker to compare
-    pieces = [each.view(dtype).split(_COMPARED_AT_ONCE) for each in (one, other)]
-    return not all(map(torch.equal, *pieces))
 
 
 def round_up(size: int, unit: int) -> int:

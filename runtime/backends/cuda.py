@@ -9,9 +9,8 @@ import triton
 
 from tunepool.protocol.types import Device, MemoryKind, Outcome, Region
 from tunepool.runtime.backends import cuda_driver
-from tunepool.runtime.backends.base import Backend, PageAllocator, Pair, bytes_differ
+from tunepool.runtime.backends.base import Backend, PageAllocator
 from tunepool.runtime.backends.cpu import HostPageAllocator
-from tunepool.runtime.backends.cuda_differences import DifferenceKernel
 from tunepool.runtime.backends.cuda_driver import Piece
 from tunepool.runtime.backends.cuda_pages import CudaPageAllocator, GpuMemory
 from tunepool.runtime.host.files import temporary_files_end_with_the_worker
@@ -86,22 +85,6 @@ class CudaBackend(Backend):
 
     def synchronize(self) -> None:
         cuda_driver.synchronize()
-
-    def differences(self, pairs: Sequence[Pair]) -> list[bool]:
-        if self._difference_kernel is None:
-            return super().differences(pairs)
-        on_the_gpu = iter(self._difference_kernel.differences([pair for pair in pairs if pair[0].is_cuda]))
-        return [next(on_the_gpu) if one.is_cuda else bytes_differ(one, other) for one, other in pairs]
-
-    @functools.cached_property
-    def _difference_kernel(self) -> DifferenceKernel | None:
-        """Return None if the driver compiles no PTX, as under CUDA_DISABLE_PTX_JIT. torch gives the same answers."""
-        try:
-            return DifferenceKernel()
-        except cuda_driver.DriverError as error:
-            if error.code not in cuda_driver.NO_PTX_COMPILER:
-                raise
-            return None
 
     def timer(self, work: Callable[[], object]) -> LaunchTimer:
         return EventTimer(work, self._flush, FIRST_KERNEL_HOLD_US)

@@ -20,7 +20,6 @@ GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 # These are error codes from cuda.h.
 NO_GPU = (None, 34, 100)  # no driver, a stub of one, no device
-NO_PTX_COMPILER = (221, 223)  # it is not installed, it is turned off
 _INVALID_VALUE = 1
 _WATCHDOG_TIMEOUT = 702  # the driver ends long kernels on a GPU that has a display
 # A kernel's faults are: illegal address, assertion, stack error, illegal instruction, misaligned address, wrong address

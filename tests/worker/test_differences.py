@@ -1,5 +1,6 @@
 """The kernel that compares a worker's memory finds every changed byte, and reads none outside its ranges."""
 
+import math
 import random
 import re
 import subprocess
@@ -9,8 +10,9 @@ import torch
 import triton
 
 from support import run_script
-from tunepool.runtime.backends import cuda_differences, cuda_driver
-from tunepool.runtime.backends.cuda_differences import PAIRS_PER_LAUNCH, PTX, DifferenceKernel
+from tunepool.worker.device import differences
+from tunepool.worker.device.checks.comparison import identical
+from tunepool.worker.device.differences import PAIRS_PER_LAUNCH, PTX, DifferenceKernel
 
 SIZES = [0, 1, 15, 16, 17, 2047, 64 << 10, (4 << 20) + 5, (20 << 20) + 16]
 
@@ -68,8 +70,8 @@ def test_exactly_the_pairs_with_a_changed_bit_differ(kernel, count, seed):
 @pytest.mark.parametrize("misalignment", [0, 1])
 def test_every_position_is_compared(kernel, monkeypatch, misalignment):
     # Each thread then takes several turns through its loop.
-    monkeypatch.setattr(cuda_differences, "_THREADS", 3)
-    monkeypatch.setattr(cuda_differences, "_LEAST_BYTES_PER_BLOCK", 200)
+    monkeypatch.setattr(differences, "_THREADS", 3)
+    monkeypatch.setattr(differences, "_LEAST_BYTES_PER_BLOCK", 200)
     size = 397
     changed = torch.eye(size, 416, dtype=torch.uint8, device="cuda").roll(misalignment, 1)
     zeros = torch.zeros(size, dtype=torch.uint8, device="cuda")
@@ -97,26 +99,42 @@ def test_it_waits_for_the_work_on_the_current_stream(kernel):
         assert kernel.differences([pair]) == [True]
 
 
-COMPARE_WITH_A_BACKEND = """
-import torch
-from tunepool.runtime.backends import cuda, cuda_driver
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float16, torch.complex64, torch.float4_e2m1fn_x2])
+@pytest.mark.parametrize("shape", [(), (3,), (5, 7)])
+def test_outputs_of_any_dtype_and_shape_are_compared_by_their_bits(device, dtype, shape):
+    memories = [torch.zeros(400, dtype=torch.uint8, device=device) for _ in range(2)]
+    size = math.prod(shape) * dtype.itemsize
+    one, other = (memory[8 : 8 + size].view(dtype).view(shape) for memory in memories)
+    memories[0][7] = memories[0][8 + size] = 1
+    assert identical(one, other)
+    assert differences.differences([(one, other)]) == [False]
+    memories[0][7 + size] = 1
+    assert not identical(one, other)
+    assert differences.differences([(one, other)]) == [True]
 
-backend = cuda.CudaBackend(cuda_driver.visible_gpus()[0])
+
+def test_outputs_are_compared_by_their_elements_however_those_lie_in_memory(device):
+    square = torch.arange(9.0, device=device).view(3, 3)
+    assert identical(square.T, square.T.contiguous())
+    assert not identical(square.T, square)
+    assert identical(square[0].expand(3, 3), square[0].repeat(3, 1))
+
+
+COMPARE_GPU_AND_HOST_MEMORY = """
+import torch
+from tunepool.worker.device.differences import differences, loaded_kernel
+
 pairs = []
 for device in ("cuda", "cpu", "cpu", "cuda"):
     zeros = torch.zeros(100, dtype=torch.uint8, device=device)
     pairs.append((zeros, zeros + len(pairs) % 2))
-print(backend.differences(pairs), backend._difference_kernel is not None)
+print(differences(pairs), loaded_kernel() is not None)
 """
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("compiles_ptx", [True, False])
-def test_a_backend_compares_gpu_and_host_memory_whether_or_not_its_driver_compiles_ptx(tmp_path, compiles_ptx):
-    variables = {
-        "CUDA_VISIBLE_DEVICES": cuda_driver.visible_gpus()[0].id,
-        "CUDA_CACHE_DISABLE": "1",
-        "CUDA_DISABLE_PTX_JIT": str(int(not compiles_ptx)),
-    }
-    output, _ = run_script(tmp_path, COMPARE_WITH_A_BACKEND, env=variables)
+def test_gpu_and_host_memory_are_compared_whether_or_not_the_driver_compiles_ptx(tmp_path, compiles_ptx):
+    variables = {"CUDA_CACHE_DISABLE": "1", "CUDA_DISABLE_PTX_JIT": str(int(not compiles_ptx))}
+    output, _ = run_script(tmp_path, COMPARE_GPU_AND_HOST_MEMORY, env=variables)
     assert f"[False, True, False, True] {compiles_ptx}" in output

@@ -12,8 +12,9 @@ from tunepool.protocol.messages import Phase, Task
 from tunepool.protocol.types import Blob, MemoryKind, Region, SamplingPlan
 from tunepool.runtime import timers
 from tunepool.runtime.backends.cpu import CpuBackend
-from tunepool.runtime.payload.entries import Call, Program, WorkloadPayload
-from tunepool.runtime.payload.tensors import Exporter
+from tunepool.runtime.check import Check
+from tunepool.runtime.payload.entries import Call, Program, UserTimer, WorkloadPayload
+from tunepool.runtime.payload.tensors import Exporter, unpack
 from tunepool.runtime.triton.specialized import BinaryLaunch
 from tunepool.worker.device.search import LoadedSearch
 from tunepool.worker.device.workspace import Workspace
@@ -23,7 +24,7 @@ ONE_SAMPLE = SamplingPlan(samples=1, at_least=1, seconds=0)
 
 def load(backend, loop, **options):
     """Load a search of `abs(config)`, without inputs or checks."""
-    payload = WorkloadPayload(Program(abs), views=(), parameters=(), check=None, **options)
+    payload = WorkloadPayload(Program(abs), views=(), parameters=(), **{"check": None} | options)
     return LoadedSearch(backend, Workspace(backend), Exporter({}).pack(payload, "the payload"), loop)
 
 
@@ -144,3 +145,46 @@ def test_a_new_worker_chooses_bursts_by_a_kernels_time_however_long_it_took_to_l
     monkeypatch.setattr("tunepool.worker.device.search.time", slow_host)
     assert race([10], samples=10, is_screened=False) == [(10, 5), (10, 5)]
     assert race([50_000], samples=10, is_screened=False) == []
+
+
+@pytest.mark.parametrize(
+    ("options", "jobs", "runs_user_code"),
+    [
+        ({}, [0], False),
+        ({"check": Check()}, [0], False),
+        ({}, [0, 1], True),
+        ({"check": Check(compare=torch.equal)}, [0], True),
+        ({"timer": UserTimer(print, restores=False)}, [0], True),
+    ],
+)
+def test_only_binaries_under_the_usual_checks_and_timers_run_none_of_the_users_code(
+    loop, options, jobs, runs_user_code
+):
+    search = load(CpuBackend(), loop, **options)
+    for job, entry in enumerate([BinaryLaunch("", {}, {}, (1, 1, 1)), Call(1)]):
+        search.bind(Task(job, Exporter({}).pack(entry, "the config"), {}))
+    assert search.runs_user_code(jobs) == runs_user_code
+
+
+def test_binary_launches_share_each_input_but_no_other_tensor():
+    matrix = torch.arange(12.0).view(3, 4)
+    views = [matrix, matrix.T, matrix[1:], matrix.view(torch.int32), torch.nn.Parameter(matrix[2])]
+    scratch = torch.ones(2)
+    exporter = Exporter({"matrix": matrix})
+    workspace = Workspace(CpuBackend())
+    workspace.fill(exporter.regions(), exporter.contents())
+    blob = exporter.pack([*views, scratch], "the config", shares_tensors=True)
+
+    shared = {}
+    own = []
+    *first, first_scratch = unpack(blob, workspace, own, shared)
+    *second, second_scratch = unpack(blob, workspace, [], shared)
+    assert list(map(id, first)) == list(map(id, second)) == list(map(id, shared.values()))
+    assert all(map(torch.equal, first, views))
+    assert [each.stride() for each in first] == [each.stride() for each in views]
+    assert first[0].data_ptr() == workspace.copies[0].working.data_ptr()
+    assert list(map(id, own)) == [id(first_scratch)]
+    assert first_scratch.data_ptr() != second_scratch.data_ptr()
+
+    unshared = unpack(exporter.pack(matrix, "the config"), workspace, shared=shared)
+    assert unshared is not first[0]

@@ -5,9 +5,8 @@ import random
 import pytest
 
 from tunepool.protocol.types import Blob, MemoryKind, Region
-from tunepool.runtime.backends import base
 from tunepool.runtime.backends.cpu import CpuBackend
-from tunepool.worker.device import copies
+from tunepool.worker.device import copies, differences
 from tunepool.worker.device.guard_bands import GUARD_BYTES
 from tunepool.worker.device.workspace import Workspace
 
@@ -37,7 +36,7 @@ def flip_byte(memory, offset):
 def test_one_changed_byte_is_found_wherever_it_is(monkeypatch, seed):
     rng = random.Random(seed)
     if seed % 2:  # too much to compare at once
-        monkeypatch.setattr(base, "_COMPARED_AT_ONCE", 100)
+        monkeypatch.setattr(differences, "_COMPARED_AT_ONCE", 100)
     sizes = random_sizes(rng)
     workspace = workspace_of(sizes)
     written = set()

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 import numpy
 import torch
 
-from tunepool.runtime.backends.base import Pair
 from tunepool.runtime.backends.cuda_driver import Piece
 from tunepool.runtime.payload.tensors import Layout, View
 from tunepool.worker.device.checks.comparison import bits, copy_of
+from tunepool.worker.device.differences import Pair
 
 BLOCK_BYTES = 16 << 10
 _HASHED_AT_ONCE = 4096  # blocks; hashing allocates twice their size
@@ -25,6 +25,7 @@ class WholeCopy:
         """Pair a working copy with a `buffer` for the pristine one, which is padded to whole words."""
         self.working = working
         self.pristine = buffer[: len(working)]
+        self.pair: Pair = working, self.pristine
         self.changed = False
         self._words = buffer.view(torch.int64)
         self.expected_checksum = 0
@@ -34,7 +35,7 @@ class WholeCopy:
 
     def with_present_bytes(self) -> Pair:
         """Return the working copy, with a tensor that keeps what it holds now."""
-        return self.working, self.working.clone() if self.changed else self.pristine
+        return (self.working, self.working.clone()) if self.changed else self.pair
 
     def checksum(self) -> torch.Tensor:
         """Return a sum of the pristine bytes, which changes if a store out of bounds hits them."""

@@ -6,10 +6,10 @@ import numpy
 import torch
 
 from tunepool.protocol.types import MemoryKind
-from tunepool.runtime.backends.base import Backend, Pair
+from tunepool.runtime.backends.base import Backend
+from tunepool.worker.device.differences import Pair, differences
 
 GUARD_BYTES = 64 << 10
-_SHIFT_BYTES = 1009
 
 
 @functools.cache
@@ -30,7 +30,7 @@ class GuardBands:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._patterns: dict[torch.device, torch.Tensor] = {}
-        self._bands: list[Pair] = []  # two for each region, each with what it should hold
+        self.pairs: list[Pair] = []  # each band with what it should hold; a region has two
         self._regions: list[int] = []
 
     def add(self, region: int, before: torch.Tensor, after: torch.Tensor) -> None:
@@ -41,18 +41,18 @@ class GuardBands:
             self._backend.write(self._patterns[before.device], _pattern())
         for band in (before, after):
             # No two bands are alike, or a kernel that copies too much would copy one onto another unnoticed.
-            shift = len(self._bands) * _SHIFT_BYTES % GUARD_BYTES
+            shift = len(self.pairs) * 1009 % GUARD_BYTES
             contents = self._patterns[before.device][shift : shift + GUARD_BYTES]
-            self._bands.append((band.copy_(contents), contents))
+            self.pairs.append((band.copy_(contents), contents))
         self._regions.append(region)
 
     def first_change(self) -> tuple[int, str] | None:
         """Return the first region with a changed band, and a text that says where the changes are."""
-        differences = self._backend.differences(self._bands)
-        if not any(differences):
+        changed = differences(self.pairs)
+        if not any(changed):
             return None
-        index = differences.index(True)
-        band, contents = self._bands[index]
+        index = changed.index(True)
+        band, contents = self.pairs[index]
         offsets = (band.cpu() != contents.cpu()).nonzero()
         region = self._regions[index // 2]
         if index % 2:

@@ -26,6 +26,7 @@ from tunepool.runtime.payload.tensors import (
     views_over,
 )
 from tunepool.worker.device.copies import BlockCopy, Fetch, NeedsWholeCopy, WholeCopy
+from tunepool.worker.device.differences import differences
 from tunepool.worker.device.guard_bands import GUARD_BYTES, GuardBands
 
 _ALIGNMENT = 1024
@@ -163,10 +164,12 @@ class Workspace:
         self.note_changed_blocks()
 
     def _note_changed_whole_copies(self) -> None:
-        unchanged = [copy for copy in self.copies if isinstance(copy, WholeCopy) and not copy.changed]
-        differences = self._backend.differences([(copy.working, copy.pristine) for copy in unchanged])
-        for copy, differs in zip(unchanged, differences, strict=True):
+        unchanged = self._unchanged_whole_copies()
+        for copy, differs in zip(unchanged, differences([copy.pair for copy in unchanged]), strict=True):
             copy.changed = differs
+
+    def _unchanged_whole_copies(self) -> list[WholeCopy]:
+        return [copy for copy in self.copies if isinstance(copy, WholeCopy) and not copy.changed]
 
     def note_changed_blocks(self) -> None:
         """Do the part of `note_changes` that `damage` leaves out, which may take memory for a large input."""
@@ -185,14 +188,16 @@ class Workspace:
                 copy.restore()
 
     def damage(self) -> str | None:
-        """Return a text that says what a store out of bounds has hit, if anything."""
-        change = self._bands.first_change()
-        if change is not None:
-            region, where = change
-            names = dict.fromkeys(view.argument for view in self.views_of(region))
-            return f"wrote out of bounds, {where} of the storage of {' and '.join(names) or 'an input'}"
-        # A store into a pristine copy makes it differ from the working one, so only those that do need a checksum.
-        self._note_changed_whole_copies()
+        """Return a text that says what a store out of bounds has hit, if anything. Changed whole copies are noted."""
+        inputs = [copy.pair for copy in self._unchanged_whole_copies()]
+        if any(differences(self._bands.pairs + inputs)):  # this one launch settles the usual case
+            change = self._bands.first_change()
+            if change is not None:
+                region, where = change
+                names = dict.fromkeys(view.argument for view in self.views_of(region))
+                return f"wrote out of bounds, {where} of the storage of {' and '.join(names) or 'an input'}"
+            self._note_changed_whole_copies()
+        # A store into a pristine copy makes it differ from the working one, so the unchanged ones need no checksum.
         doubtful = [copy for copy in self.copies if copy.changed or isinstance(copy, BlockCopy)]
         queued = [copy.checksum() for copy in doubtful]
         if list(map(int, queued)) != [copy.expected_checksum for copy in doubtful]:

@@ -23,6 +23,7 @@ from tunepool.worker.device.checks.partial_sums import sizes_in
 from tunepool.worker.device.checks.poison import Poisoner
 from tunepool.worker.device.checks.reference import ReferenceChecker
 from tunepool.worker.device.copies import WholeCopy
+from tunepool.worker.device.differences import differences
 from tunepool.worker.device.workspace import Workspace
 
 
@@ -155,7 +156,7 @@ class CheckRunner:
             self._workspace.restore()
             with self._running(job), self._work[job]():
                 self._backend.synchronize()
-            if any(self._backend.differences(expected)):
+            if any(differences(expected)):
                 self._workspace.note_changes()
                 return self.check(job, self._produced(None))
         return None
