@@ -4,6 +4,7 @@ The loop has no worker, message, store or guard page, and Triton has read its ca
 """
 
 import functools
+import statistics
 import time
 from contextlib import suppress
 from typing import Any
@@ -20,6 +21,8 @@ from tunepool.runtime.triton.load import reuse_launchers, warm_up
 from tunepool.worker.device.guard_bands import GUARD_BYTES
 from tunepool.worker.device.search import LONGEST_BURST
 from workloads import Inputs
+
+BURSTS = 60  # for comparing their samples with as many single ones
 
 
 class BareLoop:
@@ -53,6 +56,13 @@ class BareLoop:
             microseconds += timer.burst(self._restore, min(samples, LONGEST_BURST))
         torch.equal(*self._bands)
         return Reading(tuple(microseconds), DEVICE)
+
+    def medians_by_position(self, timer: LaunchTimer, bursts: int) -> dict[str, float]:
+        """Return the median microseconds of single samples, and of those at two positions in a burst."""
+        single = [timer.sample(self._restore) for _ in range(bursts * LONGEST_BURST)]
+        first, _, third, *_ = zip(*(timer.burst(self._restore, LONGEST_BURST) for _ in range(bursts)), strict=True)
+        samples = {"Single samples": single, "A burst's first sample": first, "Its third": third}
+        return {position: statistics.median(each) for position, each in samples.items()}
 
     def _restore(self) -> None:
         self._output.copy_(self._pristine_output)
@@ -104,7 +114,7 @@ def bare_loop_parts(name: str, tiny: bool) -> dict:
     for _ in range(WINNER_CHECKS.checks):
         loop.check(launches[step])
     seconds["the race and the winner's checks"] = time.perf_counter() - began
-    return {"parts": seconds}
+    return {"parts": seconds, "winner_us": loop.medians_by_position(timers[step], 1 if tiny else BURSTS)}
 
 
 def compiled(kernel: triton.JITFunction, inputs: Inputs, config: triton.Config) -> Any:

@@ -46,6 +46,7 @@ from searches import (
 from warm_parts import warm_search_parts
 from workloads import ILLEGAL_OFFSET, WORKLOADS, Workload
 
+WARM_REPEATS = 3  # a warm search is short, and its length varies with the rounds of its race
 FAULT_REPEATS = 3
 FAULTS_IN_A_ROW = 10
 ROUGH_SAMPLES = 15  # for re-timing every config
@@ -197,7 +198,9 @@ def measure_workload(name: str, tiny: bool, with_triton: bool, scratch: Path) ->
     cold_environment = with_cache("pool")
     runs["cold"] = run(running_pool_search, cold_environment)
     runs["cold"]["compiles_on_all_cores"] = compile_times(cold_environment).on_all_cores
-    runs["warm"] = run(running_pool_search, with_cache("pool"), faults=True)
+    warm = [run(running_pool_search, with_cache("pool")) for _ in range(1 if tiny else WARM_REPEATS)]
+    runs["warm"] = sorted(warm, key=lambda each: each["seconds"])[len(warm) // 2]
+    runs["faults"] = run(running_pool_search, with_cache("pool"), faults=True)
     runs["warm parts"] = run(warm_search_parts, with_cache("pool"))
     runs["bare loop"] = run(bare_loop_parts, with_cache("pool"))
     runs["two configs"] = run(running_pool_search, with_cache("two-configs"), count=2)
@@ -246,11 +249,11 @@ def report(figures: dict[str, Runs]) -> None:
             rows.append(row("  Triton", theirs))
             rows.append(row("  sooner by", ratios, "{:.1f}x".format))
     rows.append(row("Cold, its compiles on all cores", values("cold", "compiles_on_all_cores"), mean=statistics.mean))
-    rows.append(row("Warm, later in the process", values("warm", "later_search")))
+    rows.append(row("Warm, later in the process", values("faults", "later_search")))
     rows.append(row("Starting a pool", values("cold", "start_up")))
     # A difference of times can be negative, and then has no geometric mean.
-    rows.append(row("One illegal access adds", values("warm", "one_fault"), mean=statistics.mean))
-    rows.append(row("Each of ten in a row adds", values("warm", "each_in_a_row"), mean=statistics.mean))
+    rows.append(row("One illegal access adds", values("faults", "one_fault"), mean=statistics.mean))
+    rows.append(row("Each of ten in a row adds", values("faults", "each_in_a_row"), mean=statistics.mean))
     print_table(["Search", *figures, "Mean"], rows)
 
     rows = []
@@ -267,6 +270,10 @@ def report(figures: dict[str, Runs]) -> None:
             ratios = values(search, "winner_over_best")
             rows.append(row(f"Behind it: {search}", ratios, lambda ratio: f"{ratio - 1:+.2%}"))
     print_table(["Winners, re-timed", *figures, "Mean"], rows)
+
+    medians = values("bare loop", "winner_us")
+    rows = [row(position, [each[position] for each in medians], "{:.1f} us".format) for position in medians[0]]
+    print_table(["Samples in bursts", *figures, "Mean"], rows)
 
 
 def main() -> None:

@@ -207,3 +207,4 @@ def test_versus_triton_runs_every_measurement(device):
     assert best > 0
     assert len(behind) == 7
     assert min(behind) >= 0
+    assert min(numbers(tables["Samples in bursts"], "rms_norm")) > 0
