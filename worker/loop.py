@@ -91,7 +91,7 @@ class WorkerLoop:
         self._lock = DeviceLock(spec.locks)
         self._modules_at_start = set(sys.modules)
         self._needs_restart = False
-        self.may_have_run_user_code = True  # a handler clears this for one request, which spares a dozen system calls
+        self.may_have_run_user_code = True  # a handler clears this to skip the StateWatchdog for one request
         self._phase = Phase.SETUP
         self._reported_at = 0.0
 

@@ -308,13 +308,14 @@ def _live_tensors() -> list[tuple[int, range]]:
     found = []
     with torch._C.DisableTorchFunctionSubclass():  # a lazy module's parameters, for one, refuse every method
         for each in gc.get_objects():
-            if issubclass(type(each), torch.Tensor) and _has_address(each):
+            if issubclass(type(each), torch.Tensor) and has_address(each):
                 storage = each.untyped_storage()
                 found.append((each.data_ptr(), range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())))
     return found
 
 
-def _has_address(tensor: torch.Tensor) -> bool:
+def has_address(tensor: torch.Tensor) -> bool:
+    """Return whether the tensor's `data_ptr` points at real memory that holds its elements."""
     if not (is_plain_tensor(tensor) and torch._C._has_storage(tensor)):  # those of `torch.func` have none
         return False
     return not (torch._is_functional_tensor(tensor) or tensor._is_zerotensor())  # their storages have no memory

@@ -492,17 +492,15 @@ class _SharingPickler(_LayoutPickler):
     """This pickler names each input tensor by its place and layout, for a `_SharingUnpickler` to look up."""
 
     def persistent_id(self, value: Any) -> Any:
-        if type(value) in (torch.Tensor, torch.nn.Parameter) and is_plain_tensor(value):
-            storage = self._storage_id(value.untyped_storage(), value.dtype)
-            _, reference, _ = storage
-            if _is_in_a_region(reference):
-                return _SHARED_TENSOR, storage, (value.storage_offset(), tuple(value.shape), value.stride())
-        return super().persistent_id(value)
+        if not self._is_an_input(value):
+            return super().persistent_id(value)
+        storage_id = self._storage_id(value.untyped_storage(), value.dtype)
+        return _SHARED_TENSOR, storage_id, (value.storage_offset(), tuple(value.shape), value.stride())
 
-
-def _is_in_a_region(reference: Any) -> bool:
-    """Return whether a pickled reference to memory is a place in the regions, and not the bytes themselves."""
-    return isinstance(reference[0], int)
+    def _is_an_input(self, value: Any) -> bool:
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) or not is_plain_tensor(value):
+            return False
+        return locate(storage_span(value.untyped_storage()), self._regions or ()) is not None
 
 
 def _can_be_stripped(value: Any, attributes: Set[str]) -> bool:
@@ -586,7 +584,7 @@ class LayoutUnpickler(pickle.Unpickler):
 
     def persistent_load(self, identifier: Any) -> Any:
         kind, reference, layout = identifier
-        if _is_in_a_region(reference):
+        if isinstance(reference[0], int):
             region, offset, size = reference
             storage = self._memory.view(region, offset, size)
         else:

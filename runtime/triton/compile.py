@@ -257,10 +257,10 @@ def warm_up() -> None:
     import triton.language.extra.cuda  # noqa: F401
 
     triton_key()
-    # Triton runs each tool for its version once in a process. Only its own `ptxas` is sure to stay what it is.
-    with suppress(OSError):  # a client may name another, and a compile reports the error if none does
+    # Triton runs `ptxas --version` once for each path. Any other than its own may be replaced while a node runs.
+    with suppress(OSError):  # if it cannot run, the compiles that use it will say so
         knobs.NvidiaTool.from_path(vars(knobs.nvidia_knobs)["ptxas"].default_path)
-    can_build_launchers()
+    can_build_launchers()  # this runs `ldconfig`, and keeps the answer
 
 
 def compile_binary(kernel: Any, specialization: Specialization, plan: LoweringPlan | None = None) -> Blob:

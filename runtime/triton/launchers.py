@@ -41,7 +41,10 @@ def wait_for_launcher(source: Any) -> None:
 
 
 def launcher_id(source: Any) -> str | None:
-    """Return an id that all sources with the same launcher share, or None if it depends on the compile's result."""
+    """Return an id that all sources with the same launcher share.
+
+    It is None for a kernel with a tensor descriptor, whose launcher depends on the compile's result.
+    """
     signature = repr(list(source.signature.values()))
     return None if "tensordesc" in signature else digest(signature)
 

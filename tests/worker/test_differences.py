@@ -107,10 +107,8 @@ def test_outputs_of_any_dtype_and_shape_are_compared_by_their_bits(device, dtype
     one, other = (memory[8 : 8 + size].view(dtype).view(shape) for memory in memories)
     memories[0][7] = memories[0][8 + size] = 1
     assert identical(one, other)
-    assert differences.differences([(one, other)]) == [False]
     memories[0][7 + size] = 1
     assert not identical(one, other)
-    assert differences.differences([(one, other)]) == [True]
 
 
 def test_outputs_are_compared_by_their_elements_however_those_lie_in_memory(device):
@@ -118,6 +116,15 @@ def test_outputs_are_compared_by_their_elements_however_those_lie_in_memory(devi
     assert identical(square.T, square.T.contiguous())
     assert not identical(square.T, square)
     assert identical(square[0].expand(3, 3), square[0].repeat(3, 1))
+    assert identical(square[1:2, 0], square[1, :1])
+
+
+def test_a_gradient_of_zeros_that_has_no_memory_is_not_read(device):
+    first, second = (torch.ones(4, device=device, requires_grad=True) for _ in range(2))
+    torch.cat([first, second]).sgn().sum().backward()
+    assert second.grad._is_zerotensor()
+    assert identical(second.grad, torch.zeros(4, device=device))
+    assert not identical(second.grad, torch.ones(4, device=device))
 
 
 COMPARE_GPU_AND_HOST_MEMORY = """
@@ -128,6 +135,9 @@ pairs = []
 for device in ("cuda", "cpu", "cpu", "cuda"):
     zeros = torch.zeros(100, dtype=torch.uint8, device=device)
     pairs.append((zeros, zeros + len(pairs) % 2))
+misaligned = torch.zeros(20, dtype=torch.uint8, device="cuda").untyped_storage()[4:]
+as_tensor = torch.empty(0, dtype=torch.uint8, device="cuda").set_(misaligned)
+assert differences([(as_tensor, as_tensor.clone())]) == [False]
 print(differences(pairs), loaded_kernel() is not None)
 """
 

@@ -60,6 +60,13 @@ def test_a_store_into_a_pristine_copy_is_damage(seed, is_an_output):
     assert "pristine copy" in workspace.damage()
 
 
+def test_a_store_into_an_inputs_pristine_copy_is_damage_after_a_probe_has_restored_the_input():
+    workspace = workspace_of([64])
+    flip_byte(workspace.copies[0].pristine, 3)
+    workspace.copies[0].restore()
+    assert "pristine copy" in workspace.damage()
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_a_store_into_a_guard_band_is_damage_and_has_its_distance_named(seed):
     rng = random.Random(seed)

@@ -27,11 +27,13 @@ class WholeCopy:
         self.pristine = buffer[: len(working)]
         self.pair: Pair = working, self.pristine
         self.changed = False
+        self.was_restored = False  # if so, the two may be equal although a store out of bounds has hit the pristine one
         self._words = buffer.view(torch.int64)
         self.expected_checksum = 0
 
     def restore(self) -> None:
         self.working.copy_(self.pristine)
+        self.was_restored = True
 
     def with_present_bytes(self) -> Pair:
         """Return the working copy, with a tensor that keeps what it holds now."""

@@ -21,14 +21,15 @@ _THREADS = 512
 _LEAST_BYTES_PER_BLOCK = 2048
 _MOST_BLOCKS = 512  # for each pair; these fill a large GPU
 _COMPARED_AT_ONCE = 16 << 20  # elements; on a GPU, `torch.equal` allocates a byte for each
-# By these codes from cuda.h the driver says that it is out of memory, has no PTX compiler, or has that turned off.
-_CANNOT_LOAD = (2, 221, 223)
+# These codes are from cuda.h: out of memory; PTX that is too new for the GPU (two codes) or for the driver; no PTX
+# compiler; PTX compiler turned off.
+_CANNOT_LOAD = (2, 209, 218, 222, 221, 223)
 
 Pair = tuple[torch.Tensor, torch.Tensor]  # two contiguous tensors of equally many bytes, on one device
 
 
 def differences(pairs: Sequence[Pair]) -> list[bool]:
-    """Return whether the bytes of each pair differ."""
+    """Return whether each pair differs. Its tensors must be flat, and of the dtype uint8."""
     on_the_gpu = [pair for pair in pairs if pair[0].is_cuda]
     kernel = loaded_kernel() if on_the_gpu else None
     if kernel is None:
@@ -38,10 +39,10 @@ def differences(pairs: Sequence[Pair]) -> list[bool]:
 
 
 def _differ_by_torch(one: torch.Tensor, other: torch.Tensor) -> bool:
-    in_bytes = [each.view(-1).view(torch.uint8) for each in (one, other)]
-    has_whole_words = not any(len(each) % 8 or each.storage_offset() % 8 for each in in_bytes)
+    places = len(one), one.storage_offset(), other.storage_offset(), one.data_ptr(), other.data_ptr()
+    has_whole_words = all(each % 8 == 0 for each in places)
     dtype = torch.int64 if has_whole_words else torch.uint8  # words are quicker to compare
-    pieces = [each.view(dtype).split(_COMPARED_AT_ONCE) for each in in_bytes]
+    pieces = [each.view(dtype).split(_COMPARED_AT_ONCE) for each in (one, other)]
     return not all(map(torch.equal, *pieces))
 
 
@@ -72,7 +73,10 @@ class DifferenceKernel:
         cuda_driver.call("cuModuleGetFunction", ctypes.byref(self._function), module, b"flag_differences")
 
     def differences(self, pairs: Sequence[Pair]) -> list[bool]:
-        """Return whether the bytes of each pair differ, after the work that is queued on the current stream."""
+        """Return whether the bytes of each pair differ, after the work that is queued on the current stream.
+
+        This waits for the whole GPU, so it must not be called while a graph is being captured.
+        """
         found = []
         for first in range(0, len(pairs), PAIRS_PER_LAUNCH):
             found += self._launch_and_wait(pairs[first : first + PAIRS_PER_LAUNCH])
@@ -81,6 +85,7 @@ class DifferenceKernel:
     def _launch_and_wait(self, pairs: Sequence[Pair]) -> list[bool]:
         numbers: list[Any] = []
         for one, other in pairs:
+            assert one.nbytes == other.nbytes
             numbers += one.data_ptr(), other.data_ptr(), one.nbytes
         self._pairs[: len(numbers)] = numbers
         self._flags.fill(0)

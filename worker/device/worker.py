@@ -124,7 +124,8 @@ class DeviceWorker:
             if damage:
                 self._loop.give_up(Fatal(Outcome(Status.OUT_OF_BOUNDS, damage)))
             try:
-                if not (isinstance(answer, Timed) and request.sampling.repeats):  # repeats end with this
+                # `damage` has just noted the changes to whole copies, and an audit's last repeat has noted all.
+                if not (isinstance(answer, Timed) and request.sampling.repeats):
                     search.workspace.note_changed_blocks()
             except (torch.OutOfMemoryError, MemoryError):
                 self._loop.request_restart()  # without room for a large input's pristine bytes, it cannot restore them

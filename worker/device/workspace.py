@@ -67,7 +67,7 @@ class Workspace:
             fetch(working, [(0, 0, region.size)])
             return BlockCopy(working, fetch)
         copy = self._fetched_whole(region.kind, working, fetch)
-        copy.restore()
+        working.copy_(copy.pristine)
         return copy
 
     def _fetched_whole(self, kind: MemoryKind, working: torch.Tensor, fetch: Fetch) -> WholeCopy:
@@ -114,7 +114,7 @@ class Workspace:
             if position is not None:
                 _, offset = position
                 self._move(tensor, copy, offset)
-        copy.restore()
+        working.copy_(copy.pristine)
         return copy
 
     def _move(self, tensor: torch.Tensor, copy: WholeCopy, offset: int) -> None:
@@ -188,17 +188,20 @@ class Workspace:
                 copy.restore()
 
     def damage(self) -> str | None:
-        """Return a text that says what a store out of bounds has hit, if anything. Changed whole copies are noted."""
+        """Return a text that says what a store out of bounds has hit, if anything.
+
+        If there is nothing, it has also noted which whole copies have changed, as `note_changes` does.
+        """
         inputs = [copy.pair for copy in self._unchanged_whole_copies()]
-        if any(differences(self._bands.pairs + inputs)):  # this one launch settles the usual case
+        if any(differences(self._bands.pairs + inputs)):  # usually none differs, which one call shows soonest
             change = self._bands.first_change()
             if change is not None:
                 region, where = change
                 names = dict.fromkeys(view.argument for view in self.views_of(region))
                 return f"wrote out of bounds, {where} of the storage of {' and '.join(names) or 'an input'}"
             self._note_changed_whole_copies()
-        # A store into a pristine copy makes it differ from the working one, so the unchanged ones need no checksum.
-        doubtful = [copy for copy in self.copies if copy.changed or isinstance(copy, BlockCopy)]
+        # A store into a pristine copy makes it differ from the working one, so an input that is only read needs no sum.
+        doubtful = [copy for copy in self.copies if isinstance(copy, BlockCopy) or copy.changed or copy.was_restored]
         queued = [copy.checksum() for copy in doubtful]
         if list(map(int, queued)) != [copy.expected_checksum for copy in doubtful]:
             return "a store out of bounds changed the worker's pristine copy of the inputs"

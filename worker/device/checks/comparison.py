@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 import torch
 
 from tunepool.runtime.check import Check, tolerance_of
-from tunepool.runtime.payload.tensors import is_plain_tensor
+from tunepool.runtime.payload.arguments import has_address
 from tunepool.worker.device.checks import scales
 from tunepool.worker.device.checks.scales import Scales
 from tunepool.worker.device.checks.tolerance import Comparison, Rows, Tolerance
-from tunepool.worker.device.differences import differences
+from tunepool.worker.device.differences import loaded_kernel
 
 _AT_ONCE = 8 << 20  # elements, which bounds the memory that a comparison takes
 _EQUAL_AT_ONCE = 8 * _AT_ONCE  # a test for equality takes only a byte for each
@@ -84,8 +84,9 @@ def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
     """Return whether two tensors have the same dtype and the same bits."""
     if first.dtype != second.dtype or first.numel() != second.numel():
         return False
-    if _is_a_range_on_a_gpu(first) and _is_a_range_on_a_gpu(second):
-        return differences([(first, second)]) == [False]
+    kernel = loaded_kernel() if _is_a_range_on_a_gpu(first) and _is_a_range_on_a_gpu(second) else None
+    if kernel is not None:
+        return not any(kernel.differences([(first, second)]))
     first = bits(first)
     second = bits(second)
     if first.shape == second.shape and first.numel() <= _EQUAL_AT_ONCE:
@@ -94,8 +95,8 @@ def identical(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def _is_a_range_on_a_gpu(values: torch.Tensor) -> bool:
-    """Return whether a tensor's elements are the bytes from its address on. torch's lazy zeros have no address."""
-    return values.is_cuda and is_plain_tensor(values) and values.is_contiguous() and values.data_ptr() != 0
+    """Return whether a tensor's elements are the bytes from its address on, in a GPU's memory."""
+    return values.is_cuda and has_address(values) and values.is_contiguous()
 
 
 def _widest_gap(actual: torch.Tensor, expected: torch.Tensor, rtol: float = 0) -> float:
