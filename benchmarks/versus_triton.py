@@ -198,9 +198,10 @@ def measure_workload(name: str, tiny: bool, with_triton: bool, scratch: Path) ->
     cold_environment = with_cache("pool")
     runs["cold"] = run(running_pool_search, cold_environment)
     runs["cold"]["compiles_on_all_cores"] = compile_times(cold_environment).on_all_cores
-    warm = [run(running_pool_search, with_cache("pool")) for _ in range(1 if tiny else WARM_REPEATS)]
-    runs["warm"] = sorted(warm, key=lambda each: each["seconds"])[len(warm) // 2]
+    warm = [run(running_pool_search, with_cache("pool")) for _ in range(0 if tiny else WARM_REPEATS - 1)]
     runs["faults"] = run(running_pool_search, with_cache("pool"), faults=True)
+    warm.append(runs["faults"])  # its first search has no faults either
+    runs["warm"] = sorted(warm, key=lambda each: each["seconds"])[len(warm) // 2]
     runs["warm parts"] = run(warm_search_parts, with_cache("pool"))
     runs["bare loop"] = run(bare_loop_parts, with_cache("pool"))
     runs["two configs"] = run(running_pool_search, with_cache("two-configs"), count=2)

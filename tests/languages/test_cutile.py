@@ -140,7 +140,8 @@ def test_exhaustive_search_gives_cutiles_own_result(x, device, capsys):
     result = exhaustive_search(space, None, grid_fn, add_one, lambda config: (x.clone(), *config), hints_fn)
     assert type(result) is ct.tune.TuningResult is tunepool.compat.TuningResult
     assert [each.config for each in result.successes] == [space[0], space[2], space[4]]
-    assert result.best is min(result.successes, key=lambda each: each.mean_us)
+    assert any(each is result.best for each in result.successes)
+    assert result.best.mean_us == min(each.mean_us for each in result.successes)  # a GPU's times can be equal
     assert result.best.num_samples > 1
     assert 0 <= result.best.error_margin_us < result.best.mean_us
     assert failures_of(result) == [

@@ -198,7 +198,8 @@ def test_a_descent_passes_over_neighbours_that_crash_or_are_wrong(compiled, devi
     crash = f"if XBLOCK == 64 and tl.num_programs(0) == 2: {compiled.CRASH}"
     skip = "if XBLOCK == 32 and tl.num_programs(0) == 2 and tl.program_id(0) == 1: return"
     compiled.plant_in_pointwise_kernels(monkeypatch.setattr, f"{crash}\n    {skip}")
-    x = torch.randn(256, device=device)
+    # With the other tests' input, an output's recycled memory could hold the answer, and hide the skipped block.
+    x = torch.rand(256, device=device)
     tunepool.install()
     assert_close(torch.compile(compiled.three_kernels, mode=compiled.MAX_AUTOTUNE)(x), compiled.three_kernels(x))
     assert len(summaries(caplog)) == 3 and all("verified by majority" in line for line in summaries(caplog))

@@ -52,8 +52,10 @@ def test_after_every_process_is_killed_a_rerun_does_only_the_remaining_trials(pr
     assert len(finished) == 18
 
     assert program.run() in [(0, f"fast {n}, 1, pool") for n in range(3)]
-    # Of the finished configs, only the finalists run again.
-    assert all(name.startswith("fast") for name in finished & set(program.launches))
+    # The finalists run again. So does one config from each worker that followed a crash, to compare their outputs.
+    others = {name for name in finished & set(program.launches) if not name.startswith("fast")}
+    assert others.isdisjoint(crashers)
+    assert len(others) <= len(finished & crashers)
     assert program.statuses() == dict.fromkeys(rounds, "ok") | dict.fromkeys(crashers, "crashed")
 
 
