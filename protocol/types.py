@@ -247,6 +247,8 @@ class SamplingPlan:
     repeats: int = 0  # further launches of a kernel, whose outputs must agree with those of its checked ones
     # The first job is also launched on other input values, to see that it recomputes the outputs that the rest do.
     probes: bool = False
+    # The first job is also launched on altered outputs, to see that it writes as much of them as the rest do.
+    probes_stores: bool = False
     guard_pages: GuardPages | None = None
 
 

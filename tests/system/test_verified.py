@@ -11,7 +11,7 @@ import triton.language as tl
 
 import tunepool
 from kernels import blocks, failed, tuned
-from support import FAR, Journal, statuses
+from support import FAR, Journal, segfault, statuses
 from tunepool import Check
 
 OK = "ok"
@@ -470,3 +470,71 @@ def test_a_lock_that_some_launches_leave_set_is_seen_although_the_next_one_clear
     kernel = tunepool.autotune(configs, key=[], pool=pool, force=True)(double)
     kernel[(1,)](torch.rand(16, device=device), torch.zeros(1, device=device), torch.zeros(16, device=device))
     assert [kernel.configs_timings[config][0] == float("inf") for config in configs] == [True, False, False, False]
+
+
+# Outputs whose memory holds the answer before the launch.
+
+
+def doubles(x, out, size, BLOCK: tl.constexpr, SKIPS: tl.constexpr = False):
+    """Write twice `x`. With SKIPS, the second half is left out."""
+    for start in range(0, size // 2 if SKIPS else size, BLOCK):
+        offsets = start + tl.arange(0, BLOCK)
+        tl.store(out + offsets, 2 * tl.load(x + offsets))
+
+
+@by_majority_and_by_reference
+def test_a_kernel_that_skips_stores_loses_although_its_output_held_the_answer(pool, device, by_reference):
+    x = torch.randn(4096, device=device)
+    skipper = triton.Config({"BLOCK": 2048, "SKIPS": True})
+    check = Check(reference=lambda x, out, size: out.copy_(2 * x)) if by_reference else Check()
+    kernel = tuned(pool, [skipper, *blocks(64, 128)], doubles, check=check)
+    kernel[(1,)](x, 2 * x, len(x))
+    assert failed(kernel) == [skipper]
+
+    out = torch.zeros_like(x)
+    kernel[(1,)](x, out, len(x))
+    assert torch.equal(out, 2 * x)
+
+
+def writes_rows(config, x, out, scratch):
+    """Write the first rows of `2 * x`. Only a slow config needs scratch."""
+    rows, is_slow = config
+    out[:rows] = 2 * x[:rows]
+    for _ in range(500 * is_slow):
+        scratch.copy_(x)
+
+
+@pytest.mark.parametrize("error", [0, 1e-6], ids=["exactly", "within the tolerance"])
+@pytest.mark.parametrize(
+    ("fastest_rows", "others_rows", "expected"),
+    [(0, 64, WRONG), (63, 64, WRONG), (64, 64, OK), (48, 48, OK), (64, 32, OK)],
+    ids=["nothing", "all but a row", "all", "as much as the others", "more than the others"],
+)
+def test_a_winner_must_write_as_much_of_the_answer_as_the_others(cpu_pool, error, fastest_rows, others_rows, expected):
+    x = torch.randn(64, 64)
+    space = [(fastest_rows, False), (others_rows, 1), (others_rows, 2)]
+    result = search(writes_rows, space, (x, 2 * x * (1 + error), x.clone()), cpu_pool)
+    assert [trial.status for trial in result.trials] == [expected, OK, OK]
+    assert result.verified is None
+    if expected == WRONG:
+        assert "leaves cells of out unwritten" in result.trials[0].detail
+
+
+def test_an_update_in_place_that_is_lost_in_rounding_is_no_skipped_store(cpu_pool):
+    def step(config, weights):
+        for _ in range(config):
+            weights += 4e-8 * weights.sign() * (config > 1)
+
+    result = search(step, [1, 20, 30], (torch.randn(64, 64),), cpu_pool)
+    assert [trial.status for trial in result.trials] == [OK, OK, OK]
+
+
+def test_an_ignored_argument_is_not_scaled_and_a_crash_on_one_that_is_blames_no_config(cpu_pool, caplog):
+    def crashes_on_other_values(config, x):
+        if x[0] != 1:
+            segfault()
+
+    for ignore, crashes in ((["x"], False), ([], True)):
+        result = search(crashes_on_other_values, [1, 2], (torch.ones(4),), cpu_pool, ignore=ignore)
+        assert [trial.status for trial in result.trials] == [OK, OK]
+        assert ("a launch on scaled inputs failed" in caplog.text) == crashes

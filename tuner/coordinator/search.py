@@ -60,7 +60,6 @@ from tunepool.protocol.types import (
 )
 from tunepool.store.records import MAX_CRASH_COUNT, StoredResults
 
-_PROBE = SamplingPlan(samples=0, at_least=1, seconds=0, probes=True)
 _PROBE_PEERS = 2  # how many other jobs run beside a probed one
 
 
@@ -93,7 +92,7 @@ class _SoloRetry(Batch):
 
 @dataclass(frozen=True)
 class _Probe(Batch):
-    """A _Probe runs the callable that is about to win on altered inputs, to see that it keeps no earlier result.
+    """A _Probe runs the job that is about to win on altered inputs, to see that it relies on no earlier result.
 
     The other jobs show what should become of those inputs. A sound config may crash or hang on inputs that it was never
     meant for, so no job is blamed for that.
@@ -613,13 +612,23 @@ class ActiveSearch:
             return guarded
 
         # Only the leader gets the long series of checks, since no other config can win without leading first.
-        if self._vote.wants_winner_checks(results, leader):
-            trial = self._trials[leader]
-            if not trial.had_winner_checks:
-                return [Batch((leader,), WINNER_CHECKS)]
-            if trial.job.is_callable and not trial.probed and self._probe_attempts_left:
-                return [_Probe((leader, *_probe_peers(leader, readings)), _PROBE)]
-        return leader
+        if self._vote.wants_winner_checks(results, leader) and not self._trials[leader].had_winner_checks:
+            return [Batch((leader,), WINNER_CHECKS)]
+        probe = self._probe_of(leader, results, {index: readings[index] for index in ranking})
+        return leader if probe is None else [probe]
+
+    def _probe_of(self, leader: int, results: OutputGroups, readings: dict[int, Reading]) -> _Probe | None:
+        """Return the leader's probe, if it could pass its checks on a result that is left from an earlier call."""
+        trial = self._trials[leader]
+        if trial.probed or not self._probe_attempts_left:
+            return None
+        may_cache = trial.job.is_callable and self._vote.wants_winner_checks(results, leader)
+        # Only memory that comes from the program may hold an answer from before the search.
+        may_skip_stores = bool(self.request.regions) and self._vote.shows_no_work(results, leader)
+        if not (may_cache or may_skip_stores):
+            return None
+        plan = SamplingPlan(samples=0, at_least=1, seconds=0, probes=may_cache, probes_stores=may_skip_stores)
+        return _Probe((leader, *_probe_peers(leader, readings)), plan)
 
     def _next_cross_check(self, results: OutputGroups) -> CrossCheck | None:
         """Return the vote's next cross-check, unless these jobs lose their worker whenever they are together."""

@@ -342,6 +342,12 @@ class MajorityVote:
             return bool(results[winner])
         return any(counted.has_majority and counted.is_deterministic(winner) for counted in self._tallies(results))
 
+    def shows_no_work(self, results: OutputGroups, winner: int) -> bool:
+        """Return whether the winner has changed nothing, as if its outputs held the answer, and can be compared."""
+        if self._checking is None or not (self._by_reference or len(results) > 1):
+            return False
+        return not any(check.informative for check in results[winner].values())
+
     def stands_without(self, results: OutputGroups, winner: int, absent: int) -> bool:
         """Return whether the winner is verified, and so many more jobs could not make a majority against it."""
         if self._checking is None:

@@ -214,6 +214,8 @@ class LoadedSearch:
             self._check_jobs(jobs, sampling, checks)
             if self._runner is not None and sampling.probes:
                 self._reject_if_stale(self._runner, jobs[0], peers=jobs[1:])
+            if self._runner is not None and sampling.probes_stores:
+                self._reject_if_it_skips_stores(self._runner, jobs[0], peers=jobs[1:])
             if sampling.guard_pages is not None and sampling.guard_pages.at_once:
                 untested_edges = self._try_all_edges_at_once(jobs, sampling.guard_pages)
             elif sampling.guard_pages is not None:
@@ -235,7 +237,7 @@ class LoadedSearch:
             order = self._interleaved(jobs, sampling.checks, sampling)
         else:
             # The peers of a probed job are launched only if the probe needs them.
-            order = self._never_checked(jobs[:1] if sampling.probes else jobs)
+            order = self._never_checked(jobs[:1] if sampling.probes or sampling.probes_stores else jobs)
         for job in order:
             self._reset()
             began = time.perf_counter()
@@ -387,6 +389,14 @@ class LoadedSearch:
         self.current_job = job
         if stale:
             raise WrongResult(f"{min(stale)} is handed back from an earlier call: it does not follow the inputs")
+
+    def _reject_if_it_skips_stores(self, runner: CheckRunner, job: int, peers: list[int]) -> None:
+        """Raise WrongResult if the job has passed only because an output held the answer before its launch."""
+        with self._checking(job, is_slow=True):
+            skipped = runner.skipped_stores(job, peers)
+        self.current_job = job
+        if skipped:
+            raise WrongResult(skipped)
 
     def _check_replay(self, runner: CheckRunner, job: int, returned: object) -> OutputChecks:
         """Return the checks of the outputs in which the replay of a job's graph differs from its launches."""

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -164,6 +164,13 @@ class OutputFinder:
         inputs = [each for each in others if is_float(each.dtype)]
         inputs = inputs or [each.before for each in changed.values() if each.before is not None]
         return all(is_all(torch.isfinite, each) for each in inputs)
+
+    def arguments(self) -> Iterator[tuple[str, WholeCopy, View]]:
+        """Yield each argument that is not ignored or in a large storage, with its name and the copy that holds it."""
+        for outputs in self._regions:
+            copy = outputs.copy
+            if isinstance(copy, WholeCopy):
+                yield from ((name, copy, view) for name, view in outputs.compared.items())
 
     def argument_named(self, name: str) -> tuple[WholeCopy | BlockCopy, torch.Tensor] | None:
         """Return the copy that holds an argument, and the argument. It is None for any other output."""

@@ -13,9 +13,12 @@ from tunepool.worker.device.workspace import Workspace
 
 # Scaling by this keeps signs, order and symmetry, and keeps in range a float that serves as an index.
 _FACTOR = 0.75
+_MOST_ARGUMENTS = 32  # a StoreProbe takes up to four launches for each
+
+Launch = Callable[[], object]
 
 
-def is_written(copy: WholeCopy, argument: torch.Tensor, launch: Callable[[], object]) -> bool:
+def is_written(copy: WholeCopy, argument: torch.Tensor, launch: Launch) -> bool:
     """Return whether a launch that leaves a float argument as it was stores those same values there."""
     try:
         bits(argument).bitwise_xor_(1)  # the least change that a float can have
@@ -24,6 +27,62 @@ def is_written(copy: WholeCopy, argument: torch.Tensor, launch: Callable[[], obj
         return not identical(argument, altered)
     finally:
         copy.restore()
+
+
+class StoreProbe:
+    """A StoreProbe finds the stores that a job skips in an output which holds the right answer before any launch.
+
+    That happens when the program's allocator has recycled the memory of an earlier result. No comparison shows the
+    stores then. Nor is it known which arguments are outputs, so the probe scales each float argument in turn.
+    """
+
+    def __init__(self, workspace: Workspace, rules: Rules) -> None:
+        self._workspace = workspace
+        self._rules = rules
+
+    def skipped(self, arguments: Iterable[tuple[str, WholeCopy, View]], own: Launch, *others: Launch) -> str:
+        """Return a text that names an argument of which `own` writes less than another launch, or an empty one."""
+        floats = [(name, copy, view) for name, copy, view in arguments if view.layout.dtype in ORDINARY_FLOATS]
+        untouched = ""  # names an argument that only the others write to, which may be their scratch
+        writes_any = False
+        for name, copy, view in floats[:_MOST_ARGUMENTS]:
+            pristine = copy.before(view.layout, view.offset)
+            scaled = pristine * _FACTOR
+            if identical(scaled, pristine):
+                continue
+            left = self._left_by(own, copy, view, scaled)
+            writes_it = not identical(left, scaled)
+            writes_any |= writes_it
+            if identical(left, pristine):
+                continue
+            for other in others:
+                difference = self._unwritten(name, left, self._left_by(other, copy, view, scaled), scaled)
+                if difference and writes_it:
+                    return difference
+                untouched = untouched or difference
+        return "" if writes_any else untouched
+
+    def _left_by(self, launch: Launch, copy: WholeCopy, view: View, values: torch.Tensor) -> torch.Tensor:
+        """Return what a launch leaves in an argument that holds these values before it."""
+        self._workspace.restore()
+        was_changed = copy.changed
+        argument = view.layout.over(copy.working, view.offset)
+        try:
+            argument.copy_(values)
+            launch()
+            return copy_of(argument)
+        finally:
+            copy.restore()
+            copy.changed = was_changed  # the launch has found it changed, and that was no job's doing
+
+    def _unwritten(self, name: str, own: torch.Tensor, other: torch.Tensor, before: torch.Tensor) -> str:
+        """Return how one launch's values differ from another's, if that is because it has written fewer of them."""
+        own_unwritten, others_unwritten = (int((bits(each) == bits(before)).sum()) for each in (own, other))
+        if own_unwritten <= others_unwritten:
+            return ""
+        # Rounding alone can leave a cell as it was, so the usual tolerance decides.
+        difference = Expected(Output(other, before)).difference(own, self._rules.of(name))
+        return difference and f"leaves cells of {name} unwritten, which held the answer already: {difference}"
 
 
 @dataclass

@@ -194,7 +194,7 @@ class CheckRunner:
 
     def stale_outputs(self, job: int, peers: Sequence[int]) -> set[str]:
         """Return the outputs that a callable keeps from an earlier call, and a peer or the reference does not."""
-        others = [None, *peers] if None in self._work else [*peers]
+        others = self._with_any_reference(peers)
         if not others:
             return set()
         own = self._on_other_inputs(job)
@@ -206,6 +206,19 @@ class CheckRunner:
             if stale or (other_job is None and other.outputs >= own.outputs):  # the reference settles it
                 return stale
         return set()
+
+    def skipped_stores(self, job: int, peers: Sequence[int]) -> str:
+        """Return which output a job that changes nothing writes less of than a peer or the reference, if any."""
+        launches = [functools.partial(self._launch_once, each) for each in (job, *self._with_any_reference(peers))]
+        try:
+            return probes.StoreProbe(self._workspace, self._rules).skipped(self._outputs.arguments(), *launches)
+        except Exception:
+            if self._backend.fault() is not None:
+                raise
+            return ""  # it may refuse those values, and then they show nothing
+
+    def _with_any_reference(self, peers: Sequence[int]) -> list[int | None]:
+        return [None, *peers] if None in self._work else [*peers]
 
     def _on_other_inputs(self, job: int | None) -> probes.ProbeResult:
         """Return how the job's outputs change when its inputs are scaled."""
