@@ -517,7 +517,8 @@ def test_a_winner_must_write_as_much_of_the_answer_as_the_others(cpu_pool, error
     assert [trial.status for trial in result.trials] == [expected, OK, OK]
     assert result.verified is None
     if expected == WRONG:
-        assert "leaves cells of out unwritten" in result.trials[0].detail
+        unwritten = "cells of out" if fastest_rows else "out and scratch"
+        assert result.trials[0].detail.startswith(f"leaves {unwritten} unwritten, which held the answer already")
 
 
 def test_an_update_in_place_that_is_lost_in_rounding_is_no_skipped_store(cpu_pool):

@@ -43,7 +43,7 @@ class StoreProbe:
     def skipped(self, arguments: Iterable[tuple[str, WholeCopy, View]], own: Launch, *others: Launch) -> str:
         """Return a text that names an argument of which `own` writes less than another launch, or an empty one."""
         floats = [(name, copy, view) for name, copy, view in arguments if view.layout.dtype in ORDINARY_FLOATS]
-        untouched = ""  # names an argument that only the others write to, which may be their scratch
+        untouched = set()  # only the others write to these, which may be their scratch
         writes_any = False
         for name, copy, view in floats[:_MOST_ARGUMENTS]:
             pristine = copy.before(view.layout, view.offset)
@@ -58,9 +58,12 @@ class StoreProbe:
             for other in others:
                 difference = self._unwritten(name, left, self._left_by(other, copy, view, scaled), scaled)
                 if difference and writes_it:
-                    return difference
-                untouched = untouched or difference
-        return "" if writes_any else untouched
+                    return f"leaves cells of {name} unwritten, which held the answer already: {difference}"
+                if difference:
+                    untouched.add(name)
+        if writes_any or not untouched:
+            return ""
+        return f"leaves {' and '.join(sorted(untouched))} unwritten, which held the answer already"
 
     def _left_by(self, launch: Launch, copy: WholeCopy, view: View, values: torch.Tensor) -> torch.Tensor:
         """Return what a launch leaves in an argument that holds these values before it."""
@@ -81,8 +84,7 @@ class StoreProbe:
         if own_unwritten <= others_unwritten:
             return ""
         # Rounding alone can leave a cell as it was, so the usual tolerance decides.
-        difference = Expected(Output(other, before)).difference(own, self._rules.of(name))
-        return difference and f"leaves cells of {name} unwritten, which held the answer already: {difference}"
+        return Expected(Output(other, before)).difference(own, self._rules.of(name))
 
 
 @dataclass
