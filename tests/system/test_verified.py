@@ -521,6 +521,45 @@ def test_a_winner_must_write_as_much_of_the_answer_as_the_others(cpu_pool, error
         assert result.trials[0].detail.startswith(f"leaves {unwritten} unwritten, which held the answer already")
 
 
+@by_majority_and_by_reference
+def test_one_config_that_writes_too_much_of_an_earlier_answer_does_not_overrule_the_others(cpu_pool, by_reference):
+    x = torch.randn(64, 64)
+    result = search(writes_rows, [(48, 0), (48, 1), (64, 2)], (x, 2 * x, x.clone()), cpu_pool, by_reference)
+    assert result.best.config == (48, 0)
+
+
+def test_a_reference_that_rewrites_more_than_every_config_rejects_none(cpu_pool):
+    x = torch.randn(64, 64)
+    check = Check(reference=lambda *args: writes_rows((64, 0), *args))
+    result = tunepool.tune(writes_rows, [(48, 0), (48, 1), (48, 2)], (x, 2 * x, x.clone()), check=check, pool=cpu_pool)
+    assert [trial.status for trial in result.trials] == [OK, OK, OK]
+
+
+def test_zeros_that_configs_write_over_other_values_are_no_earlier_answer(cpu_pool):
+    x = torch.zeros(64, 64)
+    result = search(writes_rows, [(8, 0), (64, 1), (64, 2)], (x, torch.randn(64, 64), torch.randn(64, 64)), cpu_pool)
+    assert "held the answer" not in "".join(trial.detail for trial in result.trials)
+
+
+def test_scratch_that_only_the_slow_configs_fill_on_inputs_of_zeros_is_no_skipped_store(cpu_pool):
+    x = torch.zeros(64, 64)
+    space = [(64, 0), (63, 0), (64, 1), (64, 2)]
+    result = search(writes_rows, space, (x, x.clone(), torch.randn(64, 64)), cpu_pool)
+    assert [trial.status for trial in result.trials] == [OK] * 4
+
+
+@pytest.mark.parametrize("input_first", [False, True])
+def test_an_input_that_may_not_be_scaled_does_not_hide_a_skipped_store(cpu_pool, input_first):
+    def needs_ones(config, x, out, scratch):
+        assert x[0, 0] == 1
+        writes_rows(config, x, out, scratch)
+
+    # The arguments are probed in the order of their addresses.
+    x, out = sorted((torch.ones(64, 64) for _ in range(2)), key=torch.Tensor.data_ptr, reverse=not input_first)
+    result = search(needs_ones, [(32, 0), (64, 1), (64, 2)], (x, out.mul_(2), x.clone()), cpu_pool)
+    assert [trial.status for trial in result.trials] == [WRONG, OK, OK]
+
+
 def test_an_update_in_place_that_is_lost_in_rounding_is_no_skipped_store(cpu_pool):
     def step(config, weights):
         for _ in range(config):
@@ -536,6 +575,6 @@ def test_an_ignored_argument_is_not_scaled_and_a_crash_on_one_that_is_blames_no_
             segfault()
 
     for ignore, crashes in ((["x"], False), ([], True)):
-        result = search(crashes_on_other_values, [1, 2], (torch.ones(4),), cpu_pool, ignore=ignore)
-        assert [trial.status for trial in result.trials] == [OK, OK]
+        result = search(crashes_on_other_values, [1, 2, 3], (torch.ones(4),), cpu_pool, ignore=ignore)
+        assert [trial.status for trial in result.trials] == [OK, OK, OK]
         assert ("a launch on scaled inputs failed" in caplog.text) == crashes

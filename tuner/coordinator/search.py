@@ -9,6 +9,7 @@ its `on_` methods.
 """
 
 import enum
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -60,7 +61,11 @@ from tunepool.protocol.types import (
 )
 from tunepool.store.records import MAX_CRASH_COUNT, StoredResults
 
-_PROBE_PEERS = 2  # how many other jobs run beside a probed one
+_CACHE_PROBE = SamplingPlan(samples=0, at_least=1, seconds=0, probes=True)
+_STORE_PROBE = SamplingPlan(samples=0, at_least=1, seconds=0, probes_stores=True)
+# These say how many other jobs run beside a probed one.
+_CACHE_PROBE_PEERS = 2
+_STORE_PROBE_PEERS = 9
 
 
 class SearchPhase(enum.Enum):
@@ -343,7 +348,7 @@ class ActiveSearch:
             for index, checks in self._vote.apply_cross_check(batch, output_groups(self._trials), found).items():
                 self._revise_checks(index, checks)
         elif isinstance(batch, _Probe):
-            self._trials[batch.jobs[0]].probed = True
+            self._trials[batch.jobs[0]].passed_probes.add(batch.sampling)
         elif batch.sampling.guard_pages is not None:
             successors = self._guard_pages.on_passed(batch, timed.untested_edges)
         elif not isinstance(batch, _SoloRetry):
@@ -614,21 +619,21 @@ class ActiveSearch:
         # Only the leader gets the long series of checks, since no other config can win without leading first.
         if self._vote.wants_winner_checks(results, leader) and not self._trials[leader].had_winner_checks:
             return [Batch((leader,), WINNER_CHECKS)]
-        probe = self._probe_of(leader, results, {index: readings[index] for index in ranking})
-        return leader if probe is None else [probe]
+        for probe in self._probes_of(leader, results, {index: readings[index] for index in ranking}):
+            if self._probe_attempts_left and probe.sampling not in self._trials[leader].passed_probes:
+                return [probe]
+        return leader
 
-    def _probe_of(self, leader: int, results: OutputGroups, readings: dict[int, Reading]) -> _Probe | None:
-        """Return the leader's probe, if it could pass its checks on a result that is left from an earlier call."""
-        trial = self._trials[leader]
-        if trial.probed or not self._probe_attempts_left:
-            return None
-        may_cache = trial.job.is_callable and self._vote.wants_winner_checks(results, leader)
+    def _probes_of(self, leader: int, results: OutputGroups, readings: dict[int, Reading]) -> Iterator[_Probe]:
+        """Yield the probes that a leader needs because it could pass on a result that is left from an earlier call."""
+        if self._trials[leader].job.is_callable and self._vote.wants_winner_checks(results, leader):
+            yield _Probe((leader, *_slowest_others(leader, readings)), _CACHE_PROBE)
+        unchanged = self._vote.others_that_change_nothing(results, leader)
+        peers = [index for index in readings if index in unchanged]
         # Only memory that comes from the program may hold an answer from before the search.
-        may_skip_stores = bool(self.request.regions) and self._vote.shows_no_work(results, leader)
-        if not (may_cache or may_skip_stores):
-            return None
-        plan = SamplingPlan(samples=0, at_least=1, seconds=0, probes=may_cache, probes_stores=may_skip_stores)
-        return _Probe((leader, *_probe_peers(leader, readings)), plan)
+        if peers and self.request.regions:
+            step = math.ceil(len(peers) / _STORE_PROBE_PEERS)  # they stand for all, from the slowest to the fastest
+            yield _Probe((leader, *peers[::-step]), _STORE_PROBE)
 
     def _next_cross_check(self, results: OutputGroups) -> CrossCheck | None:
         """Return the vote's next cross-check, unless these jobs lose their worker whenever they are together."""
@@ -752,8 +757,8 @@ def _index_of(job_id: str | None, trials: dict[int, ActiveTrial]) -> int | None:
     return next((index for index, trial in trials.items() if trial.job.id == job_id), None)
 
 
-def _probe_peers(leader: int, readings: dict[int, Reading]) -> list[int]:
+def _slowest_others(leader: int, readings: dict[int, Reading]) -> list[int]:
     """Return the jobs that are likeliest to compute anew: the slowest, and first those that need no new build."""
     others = [index for index in readings if index != leader]
     others.sort(key=lambda index: (readings[index].device == STORE, -readings[index].median))
-    return others[:_PROBE_PEERS]
+    return others[:_CACHE_PROBE_PEERS]

@@ -1,12 +1,12 @@
 """A search keeps one `ActiveTrial` for each of its jobs, in the order in which they were added."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tunepool.coordinator.artifacts import RequiredArtifacts
 from tunepool.coordinator.race import STORE
 from tunepool.coordinator.vote import OutputGroups
-from tunepool.protocol.types import Outcome, Status
+from tunepool.protocol.types import Outcome, SamplingPlan, Status
 
 
 @dataclass
@@ -18,7 +18,7 @@ class ActiveTrial(RequiredArtifacts):
     old_samples: tuple[float, ...] = ()  # stored under an earlier release's rules, so that it is only checked again
     workers_lost: int = 0
     had_winner_checks: bool = False
-    probed: bool = False
+    passed_probes: set[SamplingPlan] = field(default_factory=set)
     reported_straggling: bool = False
 
     @property

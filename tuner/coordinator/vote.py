@@ -342,11 +342,13 @@ class MajorityVote:
             return bool(results[winner])
         return any(counted.has_majority and counted.is_deterministic(winner) for counted in self._tallies(results))
 
-    def shows_no_work(self, results: OutputGroups, winner: int) -> bool:
-        """Return whether the winner has changed nothing, as if its outputs held the answer, and can be compared."""
-        if self._checking is None or not (self._by_reference or len(results) > 1):
-            return False
-        return not any(check.informative for check in results[winner].values())
+    def others_that_change_nothing(self, results: OutputGroups, winner: int) -> set[int]:
+        """Return the jobs that, like the winner, leave all arguments as they were. None are given if too few do."""
+        unchanged = {job for job, checks in results.items() if all(each.group == UNCHANGED for each in checks.values())}
+        enough = _MIN_VOTERS - 1 if self._by_reference else _MIN_VOTERS
+        if self._checking is None or winner not in unchanged or len(unchanged) < enough:
+            return set()
+        return unchanged - {winner}
 
     def stands_without(self, results: OutputGroups, winner: int, absent: int) -> bool:
         """Return whether the winner is verified, and so many more jobs could not make a majority against it."""

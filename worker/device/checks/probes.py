@@ -1,6 +1,6 @@
 """A probe is a launch on altered memory. It shows what equal outputs cannot: whether a config writes and computes."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -13,12 +13,12 @@ from tunepool.worker.device.workspace import Workspace
 
 # Scaling by this keeps signs, order and symmetry, and keeps in range a float that serves as an index.
 _FACTOR = 0.75
-_MOST_ARGUMENTS = 32  # a StoreProbe takes up to four launches for each
+_MOST_ARGUMENTS = 32  # a StoreProbe takes several launches for each
 
-Launch = Callable[[], object]
+TryLaunch = Callable[[], bool]  # it returns False if the work has raised
 
 
-def is_written(copy: WholeCopy, argument: torch.Tensor, launch: Launch) -> bool:
+def is_written(copy: WholeCopy, argument: torch.Tensor, launch: Callable[[], object]) -> bool:
     """Return whether a launch that leaves a float argument as it was stores those same values there."""
     try:
         bits(argument).bitwise_xor_(1)  # the least change that a float can have
@@ -29,62 +29,112 @@ def is_written(copy: WholeCopy, argument: torch.Tensor, launch: Launch) -> bool:
         copy.restore()
 
 
+@dataclass(frozen=True)
+class Argument:
+    """An Argument is one named view of a worker's whole copy of an input."""
+
+    name: str
+    copy: WholeCopy
+    view: View
+
+    def pristine(self) -> torch.Tensor:
+        return self.copy.before(self.view.layout, self.view.offset)
+
+    def scaled(self) -> torch.Tensor:
+        """Return its pristine values, scaled. NaNs keep their bits, which a GPU's product would change."""
+        pristine = self.pristine()
+        return torch.where(pristine.isnan(), pristine, pristine * _FACTOR)
+
+
 class StoreProbe:
     """A StoreProbe finds the stores that a job skips in an output which holds the right answer before any launch.
 
     That happens when the program's allocator has recycled the memory of an earlier result. No comparison shows the
     stores then. Nor is it known which arguments are outputs, so the probe scales each float argument in turn.
+
+    A job is wrong if two thirds of its peers write more than it does, and any reference too. The reference alone cannot
+    show that, since it may also rewrite cells that no config has to.
     """
 
-    def __init__(self, workspace: Workspace, rules: Rules) -> None:
+    def __init__(
+        self, workspace: Workspace, rules: Rules, peers: Sequence[TryLaunch], reference: TryLaunch | None
+    ) -> None:
         self._workspace = workspace
         self._rules = rules
+        self._peers = peers
+        self._reference = reference
 
-    def skipped(self, arguments: Iterable[tuple[str, WholeCopy, View]], own: Launch, *others: Launch) -> str:
-        """Return a text that names an argument of which `own` writes less than another launch, or an empty one."""
-        floats = [(name, copy, view) for name, copy, view in arguments if view.layout.dtype in ORDINARY_FLOATS]
-        untouched = set()  # only the others write to these, which may be their scratch
+    def skipped(self, own: TryLaunch, arguments: Iterable[Argument]) -> str:
+        """Return a text that names the arguments in which a job's launch skips stores, or else an empty one."""
+        scalable = [each for each in arguments if _holds_one_kind_of_float(self._workspace, each.view.region)]
+        untouched = []
         writes_any = False
-        for name, copy, view in floats[:_MOST_ARGUMENTS]:
-            pristine = copy.before(view.layout, view.offset)
-            scaled = pristine * _FACTOR
-            if identical(scaled, pristine):
+        for argument in scalable[:_MOST_ARGUMENTS]:
+            scaled = argument.scaled()
+            if identical(scaled, argument.pristine()):
                 continue
-            left = self._left_by(own, copy, view, scaled)
-            writes_it = not identical(left, scaled)
-            writes_any |= writes_it
-            if identical(left, pristine):
+            left = self._left_by(own, argument, scaled)
+            if left is None:
                 continue
-            for other in others:
-                difference = self._unwritten(name, left, self._left_by(other, copy, view, scaled), scaled)
-                if difference and writes_it:
-                    return f"leaves cells of {name} unwritten, which held the answer already: {difference}"
-                if difference:
-                    untouched.add(name)
-        if writes_any or not untouched:
-            return ""
-        return f"leaves {' and '.join(sorted(untouched))} unwritten, which held the answer already"
+            if identical(left, scaled):
+                untouched.append(argument)
+                continue
+            writes_any = True
+            difference = self._behind_the_others(argument, left, scaled)
+            if difference:
+                return f"leaves cells of {argument.name} unwritten, which held the answer already: {difference}"
+        if writes_any:
+            return ""  # whatever only the others write to may be their scratch
+        missed = sorted(each.name for each in untouched if self._behind_the_others(each, each.scaled(), each.scaled()))
+        return f"leaves {' and '.join(missed)} unwritten, which held the answer already" if missed else ""
 
-    def _left_by(self, launch: Launch, copy: WholeCopy, view: View, values: torch.Tensor) -> torch.Tensor:
-        """Return what a launch leaves in an argument that holds these values before it."""
+    def _behind_the_others(self, argument: Argument, own: torch.Tensor, scaled: torch.Tensor) -> str:
+        """Return how a job's values differ from the others', if enough of those have written more of them."""
+        if identical(own, argument.pristine()):
+            return ""
+        if self._reference is not None and not self._behind(self._reference, argument, own, scaled):
+            return ""
+        dissent_allowed = len(self._peers) // 3
+        difference = ""
+        for peer in self._peers:
+            found = self._behind(peer, argument, own, scaled)
+            if not found:
+                dissent_allowed -= 1
+            if dissent_allowed < 0:
+                return ""
+            difference = difference or found
+        return difference
+
+    def _behind(self, other: TryLaunch, argument: Argument, own: torch.Tensor, scaled: torch.Tensor) -> str:
+        """Return how a job's values differ from those of one other launch, if it has written fewer of them."""
+        left = self._left_by(other, argument, scaled)
+        if left is None or _count_equal(own, scaled) <= _count_equal(left, scaled):
+            return ""
+        # Rounding alone can leave a cell as it was, so the usual tolerance decides.
+        return Expected(Output(left, scaled)).difference(own, self._rules.of(argument.name))
+
+    def _left_by(self, launch: TryLaunch, argument: Argument, values: torch.Tensor) -> torch.Tensor | None:
+        """Return what a launch leaves in an argument that holds these values, or None if it refuses them."""
         self._workspace.restore()
+        copy = argument.copy
         was_changed = copy.changed
-        argument = view.layout.over(copy.working, view.offset)
+        cells = argument.view.layout.over(copy.working, argument.view.offset)
         try:
-            argument.copy_(values)
-            launch()
-            return copy_of(argument)
+            cells.copy_(values)
+            return copy_of(cells) if launch() else None
         finally:
             copy.restore()
             copy.changed = was_changed  # the launch has found it changed, and that was no job's doing
 
-    def _unwritten(self, name: str, own: torch.Tensor, other: torch.Tensor, before: torch.Tensor) -> str:
-        """Return how one launch's values differ from another's, if that is because it has written fewer of them."""
-        own_unwritten, others_unwritten = (int((bits(each) == bits(before)).sum()) for each in (own, other))
-        if own_unwritten <= others_unwritten:
-            return ""
-        # Rounding alone can leave a cell as it was, so the usual tolerance decides.
-        return Expected(Output(other, before)).difference(own, self._rules.of(name))
+
+def _count_equal(one: torch.Tensor, other: torch.Tensor) -> int:
+    return int((bits(one) == bits(other)).sum())
+
+
+def _holds_one_kind_of_float(workspace: Workspace, region: int) -> bool:
+    """Return whether a region can be scaled. One that is also viewed as integers may hold locks or indices."""
+    dtypes = {view.layout.dtype for view in workspace.views_of(region)}
+    return len(dtypes) == 1 and dtypes <= set(ORDINARY_FLOATS)
 
 
 @dataclass
@@ -155,10 +205,8 @@ class StalenessProbe:
     def _scalable(self) -> Iterator[tuple[WholeCopy, list[View]]]:
         """Yield the storages of floats, except large ones and those that are viewed in several dtypes."""
         for region, copy in enumerate(self._workspace.copies):
-            views = self._workspace.views_of(region)
-            dtypes = {view.layout.dtype for view in views}
-            if isinstance(copy, WholeCopy) and len(dtypes) == 1 and dtypes <= set(ORDINARY_FLOATS):
-                yield copy, views
+            if isinstance(copy, WholeCopy) and _holds_one_kind_of_float(self._workspace, region):
+                yield copy, self._workspace.views_of(region)
 
 
 def _can_be_marked(output: Output) -> bool:

@@ -194,7 +194,7 @@ class CheckRunner:
 
     def stale_outputs(self, job: int, peers: Sequence[int]) -> set[str]:
         """Return the outputs that a callable keeps from an earlier call, and a peer or the reference does not."""
-        others = self._with_any_reference(peers)
+        others = [None, *peers] if None in self._work else [*peers]
         if not others:
             return set()
         own = self._on_other_inputs(job)
@@ -208,17 +208,24 @@ class CheckRunner:
         return set()
 
     def skipped_stores(self, job: int, peers: Sequence[int]) -> str:
-        """Return which output a job that changes nothing writes less of than a peer or the reference, if any."""
-        launches = [functools.partial(self._launch_once, each) for each in (job, *self._with_any_reference(peers))]
+        """Return which outputs a job that changes nothing writes less of than its peers do, if any."""
+        launches = {each: functools.partial(self._try_launch, each) for each in self._work}
+        probe = probes.StoreProbe(self._workspace, self._rules, [launches[peer] for peer in peers], launches.get(None))
+        arguments = (probes.Argument(*each) for each in self._outputs.arguments())
         try:
-            return probes.StoreProbe(self._workspace, self._rules).skipped(self._outputs.arguments(), *launches)
+            return probe.skipped(launches[job], arguments)
+        except (torch.OutOfMemoryError, MemoryError):
+            return ""  # the job is not to blame for the probe's copies, and its search is unverified in any case
+
+    def _try_launch(self, job: int | None) -> bool:
+        """Launch a job on altered values, and return False if it refuses them."""
+        try:
+            self._launch_once(job)
         except Exception:
             if self._backend.fault() is not None:
                 raise
-            return ""  # it may refuse those values, and then they show nothing
-
-    def _with_any_reference(self, peers: Sequence[int]) -> list[int | None]:
-        return [None, *peers] if None in self._work else [*peers]
+            return False
+        return True
 
     def _on_other_inputs(self, job: int | None) -> probes.ProbeResult:
         """Return how the job's outputs change when its inputs are scaled."""
