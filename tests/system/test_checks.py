@@ -172,6 +172,14 @@ def test_fresh_allocations_do_not_hold_an_earlier_answer(pool, pair):
     assert "is nan" in result.trials[2].detail
 
 
+def gradient_without_memory():
+    """Return zeros as autograd gives them for a step function."""
+    x = torch.ones(4, requires_grad=True)
+    (gradient,) = torch.autograd.grad(x.sgn().sum(), x)
+    assert gradient._is_zerotensor()
+    return gradient
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -186,12 +194,19 @@ def test_fresh_allocations_do_not_hold_an_earlier_answer(pool, pair):
         lambda n: torch.ones(n),
         lambda n: torch.ones(2) if n == 1 else None,
         lambda n: torch.tensor([0.0, n]).to_sparse(),
+        lambda n: (torch.ones(2), gradient_without_memory() if n == 1 else torch.ones(4)),
     ],
 )
 def test_each_kind_of_return_value_is_compared(cpu_pool, make):
     result = tunepool.tune(make, [1, 2, 1], pool=cpu_pool)
     assert statuses(result) == [OK, WRONG, OK]
     assert result.verified == "majority"
+
+
+def test_a_reference_may_return_zeros_that_have_no_memory(cpu_pool):
+    check = Check(lambda: (torch.ones(2), gradient_without_memory()))
+    result = tunepool.tune(lambda n: (torch.ones(2), torch.full((4,), n)), [0.0, 1.0], check=check, pool=cpu_pool)
+    assert statuses(result) == [OK, WRONG]
 
 
 def test_arguments_of_every_origin_are_outputs(cpu_pool):
@@ -361,6 +376,8 @@ def test_a_check_that_does_not_fit_the_search_is_named(cpu_pool):
 
     with pytest.raises(RuntimeError, match=r"(?s)the reference failed.*ZeroDivisionError"):
         search(Check(lambda x, out: 1 / 0))
+    with pytest.raises(RuntimeError, match=r"cannot load the inputs or run the reference: .*SIGSEGV"):
+        search(Check(lambda x, out: segfault()))
     with pytest.raises(tunepool.NoValidConfig, match="the reference returns a value and the config does not"):
         search(Check(lambda x, out: 2 * x))
     with pytest.raises(ValueError, match="ignore names 2, and the arguments are: x, out"):

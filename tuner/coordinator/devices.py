@@ -392,7 +392,11 @@ class DeviceDispatcher:
 
     def _fail_load(self, placement: _Placement, device: str, outcome: Outcome) -> None:
         placement.load_failures.append(outcome)
-        self._exclude(placement, device, f"cannot load the inputs: {outcome.detail}")
+        checking = placement.search.request.checking
+        steps = "load the inputs"
+        if checking is not None and checking.by_reference:  # a worker that has died cannot say at which step
+            steps += " or run the reference"
+        self._exclude(placement, device, f"cannot {steps}: {outcome.detail}")
 
     def _exclude(self, placement: _Placement, device: str, reason: str) -> None:
         """Take a device out of one search. If it was the last, the client hears the reason when the search fails."""

@@ -91,6 +91,8 @@ class TensorCollector:
                 self.unreadable[name] = "it is too large to make dense"
                 return
             dense = value.dequantize() if value.is_quantized else value.detach().to_dense()
+            if dense._is_zerotensor():  # autograd may give a gradient of zeros no memory
+                dense = dense.clone()
             yield name, dense.resolve_conj().resolve_neg()
 
 
