@@ -22,9 +22,10 @@ from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime import Autotuner, driver
 from triton.runtime.errors import OutOfResources, PTXASError
 
+from tunepool.advice import advice_to_share_searches
 from tunepool.api.buckets import Bucketing
 from tunepool.api.settings import KernelSettings, options_of_install, with_overrides
-from tunepool.log import advice_to_share_searches, logger
+from tunepool.log import logger
 from tunepool.results import FAILED_TIMING, NoValidConfig, is_failed_timing
 from tunepool.runtime.host import env
 from tunepool.runtime.triton.kernels import innermost_kernel, is_interpreted

@@ -12,8 +12,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tunepool.advice import table_header
 from tunepool.api.buckets import Bucketing
-from tunepool.log import logger, table_header
+from tunepool.log import logger
 from tunepool.protocol.errors import BadValue
 from tunepool.runtime.host import env
 

@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 
 from msgspec import structs
 
+from tunepool.advice import advice_to_ignore
 from tunepool.coordinator.cache_lookup import answer_from_store, with_failures_settled
-from tunepool.log import Progress, advice_to_ignore, logger
+from tunepool.log import Progress, logger
 from tunepool.options import Options
 from tunepool.pool.base import Coordinator, PoolHandle
 from tunepool.protocol import limits
