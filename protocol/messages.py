@@ -455,6 +455,7 @@ class Timed(Message, frozen=True, tag="Timed"):
     launched: tuple[tuple[str, ...], ...] = ()  # per task, the artifacts of its Triton kernels
     untested_edges: dict[str, str] = field(default_factory=dict)  # for each edge without guard pages, the reason
     warnings: tuple[str, ...] = ()
+    wants_peers: bool = False  # a probe for skipped stores has had one job, and cannot decide without others
 
 
 class CompileWanted(Message, frozen=True, tag="CompileWanted"):

@@ -521,6 +521,29 @@ def test_a_winner_must_write_as_much_of_the_answer_as_the_others(cpu_pool, error
         assert result.trials[0].detail.startswith(f"leaves {unwritten} unwritten, which held the answer already")
 
 
+@pytest.mark.parametrize(("rows", "expected", "needs_peers"), [(64, OK, False), (63, WRONG, True)])
+def test_stored_configs_are_built_again_only_to_judge_one_that_restores_less(
+    cpu_pool, tmp_path, rows, expected, needs_peers
+):
+    def build(config):
+        builds.add(config)
+        return config
+
+    def tune(space):
+        return tunepool.tune(writes_rows, space, args, build=build, key=str(tmp_path), pool=cpu_pool)
+
+    x = torch.randn(64, 64)
+    args = (x, 2 * x, x.clone())
+    stored = [(64, 20), (64, 40), (64, 60)]
+    builds = Journal(tmp_path)
+    tune(stored)
+    earlier = len(builds.read())
+
+    result = tune([(rows, 0), *stored])
+    assert statuses(result) == [expected, OK, OK, OK]
+    assert (str(stored[-1]) in builds.read()[earlier:]) == needs_peers
+
+
 @by_majority_and_by_reference
 def test_one_config_that_writes_too_much_of_an_earlier_answer_does_not_overrule_the_others(cpu_pool, by_reference):
     x = torch.randn(64, 64)

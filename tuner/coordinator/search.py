@@ -348,7 +348,11 @@ class ActiveSearch:
             for index, checks in self._vote.apply_cross_check(batch, output_groups(self._trials), found).items():
                 self._revise_checks(index, checks)
         elif isinstance(batch, _Probe):
-            self._trials[batch.jobs[0]].passed_probes.add(batch.sampling)
+            probed = self._trials[batch.jobs[0]]
+            if timed.wants_peers and not probed.probe_wants_peers:
+                probed.probe_wants_peers = True
+            else:
+                probed.passed_probes.add(batch.sampling)
         elif batch.sampling.guard_pages is not None:
             successors = self._guard_pages.on_passed(batch, timed.untested_edges)
         elif not isinstance(batch, _SoloRetry):
@@ -631,9 +635,14 @@ class ActiveSearch:
         unchanged = self._vote.others_that_change_nothing(results, leader)
         peers = [index for index in readings if index in unchanged]
         # Only memory that comes from the program may hold an answer from before the search.
-        if peers and self.request.regions:
+        if not peers or not self.request.regions:
+            return
+        if self._trials[leader].probe_wants_peers:
             step = math.ceil(len(peers) / _STORE_PROBE_PEERS)  # they stand for all, from the slowest to the fastest
             yield _Probe((leader, *peers[::-step]), _STORE_PROBE)
+        else:
+            # A leader that writes its whole output needs no peers, and stored ones would have to be compiled again.
+            yield _Probe((leader,), _STORE_PROBE)
 
     def _next_cross_check(self, results: OutputGroups) -> CrossCheck | None:
         """Return the vote's next cross-check, unless these jobs lose their worker whenever they are together."""

@@ -19,6 +19,7 @@ class ActiveTrial(RequiredArtifacts):
     workers_lost: int = 0
     had_winner_checks: bool = False
     passed_probes: set[SamplingPlan] = field(default_factory=set)
+    probe_wants_peers: bool = False  # alone, it has left its probe for skipped stores undecided
     reported_straggling: bool = False
 
     @property

@@ -26,6 +26,7 @@ from tunepool.runtime.triton.specialized import BinaryLaunch
 from tunepool.worker import errors
 from tunepool.worker.device.checks.base import WrongResult
 from tunepool.worker.device.checks.comparison import epsilon
+from tunepool.worker.device.checks.probes import PeersWanted
 from tunepool.worker.device.checks.runner import CheckRunner
 from tunepool.worker.device.guard_pages import Edge, Edges, Side
 from tunepool.worker.device.patches import Patches
@@ -210,12 +211,13 @@ class LoadedSearch:
         checks: dict[int, OutputChecks] = {job: {} for job in jobs}
         samples: dict[int, list[float]] = {job: [] for job in jobs}
         untested_edges: dict[str, str] = {}
+        wants_peers = False
         with self._callers_modes():
             self._check_jobs(jobs, sampling, checks)
             if self._runner is not None and sampling.probes:
                 self._reject_if_stale(self._runner, jobs[0], peers=jobs[1:])
             if self._runner is not None and sampling.probes_stores:
-                self._reject_if_it_skips_stores(self._runner, jobs[0], peers=jobs[1:])
+                wants_peers = not self._probe_stores(self._runner, jobs[0], peers=jobs[1:])
             if sampling.guard_pages is not None and sampling.guard_pages.at_once:
                 untested_edges = self._try_all_edges_at_once(jobs, sampling.guard_pages)
             elif sampling.guard_pages is not None:
@@ -229,6 +231,7 @@ class LoadedSearch:
             launched=tuple(map(self.launched_by, jobs)),
             untested_edges=untested_edges,
             warnings=self._take_warnings(),
+            wants_peers=wants_peers,
         )
 
     def _check_jobs(self, jobs: list[int], sampling: SamplingPlan, checks: dict[int, OutputChecks]) -> None:
@@ -390,13 +393,20 @@ class LoadedSearch:
         if stale:
             raise WrongResult(f"{min(stale)} is handed back from an earlier call: it does not follow the inputs")
 
-    def _reject_if_it_skips_stores(self, runner: CheckRunner, job: int, peers: list[int]) -> None:
-        """Raise WrongResult if the job has passed only because an output held the answer before its launch."""
+    def _probe_stores(self, runner: CheckRunner, job: int, peers: list[int]) -> bool:
+        """Raise WrongResult if the job has passed only because an output held the answer before its launch.
+
+        Return False if there are no peers, and the probe cannot decide without them.
+        """
         with self._checking(job, is_slow=True):
-            skipped = runner.skipped_stores(job, peers)
+            try:
+                skipped = runner.skipped_stores(job, peers)
+            except PeersWanted:
+                return False
         self.current_job = job
         if skipped:
             raise WrongResult(skipped)
+        return True
 
     def _check_replay(self, runner: CheckRunner, job: int, returned: object) -> OutputChecks:
         """Return the checks of the outputs in which the replay of a job's graph differs from its launches."""

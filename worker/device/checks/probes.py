@@ -46,6 +46,10 @@ class Argument:
         return torch.where(pristine.isnan(), pristine, pristine * _FACTOR)
 
 
+class PeersWanted(Exception):
+    """A StoreProbe without peers raises this when only their launches could show whether a job skips stores."""
+
+
 class StoreProbe:
     """A StoreProbe finds the stores that a job skips in an output which holds the right answer before any launch.
 
@@ -94,6 +98,8 @@ class StoreProbe:
             return ""
         if self._reference is not None and not self._behind(self._reference, argument, own, scaled):
             return ""
+        if not self._peers:
+            raise PeersWanted
         dissent_allowed = len(self._peers) // 3
         difference = ""
         for peer in self._peers:
