@@ -103,14 +103,32 @@ def timed_step(model: nn.Module, inputs: tuple[torch.Tensor, ...]) -> tuple[floa
     return time.perf_counter() - began, loss.detach()
 
 
-def main(name: str, mode: str, file: str) -> None:
+def make_job(name: str) -> Job:
+    """Return the model and its inputs, which have the same values in every process."""
     torch.manual_seed(0)
     with torch.device(DEVICE):
         model, inputs = MODELS[name]()
+    return model.to(DTYPE), inputs
+
+
+def loss_and_gradients(model: nn.Module, loss: torch.Tensor) -> list[torch.Tensor]:
+    return [loss.cpu(), *(parameter.grad.cpu() for parameter in model.parameters())]
+
+
+def results_in_fp64(name: str) -> list[torch.Tensor]:
+    """Return the first step's loss and gradients from the same weights and inputs, uncompiled and in fp64."""
+    model, inputs = make_job(name)
+    inputs = tuple(each.double() if each.is_floating_point() else each for each in inputs)
+    _, loss = timed_step(model.double(), inputs)
+    return loss_and_gradients(model, loss)
+
+
+def main(name: str, mode: str, file: str) -> None:
+    model, inputs = make_job(name)
     # Without a GPU, Inductor would spend a minute on building C++, which tests nothing here.
-    model.to(DTYPE).compile(**{"mode": mode} if ON_GPU else {"backend": "eager"})
+    model.compile(**{"mode": mode} if ON_GPU else {"backend": "eager"})
     seconds, loss = timed_step(model, inputs)
-    torch.save([loss, *(parameter.grad for parameter in model.parameters())], file)
+    torch.save(loss_and_gradients(model, loss), file)
     print(json.dumps([seconds, torch._dynamo.utils.counters["inductor"]["coordesc_tuning_bench"]]), flush=True)
     for _ in sys.stdin:
         print(json.dumps(statistics.median(timed_step(model, inputs)[0] for _ in range(STEADY_STEPS))), flush=True)

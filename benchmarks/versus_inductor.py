@@ -1,6 +1,6 @@
 """Train three models under `torch.compile`, with and without `tunepool run`, each from empty caches. Needs a GPU.
 
-It fails if a loss or gradient differs, or if tunepool leaves anything to Inductor.
+It fails if a loss or gradient differs by more than rounding explains, or if tunepool leaves anything to Inductor.
 """
 
 import json
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import triton
 
+from compiled_job import results_in_fp64
 from harness import (
     ON_GPU,
     TUNEPOOL,
@@ -54,7 +55,7 @@ class Training:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log}
             self._process = processes.enter_context(subprocess.Popen(command, env=environment, text=True, **pipes))
         self.first_step, self.descended = self._read_line()
-        self.tensors = torch.load(folder / "results.pt", map_location="cpu")
+        self.tensors = torch.load(folder / "results.pt")
         self.steady_steps: list[float] = []
         print(f"{model}, {mode}, {side}: {self.first_step:.1f} s", file=sys.stderr, flush=True)
 
@@ -84,10 +85,22 @@ def compare(scratch: Path, model: str, mode: str, sides: list[str], repeats: int
             for side in sides:
                 for training in runs[side]:
                     training.time_a_steady_step()
-    return [row_of(model, side, runs[side], runs[OURS]) for side in sides]
+    exact = results_in_fp64(model)
+    return [row_of(model, side, runs[side], runs[OURS], exact) for side in sides]
 
 
-def row_of(model: str, side: str, trainings: list[Training], ours: list[Training]) -> Row:
+def is_within_rounding(ours: list[torch.Tensor], theirs: list[torch.Tensor], exact: list[torch.Tensor]) -> bool:
+    """Return whether each of our tensors is within the tolerance of theirs, or as near to it as the exact one is."""
+    for our_tensor, their_tensor, exact_tensor in zip(ours, theirs, exact, strict=True):
+        # A gradient that is a sum of terms which mostly cancel has far more than one step of rounding in it.
+        their_error = largest_difference([exact_tensor], [their_tensor])
+        difference = largest_difference([our_tensor], [their_tensor])
+        if not difference <= max(TOLERANCE, their_error):  # NaN fails too
+            return False
+    return True
+
+
+def row_of(model: str, side: str, trainings: list[Training], ours: list[Training], exact: list[torch.Tensor]) -> Row:
     def first_step(runs: list[Training]) -> float:
         return statistics.median(each.first_step for each in runs)
 
@@ -95,18 +108,20 @@ def row_of(model: str, side: str, trainings: list[Training], ours: list[Training
         return statistics.median(seconds for each in runs for seconds in each.steady_steps)
 
     difference = largest_difference(ours[0].tensors, trainings[0].tensors)
+    agrees = is_within_rounding(ours[0].tensors, trainings[0].tensors, exact)
     left = trainings[0].lines_with("unprotected and unchecked")
     sys.stderr.writelines(f"{line}\n" for line in left)
     is_left_to_inductor = side == OURS and bool(left or trainings[0].descended)
     return {
         "Model": model,
         "Side": side,
-        "Outcome": "passed" if difference <= TOLERANCE and not is_left_to_inductor else "FAILED",
+        "Outcome": "passed" if agrees and not is_left_to_inductor else "FAILED",
         "First step": f"{first_step(trainings):.2f} s",
         "Over tunepool's": f"{first_step(trainings) / first_step(ours):.2f}x",
         "Steady step": f"{steady_step(trainings) * 1000:.3f} ms",
         "tunepool's is longer by": f"{steady_step(ours) / steady_step(trainings) - 1:+.1%}",
         "Largest difference": f"{difference:.2%} in {len(ours[0].tensors)} tensors",
+        "From fp64": f"{largest_difference(trainings[0].tensors, exact):.2%}",
         "Inductor's descents": f"{trainings[0].descended} configs",
         "Searches": len(trainings[0].lines_with(": best is ")),
         "Verified": len(trainings[0].lines_with("; verified by ")),

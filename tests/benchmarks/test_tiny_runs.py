@@ -67,6 +67,7 @@ def test_versus_inductor_compares_both_sides_of_a_tiny_model(device):
     assert column(table, "Side") == ["tunepool run", "Inductor"]
     assert column(table, "Outcome") == ["passed"] * 2
     assert min(numbers(table, "First step") + numbers(table, "Steady step")) > 0
+    assert max(numbers(table, "From fp64")) < 5  # percent
 
 
 def test_shipping_tunes_a_recording_whose_program_then_searches_and_compiles_nothing(device):
