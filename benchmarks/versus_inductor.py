@@ -90,12 +90,15 @@ def compare(scratch: Path, model: str, mode: str, sides: list[str], repeats: int
 
 
 def is_within_rounding(ours: list[torch.Tensor], theirs: list[torch.Tensor], exact: list[torch.Tensor]) -> bool:
-    """Return whether each of our tensors is within the tolerance of theirs, or as near to it as the exact one is."""
+    """Return whether each of our tensors is near to Inductor's, and about as near to the exact one as that is."""
     for our_tensor, their_tensor, exact_tensor in zip(ours, theirs, exact, strict=True):
         # A gradient that is a sum of terms which mostly cancel has far more than one step of rounding in it.
-        their_error = largest_difference([exact_tensor], [their_tensor])
-        difference = largest_difference([our_tensor], [their_tensor])
-        if not difference <= max(TOLERANCE, their_error):  # NaN fails too
+        allowed = max(TOLERANCE, largest_difference([exact_tensor], [their_tensor]))
+        is_near = largest_difference([our_tensor], [their_tensor]) <= allowed
+        our_error = largest_difference([our_tensor], [exact_tensor])
+        their_error = largest_difference([their_tensor], [exact_tensor])
+        is_as_accurate = our_error <= their_error + TOLERANCE
+        if not (is_near and is_as_accurate):
             return False
     return True
 
